@@ -1,0 +1,122 @@
+"""Capture: from a model to an ExportedProgram with no packed object or quantized type left in it."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from typing import Any
+
+import torch
+
+from torch_onnx_q import _dynamic_shapes, _upstream
+from torch_onnx_q._capture_strategies._position import failing_module
+from torch_onnx_q._capture_strategies._script import is_script
+from torch_onnx_q._capture_strategies._stand_in import StandIn, holds_quantization
+from torch_onnx_q._capture_strategies._tracer import Captured, Tracer, flatten_outputs
+from torch_onnx_q._errors import ExportError, ModelFailure, summarize
+from torch_onnx_q._findings import Findings
+from torch_onnx_q._isolation import in_onnx_export
+
+__all__ = ["Captured", "capture", "copy_inputs", "flatten_outputs", "holds_quantization"]
+
+
+def capture(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dynamic_shapes: Any,
+    findings: Findings,
+    user_operators: frozenset[Any] = frozenset(),
+    evaluate: bool = False,
+) -> Captured:
+    """`evaluate` captures the model in eval mode, whatever mode it is in."""
+    if isinstance(model, torch.export.ExportedProgram):
+        if not holds_quantization(model):
+            return Captured(model, quantized=False, stock=True)
+        args, kwargs = _dynamic_shapes.example_inputs(model)
+        dynamic_shapes = _dynamic_shapes.dynamic_shapes_of(model, args, kwargs)
+        model = model.module()
+    if not (isinstance(model, torch.nn.Module) or is_script(model)):
+        raise ExportError(f"The model must be an nn.Module, an ExportedProgram or TorchScript, not {type(model)}.")
+
+    def by_us() -> Captured:
+        return _trace(Tracer(model, findings, user_operators, evaluate), args, kwargs, dynamic_shapes)
+
+    with in_onnx_export():
+        if holds_quantization(model) or _needs_stand_in(model, (args, kwargs)):
+            _run_once(model, args, kwargs, evaluate)
+            captured = by_us()
+            captured.quantized = captured.quantized or holds_quantization(model)
+            return captured
+        program, error = _by_upstream(model, args, kwargs, dynamic_shapes)
+        if program is not None and not holds_quantization(program):
+            return Captured(program, quantized=False, stock=True)
+        # It may quantize inside `forward`, with nothing to show for it in its attributes.
+        _run_once(model, args, kwargs, evaluate)
+        try:
+            return by_us()
+        except ExportError as ours:
+            if error is None or isinstance(ours.__cause__, type(error)) or ours.operator:
+                raise
+            raise ExportError(f"torch.export could not trace the model. {summarize(error)}") from error
+
+
+def _needs_stand_in(model: Any, inputs: Any) -> bool:
+    quantized_input = any(getattr(leaf, "is_quantized", False) for leaf in _upstream.pytree.tree_leaves(inputs))
+    return quantized_input or is_script(model) or any(map(is_script, model.modules()))
+
+
+def _by_upstream(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> tuple[Any, Exception | None]:
+    errors = []
+    for strategy in _upstream.CAPTURE_STRATEGIES:
+        result = strategy(verbose=False)(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        if result.success:
+            return result.exported_program, None
+        errors.append(result.exception)
+        if "quantiz" in str(result.exception):
+            break
+    return None, errors[0]
+
+
+def copy_inputs(inputs: Any) -> Any:
+    """A model may write to its inputs, and add to a cache object among them."""
+
+    def duplicate(leaf: Any) -> Any:
+        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+
+    return _upstream.pytree.tree_map(duplicate, inputs)
+
+
+def _run_once(model: Any, args: Any, kwargs: Any, evaluate: bool) -> None:
+    """Tracing computes no values, so it would accept inputs that the model's kernels reject."""
+    stand_in = StandIn(model, Findings(), tracing=False, evaluate=evaluate)
+    args, kwargs = copy_inputs((args, kwargs))
+    try:
+        with torch.no_grad(), warnings.catch_warnings(), stand_in.position.at(""):
+            warnings.simplefilter("ignore")
+            stand_in.root(*args, **kwargs)
+    except ExportError:
+        raise
+    except Exception as error:
+        raise ModelFailure(
+            f"The model itself fails on the example inputs. Check their shapes and types. {summarize(error)}",
+            module=failing_module(error),
+        ) from error
+
+
+def _trace(tracer: Tracer, args: Any, kwargs: Any, dynamic_shapes: Any) -> Captured:
+    try:
+        return tracer.trace(args, kwargs, dynamic_shapes)
+    except ExportError:
+        raise
+    except Exception as error:
+        advice = ""
+        if "DataDependent" in type(error).__name__:
+            advice = " Its control flow or shapes depend on tensor values: use torch.where, or script that part."
+        elif "onstraint" in str(error) or "specialized" in str(error):
+            advice = " The model fixes an axis that was declared dynamic: make that axis static."
+        raise ExportError(
+            f"torch.export could not trace the model.{advice} {summarize(error)}",
+            operator=getattr(error, "torch_onnx_q_operator", ""),
+            module=failing_module(error),
+        ) from error

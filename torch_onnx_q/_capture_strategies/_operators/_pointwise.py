@@ -1,0 +1,113 @@
+"""`quantized::` activations, norms and pools: the float operator between dequantize and quantize."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from torch_onnx_q._capture_strategies._operators._aten import check_against_qnnpack
+from torch_onnx_q._capture_strategies._table import on_quantized, operator
+from torch_onnx_q._capture_strategies._trace import current
+from torch_onnx_q._capture_strategies._values import dequantize, params, quantize
+from torch_onnx_q._errors import Unsupported
+from torch_onnx_q._weights import along
+
+aten = torch.ops.aten
+
+
+def _between(x: Tensor, *rest: Any, function: Callable[..., Tensor], output_at: int | None) -> Tensor:
+    """`output_at` is where the output's scale and zero point stand in `rest`. None keeps the input's."""
+    settings, output = list(rest), params(x)
+    if output_at is not None:
+        start = output_at % len(rest)
+        output = output.rescaled(*settings[start : start + 2])
+        del settings[start : start + 2]
+    return quantize(function(dequantize(x), *map(dequantize, settings)), output)
+
+
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
+    return functional.batch_norm(x, mean, variance, weight, bias, False, 0.0, eps)
+
+
+def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+
+    if scale == 1 and input_scale == 1:
+        return functional.elu(x, alpha)
+    return torch.where(x >= 0, x, alpha * (torch.exp(x * input_scale) - 1)) * scale
+
+
+def _group_norm(x: Tensor, groups: Any, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    y = functional.group_norm(x, groups, None, None, eps)
+    y = y if weight is None else y * weight.reshape(along(1, x.dim()))
+    return y if bias is None else y + bias.reshape(along(1, x.dim()))
+
+
+# Names, what ONNX gets between its DequantizeLinear and QuantizeLinear, the float function, `output_at`.
+_ROWS: list[tuple[str, str, Callable[..., Tensor], int | None]] = [
+    ("quantized::batch_norm batch_norm1d batch_norm2d batch_norm3d", "BatchNormalization", _batch_norm, -2),
+    ("quantized_batch_norm", "BatchNormalization", _batch_norm, -2),
+    (
+        "quantized::batch_norm_relu batch_norm1d_relu batch_norm2d_relu batch_norm3d_relu",
+        "BatchNormalization",
+        lambda *args: _batch_norm(*args).relu(),
+        -2,
+    ),
+    ("quantized::layer_norm", "LayerNormalization", functional.layer_norm, -2),
+    ("quantized::group_norm", "InstanceNormalization", _group_norm, -2),
+    ("quantized::instance_norm", "InstanceNormalization", lambda x, *rest: _group_norm(x, x.shape[1], *rest), -2),
+    ("quantized::hardswish", "HardSwish", functional.hardswish, 0),
+    ("quantized::sigmoid", "Sigmoid", torch.sigmoid, 0),
+    ("quantized::softmax", "Softmax", torch.softmax, -2),
+    ("quantized::elu", "Elu", _elu, 0),
+    ("quantized::celu", "Celu", lambda x, alpha: _elu(x, alpha, 1, 1 / alpha), 0),
+    ("quantized::leaky_relu", "LeakyRelu", lambda x, slope, in_place: functional.leaky_relu(x, slope), -2),
+    ("quantized::threshold", "Where", lambda x, threshold, value: torch.where(x > threshold, x, value), None),
+]
+for _names, _form, _function, _output_at in _ROWS:
+    operator(_names, f"QDQ {_form}", function=_function, output_at=_output_at)(_between)
+
+
+def _on_codes(x: Tensor, *rest: Any, name: str, function: Callable[..., Tensor]) -> Tensor:
+    kernel = getattr(getattr(torch.ops, name.partition("::")[0]), name.partition("::")[2])
+    check_against_qnnpack(kernel, function, (x, *rest), {})
+    return _between(x, *rest, function=function, output_at=None)
+
+
+for _name, _form, _function in [
+    ("quantized::relu6", "Clip", lambda x, in_place: x.clamp(0, 6)),
+    ("quantized::clamp", "Clip", torch.clamp),
+    ("quantized::max_pool1d", "MaxPool", aten.max_pool1d),
+    ("quantized::max_pool2d", "MaxPool", aten.max_pool2d),
+    ("aten::quantized_max_pool1d", "MaxPool", aten.max_pool1d),
+    ("aten::quantized_max_pool2d", "MaxPool", aten.max_pool2d),
+    ("aten::quantized_max_pool3d", "MaxPool", aten.max_pool3d),
+]:
+    operator(_name, f"{_form} on the codes", name=_name, function=_function)(_on_codes)
+
+
+@operator("quantized::dropout", "Nothing")
+def _dropout(x: Tensor, scale: Any, zero_point: Any, probability: float, training: bool) -> Tensor:
+    if training and probability:
+        raise Unsupported("It is in training mode, where it drops values at random. Call model.eval().")
+    return quantize(dequantize(x), params(x))
+
+
+@operator("quantized::prelu", "QDQ Where")
+def _prelu(x: Tensor, weight: Tensor, scale: Any, zero_point: Any) -> Tensor:
+    current().warn(
+        "PyTorch's quantized PReLU multiplies positive values by 1.0 as its weight's scale rounds and clips it. "
+        "The file does too."
+    )
+    one = dequantize(quantize(torch.ones(1), params(weight)))
+    values, slopes = dequantize(x), dequantize(weight)
+    slopes = slopes.reshape(along(1, x.dim())) if x.dim() > 1 and slopes.dim() == 1 else slopes
+    return quantize(values * torch.where(values > 0, one, slopes), params(x).rescaled(scale, zero_point))
+
+
+@on_quantized("prelu _prelu_kernel", "QDQ Where")
+def _aten_prelu(func: Any, x: Tensor, weight: Tensor) -> Tensor:
+    return _prelu(x, weight, params(x).scale, params(x).zero_point)

@@ -1,0 +1,100 @@
+"""Packed sequences whose lengths are known only at run time."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._capture_strategies._table import Check, operator
+
+_ATTRIBUTE = "_torch_onnx_q_packing"
+
+
+@dataclasses.dataclass
+class Packing:
+    """Where the rows of a packed sequence lie in its padded form."""
+
+    active: Tensor  # [time, batch]
+    rows: Tensor  # Positions in the flattened [time * batch].
+    longest: Any
+
+    @classmethod
+    def from_mask(cls, active: Tensor, longest: Any) -> Packing:
+        return cls(active, active.flatten().nonzero().flatten(), longest)
+
+    @classmethod
+    def of(cls, batch_sizes: Tensor, batch: Any = None) -> Packing:
+        if _ATTRIBUTE not in vars(batch_sizes):  # The sequence was packed outside the model.
+            batch = _size(batch_sizes[0]) if batch is None else batch
+            active = torch.arange(batch) < batch_sizes.unsqueeze(1)
+            vars(batch_sizes)[_ATTRIBUTE] = cls.from_mask(active, batch_sizes.shape[0])
+        return vars(batch_sizes)[_ATTRIBUTE]
+
+    def pack(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self.rows)
+
+    def pad(self, data: Tensor, value: float = 0.0) -> Tensor:
+        rank = self.active.flatten().long().cumsum(0) - 1
+        rows = data.index_select(0, rank).unflatten(0, self.active.shape)
+        return torch.where(self.active.reshape(*self.active.shape, *[1] * (data.dim() - 1)), rows, value)
+
+
+def _size(tensor: Tensor) -> Any:
+    size = tensor.item()
+    _upstream.assume(size >= 1)
+    return size
+
+
+class _Longest(torch.SymInt):
+    """`pad_packed_sequence` checks `total_length` against this, which only real lengths could fail."""
+
+    def __gt__(self, other: Any) -> bool:
+        return False
+
+    __hash__ = torch.SymInt.__hash__
+
+
+def longest_length(tensor: Tensor, dim: int | None = None) -> Any:
+    """The answer to `batch_sizes.size(0)`, or None for any other tensor."""
+    packing = vars(tensor).get(_ATTRIBUTE)
+    if packing is None or dim != 0 or isinstance(packing.longest, int):
+        return None
+    return _Longest(packing.longest.node)
+
+
+@operator("_pack_padded_sequence", "Gather of the real rows", check=Check.NOTHING)
+def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    x = x.transpose(0, 1) if batch_first else x
+    longest = _size(lengths.max())
+    _upstream.assume(longest <= x.shape[0])
+    _upstream.assume(lengths.shape[0] == x.shape[1])
+    packing = Packing.from_mask(torch.arange(x.shape[0]).unsqueeze(1) < lengths, longest)
+    batch_sizes = packing.active.sum(1)[:longest]
+    vars(batch_sizes)[_ATTRIBUTE] = packing
+    return packing.pack(x), batch_sizes
+
+
+@operator("_pad_packed_sequence", "Gather and Where", check=Check.NOTHING)
+def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, length: Any) -> tuple[Tensor, Tensor]:
+    packing = Packing.of(batch_sizes)
+    padded = packing.pad(data, value)
+    if isinstance(length, _Longest) or (isinstance(length, int) and length <= 0):
+        padded = padded[: packing.longest]
+    else:
+        filler = padded.new_full((1, *padded.shape[1:]), value)
+        padded = torch.cat([padded, filler]).index_select(0, torch.arange(length).clamp(max=padded.shape[0]))
+    return padded.transpose(0, 1) if batch_first else padded, packing.active.sum(0)
+
+
+def forward_packed(module: Any, original: Any, sequence: PackedSequence, state: Any = None) -> Any:
+    """PyTorch's method reads the batch size with `int()`, which would fix it at the example's."""
+    vars(module)["check_forward_args"] = lambda *arguments: None  # So does this. The real run has passed it.
+    data, batch_sizes, order, back = sequence
+    batch = Packing.of(batch_sizes, None if order is None else order.shape[0]).active.shape[1]
+    output, state = module.forward_impl(data, state, batch_sizes, batch, order)
+    return PackedSequence(output, batch_sizes, order, back), module.permute_hidden(state, back)

@@ -1,0 +1,63 @@
+"""TorchScript, interpreted in Python so that its calls reach the same operator table as any model's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._capture_strategies._calls import map_leaves
+from torch_onnx_q._capture_strategies._position import Position
+from torch_onnx_q._capture_strategies._script._attributes import Attributes, ModuleRef
+from torch_onnx_q._capture_strategies._script._interpreter import Interpreter
+from torch_onnx_q._capture_strategies._script._scalars import as_tensors
+from torch_onnx_q._dynamic_shapes import signature_of
+from torch_onnx_q._errors import ExportError
+
+
+def is_script(model: Any) -> bool:
+    return isinstance(model, (_upstream.ScriptModule, torch._C.ScriptFunction))
+
+
+class ScriptRunner:
+    def __init__(
+        self, model: Any, path: str, position: Position, *, tracing: bool = False, evaluate: bool = False
+    ) -> None:
+        self._model, self._path, self._position = model, path, position
+        self._tracing, self._evaluate = tracing, evaluate
+        self._is_module = isinstance(model, torch.nn.Module)
+        self._graphs: dict[str, Any] = {}
+        self._attributes: Attributes | None = None
+        self.methods = (
+            [n for n in model._c._method_names() if not n.startswith("__")] if self._is_module else ["forward"]
+        )
+        if "forward" not in self.methods and not path:
+            raise ExportError(f"The archive has no forward method, only {self.methods}. Call one from a Python module.")
+
+    def real(self, method: str) -> Any:
+        return self._model._c._get_method(method) if self._is_module else self._model
+
+    def plain_attributes(self) -> Iterator[tuple[str, Any]]:
+        """What a Python module around this one may read: numbers, strings and flags."""
+        if self._is_module:
+            for name, value in torch._C._jit_debug_module_iterators(self._model._c)["named_attributes"]:
+                if isinstance(value, (int, float, str, bool, type(None))):
+                    yield name, value
+
+    def is_quantized(self) -> bool:
+        graphs = (self.real(method).inlined_graph for method in self.methods)
+        return any(re.search(r"quantized::|aten::\w*quant|prepacked::", graph.str()) for graph in graphs)
+
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        bound = signature_of(self.real(method)).bind(*args, **kwargs)
+        bound.apply_defaults()
+        if method not in self._graphs:
+            self._graphs[method] = self.real(method).inlined_graph
+        if self._attributes is None or not self._attributes.is_current():
+            self._attributes = Attributes(tracing=self._tracing, evaluate=self._evaluate)
+        owner = [ModuleRef(self._model._c, self._path)] if self._is_module else []
+        interpreter = Interpreter(self._attributes, self._position, self._path)
+        return map_leaves(as_tensors, interpreter.run(self._graphs[method], [*owner, *bound.args]))

@@ -1,0 +1,173 @@
+"""Runs a TorchScript graph node by node."""
+
+from __future__ import annotations
+
+import functools
+import re
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._capture_strategies._calls import leaves, map_leaves, packet_of
+from torch_onnx_q._capture_strategies._position import Position
+from torch_onnx_q._capture_strategies._script import _control_flow, _scalars
+from torch_onnx_q._capture_strategies._script._attributes import Attributes, ModuleRef
+from torch_onnx_q._capture_strategies._trace import changing_state
+from torch_onnx_q._errors import ExportError, Unsupported
+from torch_onnx_q._weights import qualified
+
+MAX_NESTING = 64
+_PYTHON_TYPES: dict[str, Any] = {
+    "TensorType": Tensor,
+    "IntType": (int, torch.SymInt),
+    "FloatType": (float, torch.SymFloat),
+    "BoolType": (bool, torch.SymBool),
+    "StringType": str,
+    "NoneType": type(None),
+    "ListType": list,
+    "TupleType": tuple,
+    "DictType": dict,
+}
+
+
+class Interpreter:
+    def __init__(self, attributes: Attributes, position: Position, path: str, depth: int = 0) -> None:
+        self.values: dict[Any, Any] = {}
+        self.position, self.tracing = position, attributes.tracing
+        self.unrolled = 0
+        self._attributes, self._path, self._depth = attributes, path, depth
+
+    def run(self, graph: Any, inputs: Sequence[Any]) -> Any:
+        outputs = self.run_block(graph, inputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run_block(self, block: Any, inputs: Sequence[Any] = ()) -> list[Any]:
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            raise ExportError(f"The archive nests branches and loops more than {MAX_NESTING} deep. Flatten them.")
+        self.values.update(zip(block.inputs(), inputs, strict=True))
+        for node in block.nodes():
+            if node.kind() == "prim::Constant":
+                self.values[node.output()] = self._attributes.constant(node.output(), self._path)
+                continue
+            module = self._module_of(node)
+            with self.position.at(module, _source_of(node) if self.tracing else ""):
+                try:
+                    results = self._run_node(node, [self.values[value] for value in node.inputs()])
+                except Unsupported as reason:
+                    raise ExportError(str(reason), operator=node.kind(), module=module) from reason
+            self.values.update(zip(node.outputs(), results))
+        self._depth -= 1
+        return [self.values[value] for value in block.outputs()]
+
+    def _module_of(self, node: Any) -> str:
+        scope = node.scopeName().rpartition("/")[2].removeprefix("__module").lstrip(".")
+        names = [name for name in re.findall(r"([^.()]+)\(", node.getModuleHierarchy()) if name not in ("SELF", "TOP")]
+        inner = scope or ".".join(name for name in names if not name.startswith("UNKNOWN"))
+        return qualified(self._path, inner) if inner else self._path
+
+    def _run_node(self, node: Any, inputs: list[Any]) -> Sequence[Any]:
+        kind = node.kind()
+        if kind == "prim::If":
+            return _control_flow.run_if(self, node, inputs[0])
+        if kind == "prim::Loop":
+            return _control_flow.run_loop(self, node, inputs[0], inputs[1], inputs[2:])
+        if kind in ("prim::TupleUnpack", "prim::ListUnpack"):
+            return _control_flow.whole(inputs[0])
+        if kind == "prim::ConstantChunk":
+            return inputs[0].chunk(node.i("chunks"), node.i("dim"))
+        special = getattr(self, f"_prim_{kind[6:].lower()}", None) if kind.startswith("prim::") else None
+        result = special(node, *inputs) if special else _call(node, inputs)
+        return [result] if node.outputsSize() == 1 else result or ()
+
+    def _prim_getattr(self, node: Any, owner: Any) -> Any:
+        name = node.s("name")
+        return self._attributes.read(owner, name) if isinstance(owner, ModuleRef) else getattr(owner, name)
+
+    def _prim_setattr(self, node: Any, owner: Any, value: Any) -> None:
+        name = node.s("name")
+        if not isinstance(owner, ModuleRef):
+            setattr(owner, name, value)
+        elif value is not self._attributes.read(owner, name):
+            raise changing_state(qualified(owner.path, name), owner.path)
+
+    def _prim_createobject(self, node: Any) -> Any:
+        return types.SimpleNamespace()
+
+    def _prim_callmethod(self, node: Any, owner: Any, *inputs: Any) -> Any:
+        if not isinstance(owner, ModuleRef):
+            return getattr(owner, node.s("name"))(*inputs)
+        graph = owner.real._get_method(node.s("name")).inlined_graph
+        return Interpreter(self._attributes, self.position, owner.path, self._depth).run(graph, [owner, *inputs])
+
+    def _prim_modulecontainerindex(self, node: Any, owner: ModuleRef, key: Any) -> Any:
+        return self._attributes.read(owner, str(key if isinstance(key, str) else int(key)))
+
+    def _prim_fork(self, node: Any, *inputs: Any) -> Any:
+        return self.run(node.g("Subgraph"), inputs)
+
+    def _prim_isinstance(self, node: Any, value: Any) -> bool:
+        return any(isinstance(value, _PYTHON_TYPES.get(kind.kind(), ())) for kind in node.tys("types"))
+
+    def _prim_raiseexception(self, node: Any, message: str, *kind: Any) -> None:
+        raise RuntimeError(message)
+
+    def _prim_pythonop(self, node: Any, *inputs: Any) -> Any:
+        return node.pyobj()(*inputs)
+
+
+def _source_of(node: Any) -> str:
+    text = node.sourceRange()
+    place, code = re.search(r'File "(.+)", line (\d+)|(\S+)\((\d+)\):', text), re.search(r"(.*)\n *~+ <--- HERE", text)
+    if place is None:
+        return ""
+    file, line = (group for group in place.groups() if group)
+    return f'  File "{file}", line {line}, in forward\n    {code[1].strip() if code else ""}\n'
+
+
+@functools.lru_cache(maxsize=4096)
+def _overload(schema: str) -> Any:
+    parsed = _upstream.parse_schema(schema)
+    return getattr(packet_of(parsed.name), parsed.overload_name or "default")
+
+
+def _call(node: Any, inputs: list[Any]) -> Any:
+    kind = node.kind()
+    if kind == "aten::wait":
+        return inputs[0]
+    if any(isinstance(value, _control_flow.Collected) for value in leaves(inputs)):
+        return _control_flow.use_collected(kind, inputs)
+    if kind in _scalars.ALWAYS:
+        wants_tensor = kind.startswith("prim::d") or kind in ("aten::size", "aten::dim", "aten::numel")
+        return _scalars.ALWAYS[kind](*(map(_scalars.as_tensors, inputs) if wants_tensor else inputs))
+    if (number := _scalars.on_wrapped_numbers(kind, inputs)) is not None:
+        return number
+    inputs = map_leaves(_scalars.as_tensors, inputs)
+    if kind in _scalars.ON_NUMBERS and not any(isinstance(value, Tensor) for value in inputs):
+        return _scalars.ON_NUMBERS[kind](*inputs)
+    if node.schema() == "(no schema)":
+        raise Unsupported("The TorchScript interpreter has no rule for it.")
+    overload = _overload(node.schema())
+    args, kwargs = [], {}
+    for parameter, value in zip(overload._schema.arguments, inputs):
+        value = _from_script(str(parameter.real_type), value)
+        if not parameter.kwarg_only:
+            args.append(value)
+        elif value is not None or not parameter.has_default_value():
+            kwargs[parameter.name] = value
+    return overload(*args, **kwargs)
+
+
+def _from_script(kind: str, value: Any) -> Any:
+    """TorchScript holds these three as numbers."""
+    if type(value) is not int:
+        return value
+    if "ScalarType" in kind:
+        return _scalars.DTYPES[value]
+    if "MemoryFormat" in kind:
+        return _scalars.MEMORY_FORMATS[value]
+    return torch.strided if "Layout" in kind else value

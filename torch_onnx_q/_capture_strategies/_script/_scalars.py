@@ -1,0 +1,198 @@
+"""TorchScript's operators on numbers, strings, lists and dicts, written so that symbolic sizes pass through."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_onnx_q._capture_strategies._trace import is_traced, untraced
+
+# By the number that TorchScript gives each type.
+DTYPES = (
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64),
+    *(torch.complex32, torch.complex64, torch.complex128, torch.bool, torch.qint8, torch.quint8, torch.qint32),
+    *(torch.bfloat16, torch.quint4x2, torch.quint2x4),
+)
+MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+UNINITIALIZED = object()  # What one side of a branch gives for the values of a side that returned early.
+
+
+@dataclasses.dataclass(frozen=True)
+class Number:
+    """A size that a trace wrapped in a tensor. Keeping it a number keeps shapes symbolic."""
+
+    value: Any
+
+
+def scalar_tensor(value: Any) -> Tensor:
+    if isinstance(value, (bool, torch.SymBool)):
+        return torch.scalar_tensor(value, dtype=torch.bool)
+    return torch.scalar_tensor(value, dtype=torch.int64 if isinstance(value, (int, torch.SymInt)) else torch.float32)
+
+
+def as_tensors(value: Any) -> Any:
+    return scalar_tensor(value.value) if isinstance(value, Number) else value
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, Number):
+        return value.value
+    return value.item() if isinstance(value, Tensor) else value
+
+
+def _bool(value: Any) -> Any:
+    value = _number(value.bool() if isinstance(value, Tensor) else value)
+    return value if isinstance(value, (bool, torch.SymBool)) else value != 0
+
+
+def _int(value: Any) -> Any:
+    value = _number(value.long() if isinstance(value, Tensor) else value)
+    return torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else torch.sym_int(value)
+
+
+def _divide(a: Any, b: Any, rounding: str | None = None) -> Any:
+    if rounding is None:
+        return a / b
+    return a // b if rounding == "floor" or isinstance(a, torch.SymInt) else math.trunc(a / b)
+
+
+def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def choose(*values: Any) -> Any:
+        first, *rest = values[0] if len(values) == 1 else values
+        for value in rest:
+            first = pick(first, value)
+        return first
+
+    return choose
+
+
+def _in_place(method: str) -> Callable[..., Any]:
+    def change(container: Any, *arguments: Any) -> Any:
+        getattr(container, method)(*arguments)
+        return container
+
+    return change
+
+
+def _range_length(start: Any, stop: Any, step: int) -> Any:
+    return torch.sym_max((stop - start + step - (1 if step > 0 else -1)) // step, 0)
+
+
+def _tensor(data: Any, dtype: int | None = None, *placement: Any) -> Tensor:
+    tensor = scalar_tensor(data) if isinstance(data, SYMBOLS) else torch.tensor(data)
+    return tensor if dtype is None else tensor.to(DTYPES[dtype])
+
+
+# For calls in which no argument is itself a tensor.
+ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    "aten::add": lambda a, b, alpha=1: a + (b if alpha == 1 else b * alpha),
+    "aten::sub": lambda a, b, alpha=1: a - (b if alpha == 1 else b * alpha),
+    "aten::rsub": lambda a, b, alpha=1: b - a * alpha,
+    "aten::div": _divide,
+    "aten::floor": math.floor,
+    "aten::ceil": math.ceil,
+    "aten::sqrt": lambda value: torch.sym_float(value) ** 0.5,
+    "aten::floor_divide": operator.floordiv,
+    "aten::remainder": operator.mod,
+    "aten::__and__": operator.and_,
+    "aten::__or__": operator.or_,
+    "aten::__not__": torch.sym_not,
+    "prim::abs": abs,
+    "prim::max": _extreme(torch.sym_max),
+    "prim::min": _extreme(torch.sym_min),
+    **{f"aten::{name}": getattr(operator, name) for name in ("mul", "neg", "pow", "floordiv")},
+    **{f"aten::{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "aten::__range_length": _range_length,
+    "aten::__derive_index": lambda index, start, step: start + index * step,
+    "aten::slice": lambda items, start, stop, step: items[start:stop:step],
+    "aten::sum": sum,
+    "aten::add_": operator.iadd,
+    "aten::list": list,
+    "aten::copy": lambda container: container.copy(),
+    "aten::dict": dict,
+    "aten::keys": list,
+    "aten::values": lambda mapping: list(mapping.values()),
+    "aten::items": lambda mapping: list(mapping.items()),
+    "aten::tensor": _tensor,
+    "aten::as_tensor": _tensor,
+}
+
+# For any arguments.
+ALWAYS: dict[str, Callable[..., Any]] = {
+    "aten::Int": _int,
+    "aten::IntImplicit": _int,
+    "aten::Float": lambda value: float(value) if isinstance(value, str) else torch.sym_float(_number(value)),
+    "aten::FloatImplicit": lambda value: torch.sym_float(_number(value)),
+    "aten::Bool": _bool,
+    "aten::ScalarImplicit": _number,
+    "aten::item": _number,
+    "prim::NumToTensor": Number,
+    "aten::__is__": operator.is_,
+    "aten::__isnot__": operator.is_not,
+    "aten::__contains__": operator.contains,
+    "aten::__getitem__": operator.getitem,
+    "prim::TupleIndex": operator.getitem,
+    "aten::Delete": operator.delitem,
+    "aten::get": lambda mapping, key, default=None: mapping.get(key, default),
+    "aten::pop": lambda container, *key: container.pop(*key),
+    "aten::setdefault": lambda mapping, key, default: mapping.setdefault(key, default),
+    "aten::_set_item": _in_place("__setitem__"),
+    **{f"aten::{name}": _in_place(name) for name in ("append", "extend", "insert", "reverse", "clear", "update")},
+    "aten::len": lambda value: value.shape[0] if isinstance(value, Tensor) else len(value),
+    "aten::size": lambda x, dim=None: list(x.shape) if dim is None else x.size(dim),
+    "aten::dim": lambda x: x.dim(),
+    "aten::numel": lambda x: x.numel(),
+    "aten::is_contiguous": lambda x, *order: x.is_contiguous(),
+    "aten::is_floating_point": lambda x: x.is_floating_point(),
+    "aten::format": lambda template, *values: template.format(*("?" if is_traced(v) else v for v in values)),
+    "aten::str": lambda value: "?" if is_traced(value) else str(value),
+    "aten::is_grad_enabled": lambda: False,
+    "aten::is_autocast_enabled": lambda *device: False,
+    "aten::is_autocast_cpu_enabled": lambda: False,
+    "aten::has_torch_function": lambda *values: False,
+    "aten::__interpolate": torch.nn.functional.interpolate,
+    "aten::_convolution": lambda *arguments: torch.ops.aten.convolution(*arguments[:9]),
+    "prim::shape": lambda x: list(x.shape),
+    "prim::dtype": lambda x: DTYPES.index(x.dtype),
+    "prim::layout": lambda x: 0,
+    "prim::type": lambda device: device.type,
+    "prim::tolist": lambda x, *types: x.tolist(),
+    "prim::ListConstruct": lambda *items: list(items),
+    "prim::TupleConstruct": lambda *items: items,
+    "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2])),
+    "prim::Uninitialized": lambda: UNINITIALIZED,
+    **{
+        f"prim::{name}": operator.attrgetter(name)
+        for name in ("device", "data", "requires_grad", "is_cpu", "is_cuda", "is_meta", "is_nested", "is_quantized")
+    },
+    **dict.fromkeys(("prim::unchecked_cast", "aten::_unwrap_optional", "prim::unchecked_unwrap_optional"), lambda x: x),
+    **dict.fromkeys(
+        ("aten::warn", "prim::Print", "aten::set_grad_enabled", "prim::Enter", "prim::Exit"), lambda *values: None
+    ),
+}
+
+
+def on_wrapped_numbers(kind: str, values: list[Any]) -> Any:
+    """Arithmetic on sizes that a trace recorded as arithmetic on tensors. None if this is not such a call."""
+    if not any(isinstance(value, Number) for value in values):
+        return None
+    if kind in ("aten::detach", "aten::clone", "aten::contiguous"):
+        return values[0]
+    if kind == "aten::to":
+        dtype = next((DTYPES[value] for value in values[1:] if type(value) is int), None)
+        convert = torch.sym_float if dtype is not None and dtype.is_floating_point else _int
+        return Number(convert(values[0].value)) if dtype in (torch.int64, torch.float32, torch.float64) else None
+    function = ON_NUMBERS.get(kind) or ON_NUMBERS.get(kind.removesuffix("_"))
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if function is None or any(is_traced(tensor) or tensor.dim() for tensor in tensors):
+        return None
+    with untraced():
+        numbers = [_number(value) for value in values]
+    return Number((ON_NUMBERS["aten::add"] if kind == "aten::add_" else function)(*numbers))

@@ -1,0 +1,206 @@
+"""A shallow copy of the module tree, which is run and traced so that the user's model never is."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._capture_strategies._calls import is_tensor_subclass
+from torch_onnx_q._capture_strategies._graph_module import run_graph
+from torch_onnx_q._capture_strategies._packed import is_packed_object
+from torch_onnx_q._capture_strategies._position import MAX_UNROLLED, Position, too_long
+from torch_onnx_q._capture_strategies._script import ScriptRunner, is_script
+from torch_onnx_q._dynamic_shapes import signature_of
+from torch_onnx_q._errors import ExportError
+from torch_onnx_q._findings import Findings
+from torch_onnx_q._weights import qualified
+
+_OBSERVER_SWITCHES = ("observer_enabled", "static_enabled")
+
+
+def is_fake_quantizer(module: nn.Module) -> bool:
+    return "fake_quant_enabled" in module._buffers
+
+
+def is_observer(module: nn.Module) -> bool:
+    return any(kind.__name__ == "ObserverBase" for kind in type(module).__mro__)
+
+
+def is_untraceable(value: Any) -> bool:
+    """torch.export cannot make a fake copy of these, so it must not find them."""
+    if isinstance(value, (list, tuple)):
+        return any(map(is_untraceable, value))
+    if isinstance(value, dict):
+        return any(map(is_untraceable, value.values()))
+    return is_packed_object(value) or is_tensor_subclass(value) or (isinstance(value, Tensor) and value.is_quantized)
+
+
+class StandIn:
+    """Shares the model's tensors. Observers are off, and each module reports its path while it runs.
+
+    With `tracing`, what torch.export must not find is kept in `hidden`. Without, buffers are copies,
+    so that running the stand-in cannot change the model. `interpret` runs TorchScript in Python.
+    """
+
+    def __init__(
+        self, model: Any, findings: Findings, *, tracing: bool, evaluate: bool = False, interpret: bool = True
+    ) -> None:
+        self.position = Position()
+        self.hidden: list[tuple[nn.Module, str, Any, str]] = []  # Owner, attribute, value, path.
+        self.originals: dict[nn.Module, nn.Module] = {}
+        self.paths: dict[nn.Module, str] = {}
+        self._findings, self._tracing, self._evaluate, self._interpret = findings, tracing, evaluate, interpret
+        self._call_counts: collections.Counter[str] = collections.Counter()
+        self._copies: dict[int, nn.Module] = {}
+        self.root = self._copy(model, "")
+        for module in list(self.paths):
+            vars(module).update({key: self._rebind(value) for key, value in vars(module).items()})
+        for module, path in self.paths.items():
+            if module is not self.root:
+                vars(module)["_call_impl"] = functools.partial(self._call, module, path)
+
+    def _call(self, module: nn.Module, path: str, *args: Any, **kwargs: Any) -> Any:
+        self._call_counts[path] += 1
+        if self._call_counts[path] > MAX_UNROLLED and self._interpret:
+            raise too_long(path)
+        with self.position.at(path):
+            return nn.Module._call_impl(module, *args, **kwargs)
+
+    def _copy(self, module: Any, path: str, in_fake_quantizer: bool = False) -> nn.Module:
+        if id(module) in self._copies:
+            return self._copies[id(module)]
+        if is_script(module):
+            twin = self._script_copy(module, path)
+        else:
+            twin = object.__new__(_plain_class(module) if isinstance(module, fx.GraphModule) else type(module))
+            vars(twin).update({k: copy.copy(v) if isinstance(v, (dict, set)) else v for k, v in vars(module).items()})
+            vars(twin).pop("_compiled_call_impl", None)
+        self._copies[id(module)], self.originals[twin], self.paths[twin] = twin, module, path
+        twin.training = twin.training and not self._evaluate
+        for name, child in twin._modules.items():
+            if child is not None:
+                twin._modules[name] = self._copy(child, qualified(path, name), is_fake_quantizer(twin))
+        if isinstance(module, fx.GraphModule):
+            self._interpret_graph(twin, module, path)
+        if is_observer(twin) and not in_fake_quantizer:
+            self._findings.warn("An observer was never converted, so its layer is float. Call convert() first.", path)
+            vars(twin)["forward"] = lambda x: x
+        self._separate_tensors(twin, path)
+        return twin
+
+    def _script_copy(self, module: Any, path: str) -> nn.Module:
+        twin = nn.Module()
+        twin.training = getattr(module, "training", False)
+        runner = ScriptRunner(module, path, self.position, tracing=self._tracing, evaluate=self._evaluate)
+        for name in runner.methods:
+            method = functools.partial(runner.call, name) if self._interpret else runner.real(name)
+            vars(twin)[name] = _with_signature(method, signature_of(runner.real(name)))
+        vars(twin).update({name: value for name, value in runner.plain_attributes() if not hasattr(twin, name)})
+        return twin
+
+    def _interpret_graph(self, twin: nn.Module, module: fx.GraphModule, path: str) -> None:
+        for hooks in (twin._forward_pre_hooks, twin._forward_hooks):
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "__module__", "").startswith("torch.export"):  # Checks of the example's sizes.
+                    del hooks[key]
+        run = functools.partial(run_graph, twin, module, path, self.position)
+        vars(twin)["forward"] = _with_signature(run, signature_of(module))
+
+    def _separate_tensors(self, twin: nn.Module, path: str) -> None:
+        settings = is_fake_quantizer(twin)
+        table: dict[str, Any]
+        for table in (twin._parameters, twin._buffers, vars(twin)):  # type: ignore[assignment]
+            for name, value in list(table.items()):
+                if name in ("_parameters", "_buffers") or not (isinstance(value, Tensor) or is_untraceable(value)):
+                    continue
+                if isinstance(value, Tensor) and value.is_meta:
+                    raise ExportError(
+                        f"'{qualified(path, name)}' is on the meta device and has no values. Load the weights first.",
+                        module=path,
+                    )
+                copied = settings or (not self._tracing and table is not twin._parameters)
+                if copied and type(value) in (Tensor, nn.Parameter):
+                    value = table[name] = value.detach().clone()
+                if settings and name in _OBSERVER_SWITCHES:
+                    self._switch_off(twin, name, value, path)
+                if self._tracing and (settings or is_untraceable(value)):
+                    del table[name]
+                    self.hidden.append((twin, name, value, qualified(path, name)))
+
+    def _switch_off(self, quantizer: nn.Module, name: str, switch: Tensor, path: str) -> None:
+        # A learnable quantizer has both switches, and reads only the second.
+        if switch.any() and (name == "static_enabled" or "static_enabled" not in self.originals[quantizer]._buffers):
+            self._findings.warn(
+                "Observers are still on, so PyTorch's results will drift from the file, which has the current "
+                "parameters. Call model.apply(torch.ao.quantization.disable_observer) before you validate.",
+                path,
+            )
+        switch.zero_()
+
+    def _rebind(self, value: Any) -> Any:
+        """Point bound methods, hooks and plain containers at the copies."""
+        if isinstance(value, nn.Module):
+            return self._copies.get(id(value), value)
+        if isinstance(value, types.MethodType) and id(value.__self__) in self._copies:
+            return types.MethodType(value.__func__, self._copies[id(value.__self__)])
+        if type(value) is functools.partial and any(id(argument) in self._copies for argument in value.args):
+            rebound = functools.partial(value.func, *map(self._rebind, value.args), **value.keywords)
+            vars(rebound).update(vars(value))
+            return rebound
+        if type(value) in (list, tuple):
+            return type(value)(map(self._rebind, value))
+        if isinstance(value, dict) and type(value).__module__ in ("builtins", "collections"):
+            rebound_items = copy.copy(value)
+            rebound_items.update({key: self._rebind(item) for key, item in value.items()})
+            return rebound_items
+        return value
+
+
+def _plain_class(module: fx.GraphModule) -> type:
+    """torch.export would run a GraphModule without calling it, and so without our mode."""
+    return type(type(module).__name__, (nn.Module,), {})
+
+
+def _with_signature(function: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    forward.__signature__ = signature  # type: ignore[attr-defined]
+    return forward
+
+
+def holds_quantization(model: Any) -> bool:
+    """Whether a look at the model's attributes and graphs, without running it, finds anything quantized."""
+    if isinstance(model, torch.export.ExportedProgram):
+        tensors = [*model.state_dict.values(), *model.constants.values()]
+        return is_untraceable(tensors) or holds_quantization(model.graph_module)
+    if is_script(model):
+        return ScriptRunner(model, "", Position()).is_quantized()
+    if not isinstance(model, nn.Module):
+        return False
+    own = [value for key, value in vars(model).items() if key != "_modules"]
+    return (
+        is_fake_quantizer(model)
+        or is_observer(model)
+        or (".quantized." in type(model).__module__ or type(model).__module__.startswith("torchao.quantization"))
+        or type(model).__module__.endswith("nn.quantized.modules")
+        or is_untraceable(own)
+        or (isinstance(model, fx.GraphModule) and any(map(_is_quantizing_node, model.graph.nodes)))
+        or any(map(holds_quantization, model.children()))
+    )
+
+
+def _is_quantizing_node(node: fx.Node) -> bool:
+    if node.op != "call_function":
+        return False
+    name = str(node.target) if isinstance(node.target, _upstream.OpOverload) else getattr(node.target, "__name__", "")
+    return any(word in name for word in ("quant", "torchao.", "torch_onnx_q.", "_int_mm", "pack_mm"))

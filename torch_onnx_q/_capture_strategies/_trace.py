@@ -1,0 +1,178 @@
+"""The state of one trace: which values are constant, what is stored, and where each node came from."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental import proxy_tensor
+
+from torch_onnx_q import _ops, _upstream
+from torch_onnx_q._capture_strategies._position import Position
+from torch_onnx_q._errors import ExportError
+from torch_onnx_q._findings import Findings
+
+_current: contextvars.ContextVar[Trace] = contextvars.ContextVar("torch_onnx_q.trace")
+
+
+def current() -> Trace:
+    return _current.get()
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, _upstream.FakeTensor)
+
+
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Compute on real tensors in the middle of a trace."""
+    modes = [_upstream.pop_function_mode() for _ in range(_upstream.function_mode_count())]
+    try:
+        with _upstream.disable_dispatch_modes(), torch.no_grad():
+            yield
+    finally:
+        for mode in reversed(modes):
+            _upstream.push_function_mode(mode)
+
+
+@contextlib.contextmanager
+def without_capture_mode() -> Iterator[Callable[[Any], Any]]:
+    """Treat quantized values as their codes, as handlers do. Gives the function that brings real values in."""
+    mode = _upstream.pop_function_mode()
+    try:
+        yield mode.enter
+    finally:
+        _upstream.push_function_mode(mode)
+
+
+class Trace:
+    def __init__(self, position: Position, findings: Findings, user_operators: frozenset[Any]) -> None:
+        self.position, self.findings, self.user_operators = position, findings, user_operators
+        self.stored: list[tuple[Tensor, str]] = []
+        self.names: dict[int, str] = {}  # Of real tensors that the model owns and torch.export does not see.
+        self.folded_names: dict[int, str] = {}  # Of real tensors computed from those.
+        self.settings: set[int] = set()  # Real tensors, ours to change, on which operators run at once.
+        self.opaque_calls: list[Any] = []
+        self.memo: dict[Any, Any] = {}
+        self._known: dict[fx.Node, Tensor] = {}
+        self._constant: set[fx.Node] = set()
+        self._aliases: dict[int, list[fx.Node]] = {}
+        self._state: dict[int, str] = {}
+        self._seen: set[fx.Node] = set()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        self._tracer = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+        token = _current.set(self)
+        try:
+            self.catch_up()
+            yield
+            self.catch_up()
+        finally:
+            _current.reset(token)
+
+    def warn(self, message: str) -> None:
+        self.findings.warn(message, self.position.module)
+
+    def know(self, traced: Tensor, real: Tensor) -> None:
+        if (node := self._node(traced)) is not None:
+            self._known[node] = real
+            self._constant.add(node)
+
+    def store(self, real: Tensor, name: str) -> Tensor:
+        """A traced tensor for a real one, which the program will hold under `name`."""
+        key = ("stored", id(real))
+        if key not in self.memo:
+            self.stored.append((real, name))
+            traced = self.memo[key] = _ops.stored(len(self.stored) - 1, list(real.shape), real.dtype)
+            self.catch_up()
+            self.know(traced, real)
+            self._state[storage_of(traced)] = name
+        return self.memo[key]
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        self.catch_up()
+        return not is_traced(tensor) or self._node(tensor) in self._constant
+
+    def constant(self, tensor: Tensor) -> Tensor | None:
+        """The real value of a tensor that does not depend on the inputs."""
+        if not is_traced(tensor):
+            return tensor
+        if not self.is_constant(tensor):
+            return None
+        with untraced():
+            return self._evaluate(self._node(tensor), {}).detach()
+
+    def origin(self, tensor: Tensor) -> Tensor | None:
+        """The largest parameter or buffer that a constant was computed from."""
+        pending, found = [self._node(tensor)] if is_traced(tensor) else [], []
+        while pending:
+            node = pending.pop()
+            found += [self._known[node]] if node in self._known else []
+            pending += node.all_input_nodes
+        return max(found, key=lambda real: real.shape.numel(), default=None if is_traced(tensor) else tensor)
+
+    def catch_up(self) -> None:
+        """Note the origin and constness of the nodes added since the last call."""
+        new = []
+        for node in reversed(self._tracer.graph.nodes):
+            if node in self._seen:
+                break
+            new.append(node)
+        self._seen.update(new)
+        for node in reversed(new):
+            if node.op == "call_function":
+                origin = {"module": self.position.module, "source": self.position.source}
+                node.meta["custom"] = {**node.meta.get("custom", {}), "torch_onnx_q": origin}
+            self._classify(node)
+
+    def _classify(self, node: fx.Node) -> None:
+        schema = getattr(node.target, "_schema", None)
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        computes = node.op == "get_attr" or node.target is operator.getitem or (schema is not None and not is_random)
+        is_marker = node.target in (_ops.loop_enter, _ops.loop_exit, _ops.opaque)
+        constant = computes and not is_marker and all(source in self._constant for source in node.all_input_nodes)
+        value = node.meta.get("val")
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            self._constant.update([node] if constant else [])
+            return
+        storage = storage_of(value)
+        if schema is not None and schema.is_mutable:
+            if storage in self._state and torch.Tag.inplace_view not in node.target.tags:  # type: ignore[union-attr]
+                raise changing_state(self._state[storage], self.position.module)
+            self._constant.difference_update(self._aliases.pop(storage, ()))
+        self._aliases.setdefault(storage, []).append(node)
+        self._constant.update([node] if constant else [])
+
+    def _node(self, tensor: Tensor) -> Any:
+        slot = proxy_tensor.get_proxy_slot(tensor, self._tracer, None)
+        return None if slot is None else slot.proxy.node
+
+    def _evaluate(self, node: fx.Node, done: dict[fx.Node, Any]) -> Any:
+        if node in self._known:
+            return self._known[node]
+        if node.op == "get_attr":
+            return operator.attrgetter(str(node.target))(self._tracer.root)
+        if node not in done:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: self._evaluate(source, done))
+            if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+                args = (args[0].clone(), *args[1:])  # type: ignore[union-attr]
+            done[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        return done[node]
+
+
+def changing_state(name: str, module: str) -> ExportError:
+    return ExportError(
+        f"'{name}' is state that changes between calls, which an ONNX file cannot keep. "
+        "Pass it in as an input and return its new value.",
+        module=module,
+    )

@@ -1,0 +1,68 @@
+"""The command line. Nothing here imports torch, so that `--help` and usage errors answer at once."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from torch_onnx_q._cli._failure import USAGE, Failure
+from torch_onnx_q._cli._input_spec import parse_input
+from torch_onnx_q._version import VERSION
+
+_EPILOG = "Exit status: 0 passed, 1 the export failed, 2 wrong usage or an unusable file, 3 the file and the model differ."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Failure(f"{message}. See '{self.prog} --help'.", USAGE)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="torch-onnx-q", description="Export quantized PyTorch models to ONNX.", epilog=_EPILOG)
+    parser.add_argument("--version", action="version", version=f"torch-onnx-q {VERSION}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose in (
+        ("export", "write an ONNX file, and verify it"),
+        ("analyze", "describe a model and list its unsupported operators"),
+        ("verify", "compare an ONNX file with its model"),
+    ):
+        command = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".", epilog=_EPILOG)
+        add = command.add_argument
+        add("model", help="a TorchScript archive, a .pt2 file, a whole-model pickle, or package.module:function")
+        if name == "verify":
+            add("onnx_file", help="the exported file")
+        if name == "export":
+            add("-o", "--output", metavar="FILE", help="the file to write (default: the model's name with .onnx)")
+            add("--no-verify", action="store_true", help="skip verification")
+        add("--input", action="append", default=[], metavar="NAME:DIMS[:DTYPE]", dest="specs",
+            help="one input, such as x:batch=2,3,224,224 or ids:1x128:long; a named axis is dynamic")  # fmt: skip
+        add("--inputs", metavar="FILE", help="real samples, from a .npz, .npy or .pt file")
+        add("--allow-pickle", action="store_true", help="load pickles, which runs any code that they hold")
+        add("--engine", choices=["x86", "fbgemm", "onednn", "qnnpack"], help="the quantized engine to load weights under")
+        if name != "verify":
+            add("--target", choices=["onnx", "onnxruntime", "openvino", "tensorrt"], default="onnx", help="default: onnx")
+            add("--inexact", action="store_true", help="let the runtime quantize activations its own way")
+            add("--uint8-weights", action="store_true", help="make the file safe on x86 CPUs without VNNI")
+            add("--opset", type=int, help="the ONNX opset (default: PyTorch's)")
+        add("--report", nargs="?", const="", metavar="FOLDER", help="write a Markdown report (default: beside the output)")
+        add("--json", action="store_true", help="print the result as JSON, and nothing else, on standard output")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        request = _parser().parse_args(arguments)
+        request.specs = [parse_input(text) for text in request.specs]
+        return importlib.import_module("torch_onnx_q._cli._commands").run(request)
+    except Failure as failure:
+        print(f"torch-onnx-q: {failure}", file=sys.stderr)
+        return failure.status
+    except KeyboardInterrupt:
+        print("torch-onnx-q: interrupted.", file=sys.stderr)
+        return 130

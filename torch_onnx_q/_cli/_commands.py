@@ -1,0 +1,122 @@
+"""`export`, `analyze` and `verify`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import logging
+import os
+import pathlib
+import sys
+import warnings
+from typing import Any
+
+import torch
+
+from torch_onnx_q import _core, _options, _saving
+from torch_onnx_q._analysis import analyze_request
+from torch_onnx_q._cli._failure import EXPORT_FAILED, MISMATCH, PASSED, USAGE, Failure
+from torch_onnx_q._cli._models import load_model, read_start
+from torch_onnx_q._cli._samples import examples
+from torch_onnx_q._compat import make_request
+from torch_onnx_q._errors import ExportError, ModelFailure
+from torch_onnx_q._findings import sentences
+from torch_onnx_q._reporting import Reporting
+from torch_onnx_q._verification import verify_samples
+
+Result = tuple[int, dict[str, Any], str]  # Exit status, what --json prints, and what is printed otherwise.
+
+
+def run(arguments: argparse.Namespace) -> int:
+    warnings.simplefilter("ignore")  # Ours are in the summary, and PyTorch's are about its own future.
+    logging.disable(logging.WARNING)
+    command = {"export": _export, "analyze": _analyze, "verify": _verify}[arguments.command]
+    try:
+        with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+            status, data, text = command(arguments)
+    except (ExportError, Failure) as error:
+        failure = error if isinstance(error, Failure) else _as_failure(arguments.model, error)
+        if arguments.json:
+            print(json.dumps({"ok": False, "error": str(failure)}, indent=2))
+        raise failure from None
+    print(json.dumps({**data, "ok": status == PASSED}, indent=2) if arguments.json else text)
+    return status
+
+
+def _as_failure(source: str, error: ExportError) -> Failure:
+    if isinstance(error, ModelFailure):
+        return Failure(f"{source}: {' '.join(error.reason.split())} Correct --input or --inputs.", USAGE)
+    return Failure(f"{source}: {error}", EXPORT_FAILED)
+
+
+def _load(arguments: argparse.Namespace) -> tuple[Any, list[Any], dict[str, Any]]:
+    if arguments.engine:
+        if arguments.engine not in torch.backends.quantized.supported_engines:
+            raise Failure(f"This torch has no {arguments.engine} engine. Use one of {torch.backends.quantized.supported_engines}.")
+        torch.backends.quantized.engine = arguments.engine
+    model = load_model(arguments.model, arguments.allow_pickle)
+    samples, names, axes = examples(arguments.model, model, arguments.specs, arguments.inputs, arguments.allow_pickle)
+    return model, samples, {"input_names": names, "dynamic_axes": axes}
+
+
+def _request(arguments: argparse.Namespace) -> tuple[Any, list[Any]]:
+    model, samples, naming = _load(arguments)
+    options = _options.Options(arguments.target, not arguments.inexact, arguments.uint8_weights)
+    try:
+        return make_request(model, *samples[0], **naming, opset=arguments.opset, options=options, evaluate=True), samples
+    except (ExportError, ValueError) as error:
+        raise Failure(f"{arguments.model}: {getattr(error, 'reason', error)} Correct --input or --inputs.") from None
+
+
+def _export(arguments: argparse.Namespace) -> Result:
+    source = arguments.model
+    default = pathlib.Path(source).with_suffix(".onnx") if os.path.isfile(source) else source.rpartition(":")[2] + ".onnx"
+    output = pathlib.Path(arguments.output or default)
+    if os.path.isfile(source) and output.exists() and output.samefile(source):
+        load_model(source, arguments.allow_pickle)  # It has a better message if this is an ONNX file.
+        raise Failure(f"{output}: the output would overwrite the model. Choose another with -o.")
+    try:
+        _saving.check_destination(output)
+    except ExportError as error:
+        raise Failure(error.reason) from None
+    request, samples = _request(arguments)
+    reporting = Reporting(report=arguments.report is not None, artifacts_dir=arguments.report or output.parent)
+    destination = _core.Destination(output, external_data=False)
+    outcome = _core.export(request, destination, reporting, None if arguments.no_verify else samples)
+    verification, findings = outcome.verification, outcome.findings
+    data = {
+        "output": str(output),
+        "report": outcome.report and str(outcome.report),
+        "warnings": sentences(findings.warnings),
+        "notes": sentences(findings.notes),
+        "verification": None if verification is None else json.loads(verification.to_json()),
+    }
+    if verification is not None and not verification.ok:
+        return MISMATCH, data, f"{verification}\n\nWrote {output}, which differs from the model."
+    return EXPORT_FAILED if reporting.report and not outcome.report else PASSED, data, f"Wrote {output}"
+
+
+def _write_report(arguments: argparse.Namespace, title: str, markdown: str) -> None:
+    if arguments.report is not None:
+        path = pathlib.Path(arguments.report or ".", f"onnx_{title.lower()}.md")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"# {title}\n\n{markdown}\n", encoding="utf-8")
+        except OSError as error:
+            raise Failure(f"{path}: it cannot be written ({error.strerror}). Give --report another folder.") from None
+        print(f"Report: {path}")
+
+
+def _analyze(arguments: argparse.Namespace) -> Result:
+    analysis = analyze_request(_request(arguments)[0], raising=(ModelFailure,))
+    _write_report(arguments, "Analysis", analysis.to_markdown())
+    return PASSED if analysis.error is None else EXPORT_FAILED, json.loads(analysis.to_json()), str(analysis)
+
+
+def _verify(arguments: argparse.Namespace) -> Result:
+    read_start(pathlib.Path(arguments.onnx_file))
+    model, samples, _ = _load(arguments)
+    verification = verify_samples(model, arguments.onnx_file, samples, evaluate=True)
+    _write_report(arguments, "Verification", verification.to_markdown())
+    return PASSED if verification.ok else MISMATCH, json.loads(verification.to_json()), str(verification)

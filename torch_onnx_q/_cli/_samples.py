@@ -1,0 +1,106 @@
+"""Example inputs, from `--input` and `--inputs`."""
+
+from __future__ import annotations
+
+import pathlib
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_onnx_q import _dynamic_shapes, _upstream
+from torch_onnx_q._cli._failure import Failure
+from torch_onnx_q._cli._input_spec import InputSpec
+from torch_onnx_q._cli._models import read_start
+from torch_onnx_q._errors import summarize
+
+Named = list[tuple[str | None, Any]]
+
+
+def _random(spec: InputSpec, generator: torch.Generator) -> torch.Tensor:
+    dtype = getattr(torch, spec.dtype or "float32")
+    if dtype.is_floating_point:
+        return torch.randn(spec.shape, generator=generator).to(dtype)
+    return torch.ones(spec.shape, dtype=dtype)  # The one value that is a valid token, length and mask alike.
+
+
+def _read(path: pathlib.Path, allow_pickle: bool) -> list[Named]:
+    start = read_start(path)
+    try:
+        if start.startswith(b"\x93NUMPY"):
+            return [[(None, _tensor(np.load(path, allow_pickle=allow_pickle)))]]
+        if start.startswith(b"PK") and all(name.endswith(".npy") for name in zipfile.ZipFile(path).namelist()):
+            with np.load(path, allow_pickle=allow_pickle) as arrays:
+                return [[(None if name.startswith("arr_") else name, _tensor(array)) for name, array in arrays.items()]]
+        content = torch.load(path, map_location="cpu", weights_only=not allow_pickle)
+    except Exception as error:
+        raise Failure(
+            f"{path}: it cannot be read as samples ({summarize(error)[:120]}). "
+            "Give plain arrays or tensors in a .npz, .npy or .pt file; other objects need --allow-pickle."
+        ) from None
+    several = isinstance(content, list) and content and all(isinstance(item, (tuple, Mapping)) for item in content)
+    return [_named(sample) for sample in (content if several else [content])]
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+
+
+def _named(sample: Any) -> Named:
+    if isinstance(sample, Mapping):
+        return list(sample.items())
+    return [(None, value) for value in (sample if isinstance(sample, (list, tuple)) else [sample])]
+
+
+def _in_model_order(model: Any, named: Named) -> Named:
+    parameters = list(_dynamic_shapes.signature_of(model).parameters)
+    known = all(name in parameters for name, _ in named)
+    return sorted(named, key=lambda item: parameters.index(str(item[0]))) if known else named
+
+
+def _as_call(model: Any, named: Named) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """By position, except that names of the model's own parameters may skip some."""
+    parameters = list(_dynamic_shapes.signature_of(model).parameters)
+    if not all(name in parameters for name, _ in named):
+        return tuple(value for _, value in named), {}
+    leading = next((index for index, (name, _) in enumerate(named) if name != parameters[index]), len(named))
+    return tuple(value for _, value in named[:leading]), dict(named[leading:])  # type: ignore[arg-type]
+
+
+def examples(source: str, model: Any, specs: Sequence[InputSpec], file: str | None, allow_pickle: bool) -> tuple[list[Any], list[str], dict[str, Any]]:
+    """The `(args, kwargs)` samples, the input names, and `dynamic_axes`."""
+    is_program = isinstance(model, torch.export.ExportedProgram)
+    if is_program and not specs and file is None:
+        return [_dynamic_shapes.example_inputs(model)], [], {}
+    runnable = model.module() if is_program else model
+    generator = torch.Generator().manual_seed(0)
+    described = _in_model_order(runnable, [(spec.name, spec) for spec in specs])
+    if file is not None:
+        samples = [_in_model_order(runnable, sample) for sample in _read(pathlib.Path(file), allow_pickle)]
+        samples = [_typed(sample, [spec for _, spec in described]) for sample in samples]
+    elif specs or not any(p.default is p.empty for p in _dynamic_shapes.signature_of(runnable).parameters.values()):
+        samples = [[(name, _random(spec, generator)) for name, spec in described]]
+    else:
+        raise Failure(f"{source}: it has no example inputs. Add --input x:1,3,224,224 or --inputs samples.npz.")
+    if specs and len(specs) != len(samples[0]):
+        raise Failure(f"{file}: it has {len(samples[0])} inputs, and --input describes {len(specs)}. Describe all or none.")
+    calls = [_as_call(runnable, sample) for sample in samples]
+    if not all(isinstance(value, torch.Tensor) for _, value in samples[0]) or len(_upstream.pytree.tree_leaves(calls[0])) != len(samples[0]):
+        return calls, [], {}
+    parameters = list(_dynamic_shapes.signature_of(runnable).parameters)
+    labels = [name or sample_name for (name, _), (sample_name, _) in zip(described or samples[0], samples[0])]
+    names = [label or (parameters[n] if n < len(parameters) and len(parameters) >= len(labels) else f"input_{n}") for n, label in enumerate(labels)]
+    return calls, names, {name: spec.axis_names for name, (_, spec) in zip(names, described) if spec.axis_names}
+
+
+def _typed(sample: Named, specs: Sequence[InputSpec]) -> Named:
+    """`--input` may set the type of real samples. NumPy's default, float64, is otherwise taken for float32."""
+    result = []
+    for index, (name, value) in enumerate(sample):
+        wanted = specs[index].dtype if index < len(specs) else None
+        if isinstance(value, torch.Tensor) and (wanted or value.dtype == torch.float64):
+            value = value.to(getattr(torch, wanted or "float32"))
+        result.append((name, value))
+    return result

@@ -1,0 +1,171 @@
+"""`export()`: the signature of `torch.onnx.export`, and the handling of its arguments."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_q import _core, _dynamic_shapes, _upstream
+from torch_onnx_q._capture_strategies import holds_quantization
+from torch_onnx_q._conversion import Request
+from torch_onnx_q._errors import ExportError, ExportWarning, ModelFailure, summarize
+from torch_onnx_q._reporting import Reporting
+
+stock_export = torch.onnx.export
+
+
+def export(
+    model: torch.nn.Module | torch.export.ExportedProgram | Callable[..., Any],
+    args: tuple[Any, ...] = (),
+    f: str | os.PathLike[str] | None = None,
+    *,
+    kwargs: dict[str, Any] | None = None,
+    verbose: bool | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset_version: int | None = None,
+    dynamo: bool = True,
+    external_data: bool = True,
+    dynamic_shapes: dict[str, Any] | tuple[Any, ...] | list[Any] | None = None,
+    custom_translation_table: dict[Callable[..., Any], Callable[..., Any]] | None = None,
+    report: bool = False,
+    optimize: bool = True,
+    verify: bool = False,
+    profile: bool = False,
+    dump_exported_program: bool = False,
+    artifacts_dir: str | os.PathLike[str] = ".",
+    export_params: bool = True,
+    keep_initializers_as_inputs: bool = False,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | Mapping[str, Sequence[int]] | None = None,
+    training: torch.onnx.TrainingMode = torch.onnx.TrainingMode.EVAL,
+    operator_export_type: torch.onnx.OperatorExportTypes = torch.onnx.OperatorExportTypes.ONNX,
+    do_constant_folding: bool = True,
+    custom_opsets: Mapping[str, int] | None = None,
+    export_modules_as_functions: bool | Collection[type[torch.nn.Module]] = False,
+    autograd_inlining: bool = True,
+) -> torch.onnx.ONNXProgram | None:
+    """Export a model, quantized or not, to ONNX. Each parameter means what it means to `torch.onnx.export`.
+
+    The model may also be TorchScript. Settings of our own go in `torch_onnx_q.options`.
+
+    Returns:
+        The ONNX program, or None with `dynamo=False`.
+
+    Raises:
+        ExportError: It names the step, the operator and the module.
+    """
+    given = dict(locals())
+    if dynamo or isinstance(model, (torch.export.ExportedProgram, _upstream.ExportableModule)):
+        return _export(given, legacy=False)
+    inputs = _upstream.pytree.tree_leaves((args, kwargs))
+    if not holds_quantization(model) and not any(getattr(leaf, "is_quantized", False) for leaf in inputs):
+        try:
+            return stock_export(**given)
+        except Exception as error:
+            if "quantiz" not in str(error):  # Otherwise it quantizes inside `forward`.
+                raise
+            _export(given, legacy=True)
+            return None
+    try:
+        _export(given, legacy=True)
+    except ExportError as error:
+        if error.step == "save":  # The old exporter would meet the same disk, and overwrite the file in place.
+            raise
+        warnings.warn(f"{error}\nTrying PyTorch's old exporter instead. Check its file.", ExportWarning, stacklevel=2)
+        stock_export(**given)
+    return None
+
+
+def _export(given: dict[str, Any], legacy: bool) -> torch.onnx.ONNXProgram:
+    request = make_request(
+        given["model"],
+        given["args"],
+        given["kwargs"],
+        **{name: given[name] for name in ("input_names", "output_names", "dynamic_shapes", "dynamic_axes")},
+        legacy=legacy,
+        opset=given["opset_version"],
+        translations=given["custom_translation_table"] or {},
+        optimize=given["optimize"],
+        evaluate=legacy and given["training"] in (torch.onnx.TrainingMode.EVAL, False, None),
+    )
+    if getattr(request.model, "training", False) and not request.evaluate and _is_affected_by_training(request.model):
+        message = "Exporting a model while it is in training mode. Call model.eval() first, unless that is intended."
+        warnings.warn(message, ExportWarning, stacklevel=3)
+    destination = _core.Destination(
+        given["f"],
+        external_data=given["external_data"] and not legacy,
+        with_weights=given["export_params"],
+        weights_as_inputs=bool(given["keep_initializers_as_inputs"]) or (legacy and not given["export_params"]),
+    )
+    reporting = Reporting(
+        verbose=given["verbose"] is True if legacy else given["verbose"] is not False,
+        **{name: given[name] for name in ("report", "profile", "dump_exported_program", "artifacts_dir")},
+    )
+    return _core.export(request, destination, reporting, [request.example()] if given["verify"] else None).program
+
+
+def _is_affected_by_training(model: Any) -> bool:
+    """A module made from an ExportedProgram always says that it is training, and cannot be told otherwise."""
+    return not (isinstance(model, torch.fx.GraphModule) and hasattr(model, "_in_spec"))
+
+
+def make_request(
+    model: Any,
+    args: Any,
+    kwargs: dict[str, Any] | None,
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_shapes: Any = None,
+    dynamic_axes: Any = None,
+    legacy: bool = False,
+    **settings: Any,
+) -> Request:
+    """Bring the many forms that the arguments can take into one."""
+    args = (
+        tuple(args)
+        if isinstance(args, tuple) or (isinstance(args, list) and not legacy)
+        else ()
+        if args is None
+        else (args,)
+    )
+    if isinstance(model, _upstream.ExportableModule) and not args and not kwargs:
+        args, kwargs = model.example_arguments()
+        input_names, output_names = input_names or model.input_names(), output_names or model.output_names()
+        dynamic_shapes = dynamic_shapes or model.dynamic_shapes()
+    if not kwargs:
+        args, kwargs = _dynamic_shapes.split_keywords(model, args)
+    kwargs, input_axes, output_axes = dict(kwargs or {}), {}, {}
+    is_program = isinstance(model, torch.export.ExportedProgram)
+    try:
+        if not is_program and callable(model) and (legacy or (dynamic_axes and dynamic_shapes is None)):
+            kwargs = _dynamic_shapes.in_signature_order(model, kwargs)
+        if dynamic_shapes is not None:
+            input_axes = _dynamic_shapes.axis_names(dynamic_shapes, args, kwargs, None if is_program else model)
+        elif dynamic_axes and not is_program:
+            converted = _dynamic_shapes.from_dynamic_axes(model, args, kwargs, dynamic_axes, input_names or ())
+            dynamic_shapes, input_axes, others = converted
+            output_axes = {
+                name: dynamic_axes[name] for name in others if legacy and isinstance(dynamic_axes[name], Mapping)
+            }
+            if unknown := sorted(others - set(output_names or ())):
+                warnings.warn(f"dynamic_axes names no input or output with {unknown}.", ExportWarning, stacklevel=4)
+    except TypeError as error:
+        raise ModelFailure(
+            f"The arguments do not fit the model's forward. {summarize(error)}", step="capture"
+        ) from error
+    names = tuple(input_names or ()), tuple(output_names or ())
+    if repeated := sorted({name for group in names for name in group if group.count(name) > 1}):
+        raise ValueError(f"Input or output names are duplicated: {repeated}. Give each a name of its own.")
+    for target, function in settings.get("translations", {}).items():
+        if isinstance(target, _upstream.OpOverloadPacket) or not callable(function):
+            raise TypeError(f"custom_translation_table maps an overload, such as {target}.default, to one function.")
+    return Request(model, args, kwargs, dynamic_shapes, *names, input_axes, output_axes, **settings)
+
+
+export.__signature__ = inspect.signature(stock_export)  # type: ignore[attr-defined]

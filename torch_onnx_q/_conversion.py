@@ -1,0 +1,163 @@
+"""The steps from a model to an ONNX program. Export runs them all, and analysis the first two."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_q import (
+    _capture_strategies,
+    _dispatching,
+    _dynamic_shapes,
+    _fx_passes,
+    _ir_passes,
+    _ops,
+    _options,
+    _upstream,
+)
+from torch_onnx_q._errors import ExportError, summarize
+from torch_onnx_q._findings import Findings, Gap
+from torch_onnx_q._isolation import in_onnx_export
+from torch_onnx_q._program import Program, module_path
+from torch_onnx_q._schemes import Layer, StoredTensor, find_layers, find_tensors
+from torch_onnx_q._torchlib import TRANSLATIONS
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What to convert, and how."""
+
+    model: Any
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    dynamic_shapes: Any = None
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+    input_axes: Mapping[int, Mapping[int, str]] = dataclasses.field(default_factory=dict)
+    output_axes: Mapping[str, Mapping[int, str]] = dataclasses.field(default_factory=dict)
+    opset: int | None = None
+    translations: Mapping[Any, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    optimize: bool = True
+    evaluate: bool = False
+    options: _options.Options = dataclasses.field(default_factory=_options.current)
+
+    def example(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if isinstance(self.model, torch.export.ExportedProgram) and not (self.args or self.kwargs):
+            return _dynamic_shapes.example_inputs(self.model)
+        return self.args, self.kwargs
+
+
+class Conversion:
+    """Each step leaves its results here, so that a report can show them whether or not the next one fails."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.findings = request, Findings()
+        self.captured: _capture_strategies.Captured | None = None
+        self.exported: torch.export.ExportedProgram | None = None  # The latest form.
+        self.program: torch.onnx.ONNXProgram | None = None
+        self.failed_call: Gap | None = None
+        self.layers: list[Layer] = []
+        self.tensors: list[StoredTensor] = []
+        self.operators_before: collections.Counter[str] = collections.Counter()
+        self.operators_after: collections.Counter[str] = collections.Counter()
+
+    def capture(self) -> None:
+        request = self.request
+        shapes = _upstream.convert_str_to_export_dim(request.dynamic_shapes)[0]
+        self.captured = _capture_strategies.capture(
+            request.model,
+            request.args,
+            request.kwargs,
+            shapes,
+            self.findings,
+            frozenset(request.translations),
+            request.evaluate,
+        )
+        self.exported = self.captured.program
+        self.operators_before = _count_operators(self.exported)
+        program = Program(self.exported)
+        self.layers, self.tensors = find_layers(program), find_tensors(program)
+
+    def decompose(self) -> None:
+        request, captured = self.request, self.captured
+        assert captured is not None
+        ours = {**TRANSLATIONS, _ops.opaque: _dispatching.translate_opaque(captured.opaque_calls, request.translations)}
+        opset = request.opset or _upstream.DEFAULT_OPSET
+        self._registry = registry = _dispatching.build_registry(
+            opset, {} if captured.stock else ours, request.translations
+        )
+        with in_onnx_export(), torch.no_grad():
+            if captured.stock:
+                program = Program(_upstream.prepare_program(captured.program, registry=registry))
+            else:
+                _ir_passes.check_requested(request.opset)
+                program = _fx_passes.decompose(captured.program, registry, _dispatching.decompositions(registry))
+                self._warn_of_state(program)
+            _dispatching.note_decompositions(self.operators_before, program, registry, self.findings)
+            if not captured.stock:
+                _fx_passes.lower(program, request.options, self.findings, frozenset(request.translations))
+            if _dispatching.fall_back(program, registry, captured.opaque_calls, self.findings) or not captured.stock:
+                _fx_passes.promote_types(program)
+                program.finish()
+        self.exported = program.exported
+        self.operators_after = _count_operators(self.exported)
+
+    def _warn_of_state(self, program: Program) -> None:
+        for name in program.exported.graph_signature.buffers_to_mutate.values():
+            self.findings.warn(
+                "The model changes a buffer as it runs. The file starts every call from the buffer's present value.",
+                name,
+            )
+
+    def translate(self) -> None:
+        request, captured = self.request, self.captured
+        assert captured is not None
+        if self.findings.gaps:
+            raise _dispatching.unsupported_error(self.findings.gaps)
+        with in_onnx_export():
+            program = self._translate_nodes()
+        if captured.stock:
+            program.model = _upstream.onnxscript_apis.convert_version(
+                program.model, request.opset or _upstream.DEFAULT_OPSET
+            )
+            if request.opset not in (None, actual := program.model.opset_imports[""]):
+                self.findings.warn(
+                    f"The model could not be converted to opset {request.opset}. The file has opset {actual}."
+                )
+            if request.optimize:
+                program.optimize()
+        else:
+            _ir_passes.refine(program.model, request.options, self.findings, request.opset, request.optimize)
+            _ir_passes.describe(program.model, request.options, captured.input_params, captured.output_params)
+        _ir_passes.name_values(program.model, request.input_names, request.output_names)
+        _ir_passes.name_axes(program, request.input_axes, request.output_axes)
+        if not request.options.source_metadata:
+            _ir_passes.remove_source(program.model)
+        self.program = program
+
+    def _translate_nodes(self) -> torch.onnx.ONNXProgram:
+        assert self.exported is not None
+        try:
+            return _upstream.translate_program(self.exported, registry=self._registry)
+        except Exception as error:
+            named = re.search(r"translating node %(\w+)", str(error))
+            node = next((node for node in self.exported.graph.nodes if named and node.name == named[1]), None)
+            reason = f"Its translation failed. Replace it through custom_translation_table. {summarize(error, innermost=True)}"
+            self.failed_call = node and _dispatching.gap_of(node, reason)
+            raise ExportError(
+                reason,
+                operator="" if node is None else str(node.target),
+                module=None if node is None else module_path(node),
+            ) from error
+
+
+def _count_operators(program: torch.export.ExportedProgram) -> collections.Counter[str]:
+    calls = (
+        node.target for node in program.graph.nodes if node.op == "call_function" and node.target is not _ops.checkpoint
+    )
+    return collections.Counter(str(t) if hasattr(t, "_schema") else getattr(t, "__name__", str(t)) for t in calls)

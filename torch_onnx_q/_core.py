@@ -1,0 +1,60 @@
+"""The pipeline, top to bottom."""
+
+from __future__ import annotations
+
+import dataclasses
+import pathlib
+import warnings
+from typing import Any
+
+import torch
+
+from torch_onnx_q import _saving
+from torch_onnx_q._conversion import Conversion, Request
+from torch_onnx_q._errors import ExportWarning
+from torch_onnx_q._findings import Findings, sentences
+from torch_onnx_q._isolation import isolated
+from torch_onnx_q._reporting import Reporter, Reporting
+from torch_onnx_q._verification import Verification, Verifier
+
+
+@dataclasses.dataclass(frozen=True)
+class Destination:
+    file: Any = None
+    external_data: bool = True
+    with_weights: bool = True
+    weights_as_inputs: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    program: torch.onnx.ONNXProgram
+    verification: Verification | None
+    findings: Findings
+    report: pathlib.Path | None
+
+
+def export(request: Request, destination: Destination, reporting: Reporting, samples: list[Any] | None) -> Outcome:
+    """`samples` are the `(args, kwargs)` to verify with. None skips verification."""
+    conversion = Conversion(request)
+    with isolated(), Reporter(conversion, reporting) as reporter:
+        with reporter.step("save", quietly=True):
+            _saving.check_destination(destination.file)
+        with reporter.step("capture"):
+            conversion.capture()
+        reporter.dump_exported_program()
+        with reporter.step("decompose"):
+            conversion.decompose()
+        with reporter.step("translate"):
+            conversion.translate()
+        program = conversion.program
+        assert program is not None
+        if destination.file is not None:
+            with reporter.step("save"):
+                _saving.save(program, **vars(destination))
+        if samples is not None:
+            with Verifier(request.model, program, samples, evaluate=request.evaluate) as verifier:
+                reporter.verify(verifier)
+    for message in sentences(conversion.findings.warnings):
+        warnings.warn(message, ExportWarning, stacklevel=4)
+    return Outcome(program, reporter.verification, conversion.findings, reporter.report_path)

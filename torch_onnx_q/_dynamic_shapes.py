@@ -1,0 +1,150 @@
+"""The three ways to say that an axis is dynamic, and the names that axes and inputs get."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._errors import ExportError
+from torch_onnx_q._program import example_size
+
+DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int] | None]
+
+
+def signature_of(model: Any) -> inspect.Signature:
+    function = getattr(model, "forward", model)
+    schema = getattr(function, "schema", None)
+    if schema is None:
+        return inspect.signature(function)
+    parameters = [
+        inspect.Parameter(
+            argument.name.replace(".", "_"),
+            inspect.Parameter.POSITIONAL_OR_KEYWORD,
+            default=argument.default_value if argument.has_default_value() else inspect.Parameter.empty,
+        )
+        for argument in schema.arguments[isinstance(function, torch.ScriptMethod) :]
+    ]
+    return inspect.Signature(parameters)
+
+
+def split_keywords(model: Any, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """PyTorch reads a last dict as keyword arguments. One that cannot be that is an ordinary argument."""
+    if not args or not isinstance(args[-1], Mapping):
+        return args, {}
+    try:
+        signature_of(model).bind(*args[:-1], **args[-1])
+    except (TypeError, ValueError):
+        return args, {}
+    return args[:-1], dict(args[-1])
+
+
+def in_signature_order(model: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    order = [*signature_of(model).parameters, *kwargs]
+    return {name: kwargs[name] for name in order if name in kwargs}
+
+
+def from_dynamic_axes(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    dynamic_axes: DynamicAxes,
+    input_names: Sequence[str],
+) -> tuple[Any, dict[int, dict[int, str]], set[str]]:
+    """`dynamic_shapes`, the axis names by position of the file's input, and the keys that matched no input."""
+    bound = signature_of(model).bind(*args, **kwargs)
+    extra = next((p.name for p in bound.signature.parameters.values() if p.kind == p.VAR_KEYWORD), "")
+    names: dict[int, dict[int, str]] = {}
+    unmatched = set(dynamic_axes)
+
+    def convert(leaf: Any, own_name: str) -> dict[int, Any] | None:
+        if not isinstance(leaf, torch.Tensor):
+            return None
+        position = len(names)
+        name = input_names[position] if position < len(input_names) else own_name
+        unmatched.discard(name)
+        axes = dynamic_axes.get(name) or ()
+        if not all(isinstance(axis, int) and -leaf.dim() <= axis < leaf.dim() for axis in axes):
+            raise ExportError(f"dynamic_axes gives {name!r} the axes {list(axes)}, but it has {leaf.dim()} axes.")
+        names[position] = {axis % leaf.dim(): axes[axis] for axis in axes} if isinstance(axes, Mapping) else {}
+        return {axis % leaf.dim(): torch.export.Dim.DYNAMIC for axis in axes}
+
+    def convert_argument(name: str, value: Any) -> Any:
+        if name == extra:
+            return {key: convert_argument(key, item) for key, item in value.items()}
+        return _mirror(value, lambda leaf: convert(leaf, name))
+
+    return {name: convert_argument(name, value) for name, value in bound.arguments.items()}, names, unmatched
+
+
+def _mirror(value: Any, convert: Any) -> Any:
+    """`value` with converted leaves. torch.export wants a custom container as the list of its children."""
+    pytree = _upstream.pytree
+    if pytree.tree_is_leaf(value):
+        return convert(value)
+    children, structure = pytree.tree_flatten(value, is_leaf=lambda child: child is not value)
+    mirrored = [_mirror(child, convert) for child in children]
+    return pytree.tree_unflatten(mirrored, structure) if structure.type in pytree.BUILTIN_TYPES else mirrored
+
+
+def dynamic_axes_of(program: torch.export.ExportedProgram) -> list[list[int]]:
+    """For each tensor input, the axes that the program leaves open."""
+    return [
+        [
+            axis
+            for axis, size in enumerate(value.shape)
+            if isinstance(size, torch.SymInt) and not size.node.is_constant()
+        ]
+        for value in _input_values(program)
+        if isinstance(value, torch.Tensor)
+    ]
+
+
+def _input_values(program: torch.export.ExportedProgram) -> list[Any]:
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    return [node.meta.get("val") for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def example_inputs(program: torch.export.ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if program.example_inputs is not None:
+        return program.example_inputs
+    leaves = [
+        torch.zeros([example_size(size) for size in value.shape], dtype=value.dtype)
+        if isinstance(value, torch.Tensor)
+        else example_size(value)
+        for value in _input_values(program)
+    ]
+    return _upstream.pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+
+
+def dynamic_shapes_of(program: torch.export.ExportedProgram, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """`dynamic_shapes` that trace the program's module again with the same axes open."""
+    axes = iter(dynamic_axes_of(program))
+
+    def convert(leaf: Any) -> dict[int, Any] | None:
+        return dict.fromkeys(next(axes), torch.export.Dim.AUTO) if isinstance(leaf, torch.Tensor) else None
+
+    return tuple(_mirror(value, convert) for value in (*args, *kwargs.values()))
+
+
+def axis_names(dynamic_shapes: Any, args: Any, kwargs: Mapping[str, Any], model: Any) -> dict[int, dict[int, str]]:
+    """The names that `dynamic_shapes` gives to axes, by position of the file's input."""
+    if isinstance(dynamic_shapes, dict):
+        order = [*list(signature_of(model).parameters)[: len(args)], *kwargs] if model is not None else dynamic_shapes
+        dynamic_shapes = [dynamic_shapes.get(name) for name in order]
+    # The marker keeps a list of nothing but None from being taken for one tensor's axes.
+    flat = _upstream.flatten_dynamic_shapes([*dynamic_shapes, {}])[0][:-1]
+    leaves = _upstream.pytree.tree_leaves((args, kwargs))
+    if len(leaves) == len(flat):
+        pairs = zip(flat, leaves)
+        flat = [axes for axes, leaf in pairs if isinstance(leaf, torch.Tensor) or axes is not None]
+    names = {}
+    for position, axes in enumerate(flat):
+        dims = axes.items() if isinstance(axes, dict) else enumerate(axes if isinstance(axes, (list, tuple)) else ())
+        named = {axis: dim.__name__ if isinstance(dim, torch.export.Dim) else dim for axis, dim in dims}
+        names[position] = {axis: name for axis, name in named.items() if isinstance(name, str)}
+    return names

@@ -1,0 +1,49 @@
+"""The error and the warning that users see."""
+
+from __future__ import annotations
+
+import torch.onnx
+
+
+class ExportError(torch.onnx.OnnxExporterError):
+    """An export stopped. `step`, `operator` and `module` say where, when that is known."""
+
+    def __init__(self, reason: str, *, step: str = "", operator: str = "", module: str | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.step, self.operator, self.module = reason, step, operator, module
+
+    def __str__(self) -> str:
+        place = [f"at step '{self.step}'"] if self.step else []
+        if self.operator:
+            place.append(f"on {self.operator}")
+        if self.module is not None:
+            place.append(f"in {module_label(self.module)}")
+        return f"{' '.join(['Export failed', *place])}: {self.reason}"
+
+
+class ModelFailure(ExportError):
+    """The user's model raised on the inputs that the user gave, so the fault is not the exporter's."""
+
+
+class ExportWarning(UserWarning):
+    """The file was written, and there is something about it that its user should know."""
+
+
+class Unsupported(Exception):
+    """Raised by an operator's handler for a call that it cannot export. The message is the reason."""
+
+
+def module_label(path: str) -> str:
+    return f"module '{path}'" if path else "the root module"
+
+
+def summarize(error: BaseException, *, innermost: bool = False) -> str:
+    """One line for an exception, whose own text may run to pages."""
+    while innermost and error.__cause__ is not None:
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    # TorchScript puts its traceback first, and the message last.
+    line = lines[-1] if "TorchScript" in lines[0] else lines[0]
+    if line.endswith((":", "more information", 'TORCH_LOGS="+dynamic".')) and len(lines) > 1:
+        line += " " + lines[1]
+    return f"{type(error).__name__}: {line[:500]}"

@@ -1,0 +1,61 @@
+"""What the stages learn about one export and want its user to know."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Gap:
+    """One node that nothing could translate."""
+
+    operator: str
+    reason: str
+    module: str
+    source: str
+    node: str
+    # The call's arguments, with each tensor replaced by a `TensorSpec`.
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    schema: str = ""
+    result: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorSpec:
+    """A tensor without its values."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclasses.dataclass
+class Findings:
+    # Each maps a message to the modules that it concerns, so that it is told once.
+    warnings: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    notes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    fallbacks: dict[str, str] = dataclasses.field(default_factory=dict)  # Operator -> what stood in.
+    gaps: list[Gap] = dataclasses.field(default_factory=list)
+
+    def warn(self, message: str, module: str = "") -> None:
+        self.warnings.setdefault(message, []).append(module)
+
+    def note(self, message: str, module: str = "") -> None:
+        self.notes.setdefault(message, []).append(module)
+
+
+def sentences(messages: dict[str, list[str]], most: int = 5) -> list[str]:
+    result = []
+    for message, modules in messages.items():
+        names = [name for name in dict.fromkeys(modules) if name]
+        more = f" and {len(names) - most} more" if len(names) > most else ""
+        result.append(f"{message} In: {', '.join(names[:most])}{more}." if names else message)
+    return result
+
+
+def by_operator(gaps: list[Gap]) -> dict[str, list[Gap]]:
+    groups: dict[str, list[Gap]] = {}
+    for gap in gaps:
+        groups.setdefault(gap.operator, []).append(gap)
+    return groups

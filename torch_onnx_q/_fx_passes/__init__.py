@@ -1,0 +1,41 @@
+"""FX passes: from what the model did to the arithmetic that the file will hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch_onnx_q._findings import Findings
+from torch_onnx_q._fx_passes import _attention, _codes, _dynamic, _layers, _recurrent, _storage, _tidying
+from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
+from torch_onnx_q._options import Options
+from torch_onnx_q._program import Program
+
+__all__ = ["decompose", "lower", "promote_types"]
+
+PASSES = (
+    _tidying.absorb_checkpoints,  # First: markers, copies and idle casts would hide every pattern below.
+    _tidying.remove_idle_calls,
+    _tidying.split_by_slicing,
+    _tidying.fold_weight_arithmetic,
+    _tidying.merge_repeated_calls,  # Q, K and V now share one quantized input.
+    _codes.use_unsigned_activations,  # Before the codes get other users than dequantize.
+    _layers.rewrite_matmuls_as_linear,
+    _layers.fold_channel_arithmetic,  # QAT's Conv-BN, so that the convolution meets its quantizer.
+    _codes.keep_codes,
+    _recurrent.use_native_kernels,  # While the input projection is still one node.
+    _dynamic.lower_dynamic_linear,
+    _layers.use_integer_kernels,
+    _attention.fuse_attention,
+    _tidying.merge_repeated_calls,
+    _storage.use_block_kernels,  # Before gathers are split and codes are packed the portable way.
+    _storage.gather_before_dequantizing,
+    _storage.pack_narrow_codes,
+)
+
+
+def lower(program: Program, options: Options, findings: Findings, user_operators: frozenset[Any]) -> None:
+    context = Context(program, options, findings, user_operators)
+    for rewrite in PASSES:
+        rewrite(context)
+    program.drop_unused()

@@ -1,0 +1,25 @@
+"""What every pass is given."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx
+
+from torch_onnx_q._findings import Findings
+from torch_onnx_q._options import Options
+from torch_onnx_q._program import Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    program: Program
+    options: Options
+    findings: Findings
+    user_operators: frozenset[Any]
+
+    def nodes(self, *targets: Any) -> Iterator[fx.Node]:
+        """The calls that a pass may rewrite: those that the user does not translate."""
+        return (node for node in self.program.nodes(*targets) if node.target not in self.user_operators)

@@ -1,0 +1,48 @@
+"""Lowers dynamic linear layers."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from torch_onnx_q import _ops
+from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._fx_passes._storage import storable
+from torch_onnx_q._program import Program, module_path
+from torch_onnx_q._weights import Weight
+
+INEXACT = "exact=False: the runtime quantizes activations its own way, so results differ from PyTorch's."
+
+
+def vector_weight(program: Program, codes: Any, scale: Any, zero_point: Any, axis: int) -> Weight:
+    """The weight behind the arguments of `dynamic_linear` (axis 0) or `recurrence` (axis 1)."""
+    parameters = (
+        None if node is None else program.tensor(node).reshape(-1).unsqueeze(1 - axis) for node in (scale, zero_point)
+    )
+    return Weight.of(program.name(codes), program.tensor(codes), *parameters)
+
+
+def lower_dynamic_linear(context: Context) -> None:
+    """dynamic_linear(x, w)  ->  integer_matmul(*quantize_dynamic(x), w.T), with one quantization per input"""
+    program, exact = context.program, context.options.exact
+    quantized: dict[tuple[Any, int], list[fx.Node]] = {}
+    guarded = any(program.nodes(_ops.branch))
+    for node in context.nodes(_ops.dynamic_linear):
+        x, codes, scale, zero_point, bias, levels = node.args
+        key = (x, levels if exact else 0)
+        if key not in quantized or guarded:
+            results = program.call(node, _ops.quantize_dynamic, *key, False)
+            quantized[key] = [program.call(node, operator.getitem, results, index) for index in range(3)]  # type: ignore
+        weight = vector_weight(program, codes, scale, zero_point, 0).permute((1, 0))
+        stored = storable(context, weight, node, highest_code=128 if key[1] == 127 else 255)
+        program.replace(node, program.call(node, _ops.integer_matmul, *quantized[key], *stored, bias))  # type: ignore
+        if not exact:
+            context.findings.note(INEXACT, module_path(node))
+    for node in context.nodes(_ops.recurrence):
+        if node.args[4] is not None:
+            levels = node.args[7] if exact else 0
+            weight = vector_weight(program, *node.args[3:6], 1)  # type: ignore[call-arg]
+            stored = storable(context, weight, node, highest_code=128 if levels == 127 else 255)
+            node.args = (*node.args[:3], *stored, node.args[6], levels, *node.args[8:])

@@ -1,0 +1,234 @@
+"""Puts linear layers and convolutions between quantized values on integer kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torch_onnx_q import _ops
+from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._fx_passes._storage import for_any_cpu, storable
+from torch_onnx_q._program import Program, arguments, calls, module_path, only_user
+from torch_onnx_q._weights import CONVOLUTIONS, Weight, along, find_weight, is_transposed
+
+aten = torch.ops.aten
+_LARGEST_BIAS = 2**30  # Leaves room in the int32 accumulator for the products.
+_QDQ_TARGETS = ("openvino", "tensorrt")  # They fuse any QDQ layer, and keep its bias in float.
+
+
+def rewrite_matmuls_as_linear(context: Context) -> None:
+    """addmm(b, x, w), x @ w  ->  linear(x, w.T, b), for a quantized w, so that one pattern serves all"""
+    program = context.program
+    for node in context.nodes(aten.addmm.default, aten.mm.default, aten.matmul.default):
+        *bias, x, source = node.args
+        weight = find_weight(program, source, node)
+        plain_bias = not bias or (bias[0].meta["val"].dim() == 1 and all(v == 1 for v in node.kwargs.values()))  # type: ignore
+        if weight is not None and weight.codes.dim() == 2 and plain_bias:
+            values = program.call(node, _ops.dequantize_blocks, *weight.permute((1, 0)).stored_by(program.constant))
+            program.replace(node, program.call(node, aten.linear.default, x, values, *bias))
+
+
+def _constant(program: Program, node: Any, depth: int = 12) -> Any:
+    """The value of a small expression on constants, or None."""
+    if not isinstance(node, fx.Node) or node.op == "placeholder":
+        return program.value(node) if isinstance(node, fx.Node) else node
+    if depth == 0 or node.is_impure() or not hasattr(node.target, "_schema"):
+        return None
+    values = {source: _constant(program, source, depth - 1) for source in node.all_input_nodes}
+    if any(value is None for value in values.values()):
+        return None
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def _channel_step(program: Program, node: fx.Node, source: fx.Node, axis: int) -> tuple[Any, Any, fx.Node] | None:
+    """If `node` computes `source * a + b` with a constant per channel: a, b and the node with the result."""
+    if node.args[:1] != (source,) or node.kwargs:
+        return None
+    rank = source.meta["val"].dim()
+    if node.target is aten._native_batch_norm_legit_no_training.default and axis % rank == 1:
+        gain, shift, mean, variance = values = [_constant(program, value) for value in node.args[1:5]]
+        result = only_user(node)
+        if any(v is None and a is not None for v, a in zip(values, node.args[1:5])) or not calls(
+            result, operator.getitem
+        ):
+            return None
+        factor = (1 if gain is None else gain.double()) / (variance.double() + node.args[6]).sqrt()
+        return factor, (0 if shift is None else shift) - mean * factor, result  # type: ignore[return-value]
+    if node.target not in (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor) or len(node.args) != 2:
+        return None
+    value = _constant(program, node.args[1])
+    if not isinstance(value, Tensor) or not rank - axis % rank <= value.dim() <= rank:
+        return None
+    if value.numel() != value.shape[axis % rank - rank] or value.numel() != source.meta["val"].shape[axis]:
+        return None
+    value = value.flatten().double()
+    return (
+        (1, value, node)
+        if node.target is aten.add.Tensor
+        else (value if node.target is aten.mul.Tensor else 1 / value, 0, node)
+    )
+
+
+def fold_channel_arithmetic(context: Context) -> None:
+    """batch_norm(conv(x, w) / s + b)  ->  conv(x, w', b'), where w' has the codes of w and other scales"""
+    program = context.program
+    for node in context.nodes(aten.linear.default, *CONVOLUTIONS):
+        x, source, bias, *settings = arguments(node)
+        weight = find_weight(program, source, node)
+        if weight is None or is_transposed(node) or not weight.fits_integer_kernels() or not calls(x, _ops.dequantize):
+            continue
+        shift = torch.zeros(len(weight.codes)) if bias is None else _constant(program, bias)
+        axis = -1 if node.target is aten.linear.default else 1 - weight.codes.dim()
+        factor, last = torch.ones(len(weight.codes), dtype=torch.float64), node
+        while shift is not None and (user := only_user(last)) and (step := _channel_step(program, user, last, axis)):
+            factor, shift, last = factor * step[0], shift * step[0] + step[1], step[2]
+        if last is node or not (factor.isfinite() & (factor > 0)).all():
+            continue
+        scale = (weight.scale * factor.reshape(along(0, weight.codes.dim()))).float()
+        parts = dataclasses.replace(weight, scale=scale).stored_by(program.constant)
+        values, new_bias = (
+            program.call(last, _ops.dequantize_blocks, *parts),
+            program.constant(shift.float(), weight.bias_name),
+        )
+        program.replace(last, program.call(last, node.target, x, values, new_bias, *settings))  # type: ignore[arg-type]
+        for added in values.users:
+            added.meta["nn_module_stack"] = node.meta.get("nn_module_stack")
+
+
+def use_integer_kernels(context: Context) -> None:
+    """layer(dequantize(q), dequantize(w), b)  ->  the fastest form that is exact, which is one of:
+
+    QDQ with an int32 bias     if a quantizer follows, as runtimes fuse that into one kernel
+    integer_matmul             for any other linear layer; its bias stays float
+    requantizing_conv          for a dynamic convolution
+    the layer as it is         for any other convolution: float kernels beat ConvInteger
+    """
+    program = context.program
+    for node in context.nodes(aten.linear.default, *CONVOLUTIONS):
+        x, source, bias, *_ = arguments(node)
+        weight, axis = find_weight(program, source, node), int(is_transposed(node))
+        if weight is None or not calls(x, _ops.dequantize, _ops.dequantize_blocks):
+            continue
+        if not weight.fits_integer_kernels(axis) or x.args[0].meta["val"].dtype not in (torch.uint8, torch.int8):
+            continue
+        is_linear, following = node.target is aten.linear.default, only_user(node)
+        if x.target is _ops.dequantize and context.options.target in _QDQ_TARGETS:
+            node.update_arg(1, _dequantized(program, node, weight, axis))
+        elif (
+            x.target is _ops.dequantize
+            and not axis
+            and calls(following, _ops.quantize)
+            and _to_qdq(context, node, weight)
+        ):
+            continue
+        elif is_linear and weight.codes.dim() == 2:
+            _to_integer_matmul(context, node, weight, x, bias)
+        elif not axis and x.target is _ops.dequantize_blocks and calls(following, _ops.quantize_blocks):
+            _to_requantizing_conv(context, node, weight, x, following)
+
+
+def _dequantized(program: Program, anchor: fx.Node, weight: Weight, axis: int) -> fx.Node:
+    if weight.zero_point is None:  # ONNX Runtime does not fuse a Gemm whose weight has none.
+        weight = dataclasses.replace(weight, zero_point=torch.zeros_like(weight.scale, dtype=weight.codes.dtype))
+    return program.call(anchor, _ops.dequantize_channels, *weight.stored_as_vectors(program.constant), axis)
+
+
+def _highest_code(x: Any) -> int:
+    return x.args[0].args[4] if calls(x.args[0], _ops.quantize, _ops.quantize_blocks) else 255
+
+
+def _to_qdq(context: Context, node: fx.Node, weight: Weight) -> bool:
+    program = context.program
+    x, _, bias_node, *settings = arguments(node)
+    quantizer: Any = only_user(node)
+    input_scale, output_step = torch.tensor(x.args[1]), quantizer.args[1]
+    if quantizer.args[5] != x.args[0].meta["val"].dtype:
+        return False
+    bias = []
+    if bias_node is not None:
+        values = _constant(program, bias_node)
+        if values is None or values.dim() != 1:
+            return False
+        fitted = _with_room_for_bias(context, node, weight, values, input_scale, output_step)
+        if fitted is None:
+            return False
+        weight, scale = fitted, input_scale * fitted.vectors()[0]
+        codes = (values.double() / scale.double()).round()
+        if (codes * scale - values).abs().max() > output_step / 8:  # Rounding the bias would show.
+            return False
+        stored = program.constant(codes.int(), weight.bias_name), program.constant(scale, f"{weight.bias_name}_scale")
+        bias = [program.call(node, _ops.dequantize_channels, *stored, None, 0)]
+    kernel = _dequantized(program, node, for_any_cpu(context, weight, node, _highest_code(x)), 0)
+    if node.target is not aten.linear.default or x.meta["val"].dim() == 2:
+        program.replace(node, program.call(node, node.target, x, kernel, *bias or [None], *settings))  # type: ignore
+        return True
+    # Gemm takes matrices only. Reshaping the codes on both sides keeps the pattern whole.
+    leading = [
+        size if isinstance(size, int) else program.call(node, aten.sym_size.int, x.args[0], axis)
+        for axis, size in enumerate(x.meta["val"].shape[:-1])
+    ]
+    rows = program.call(node, aten.reshape.default, x.args[0], [-1, weight.codes.shape[1]])
+    product = program.call(
+        node, aten.linear.default, program.call(node, _ops.dequantize, rows, *x.args[1:]), kernel, *bias
+    )
+    codes = program.call(node, _ops.quantize, product, *quantizer.args[1:])
+    program.replace(quantizer, program.call(node, aten.reshape.default, codes, [*leading, len(weight.codes)]))
+    return True
+
+
+def _with_room_for_bias(
+    context: Context, node: fx.Node, weight: Weight, bias: Tensor, input_scale: Tensor, output_step: float
+) -> Weight | None:
+    """A dead channel has so small a scale that its bias overflows int32. Coarsen it, if no output can tell."""
+    shape = along(0, weight.codes.dim())
+    excess = (bias.double().abs() / (input_scale * weight.scale.flatten()).double() / _LARGEST_BIAS).clamp(min=1)
+    if not excess.isfinite().all():
+        return None
+    if (excess == 1).all():
+        return weight
+    factor = excess.log2().ceil().exp2().float().reshape(shape)
+    centred = weight.codes.float() - (0 if weight.zero_point is None else weight.zero_point)
+    coarse = (centred / factor).round()
+    worst_error = ((coarse * factor - centred) * weight.scale).abs().flatten(1).sum(1).max() * input_scale * 255
+    if worst_error > output_step / 2:
+        return None
+    context.findings.note(
+        "A channel's weights are too small to affect its output, and were rounded so that its bias fits int32.",
+        module_path(node),
+    )
+    codes = (coarse + (0 if weight.zero_point is None else weight.zero_point)).to(weight.codes.dtype)
+    return Weight(weight.part("coarsened"), codes, weight.scale * factor, weight.zero_point)
+
+
+def _to_integer_matmul(context: Context, node: fx.Node, weight: Weight, x: fx.Node, bias: Any) -> None:
+    program = context.program
+    codes, scale, zero_point, *offset = arguments(x)
+    if x.target is _ops.dequantize:
+        scale = program.constant(torch.tensor(scale), weight.part("input_scale"))
+        zero_point = program.constant(
+            torch.tensor(zero_point, dtype=codes.meta["val"].dtype), weight.part("input_zero_point")
+        )
+    else:
+        shapes = [parameter.meta["val"].shape for parameter in (scale, zero_point) if parameter is not None]
+        fractional = zero_point is not None and zero_point.meta["val"].is_floating_point()
+        if offset != [None] or fractional or any(shape and shape[-1] != 1 for shape in shapes):
+            return
+    stored = storable(context, weight.permute((1, 0)), node, _highest_code(x))
+    program.replace(node, program.call(node, _ops.integer_matmul, codes, scale, zero_point, *stored, bias))
+
+
+def _to_requantizing_conv(context: Context, node: fx.Node, weight: Weight, x: fx.Node, quantizer: Any) -> None:
+    same_grid = node.target is aten.convolution.default and quantizer.args[1:] == (*x.args[1:3], 0, 255, torch.uint8)
+    # With a smaller scale, a bias that fits int32 could not span the output's range.
+    if same_grid and weight.scale.min() > 255 / _LARGEST_BIAS and weight.zero_point is None:
+        _, _, bias, stride, padding, dilation, _, _, groups = node.args
+        stored = storable(context, weight, node, 128 if x.args[0].args[0].args[1] == 127 else 255)  # type: ignore
+        settings = (bias, stride, padding, dilation, groups)
+        context.program.replace(
+            quantizer, context.program.call(node, _ops.requantizing_conv, *x.args[:3], *stored, *settings)
+        )

@@ -1,0 +1,85 @@
+"""Passes that take away what would hide a pattern."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torch_onnx_q import _ops
+from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._program import CHECKPOINTS, arguments, calls
+from torch_onnx_q._weights import find_weight
+
+aten = torch.ops.aten
+_CONTROL_FLOW = (_ops.branch, _ops.loop_exit)
+_SHAPE_CHANGES = (
+    *(aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.unsqueeze.default),
+    *(aten.squeeze.dim, aten.squeeze.dims, aten._to_copy.default),
+)
+
+
+def absorb_checkpoints(context: Context) -> None:
+    """checkpoint(x, label)  ->  x, with the label in its metadata"""
+    for node in context.program.nodes(_ops.checkpoint):
+        node.meta[CHECKPOINTS] = [*node.meta.get(CHECKPOINTS, ()), node.args[1]]
+        context.program.replace(node, node.args[0])  # type: ignore[arg-type]
+
+
+def remove_idle_calls(context: Context) -> None:
+    """clone(x), or a cast to the type that x has  ->  x"""
+    idle = (aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
+    for node in context.nodes(*idle, aten._to_copy.default):
+        source: Any = node.args[0]
+        if source.meta["val"].dtype == node.meta["val"].dtype:
+            context.program.replace(node, source)
+
+
+def split_by_slicing(context: Context) -> None:
+    """split(x, n)[i]  ->  slice(x, i * n, (i + 1) * n), since runtimes have no sequences of integer tensors"""
+    for node in context.nodes(aten.split.Tensor, aten.unsafe_split.Tensor, aten.split_with_sizes.default):
+        x, sizes, axis = arguments(node)
+        sizes = sizes if isinstance(sizes, list) else [sizes] * len(node.meta["val"])
+        if all(isinstance(size, int) for size in sizes):
+            for item in list(node.users):
+                start = sum(sizes[: item.args[1]])  # type: ignore[misc]
+                piece = context.program.call(node, aten.slice.Tensor, x, axis, start, start + sizes[item.args[1]])  # type: ignore
+                context.program.replace(item, piece)
+
+
+def fold_weight_arithmetic(context: Context) -> None:
+    """dequantize(codes, reshape(scale))  ->  dequantize(codes, scale'), where all of them are constants"""
+    program = context.program
+
+    def evaluate(node: Any) -> tuple[Tensor, str] | None:
+        if (value := program.value(node)) is not None:
+            return value, program.name(node)
+        if not calls(node, *_SHAPE_CHANGES) or len(node.all_input_nodes) != 1:
+            return None
+        source = evaluate(node.args[0])
+        return source and (node.target(source[0], *node.args[1:], **node.kwargs), source[1])
+
+    for node in context.nodes(_ops.dequantize_blocks, _ops.quantize_blocks):
+        for source in node.all_input_nodes:
+            if source.op != "placeholder" and (found := evaluate(source)) is not None:
+                node.replace_input_with(source, program.constant(*found))
+                program.prune(source)
+    for node in context.nodes(_ops.dequantize_blocks):  # Compact parameters, and a name after the module.
+        if node.users and (weight := find_weight(program, node, next(iter(node.users)))) is not None:
+            node.args = tuple(weight.stored_by(program.constant))
+
+
+def merge_repeated_calls(context: Context) -> None:
+    """Two calls with the same arguments  ->  one"""
+    if any(context.program.nodes(*_CONTROL_FLOW)):
+        return  # It could pull a call out of the branch that guards it.
+    seen: dict[Any, fx.Node] = {}
+    for node in context.nodes():
+        pure = node.target is operator.getitem or hasattr(node.target, "_schema")
+        if not pure or node.is_impure() or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            continue
+        first = seen.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
+        if first is not node and not first._erased:
+            context.program.replace(node, first)

@@ -1,0 +1,82 @@
+"""Moves what capture traced between markers into the subgraphs of If and Loop nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from torch_onnx_q._onnx_graph import MARKER_DOMAIN, Builder, new_value, rewrite, values_read
+
+
+def nest(model: ir.Model) -> None:
+    graph = model.graph
+    markers = [node for node in graph if node.domain == MARKER_DOMAIN]
+    entries = {node.attributes["key"].as_int(): node for node in markers if node.op_type == "LoopEnter"}
+    for node in markers:  # Inner ones come first, and move as a whole with the outer ones.
+        if node.op_type == "Branch":
+            _to_if(graph, node)
+        elif node.op_type == "LoopExit":
+            _to_loop(graph, node, entries.get(node.attributes["key"].as_int()))
+
+
+def _subgraph(
+    graph: ir.Graph, name: str, nodes: list[ir.Node], inputs: Sequence[Any], results: Iterable[Any]
+) -> ir.Graph:
+    op = Builder()
+    outputs = []
+    for result in results:
+        outputs.append(op.Identity(result))
+        outputs[-1].type = result.type
+        outputs[-1].shape = (
+            None if result.shape is None else ir.Shape([n if isinstance(n, int) else None for n in result.shape])
+        )
+    for node in nodes:
+        graph.remove(node)
+    return ir.Graph(inputs, outputs, nodes=[*nodes, *op.nodes], name=name)
+
+
+def _top_level(graph: ir.Graph) -> dict[ir.Value, set[ir.Node]]:
+    """For each value, the nodes of this graph that read it, themselves or in their subgraphs."""
+    readers: dict[ir.Value, set[ir.Node]] = {}
+    for node in graph:
+        for value in values_read(node):
+            readers.setdefault(value, set()).add(node)
+    return readers
+
+
+def _to_if(graph: ir.Graph, marker: ir.Node) -> None:
+    condition, *results = marker.inputs
+    halves = results[: len(results) // 2], results[len(results) // 2 :]
+    readers, sides = _top_level(graph), []
+    for own, other in (halves, halves[::-1]):
+        needed_elsewhere = {condition, *other, *graph.outputs}
+        inside: set[ir.Node] = set()
+        for node in reversed(list(graph)):
+            users = {user for value in node.outputs for user in readers.get(value, ())}
+            exclusive = users and users <= inside | {marker} and not needed_elsewhere & set(node.outputs)
+            if exclusive and node.domain != MARKER_DOMAIN:
+                inside.add(node)
+        sides.append(([node for node in graph if node in inside], own))
+    then, otherwise = (_subgraph(graph, name, nodes, [], own) for name, (nodes, own) in zip(("then", "else"), sides))
+    rewrite(marker, lambda op: op.If(condition, then_branch=then, else_branch=otherwise, outputs=len(marker.outputs)))
+
+
+def _to_loop(graph: ir.Graph, marker: ir.Node, entry: ir.Node | None) -> None:
+    count = marker.attributes["carried"].as_int()
+    outer, results = marker.inputs[: count + 2], marker.inputs[count + 2 :]
+    flag = new_value(ir.DataType.BOOL, ir.Shape([]))
+    variables = [new_value(ir.DataType.INT64, ir.Shape([])), *(new_value(value.dtype) for value in outer[2:])]  # type: ignore
+    varying, inside = set(entry.outputs if entry else ()), []
+    for node in graph:
+        if node is not marker and node is not entry and any(value in varying for value in values_read(node)):
+            inside.append(node)
+            varying.update(node.outputs)
+    body = _subgraph(graph, "body", inside, [variables[0], flag, *variables[1:]], results)
+    if entry is not None:
+        for old, new in zip(entry.outputs, variables):
+            new.shape = None if old.shape is None else ir.Shape([n if isinstance(n, int) else None for n in old.shape])
+            old.replace_all_uses_with(new)
+        graph.remove(entry, safe=True)
+    rewrite(marker, lambda op: op.Loop(*outer, body=body, outputs=len(marker.outputs)))

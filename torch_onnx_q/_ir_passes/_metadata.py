@@ -1,0 +1,62 @@
+"""What a file says about itself, and what it must not say about the machine that wrote it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+
+from torch_onnx_q import _onnx_graph, _program
+from torch_onnx_q._onnx_graph import all_nodes
+from torch_onnx_q._options import Options
+from torch_onnx_q._version import VERSION
+
+_STACK_TRACE = "pkg.torch.onnx.stack_trace"
+_BULKY = ("pkg.torch.onnx.fx_node", "pkg.torch.onnx.class_hierarchy")
+
+
+def keep_checkpoints(model: ir.Model) -> None:
+    """Move checkpoint labels and module paths from the FX nodes to the values and nodes that they became."""
+    values = {value.name: value for value in model.graph.inputs}
+    sources = {}
+    for node in model.graph:
+        values.update({value.name: value for value in node.outputs})
+        if (source := node.meta.get("node")) is not None:
+            node.metadata_props[_onnx_graph.MODULE] = _program.module_path(source)
+            sources[source.graph] = None
+        for key in _BULKY:  # They would outweigh a small quantized model.
+            node.metadata_props.pop(key, None)
+    for source in (node for graph in sources for node in graph.nodes):
+        if source.meta.get(_program.CHECKPOINTS) and source.name in values:
+            values[source.name].metadata_props[_onnx_graph.CHECKPOINTS] = "\n".join(source.meta[_program.CHECKPOINTS])
+    model.graph.metadata_props.pop("pkg.torch.export.ExportedProgram.graph_signature", None)
+
+
+def remove_source(model: ir.Model) -> None:
+    """Stack traces hold local paths and source text. A printed FX node can hold a memory address."""
+    functions = (
+        node for function in model.functions.values() for node in ir.traversal.RecursiveGraphIterator(function)
+    )
+    for node in (*all_nodes(model), *functions):
+        node.metadata_props.pop(_STACK_TRACE, None)
+        for key, text in node.metadata_props.items():
+            if " at 0x" in text:
+                node.metadata_props[key] = re.sub(r" at 0x[0-9a-f]+", "", text)
+
+
+def describe(
+    model: ir.Model,
+    options: Options,
+    inputs: Mapping[int, Mapping[str, Any]],
+    outputs: Mapping[int, Mapping[str, Any]],
+) -> None:
+    """Record the options, and the parameters of quantized inputs and outputs."""
+    model.metadata_props["pkg.torch_onnx_q.version"] = VERSION
+    model.metadata_props[_onnx_graph.OPTIONS] = json.dumps(dataclasses.asdict(options))
+    for values, described in ((model.graph.inputs, inputs), (model.graph.outputs, outputs)):
+        for position, parameters in described.items():
+            values[position].metadata_props.update({key: json.dumps(value) for key, value in parameters.items()})

@@ -1,0 +1,58 @@
+"""Keeps an export from meeting another, and from leaving traces in the process."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import random
+import threading
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from torch_onnx_q import _upstream
+
+# torch.export patches torch's globals while it traces, so two exports cannot overlap.
+_lock = threading.RLock()
+_NOISY_LOGGERS = ("torch.onnx._internal.exporter._registration", "torch.onnx._internal.exporter._schemas")
+_NOISY_WARNINGS = (
+    r".*isinstance\(treespec, LeafSpec\)",
+    r".*torch\.quantize_per_tensor, torch\.quantize_per_channel",
+    r"Unable to find the path of the module",
+    r"TypedStorage is deprecated",
+)
+
+
+def _errors_only(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Hold the export lock, and put back random state, warning filters and log filters afterwards."""
+    _upstream.warn_if_untested(str(torch.__version__))
+    with _lock, contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(warnings.catch_warnings())
+        for message in _NOISY_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        for logger in map(logging.getLogger, _NOISY_LOGGERS):
+            if _errors_only not in logger.filters:
+                logger.addFilter(_errors_only)
+                stack.callback(logger.removeFilter, _errors_only)
+        yield
+
+
+@contextlib.contextmanager
+def in_onnx_export() -> Iterator[None]:
+    """Make `torch.onnx.is_in_onnx_export()` true. Upstream's decorator would not survive nesting."""
+    before = _upstream.flags._is_onnx_exporting
+    _upstream.flags._is_onnx_exporting = True
+    try:
+        yield
+    finally:
+        _upstream.flags._is_onnx_exporting = before

@@ -1,0 +1,48 @@
+"""Markdown in which users' text stays text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_ENTITIES = {character: f"&#{ord(character)};" for character in "\\`*[]|#~$"} | {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+
+
+def text(value: Any) -> str:
+    escaped = "".join(_ENTITIES.get(character, character) for character in " ".join(str(value).split()))
+    # An underscore inside a word is no markup, and module names are full of them.
+    return re.sub(r"(?<![^\W_])_|_(?![^\W_])", "&#95;", escaped)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *([text(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def bullets(items: Iterable[str]) -> str:
+    return "\n".join(f"- {text(item)}" for item in items)
+
+
+def code(content: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
+    return f"{fence}text\n{content.strip(chr(10))}\n{fence}"
+
+
+def folded(title: str, content: str) -> str:
+    return f"<details>\n<summary>{title}</summary>\n\n{code(content)}\n\n</details>"
+
+
+def plain_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """The same table for a terminal."""
+    lines = [list(header), *([" ".join(str(cell).split()) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def byte_size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.2f} GB"

@@ -1,0 +1,123 @@
+"""Small tools for writing and reading ONNX graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnxscript import evaluator, values
+
+from torch_onnx_q import _upstream
+
+# Keys of the metadata that files carry. Stored files depend on them.
+CHECKPOINTS = "pkg.torch_onnx_q.checkpoints"
+MODULE = "pkg.torch_onnx_q.module"
+OPTIONS = "pkg.torch_onnx_q.options"
+WIDENED = "pkg.torch_onnx_q.widened"
+
+MARKER_DOMAIN = "pkg.torch_onnx_q"  # Control-flow markers, which never reach a file.
+RUNTIME_DOMAIN = "com.microsoft"
+_OPSET = values.Opset("", 18)
+
+
+class Builder:
+    """`op.Add(x, np.float32(1))` adds a node, after a Constant for each argument that is not a value yet."""
+
+    def __init__(self, nodes: list[ir.Node] | None = None, opset: int = 18) -> None:
+        self.nodes = [] if nodes is None else nodes
+        self.opset = opset
+
+    @classmethod
+    def for_translation(cls) -> Builder:
+        """Adds to the nodes that PyTorch's exporter is collecting for the current call."""
+        recorder: Any = evaluator.default()
+        return cls(recorder.nodes, recorder.opset.version)
+
+    def __getattr__(self, op_type: str) -> Callable[..., Any]:
+        def add(*inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any) -> Any:
+            node = ir.Node(
+                domain,
+                op_type,
+                [self.value(item) for item in inputs],
+                ir.convenience.convert_attributes({k: v for k, v in attributes.items() if v is not None}),
+                outputs=[new_value() for _ in range(outputs)],
+            )
+            self.nodes.append(node)
+            return node.outputs[0] if outputs == 1 else node.outputs
+
+        return add
+
+    def value(self, item: Any) -> Any:
+        if item is None or isinstance(item, ir.Value):
+            return item
+        tensor = ir.tensor(np.asarray(item, dtype=np.int64 if isinstance(item, (int, list)) else None))
+        constant = self.Constant(value=tensor)
+        constant.dtype, constant.shape = tensor.dtype, tensor.shape
+        return constant
+
+    def cast(self, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+        if x.dtype == dtype:
+            return x
+        result = self.Cast(x, to=int(dtype))
+        result.dtype, result.shape = dtype, x.shape
+        return result
+
+
+def new_value(dtype: ir.DataType | None = None, shape: Any = None) -> ir.Value:
+    """torchlib's functions use Python's operators on values, which only this subclass has."""
+    return _upstream.SymbolicTensor(_OPSET, type=None if dtype is None else ir.TensorType(dtype), shape=shape)
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    return iter(ir.traversal.RecursiveGraphIterator(model.graph))
+
+
+def constant_array(value: ir.Value | None) -> Any:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def producer(value: ir.Value | None, *op_types: str) -> Any:
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type in op_types else None
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [attribute.as_graph() for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
+
+
+def values_read(node: ir.Node) -> Iterator[ir.Value]:
+    """The node's inputs, and those of the nodes in its subgraphs."""
+    yield from (value for value in node.inputs if value is not None)
+    for graph in subgraphs(node):
+        for inner in graph:
+            yield from values_read(inner)
+
+
+def forward(old: ir.Value, new: ir.Value) -> None:
+    """Use `new`, which has the same contents, wherever `old` was used."""
+    if labels := old.metadata_props.get(CHECKPOINTS):
+        new.metadata_props[CHECKPOINTS] = "\n".join(filter(None, [new.metadata_props.get(CHECKPOINTS), labels]))
+    new.type, new.shape = new.type or old.type, old.shape if new.shape is None else new.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def rewrite(node: ir.Node, build: Callable[[Builder], Any]) -> None:
+    """Replace a node with the nodes that `build` adds. It returns the new outputs, or None to decline."""
+    builder, graph = Builder(), node.graph
+    assert graph is not None
+    results = build(builder)
+    if results is None:
+        return
+    for added in builder.nodes:
+        added.metadata_props.update(node.metadata_props)
+    graph.insert_before(node, builder.nodes)
+    for old, new in zip(node.outputs, [results] if isinstance(results, ir.Value) else results):
+        if new.producer() in builder.nodes:
+            name, old.name = old.name, f"{old.name}_replaced"
+            new.name = name
+            new.metadata_props.update({k: v for k, v in old.metadata_props.items() if k != CHECKPOINTS})
+        forward(old, new)
+    graph.remove(node, safe=True)

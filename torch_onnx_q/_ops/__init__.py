@@ -1,0 +1,48 @@
+"""The primitives that every quantization flow is reduced to, as `torch.ops.torch_onnx_q.*`."""
+
+from torch_onnx_q._ops._affine import (
+    dequantize,
+    dequantize_blocks,
+    dequantize_channels,
+    quantize,
+    quantize_blocks,
+    quantize_dynamic,
+    unpack,
+)
+from torch_onnx_q._ops._layers import (
+    attention,
+    block_gather,
+    block_matmul,
+    dynamic_linear,
+    integer_matmul,
+    requantizing_conv,
+    segment_sum,
+)
+from torch_onnx_q._ops._markers import branch, checkpoint, loop_enter, loop_exit, opaque, stored
+from torch_onnx_q._ops._recurrent import fused_recurrence, recurrence, step
+
+__all__ = [
+    "attention",
+    "block_gather",
+    "block_matmul",
+    "branch",
+    "checkpoint",
+    "dequantize",
+    "dequantize_blocks",
+    "dequantize_channels",
+    "dynamic_linear",
+    "fused_recurrence",
+    "integer_matmul",
+    "loop_enter",
+    "loop_exit",
+    "opaque",
+    "quantize",
+    "quantize_blocks",
+    "quantize_dynamic",
+    "recurrence",
+    "requantizing_conv",
+    "segment_sum",
+    "step",
+    "stored",
+    "unpack",
+]

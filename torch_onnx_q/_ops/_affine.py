@@ -1,0 +1,95 @@
+"""From real values to integer codes, and back."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_onnx_q._ops._library import empty, primitive
+
+SMALLEST_DYNAMIC_SCALE = float(np.float32(6.1e-5))
+
+
+def spread(parameter: Tensor, shape: torch.Size) -> Tensor:
+    """Repeat each block's parameter over its block. Along each axis, the blocks divide the tensor evenly."""
+    for axis, (blocks, size) in enumerate(zip(parameter.shape, shape)):
+        if blocks not in (1, size):
+            parameter = parameter.repeat_interleave(size // blocks, axis)
+    return parameter
+
+
+@primitive(lambda x, scale, zero_point, low, high, dtype: empty(x.shape, dtype))
+def quantize(x: Tensor, scale: float, zero_point: int, low: int, high: int, dtype: torch.dtype) -> Tensor:
+    """One scale and zero point, both known at export."""
+    steps = torch.round(x * float(np.float32(1) / np.float32(scale)))
+    return (steps.double() + zero_point).clamp(low, high).to(dtype).contiguous()
+
+
+@primitive(lambda codes, scale, zero_point: empty(codes.shape))
+def dequantize(codes: Tensor, scale: float, zero_point: int) -> Tensor:
+    return ((codes.float() - zero_point) * scale).contiguous()
+
+
+@primitive(lambda x, scale, zero_point, low, high, dtype: empty(x.shape, dtype))
+def quantize_blocks(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, low: int, high: int, dtype: torch.dtype
+) -> Tensor:
+    """Parameters are tensors, without axes or with as many as `x`: per tensor, channel, token or group."""
+    steps = torch.round(x * spread(1 / scale.float(), x.shape))
+    if zero_point is not None:
+        steps = steps + spread(zero_point, x.shape)
+    return steps.double().clamp(low, high).to(dtype).contiguous()
+
+
+@primitive(lambda codes, scale, zero_point, offset: empty(codes.shape))
+def dequantize_blocks(codes: Tensor, scale: Tensor, zero_point: Tensor | None, offset: Tensor | None) -> Tensor:
+    """`(codes - zero_point) * scale + offset` in float32, with parameters as in `quantize_blocks`."""
+    values = codes.float()
+    if zero_point is not None:
+        values = values - spread(zero_point.float(), codes.shape)
+    values = values * spread(scale.float(), codes.shape)
+    return (values if offset is None else values + spread(offset.float(), codes.shape)).contiguous()
+
+
+@primitive(lambda codes, scale, zero_point, axis: empty(codes.shape))
+def dequantize_channels(codes: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int) -> Tensor:
+    """A weight or bias that a runtime should fuse into an integer kernel. Parameters are scalars or vectors."""
+    shape = [-1 if index == axis else 1 for index in range(codes.dim())]
+    zero_point = None if zero_point is None else zero_point.reshape(shape)
+    return dequantize_blocks(codes, scale.reshape(shape), zero_point, None)
+
+
+@primitive(lambda x, levels, scale_of_zeros: (empty(x.shape, torch.uint8), empty(()), empty((), torch.uint8)))
+def quantize_dynamic(x: Tensor, levels: int, scale_of_zeros: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes, scale and zero point from the range of `x`, as PyTorch's dynamic kernels choose them.
+
+    `levels` is 127 under `reduce_range`, or 255. 0 leaves the choice to the runtime.
+    Any scale serves an all-zero input, unless it is used again; `scale_of_zeros` then asks for PyTorch's.
+    """
+    levels = levels or 255
+    low, high = (min(x.min().item(), 0.0), max(x.max().item(), 0.0)) if x.numel() else (0.0, 0.0)
+    step = (high - low) / levels or 0.1
+    zero_point = round(min(max(-low / step, 0), levels))
+    scale = torch.tensor(max(step, SMALLEST_DYNAMIC_SCALE), dtype=torch.float32)
+    codes = (x.double() * (1 / scale).double() + zero_point).float().round().clamp(0, 255)
+    return codes.to(torch.uint8).contiguous(), scale, torch.tensor(zero_point, dtype=torch.uint8)
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """Pack 2- or 4-bit codes along the last axis, low bits first. Signed codes are shifted to start at 0."""
+    per_byte = 8 // bits
+    unsigned = (codes + 2 ** (bits - 1)).to(torch.uint8) if codes.dtype == torch.int8 else codes
+    if bits == 8:
+        return unsigned
+    padded = torch.nn.functional.pad(unsigned, (0, -codes.shape[-1] % per_byte))
+    packed = padded[..., ::per_byte].clone(memory_format=torch.contiguous_format)
+    for position in range(1, per_byte):
+        packed |= padded[..., position::per_byte] << (position * bits)
+    return packed
+
+
+@primitive(lambda packed, bits, width, dtype: empty((*packed.shape[:-1], width), dtype))
+def unpack(packed: Tensor, bits: int, width: int, dtype: torch.dtype) -> Tensor:
+    """The reverse of `pack`."""
+    parts = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    codes = torch.stack(parts, -1).flatten(-2)[..., :width].to(dtype)
+    return (codes - 2 ** (bits - 1) if dtype == torch.int8 else codes).contiguous()

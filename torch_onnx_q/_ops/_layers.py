@@ -1,0 +1,107 @@
+"""Layers on integer codes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from torch_onnx_q._ops._affine import dequantize_blocks, quantize_blocks, quantize_dynamic, unpack
+from torch_onnx_q._ops._library import empty, primitive
+
+
+def _centred(codes: Tensor, zero_point: Tensor | None) -> Tensor:
+    return codes.double() if zero_point is None else codes.double() - zero_point.double()
+
+
+@primitive(lambda codes, scale, zero_point, weight, *_: empty((*codes.shape[:-1], weight.shape[1])))
+def integer_matmul(
+    codes: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_zero_point: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor:
+    """Codes `[..., K]` with parameters per tensor or per row, times a weight `[K, N]` with them per column."""
+    sums = _centred(codes, zero_point) @ _centred(weight, weight_zero_point)
+    y = sums.float().double() * (scale.float() * weight_scale).double()
+    return (y if bias is None else y + bias).float()
+
+
+@primitive(lambda x, weight, *_: empty((*x.shape[:-1], weight.shape[0])))
+def dynamic_linear(
+    x: Tensor, weight: Tensor, scale: Tensor, zero_point: Tensor | None, bias: Tensor | None, levels: int
+) -> Tensor:
+    """`quantized::linear_dynamic` on a plain `[N, K]` weight."""
+    return integer_matmul(*quantize_dynamic(x, levels, False), weight.T, scale, zero_point, bias)
+
+
+def _conv_shape(codes: Tensor, scale: Tensor, zero_point: Tensor, weight: Tensor, *rest: object) -> Tensor:
+    stride, padding, dilation, groups = rest[3:]
+    y = torch.ops.aten.convolution(
+        empty(codes.shape), empty(weight.shape), None, stride, padding, dilation, False, [0], groups
+    )
+    return empty(y.shape, torch.uint8)
+
+
+@primitive(_conv_shape)
+def requantizing_conv(
+    codes: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_zero_point: Tensor | None,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """A convolution whose output has its input's run-time scale and zero point."""
+    shape = [-1] + [1] * (weight.dim() - 1)
+    zeros = None if weight_zero_point is None else weight_zero_point.reshape(shape)
+    kernel = dequantize_blocks(weight, weight_scale.reshape(shape), zeros, None)
+    x = dequantize_blocks(codes, scale, zero_point, None)
+    y = torch.ops.aten.convolution(x, kernel, bias, stride, padding, dilation, False, [0], groups)
+    return quantize_blocks(y, scale, zero_point, 0, 255, torch.uint8)
+
+
+@primitive(lambda rows, starts, ends: empty((starts.shape[0], rows.shape[1])))
+def segment_sum(rows: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    """The sum of `rows[start:end]` for each pair."""
+    totals = functional.pad(rows.double().cumsum(0), (0, 0, 1, 0))
+    return (totals[ends] - totals[starts]).float()
+
+
+def _block_values(packed: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int) -> Tensor:
+    codes = unpack(packed, bits, packed.shape[-1] * 8 // bits, torch.uint8)
+    if zero_point is None:
+        zero_point = torch.full_like(scale, 2 ** (bits - 1))
+    elif zero_point.dtype == torch.uint8:
+        zero_point = unpack(zero_point, bits, scale.shape[-1], torch.uint8)
+    return dequantize_blocks(codes, scale, zero_point, None)
+
+
+@primitive(lambda x, packed, *_: empty((*x.shape[:-1], packed.shape[0])))
+def block_matmul(
+    x: Tensor, packed: Tensor, scale: Tensor, zero_point: Tensor | None, bias: Tensor | None, bits: int, exact: bool
+) -> Tensor:
+    """A linear layer whose weight stays packed in memory. Zero points are packed too, or float."""
+    return functional.linear(x, _block_values(packed, scale, zero_point, bits), bias)
+
+
+@primitive(lambda packed, indices, scale, zero_point, bits: empty((*indices.shape, packed.shape[1] * 8 // bits)))
+def block_gather(packed: Tensor, indices: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int) -> Tensor:
+    """An embedding with the storage of `block_matmul`."""
+    return functional.embedding(indices, _block_values(packed, scale, zero_point, bits))
+
+
+@primitive(lambda query, key, value, *_: empty((*query.shape[:-1], value.shape[-1])))
+def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, heads: int, scale: float) -> Tensor:
+    """Attention on `[batch, length, heads * width]` tensors, with an additive mask."""
+    split = [tensor.unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in (query, key, value)]
+    y = functional.scaled_dot_product_attention(split[0], split[1], split[2], bias, scale=scale)
+    return y.transpose(1, 2).flatten(2).contiguous()

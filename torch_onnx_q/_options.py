@@ -1,0 +1,64 @@
+"""Settings that travel beside `export()`, whose signature belongs to PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+TARGETS = ("onnx", "onnxruntime", "openvino", "tensorrt")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    target: str = "onnx"
+    exact: bool = True
+    uint8_weights: bool = False
+    source_metadata: bool = False
+
+
+_chosen: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar("torch_onnx_q.options")
+
+
+def validate(settings: Mapping[str, Any]) -> None:
+    names = [field.name for field in dataclasses.fields(Options)]
+    for name, value in settings.items():
+        if name not in names:
+            raise TypeError(f"Unknown option {name!r}. The options are: {', '.join(names)}.")
+        if name == "target" and value not in TARGETS:
+            raise ValueError(f"Unknown target {value!r}. The targets are: {', '.join(map(repr, TARGETS))}.")
+        if name != "target" and not isinstance(value, bool):
+            raise ValueError(f"Option {name!r} must be True or False, not {value!r}.")
+
+
+def options(**settings: Any) -> contextlib.AbstractContextManager[None]:
+    """Apply settings to the exports inside a `with` block. Blocks nest, and each thread has its own.
+
+    Args:
+        target: "onnx" (standard operators only, the default), "onnxruntime", "openvino" or "tensorrt".
+        exact: False lets the runtime quantize activations its own way, which is faster.
+        uint8_weights: Store weights as uint8, so that x86 CPUs without VNNI cannot saturate.
+        source_metadata: Keep stack traces, with their local paths and source lines, in the file.
+    """
+    validate(settings)
+    return _choose({**_chosen.get({}), **settings})
+
+
+def defaults(settings: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Like `options`, but an enclosing block wins."""
+    return _choose({**settings, **_chosen.get({})})
+
+
+@contextlib.contextmanager
+def _choose(settings: Mapping[str, Any]) -> Iterator[None]:
+    token = _chosen.set(settings)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def current() -> Options:
+    return Options(**_chosen.get({}))

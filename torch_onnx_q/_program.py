@@ -1,0 +1,236 @@
+"""An ExportedProgram that is being edited: its constants, its nodes and where they came from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._findings import TensorSpec
+
+CHECKPOINTS = "torch_onnx_q.checkpoints"  # In `node.meta`: labels of the PyTorch values that this node equals.
+_ORIGIN = ("nn_module_stack", "stack_trace", "custom")
+_CONSTANT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+class Program:
+    def __init__(self, exported: torch.export.ExportedProgram) -> None:
+        self.exported = exported
+        self.graph = exported.graph
+        placeholders = self.graph.find_nodes(op="placeholder")
+        self._specs = dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))
+        self._tensors = {**exported.state_dict, **exported.constants}
+        self._wanted_names: dict[fx.Node, str] = {}
+        self._added: dict[tuple[Any, ...], fx.Node] = {}
+        values = (node.meta.get("val") for node in self.graph.nodes)
+        modes = (value.fake_mode for value in values if isinstance(value, _upstream.FakeTensor))
+        self.fake_mode = next(modes, None) or _upstream.FakeTensorMode()
+        inputs = (node for node in placeholders if self._specs[node].kind == InputKind.USER_INPUT)
+        self._first_input = next(inputs, None)
+
+    def nodes(self, *targets: Any) -> Iterator[fx.Node]:
+        """The calls of these operators, or of all, in order. The caller may edit the graph meanwhile."""
+        for node in list(self.graph.nodes):
+            if node.op == "call_function" and not node._erased and (not targets or node.target in targets):
+                yield node
+
+    def value(self, node: Any) -> torch.Tensor | None:
+        """The tensor behind a parameter, buffer or constant."""
+        spec = self._specs.get(node) if isinstance(node, fx.Node) else None
+        if spec is None or spec.kind not in _CONSTANT_KINDS:
+            return None
+        return self.tensor(node)
+
+    def tensor(self, node: fx.Node) -> torch.Tensor:
+        return self._tensors[str(self._specs[node].target)].detach()
+
+    def name(self, node: fx.Node) -> str:
+        return self._wanted_names.get(node) or str(self._specs[node].target)
+
+    def constant(self, tensor: torch.Tensor, name: str) -> fx.Node:
+        """A node for this tensor. Asking twice for the same name and values gives the same node."""
+        key = (name, tensor.dtype, tensor.shape)
+        known = self._added.get(key)
+        if known is not None and not known._erased and same_tensor(self.tensor(known), tensor):
+            return known
+        target, number = name, 1
+        while target in self._tensors:
+            number += 1
+            target = f"{name}_{number}"
+        anchor = self._first_input or next(node for node in self.graph.nodes if node.op != "placeholder")
+        with self.graph.inserting_before(anchor):
+            node = self.graph.placeholder("c_" + re.sub(r"[^A-Za-z0-9]", "_", target).lower())
+        node.target = node.name
+        with self.fake_mode:
+            node.meta["val"] = torch.empty(tensor.shape, dtype=tensor.dtype)
+        self._specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), target, None)
+        self._tensors[target] = self.exported.constants[target] = tensor.detach()
+        self._added[key], self._wanted_names[node] = node, name
+        return node
+
+    def call(self, anchor: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        """Insert a call before `anchor`, with the same origin."""
+        node = self.insert(anchor, target, args, kwargs)
+        fake_args, fake_kwargs = fake_values((args, kwargs))
+        with self.fake_mode, _upstream.python_dispatcher():
+            node.meta["val"] = target(*fake_args, **fake_kwargs)
+        return node
+
+    def insert(self, anchor: fx.Node, target: Callable[..., Any], args: Any, kwargs: Any) -> fx.Node:
+        with self.graph.inserting_before(anchor):
+            node = self.graph.call_function(target, tuple(args), dict(kwargs))
+        node.meta.update({key: anchor.meta[key] for key in _ORIGIN if key in anchor.meta})
+        return node
+
+    def replace(self, old: fx.Node, new: fx.Node) -> None:
+        """Use `new`, which has the same value, wherever `old` was used."""
+        if labels := old.meta.get(CHECKPOINTS):
+            new.meta[CHECKPOINTS] = [*new.meta.get(CHECKPOINTS, ()), *labels]
+        old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
+        self.prune(old)
+
+    def prune(self, node: fx.Node) -> None:
+        """Erase an unused call, and the calls that only it used."""
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            if node.op == "call_function" and not node.users and not node._erased:
+                pending.extend(source for source in node.all_input_nodes if not source.is_impure())
+                self.graph.erase_node(node)
+
+    def drop_unused(self) -> None:
+        """Erase dead calls and unused constants, which frees their names."""
+        for node in reversed(list(self.nodes())):
+            if not node.users and not node.is_impure():
+                self.graph.erase_node(node)
+        written = {spec.target for spec in self.exported.graph_signature.output_specs}
+        for node, spec in list(self._specs.items()):
+            if spec.kind in _CONSTANT_KINDS and not node.users and spec.target not in written:
+                self.graph.erase_node(node)
+                del self._specs[node]
+        kept = {spec.target for spec in self._specs.values()}
+        for table in (self._tensors, self.exported.state_dict, self.exported.constants):
+            for name in set(table) - kept:
+                del table[name]
+
+    def finish(self) -> torch.export.ExportedProgram:
+        """Make the signature and the code agree with the edited graph."""
+        self.drop_unused()
+        for node, name in self._wanted_names.items():
+            if node in self._specs and name not in self._tensors:  # Its first holder has gone.
+                spec = self._specs[node]
+                del self.exported.constants[str(spec.target)]
+                self._tensors[name] = self.exported.constants[name] = self._tensors.pop(str(spec.target))
+                spec.target = name
+        signature = self.exported.graph_signature
+        signature.input_specs[:] = [self._specs[node] for node in self.graph.nodes if node.op == "placeholder"]
+        results: Any = self.graph.output_node().args[0]
+        for spec, result in zip(signature.output_specs, results, strict=True):
+            if isinstance(result, fx.Node):
+                spec.arg = type(spec.arg)(result.name)  # type: ignore[call-arg]
+        self.exported.graph_module.recompile()
+        return self.exported
+
+
+def same_tensor(left: torch.Tensor, right: torch.Tensor) -> bool:
+    if left.dtype != right.dtype or left.shape != right.shape:
+        return False
+    if left.data_ptr() == right.data_ptr() and left.stride() == right.stride():
+        return True
+    if left.element_size() == 1:  # float8 has no comparison kernel.
+        left, right = left.view(torch.uint8), right.view(torch.uint8)
+    return torch.equal(left, right)
+
+
+def fake_values(arguments: Any) -> Any:
+    return fx.node.map_arg(arguments, lambda node: node.meta["val"])
+
+
+def calls(node: Any, *targets: Any) -> bool:
+    return isinstance(node, fx.Node) and node.op == "call_function" and node.target in targets
+
+
+def arguments(node: fx.Node) -> list[Any]:
+    """Every argument of an operator call in schema order, with defaults filled in."""
+    rest = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
+    return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    """The one node that reads this node's values. Reading its shape does not count."""
+    users = [user for user in node.users if user.target is not torch.ops.aten.sym_size.int]
+    return users[0] if len(users) == 1 else None
+
+
+def module_path(node: fx.Node) -> str:
+    stack = node.meta.get("nn_module_stack")
+    return str(list(stack.values())[-1][0]) if stack else ""
+
+
+def source_line(node: fx.Node) -> str:
+    """The innermost line of the stack trace that is not in torch itself, as `file:line: code`."""
+    frames = re.findall(r'File "(.+)", line (\d+).*\n(?: {4}(.*))?', (node.meta.get("stack_trace") or "") + "\n")
+    own = [frame for frame in frames if not re.search(r"[/\\](torch|torch_onnx_q)[/\\]", frame[0])]
+    return "{}:{}: {}".format(*(own or frames)[-1]).strip(": ") if frames else ""
+
+
+def example_size(size: Any) -> Any:
+    """The number that a symbolic size or scalar had for the example inputs, without adding a guard."""
+    if not isinstance(size, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return size
+    return 2 if size.node.hint is None else size.node.hint
+
+
+def without_values(value: Any) -> Any:
+    """An argument with each tensor reduced to its shape and type."""
+    if isinstance(value, torch.Tensor):
+        return TensorSpec(tuple(map(example_size, value.shape)), str(value.dtype))
+    if isinstance(value, (list, tuple)):
+        return [without_values(item) for item in value]
+    if isinstance(value, dict):
+        return {key: without_values(item) for key, item in value.items()}
+    return example_size(value)
+
+
+def inline(program: Program, node: fx.Node, graph: fx.GraphModule, inputs: list[fx.Node]) -> list[fx.Node]:
+    """Put the calls of a traced graph in the place of `node`, and return them."""
+    copies: dict[fx.Node, Any] = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    added = []
+    for inner in graph.graph.nodes:
+        if inner.op == "get_attr":
+            copies[inner] = program.constant(getattr(graph, str(inner.target)), f"{node.name}_constant")
+        elif inner.op == "call_function":
+            args, kwargs = fx.node.map_arg((inner.args, inner.kwargs), copies.__getitem__)
+            copies[inner] = program.insert(node, inner.target, args, kwargs)  # type: ignore[arg-type]
+            copies[inner].meta["val"] = inner.meta.get("val")
+            added.append(copies[inner])
+    result = fx.node.map_arg(graph.graph.output_node().args[0], copies.__getitem__)
+    if isinstance(result, fx.Node):
+        program.replace(node, result)
+    else:
+        for item in list(node.users):
+            program.replace(item, result[item.args[1]])  # type: ignore[index, arg-type]
+        program.prune(node)
+    return added
+
+
+def trace_call(
+    program: Program, node: fx.Node, function: Callable[..., Any], decompositions: Any
+) -> tuple[fx.GraphModule, list[fx.Node]]:
+    """Trace `function` on the fake arguments of `node`. Gives the graph and the nodes that feed it."""
+    inputs = node.all_input_nodes
+
+    def call(*values: Any) -> Any:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), dict(zip(inputs, values)).__getitem__)
+        return function(*args, **kwargs)
+
+    with program.fake_mode, _upstream.python_dispatcher(), _upstream.shape_config.patch(backed_size_oblivious=True):
+        # Each input gets a tensor of its own, because the tracer tells them apart by identity.
+        values = [value.detach() if isinstance(value, torch.Tensor) else value for value in fake_values(inputs)]
+        return make_fx(call, decomposition_table=decompositions)(*values), inputs

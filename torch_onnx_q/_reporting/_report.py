@@ -1,0 +1,58 @@
+"""The Markdown report."""
+
+from __future__ import annotations
+
+import dataclasses
+import platform
+import traceback
+from collections.abc import Mapping
+
+import onnx
+import onnxruntime
+import onnxscript
+import torch
+
+from torch_onnx_q import _markdown
+from torch_onnx_q._analysis import from_conversion
+from torch_onnx_q._conversion import Conversion
+from torch_onnx_q._errors import ExportError, summarize
+from torch_onnx_q._verification import Verification
+from torch_onnx_q._version import VERSION
+
+STEPS = ("capture", "decompose", "translate", "save", "ONNX checker", "ONNX Runtime", "accuracy")
+
+
+def build_report(
+    conversion: Conversion,
+    passed: Mapping[str, bool],
+    error: BaseException | None,
+    verification: Verification | None,
+    profile: str | None,
+) -> str:
+    marks = {True: "✅", False: "❌", None: "⚪"}
+    shown = [step for step in STEPS if step != "save" or passed.get(step) is False]
+    parts = ["# Export report", "\n".join(f"- {marks[passed.get(step)]} {step}" for step in shown)]
+    if error is not None:
+        cause = str(error).splitlines()[0] if isinstance(error, ExportError) else summarize(error)
+    else:
+        cause = (
+            verification.verdict() if verification is not None else "The export succeeded. verify=True would check it."
+        )
+    parts += [f"**{_markdown.text(cause)}**", "## Analysis", from_conversion(conversion, error).to_markdown()]
+    if verification is not None:
+        parts += ["## Verification", verification.to_markdown()]
+    versions = [
+        ("torch_onnx_q", VERSION),
+        *((m.__name__, m.__version__) for m in (torch, onnx, onnxscript, onnxruntime)),
+    ]
+    versions += [("Python", platform.python_version()), ("quantized engine", torch.backends.quantized.engine)]
+    versions += dataclasses.asdict(conversion.request.options).items()
+    parts += ["## Versions and options", _markdown.table(["Name", "Value"], versions), "## Details"]
+    details = {
+        "Traceback": error and "".join(traceback.format_exception(error)),
+        "Exported program": conversion.exported and str(conversion.exported),
+        "ONNX graph": conversion.program and str(conversion.program.model),
+        "Profile": profile,
+    }
+    parts += [_markdown.folded(title, content) for title, content in details.items() if isinstance(content, str)]
+    return "\n\n".join(parts) + "\n"

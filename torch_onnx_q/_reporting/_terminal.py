@@ -1,0 +1,41 @@
+"""Progress on a terminal, plain lines in a pipe, or silence."""
+
+from __future__ import annotations
+
+import sys
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+
+class Terminal:
+    def __init__(self, verbose: bool) -> None:
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, quiet=not verbose)
+        self._progress: Progress | None = None
+        if verbose and self._console.is_terminal and not self._console.is_dumb_terminal:
+            self._progress = Progress(
+                *(TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()),
+                console=self._console,
+                transient=True,
+                refresh_per_second=4,
+            )
+            self._task = self._progress.add_task("", total=1.0)
+            self._progress.start()
+
+    def begin(self, step: str, done: float) -> None:
+        if self._progress is not None:
+            self._progress.update(self._task, description=step, completed=done)
+
+    def end(self, step: str, passed: bool, seconds: float) -> None:
+        mark = ("ok    ", "green") if passed else ("FAILED", "bold red")
+        self._console.print(Text.assemble("[torch_onnx_q] ", f"{step:<13}", mark, f" {seconds:5.1f} s"))
+
+    def say(self, message: str) -> None:
+        encoding = getattr(sys.stdout, "encoding", None) or "ascii"
+        printable = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message)
+        self._console.print(Text("[torch_onnx_q] " + printable.encode(encoding, "backslashreplace").decode(encoding)))
+
+    def close(self) -> None:
+        if self._progress is not None:
+            self._progress.stop()

@@ -1,0 +1,158 @@
+"""Quantization and dequantization."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from torch_onnx_q import _ops
+from torch_onnx_q._onnx_graph import Builder
+from torch_onnx_q._ops._affine import SMALLEST_DYNAMIC_SCALE
+from torch_onnx_q._torchlib._registry import translates
+
+FLOAT, DOUBLE, UINT8, INT8 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.UINT8, ir.DataType.INT8
+_ONE = np.float32(1)
+
+
+def is_single(value: Any) -> bool:
+    return all(size == 1 for size in value.shape)
+
+
+def as_scalar(op: Builder, value: Any) -> Any:
+    if value.shape is not None and len(value.shape) == 0:
+        return value
+    scalar = op.Reshape(value, [])
+    scalar.dtype, scalar.shape = value.dtype, ir.Shape([])
+    return scalar
+
+
+def _narrow(op: Builder, codes: Any, low: int, high: int, dtype: ir.DataType) -> Any:
+    """Clipping after QuantizeLinear, and not before, leaves the layer in front of it fusable."""
+    info = np.iinfo(dtype.numpy())
+    return codes if (low, high) == (info.min, info.max) else op.Clip(codes, info.dtype.type(low), info.dtype.type(high))
+
+
+def _round_and_cast(op: Builder, steps: Any, zero_point: Any, low: int, high: int, dtype: ir.DataType) -> Any:
+    wide = DOUBLE if dtype.bitwidth > 16 else FLOAT  # float32 cannot hold the limits of int32.
+    codes = op.Round(steps) if wide == FLOAT else op.Cast(op.Round(steps), to=int(wide))
+    if zero_point is not None:
+        codes = op.Add(codes, op.cast(op.value(zero_point), wide))
+    if dtype in (UINT8, INT8):  # One pass that clips and casts.
+        return _narrow(op, op.QuantizeLinear(codes, _ONE, dtype.numpy().type(0)), low, high, dtype)
+    return op.Cast(op.Clip(codes, wide.numpy().type(low), wide.numpy().type(high)), to=int(dtype))
+
+
+@translates(_ops.quantize)
+def quantize(op: Builder, x: Any, scale: float, zero_point: int, low: int, high: int, dtype: ir.DataType) -> Any:
+    if dtype not in (UINT8, INT8):
+        return _round_and_cast(op, op.Mul(x, _ONE / np.float32(scale)), zero_point or None, low, high, dtype)
+    return _narrow(op, op.QuantizeLinear(x, np.float32(scale), dtype.numpy().type(zero_point)), low, high, dtype)
+
+
+@translates(_ops.dequantize)
+def dequantize(op: Builder, codes: Any, scale: float, zero_point: int) -> Any:
+    if codes.dtype in (UINT8, INT8):
+        return op.DequantizeLinear(codes, np.float32(scale), codes.dtype.numpy().type(zero_point))
+    values = op.cast(codes, FLOAT)
+    return op.Mul(op.Sub(values, np.float32(zero_point)) if zero_point else values, np.float32(scale))
+
+
+def _by_block(op: Builder, x: Any, shape: Any, parameters: list[Any], compute: Callable[..., Any]) -> Any:
+    """Run `compute` with each group of `x` on an axis of its own, so that the parameters broadcast."""
+    counts = {
+        axis: count
+        for parameter in parameters
+        if parameter is not None and len(parameter.shape) == len(shape)
+        for axis, count in enumerate(parameter.shape)
+        if isinstance(count, int) and count != 1 and count != shape[axis]
+    }
+    if not counts:
+        return compute(x, *parameters)
+    first = min(counts)
+    kept = [0] * first  # Reshape copies the size of an axis given as 0.
+    tail = [size if isinstance(size, int) else -1 for size in shape[first:]]
+    split = [
+        n
+        for axis, size in enumerate(tail, first)
+        for n in ([counts[axis], size // counts[axis] if size > 0 else -1] if axis in counts else [size])
+    ]
+    inner = [axis + order + 1 for order, axis in enumerate(sorted(counts))]
+    spread = [p if p is None or len(p.shape) == 0 else _typed(op.Unsqueeze(p, inner), p) for p in parameters]
+    return op.Reshape(compute(op.Reshape(x, kept + split), *spread), kept + tail)
+
+
+def _typed(value: Any, like: Any) -> Any:
+    value.dtype = like.dtype
+    return value
+
+
+@translates(_ops.quantize_blocks)
+def quantize_blocks(op: Builder, x: Any, scale: Any, zero_point: Any, low: int, high: int, dtype: ir.DataType) -> Any:
+    whole_number = zero_point is None or (is_single(zero_point) and zero_point.dtype.is_integer())
+
+    def compute(x: Any, scale: Any, zeros: Any) -> Any:
+        # PyTorch multiplies by the reciprocal. Symmetric ranges put the largest value on a tie, where that shows.
+        steps = op.Mul(x, op.Div(_ONE, op.cast(scale, FLOAT)))
+        if not whole_number or dtype not in (UINT8, INT8):
+            return _round_and_cast(op, steps, zeros, low, high, dtype)
+        zeros = dtype.numpy().type(0) if zero_point is None else op.cast(as_scalar(op, zero_point), dtype)
+        return _narrow(op, op.QuantizeLinear(steps, _ONE, zeros), low, high, dtype)
+
+    return _by_block(op, x, x.shape, [scale, zero_point], compute)
+
+
+@translates(_ops.dequantize_blocks)
+def dequantize_blocks(op: Builder, codes: Any, scale: Any, zero_point: Any, offset: Any) -> Any:
+    """Not DequantizeLinear: ONNX Runtime would join that with a MatMul and quantize the other operand."""
+
+    def compute(values: Any, scale: Any, zero_point: Any, offset: Any) -> Any:
+        values = values if zero_point is None else op.Sub(values, op.cast(zero_point, FLOAT))
+        values = op.Mul(values, op.cast(scale, FLOAT))
+        return values if offset is None else op.Add(values, op.cast(offset, FLOAT))
+
+    return _by_block(op, op.cast(codes, FLOAT), codes.shape, [scale, zero_point, offset], compute)
+
+
+@translates(_ops.dequantize_channels)
+def dequantize_channels(op: Builder, codes: Any, scale: Any, zero_point: Any, axis: int) -> Any:
+    parameters = [scale] if zero_point is None else [scale, zero_point]
+    return op.DequantizeLinear(codes, *parameters, axis=axis if len(scale.shape) else None)
+
+
+@translates(_ops.quantize_dynamic)
+def quantize_dynamic(op: Builder, x: Any, levels: int, scale_of_zeros: bool) -> Any:
+    """In float64 like PyTorch: float32 would change a tenth of the scales, and zero points of symmetric ranges."""
+    if levels == 0:
+        codes, scale, zero_point = op.DynamicQuantizeLinear(x, outputs=3)
+    else:
+        # The upper end stays above zero so that an all-zero input divides by something.
+        tiny = np.float32(1e-37)
+        low = op.Cast(op.Min(op.ReduceMin(x, keepdims=0), np.float32(0)), to=int(DOUBLE))
+        high = op.Cast(op.Max(op.ReduceMax(x, keepdims=0), tiny), to=int(DOUBLE))
+        step = op.Div(op.Sub(high, low), np.float64(levels))
+        zero_point = op.Cast(op.Round(op.Div(op.Neg(low), step)), to=int(UINT8))
+        scale = op.Max(op.Cast(step, to=int(FLOAT)), np.float32(SMALLEST_DYNAMIC_SCALE))
+        if scale_of_zeros:
+            scale = op.Where(op.Less(step, np.float64(tiny)), np.float32(0.1), scale)
+        codes = op.QuantizeLinear(x, scale, zero_point)
+    codes.dtype, scale.dtype, zero_point.dtype = UINT8, FLOAT, UINT8
+    scale.shape, zero_point.shape = ir.Shape([]), ir.Shape([])
+    return codes, scale, zero_point
+
+
+@translates(_ops.unpack)
+def unpack(op: Builder, packed: Any, bits: int, width: int, dtype: ir.DataType) -> Any:
+    """Plain uint8 arithmetic: it works at every opset, after a Gather, and is folded when the file is loaded."""
+    shifts = np.arange(8 - bits, -1, -bits, dtype=np.uint8)
+    top = op.BitShift(op.Unsqueeze(packed, [-1]), shifts, direction="LEFT")
+    codes = op.BitShift(top, np.uint8(8 - bits), direction="RIGHT")
+    stored = packed.shape[-1] * 8 // bits
+    codes = op.Reshape(codes, [0] * (len(packed.shape) - 1) + [stored])
+    if stored != width:
+        codes = op.Slice(codes, [0], [width], [-1])
+    if dtype == INT8:
+        codes = op.Cast(op.Sub(op.Cast(codes, to=int(ir.DataType.INT32)), np.int32(2 ** (bits - 1))), to=int(INT8))
+    return codes

@@ -1,0 +1,84 @@
+"""Layers on integer codes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from torch_onnx_q import _ops
+from torch_onnx_q._onnx_graph import RUNTIME_DOMAIN, Builder
+from torch_onnx_q._torchlib._affine import DOUBLE, FLOAT, as_scalar, is_single
+from torch_onnx_q._torchlib._registry import translates
+
+INT32 = ir.DataType.INT32
+
+
+@translates(_ops.integer_matmul)
+def integer_matmul(
+    op: Builder, codes: Any, scale: Any, zero_point: Any, weight: Any, weight_scale: Any, weight_zero: Any, bias: Any
+) -> Any:
+    """With one scale, this is the pattern that ONNX Runtime fuses into MatMulIntegerToFloat."""
+    per_row_zeros = zero_point is not None and not is_single(zero_point)
+    shared_zero = None if zero_point is None or per_row_zeros else op.cast(as_scalar(op, zero_point), codes.dtype)
+    zeros = [shared_zero, weight_zero] if weight_zero is not None else [] if shared_zero is None else [shared_zero]
+    sums = op.MatMulInteger(codes, weight, *zeros)
+    if per_row_zeros:  # Runtimes take one zero point only. A row of ones gives the column sums to correct with.
+        ones = op.ConstantOfShape([1, weight.shape[0]], value=ir.tensor(np.ones(1, np.uint8)))
+        columns = op.MatMulInteger(ones, weight, *([] if weight_zero is None else [None, weight_zero]))
+        sums = op.Sub(sums, op.Mul(op.cast(zero_point, INT32), op.Squeeze(columns, [0])))
+    y = op.Cast(sums, to=int(FLOAT))
+    if is_single(scale):
+        y = op.Mul(y, op.Mul(op.cast(as_scalar(op, scale), FLOAT), weight_scale))
+    else:
+        y = op.Mul(op.Mul(y, op.cast(scale, FLOAT)), weight_scale)
+    return y if bias is None else op.Add(y, bias)
+
+
+@translates(_ops.requantizing_conv)
+def requantizing_conv(
+    op: Builder, codes: Any, scale: Any, zero_point: Any, weight: Any, weight_scale: Any, weight_zero: Any, *rest: Any
+) -> Any:
+    bias, stride, padding, dilation, groups = rest
+    weight_zero = np.zeros(list(weight_scale.shape), weight.dtype.numpy()) if weight_zero is None else weight_zero
+    inputs = [codes, scale, zero_point, weight, weight_scale, weight_zero, scale, zero_point]
+    if bias is not None:
+        steps = op.Round(op.Div(bias, op.Mul(scale, weight_scale)))
+        inputs.append(op.Cast(op.Clip(steps, np.float32(-(2**30)), np.float32(2**30)), to=int(INT32)))
+    return op.QLinearConv(*inputs, strides=stride, pads=[*padding, *padding], dilations=dilation, group=groups)
+
+
+@translates(_ops.segment_sum)
+def segment_sum(op: Builder, rows: Any, starts: Any, ends: Any) -> Any:
+    """Differences of a running total. In float64, cancellation stays below float32's precision."""
+    totals = op.CumSum(op.Pad(op.Cast(rows, to=int(DOUBLE)), [1, 0, 0, 0]), 0)
+    return op.Cast(op.Sub(op.Gather(totals, ends), op.Gather(totals, starts)), to=int(FLOAT))
+
+
+@translates(_ops.block_matmul)
+def block_matmul(
+    op: Builder, x: Any, packed: Any, scale: Any, zero_point: Any, bias: Any, bits: int, exact: bool
+) -> Any:
+    (rows, row_bytes), blocks = packed.shape, scale.shape[1]
+    width = row_bytes * 8 // bits
+    inputs = [x, op.Reshape(packed, [rows, blocks, -1]), op.cast(scale, FLOAT), zero_point, None, bias]
+    while inputs[-1] is None:
+        inputs.pop()
+    settings = {"K": width, "N": rows, "bits": bits, "block_size": width // blocks, "accuracy_level": 1 if exact else 4}
+    return op.MatMulNBits(*inputs, domain=RUNTIME_DOMAIN, **settings)
+
+
+@translates(_ops.block_gather)
+def block_gather(op: Builder, packed: Any, indices: Any, scale: Any, zero_point: Any, bits: int) -> Any:
+    inputs = [packed, indices, op.cast(scale, FLOAT), *([] if zero_point is None else [zero_point])]
+    block = packed.shape[1] * 8 // bits // scale.shape[1]
+    return op.GatherBlockQuantized(
+        *inputs, domain=RUNTIME_DOMAIN, bits=bits, block_size=block, gather_axis=0, quantize_axis=1
+    )
+
+
+@translates(_ops.attention)
+def attention(op: Builder, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float) -> Any:
+    inputs = [query, key, value] if bias is None else [query, key, value, None, None, bias]
+    return op.MultiHeadAttention(*inputs, domain=RUNTIME_DOMAIN, num_heads=heads, scale=scale)

@@ -1,0 +1,91 @@
+"""Recurrent layers: a Scan of the exact cell, or a runtime's own operator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from torch_onnx_q import _ops
+from torch_onnx_q._onnx_graph import RUNTIME_DOMAIN, Builder, new_value
+from torch_onnx_q._torchlib._affine import FLOAT, quantize_dynamic
+from torch_onnx_q._torchlib._layers import integer_matmul
+from torch_onnx_q._torchlib._registry import translates
+
+
+def _lstm_step(op: Builder, inputs: list[Any], from_hidden: Any, state: list[Any], width: int) -> list[Any]:
+    admit, keep, candidate, emit = op.Split(op.Add(from_hidden, inputs[0]), [width] * 4, axis=-1, outputs=4)
+    memory = op.Add(op.Mul(op.Sigmoid(keep), state[1]), op.Mul(op.Sigmoid(admit), op.Tanh(candidate)))
+    return [op.Mul(op.Sigmoid(emit), op.Tanh(memory)), memory]
+
+
+def _gru_step(op: Builder, inputs: list[Any], from_hidden: Any, state: list[Any], width: int) -> list[Any]:
+    gates, proposal = op.Split(from_hidden, [2 * width, width], axis=-1, outputs=2)
+    reset, keep = op.Split(op.Sigmoid(op.Add(gates, inputs[0])), [width] * 2, axis=-1, outputs=2)
+    candidate = op.Tanh(op.Add(inputs[1], op.Mul(proposal, reset)))
+    return [op.Add(op.Mul(op.Sub(state[0], candidate), keep), candidate)]
+
+
+@translates(_ops.recurrence)
+def recurrence(op: Builder, cell: str, projected: Any, state: list[Any], weight: Any, *rest: Any) -> list[Any]:
+    scale, zero_point, bias, levels, reverse, active = rest
+    batch, width = state[0].shape
+
+    def row(size: int, dtype: ir.DataType = FLOAT) -> ir.Value:
+        return new_value(dtype, ir.Shape([batch, size]))
+
+    sizes = [4 * width] if cell == "lstm" else [2 * width, width]
+    sequences = [projected] if cell == "lstm" else list(op.Split(projected, sizes, axis=-1, outputs=2))
+    weight = op.cast(weight, FLOAT) if scale is None else weight
+
+    body = Builder()
+    before, slices = [row(width) for _ in state], [row(size) for size in sizes]
+    flags = [] if active is None else [row(1, ir.DataType.BOOL)]
+    hidden = body.Where(flags[0], before[0], np.float32(0)) if flags else before[0]
+    if scale is None:
+        from_hidden = body.MatMul(hidden, weight) if bias is None else body.Add(body.MatMul(hidden, weight), bias)
+    else:
+        from_hidden = integer_matmul(
+            body, *quantize_dynamic(body, hidden, levels, False), weight, scale, zero_point, bias
+        )
+    after = (_lstm_step if cell == "lstm" else _gru_step)(body, slices, from_hidden, before, width)
+    if flags:
+        after = [body.Where(flags[0], new, old) for new, old in zip(after, before)]
+    outputs = [*after, body.Identity(after[0])]
+    for output in outputs:
+        output.dtype, output.shape = FLOAT, ir.Shape([batch, width])
+
+    sequences += [] if active is None else [active]
+    *last, y = op.Scan(
+        *state,
+        *sequences,
+        body=ir.Graph([*before, *slices, *flags], outputs, nodes=body.nodes, name=f"{cell}_step"),
+        num_scan_inputs=len(sequences),
+        scan_input_directions=[int(reverse)] * len(sequences),
+        scan_output_directions=[int(reverse)],
+        outputs=len(state) + 1,
+    )
+    return [y, *last]
+
+
+@translates(_ops.fused_recurrence)
+def fused_recurrence(op: Builder, cell: str, x: Any, state: list[Any], *rest: Any) -> list[Any]:
+    *weights, parameters, reverse = rest
+
+    def one_direction(values: list[Any]) -> list[Any]:
+        return [op.Unsqueeze(value, [0]) for value in values]
+
+    inputs = [x, *one_direction(weights), None, *one_direction(state)]
+    settings = {
+        "hidden_size": state[0].shape[1],
+        "direction": "reverse" if reverse else "forward",
+        "outputs": len(state) + 1,
+    }
+    if parameters:
+        y, *last = op.DynamicQuantizeLSTM(*inputs, None, *one_direction(parameters), domain=RUNTIME_DOMAIN, **settings)
+    else:
+        y, *last = (
+            op.LSTM(*inputs, **settings) if cell == "lstm" else op.GRU(*inputs, linear_before_reset=1, **settings)
+        )
+    return [op.Squeeze(y, [1]), *(op.Squeeze(part, [0]) for part in last)]

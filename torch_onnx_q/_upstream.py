@@ -1,0 +1,85 @@
+"""Every private torch name that we use, resolved on first use as `_upstream.name`."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import warnings
+from typing import Any
+
+import torch
+
+from torch_onnx_q._errors import ExportError, ExportWarning
+
+OLDEST, NEWEST = (2, 12), (2, 16)
+_RELEASES = "torch {}.{} to {}.{}".format(*OLDEST, *NEWEST)
+_EXPORTER = "torch.onnx._internal.exporter"
+
+NAMES = {
+    "DEFAULT_OPSET": "torch.onnx._constants:ONNX_DEFAULT_OPSET",
+    "newest_opset": "onnxscript.version_converter._version_converter:SUPPORTED_MAX_ONNX_OPSET",
+    "TORCHLIB_OPSET": f"{_EXPORTER}._constants:TORCHLIB_OPSET",
+    "CAPTURE_STRATEGIES": f"{_EXPORTER}._capture_strategies:CAPTURE_STRATEGIES",
+    "ExportableModule": f"{_EXPORTER}._exportable_module:ExportableModule",
+    "ONNXRegistry": f"{_EXPORTER}._registration:ONNXRegistry",
+    "SymbolicTensor": f"{_EXPORTER}._tensors:SymbolicTensor",
+    "flags": f"{_EXPORTER}._flags",
+    "convert_str_to_export_dim": f"{_EXPORTER}._dynamic_shapes:convert_str_to_export_dim",
+    "flatten_dynamic_shapes": f"{_EXPORTER}._dynamic_shapes:_flatten_dynamic_shapes_to_axes",
+    "decomposition_table": f"{_EXPORTER}._decomp:create_onnx_friendly_decomposition_table",
+    "implemented_overloads": f"{_EXPORTER}._decomp:get_onnx_implemented_overloads",
+    "dispatch": f"{_EXPORTER}._dispatching:dispatch",
+    "insert_type_promotion": f"{_EXPORTER}._fx_passes:insert_type_promotion_nodes",
+    "remove_assertions": f"{_EXPORTER}._fx_passes:remove_assertion_nodes",
+    "prepare_program": f"{_EXPORTER}._core:_prepare_exported_program_for_export",
+    "translate_program": f"{_EXPORTER}._core:_exported_program_to_onnx_program",
+    "onnx_dtype": f"{_EXPORTER}._core:torch_dtype_to_onnx_dtype",
+    "rename_inputs": f"{_EXPORTER}._ir_passes:rename_inputs",
+    "rename_outputs": f"{_EXPORTER}._ir_passes:rename_outputs",
+    "TypePromotionTable": "torch.onnx._internal.fx.passes.type_promotion:TypePromotionTable",
+    "TypePromotionInterpreter": "torch.onnx._internal.fx.passes.type_promotion:_TypePromotionInterpreter",
+    "type_promotion_rule": "torch.onnx._internal.fx.passes.type_promotion:get_type_promotion_rule",
+    "onnxscript_apis": "torch.onnx._internal._lazy_import:onnxscript_apis",
+    "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "pytree": "torch.utils._pytree",
+    "disable_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "function_mode_count": "torch._C:_len_torch_function_stack",
+    "pop_function_mode": "torch._C:_pop_torch_function_stack",
+    "push_function_mode": "torch._C:_push_on_torch_function_stack",
+    "dispatch_dump": "torch._C:_dispatch_dump",
+    "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "DispatchKey": "torch._C:DispatchKey",
+    "parse_schema": "torch._C:parse_schema",
+    "shape_config": "torch.fx.experimental._config",
+    "UserError": "torch._dynamo.exc:UserError",
+    "custom_operators": "torch._library.custom_ops:OPDEFS",
+    "quantized_from_codes": "torch:_make_per_tensor_quantized_tensor",
+    "quantized_from_channel_codes": "torch:_make_per_channel_quantized_tensor",
+    "assume": "torch:_check",
+    "ScriptModule": "torch.jit._script:ScriptModule",
+    "load_script": "torch.jit._serialization:load",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    try:
+        value = globals()[name] = pkgutil.resolve_name(NAMES[name])
+    except (ImportError, AttributeError) as error:
+        raise ExportError(
+            f"torch {torch.__version__} has no {NAMES[name].replace(':', '.')}. Install one of {_RELEASES}."
+        ) from error
+    return value
+
+
+@functools.cache
+def warn_if_untested(version: str) -> None:
+    if tuple(int(part) for part in version.split(".")[:2]) > NEWEST:
+        message = f"torch_onnx_q is tested on {_RELEASES}, not on {version}. Check the file with verify=True."
+        warnings.warn(message, ExportWarning, stacklevel=4)

@@ -1,0 +1,120 @@
+"""What verification found."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any
+
+from torch_onnx_q import _markdown
+
+_BAR_WIDTH, _FULL_BAR_DB = 20, 140
+
+
+@dataclasses.dataclass
+class LayerResult:
+    """One ONNX layer, given the input that PyTorch's layer received. Figures are the worst over all inputs."""
+
+    module: str
+    operator: str
+    ok: bool
+    sqnr: float
+    steps: int | None = None  # The largest difference in codes, for a quantized output.
+    kernel: str | None = None  # What ONNX Runtime runs, for a layer that multiplies matrices or convolves.
+    on_integer_kernel: bool | None = None
+    problem: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.module or '(root)'} ({self.operator}): {self.problem or 'agrees'}"
+
+
+@dataclasses.dataclass
+class OutputResult:
+    """One output, end to end."""
+
+    name: str
+    sqnr: float
+    largest_error: float
+    top1_agreement: float | None
+    noise_floor: float  # PyTorch against itself, with noise in the last bits.
+
+
+@dataclasses.dataclass
+class Verification:
+    """`ok` is the verdict, and `problems` says why not."""
+
+    layers: list[LayerResult] = dataclasses.field(default_factory=list)
+    outputs: list[OutputResult] = dataclasses.field(default_factory=list)
+    problems: list[str] = dataclasses.field(default_factory=list)
+    shapes_tried: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @property
+    def first_divergence(self) -> LayerResult | None:
+        return next((layer for layer in self.layers if not layer.ok), None)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def verdict(self) -> str:
+        if not self.ok:
+            return f"Verification failed. {self.problems[0]}"
+        heavy = [layer.on_integer_kernel for layer in self.layers if layer.kernel]
+        kernels = f" {sum(map(bool, heavy))} of {len(heavy)} run on integer kernels." if heavy else ""
+        layers = (
+            f"All {len(self.layers)} layers agree with PyTorch." if self.layers else "The outputs agree with PyTorch."
+        )
+        return f"Verification passed. {layers}{kernels}"
+
+    def _tables(self, bar: str) -> list[tuple[list[str], list[list[Any]]]]:
+        outputs = [
+            [
+                o.name,
+                f"{o.sqnr:.0f} dB",
+                f"{o.noise_floor:.0f} dB",
+                f"{o.largest_error:.3g}",
+                "" if o.top1_agreement is None else f"{o.top1_agreement:.0%}",
+            ]
+            for o in self.outputs
+        ]
+        layers = [
+            [
+                layer.module or "(root)",
+                layer.operator,
+                bar * round(_BAR_WIDTH * min(max(layer.sqnr, 0) / _FULL_BAR_DB, 1)),
+                f"{layer.sqnr:.0f} dB",
+                "" if layer.steps is None else layer.steps,
+                layer.kernel or "",
+                layer.problem or "ok",
+            ]
+            for layer in self.layers
+        ]
+        tables = [
+            (["Output", "SQNR", "PyTorch's noise floor", "Largest error", "Top-1 agreement"], outputs),
+            (
+                ["Module", "Operator", f"Agreement, 0 to {_FULL_BAR_DB} dB", "SQNR", "Steps", "Kernel", "Verdict"],
+                layers,
+            ),
+        ]
+        return [(header, rows) for header, rows in tables if rows]
+
+    def _remarks(self) -> list[str]:
+        return [*self.problems[1:], *self.notes, *(f"Inputs tried: {shapes}" for shapes in self.shapes_tried)]
+
+    def __str__(self) -> str:
+        tables = (_markdown.plain_table(*table) for table in self._tables("#"))
+        return "\n\n".join(filter(None, [self.verdict(), *tables, "\n".join(self._remarks())]))
+
+    def to_markdown(self) -> str:
+        tables = (_markdown.table(*table) for table in self._tables("█"))
+        return "\n\n".join(filter(None, [_markdown.text(self.verdict()), *tables, _markdown.bullets(self._remarks())]))
+
+    def to_json(self) -> str:
+        first = self.first_divergence
+        return json.dumps(
+            {"ok": self.ok, "first_divergence": first and vars(first), **dataclasses.asdict(self)}, indent=2
+        )

@@ -1,0 +1,111 @@
+"""Cuts a graph at its checkpoints, so that each piece can be given PyTorch's values."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from torch_onnx_q._capture_strategies._position import Checkpoint
+from torch_onnx_q._onnx_graph import CHECKPOINTS, MODULE, subgraphs, values_read
+from torch_onnx_q._verification._runtime import INTEGER_KERNELS, OTHER_KERNELS
+
+_READS_CODES = ("MatMulInteger", "DequantizeLinear", "QLinearConv")
+
+
+@dataclasses.dataclass
+class Segment:
+    """The nodes that compute one checkpoint, or one output, from earlier checkpoints."""
+
+    value: ir.Value
+    checkpoints: list[Checkpoint]  # Empty for an output that is no checkpoint.
+    nodes: list[ir.Node]
+    fed_as: str = ""
+
+    def _all_nodes(self) -> list[ir.Node]:
+        return [*self.nodes, *(inner for node in self.nodes for graph in subgraphs(node) for inner in graph)]
+
+    def heavy_nodes(self) -> list[ir.Node]:
+        return [node for node in self._all_nodes() if node.op_type in INTEGER_KERNELS | OTHER_KERNELS]
+
+    def weights(self) -> list[ir.Value]:
+        """The 8-bit weights that its integer operators read as they are stored."""
+        read = (value for node in self._all_nodes() if node.op_type in _READS_CODES for value in node.inputs)
+        stored = (value for value in read if value is not None and value.is_initializer() and value.shape is not None)
+        return [v for v in stored if v.dtype in (ir.DataType.INT8, ir.DataType.UINT8) and len(v.shape) > 1]  # type: ignore
+
+    def module(self) -> str | None:
+        """The last module in it that has stored tensors, which is where a wrong one would be."""
+        owners = [
+            node
+            for node in self.nodes
+            if any(value.is_initializer() and not str(value.name).startswith("const_") for value in values_read(node))
+        ]
+        heavy = [node for node in self.nodes if node.op_type in INTEGER_KERNELS | OTHER_KERNELS]
+        chosen = heavy if heavy and (self.weights() or not owners) else owners
+        return chosen[-1].metadata_props.get(MODULE) if chosen else None
+
+
+def find_segments(model: ir.Model) -> list[Segment]:
+    graph = model.graph
+    order = {node: index for index, node in enumerate(graph)}
+    values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+    marked = {
+        value: [Checkpoint.parse(json.loads(line)) for line in value.metadata_props[CHECKPOINTS].splitlines()]
+        for value in values
+        if CHECKPOINTS in value.metadata_props and value.dtype is not None
+    }
+    if not marked:
+        return []
+
+    def nodes_behind(value: ir.Value) -> list[ir.Node]:
+        found, pending = set(), [value]
+        while pending:
+            node = pending.pop().producer()
+            if node in order and node not in found:
+                found.add(node)
+                pending += [] if node.op_type == "Shape" else [v for v in values_read(node) if v not in marked]  # type: ignore
+        return sorted(found, key=order.__getitem__)  # type: ignore[arg-type]
+
+    ends = [*marked, *(value for value in graph.outputs if value not in marked)]
+    return [Segment(value, marked.get(value, []), nodes_behind(value)) for value in ends]
+
+
+def cut(model: ir.Model, segments: list[Segment]) -> None:
+    """Make each checkpoint an output, and let what follows it read a new input instead."""
+    for segment in segments:
+        if not segment.checkpoints:
+            continue
+        value = segment.value
+        if value.uses():
+            segment.fed_as = f"{value.name}.from_pytorch"
+            fed = ir.Value(name=segment.fed_as, type=value.type, shape=value.shape)
+            for node, position in list(value.uses()):
+                node.replace_input_with(position, fed)
+            model.graph.inputs.append(fed)
+        if not value.is_graph_output() and not value.is_graph_input():
+            model.graph.outputs.append(value)
+
+
+def as_in_file(
+    segment: Segment, values: Mapping[Checkpoint, np.ndarray], side: str
+) -> tuple[Checkpoint, np.ndarray] | None:
+    """PyTorch's value for a segment, in the file's type. Where it is both an output and an input, `side` chooses."""
+    known = [point for point in segment.checkpoints if point in values]
+    if not known:
+        return None
+    point = next((point for point in known if point.role.startswith(side)), known[0])
+    array: Any = values[point]
+    dtype, signed = segment.value.dtype.numpy(), array.dtype == np.int8  # type: ignore[union-attr]
+    if point.grid is not None:
+        scale, zero_point, signed = point.grid
+        array = np.rint(array.astype(np.float64) / np.float32(scale)) + zero_point
+    if signed and dtype == np.uint8:
+        array = array.astype(np.int32) + 128
+    elif not signed and dtype == np.int8:
+        array = array.astype(np.int32) - 128
+    return point, np.asarray(array).astype(dtype)
