@@ -94,21 +94,17 @@ def _on_codes(program: Program, node: fx.Node, codes: Any, scale: Any, zero_poin
 def _known_range(codes: Any) -> tuple[int, int]:
     while calls(codes, *_MOVES):
         codes = codes.args[0]
-    if calls(codes, _ops.quantize):
-        return codes.args[3], codes.args[4]
+    if calls(codes, _ops.quantize, _ops.clip_codes):
+        return codes.args[3:5] if codes.target is _ops.quantize else codes.args[1:]
     info = torch.iinfo(codes.meta["val"].dtype)
-    return (
-        (codes.args[1], codes.args[2])
-        if calls(codes, aten.clamp.default) and len(codes.args) == 3
-        else (info.min, info.max)
-    )
+    return info.min, info.max
 
 
 def _clamp_codes(program: Program, anchor: fx.Node, codes: fx.Node, low: int, high: int) -> fx.Node:
     least, most = _known_range(codes)
-    if None not in (least, most) and low <= least and most <= high:
+    if low <= least and most <= high:
         return codes
-    return program.call(anchor, aten.clamp.default, codes, low, high)
+    return program.call(anchor, _ops.clip_codes, codes, low, high)
 
 
 def _simplify_quantize(context: Context, node: fx.Node) -> None:

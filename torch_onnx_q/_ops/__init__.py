@@ -1,6 +1,7 @@
 """The primitives that every quantization flow is reduced to, as `torch.ops.torch_onnx_q.*`."""
 
 from torch_onnx_q._ops._affine import (
+    clip_codes,
     dequantize,
     dequantize_blocks,
     dequantize_channels,
@@ -27,6 +28,7 @@ __all__ = [
     "block_matmul",
     "branch",
     "checkpoint",
+    "clip_codes",
     "dequantize",
     "dequantize_blocks",
     "dequantize_channels",

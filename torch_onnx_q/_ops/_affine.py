@@ -74,6 +74,12 @@ def quantize_dynamic(x: Tensor, levels: int, scale_of_zeros: bool) -> tuple[Tens
     return codes.to(torch.uint8).contiguous(), scale, torch.tensor(zero_point, dtype=torch.uint8)
 
 
+@primitive(lambda codes, low, high: empty(codes.shape, codes.dtype))
+def clip_codes(codes: Tensor, low: int, high: int) -> Tensor:
+    """ReLU and its kin, on codes. One Clip, where torchlib's clamp makes a Max and a Min."""
+    return codes.clamp(low, high).contiguous()
+
+
 def pack(codes: Tensor, bits: int) -> Tensor:
     """Pack 2- or 4-bit codes along the last axis, low bits first. Signed codes are shifted to start at 0."""
     per_byte = 8 // bits

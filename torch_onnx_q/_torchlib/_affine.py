@@ -52,6 +52,11 @@ def quantize(op: Builder, x: Any, scale: float, zero_point: int, low: int, high:
     return _narrow(op, op.QuantizeLinear(x, np.float32(scale), dtype.numpy().type(zero_point)), low, high, dtype)
 
 
+@translates(_ops.clip_codes)
+def clip_codes(op: Builder, codes: Any, low: int, high: int) -> Any:
+    return op.Clip(codes, codes.dtype.numpy().type(low), codes.dtype.numpy().type(high))
+
+
 @translates(_ops.dequantize)
 def dequantize(op: Builder, codes: Any, scale: float, zero_point: int) -> Any:
     if codes.dtype in (UINT8, INT8):
