@@ -50,7 +50,9 @@ class Case:
 def dynamic_peer(source: pathlib.Path, target: pathlib.Path) -> None:
     model = onnx.load(source)
     del model.graph.value_info[:]  # The quantizer transposes Gemm weights, and trips over their recorded shapes.
-    ort_quantization.quantize_dynamic(model, target, op_types_to_quantize=["MatMul"], weight_type=ort_quantization.QuantType.QInt8)
+    ort_quantization.quantize_dynamic(
+        model, target, op_types_to_quantize=["MatMul"], weight_type=ort_quantization.QuantType.QInt8
+    )
 
 
 def static_peer(batch: torch.Tensor) -> Callable[[pathlib.Path, pathlib.Path], None]:
@@ -87,7 +89,9 @@ def text(name: str, kind: str) -> Case:
 
     model = zoo.FirstOutput(getattr(transformers, kind).from_pretrained(name)).eval()
     words = "The film starts slowly, but its last hour is as good as anything I have seen this year. " * 8
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(words, max_length=128, truncation=True, return_tensors="pt")
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(
+        words, max_length=128, truncation=True, return_tensors="pt"
+    )
     return Case(model, quantize_dynamic(model), (tokens["input_ids"], tokens["attention_mask"]), dynamic_peer)
 
 
@@ -150,7 +154,9 @@ def write_files(case: Case, folder: pathlib.Path) -> tuple[dict[str, pathlib.Pat
 def measure(case: Case, rounds: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         files, seconds = write_files(case, pathlib.Path(folder))
-        sizes = {name: sum(part.stat().st_size for part in path.parent.glob(f"{path.name}*")) for name, path in files.items()}
+        sizes = {
+            name: sum(part.stat().st_size for part in path.parent.glob(f"{path.name}*")) for name, path in files.items()
+        }
         result: dict[str, Any] = {"export_seconds": seconds, "bytes": sizes, "times": {}}
         for threads in (1, 2):
             torch.set_num_threads(threads)
@@ -171,10 +177,17 @@ def print_tables(results: dict[str, Any]) -> None:
         print("\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]), end="\n\n")
 
     def ratios(result: dict[str, Any], a: str, b: str) -> str:
-        return " / ".join(f"{times[a] / times[b]:.2f}" for times in result["times"].values()) if a in result["agreement"] else "-"
+        return (
+            " / ".join(f"{times[a] / times[b]:.2f}" for times in result["times"].values())
+            if a in result["agreement"]
+            else "-"
+        )
 
     pairs = [*RATIOS, ("openvino", "openvino float")]
-    table(["Model", *(f"{a} : {b}" for a, b in pairs)], [[name, *(ratios(r, *pair) for pair in pairs)] for name, r in results.items()])
+    table(
+        ["Model", *(f"{a} : {b}" for a, b in pairs)],
+        [[name, *(ratios(r, *pair) for pair in pairs)] for name, r in results.items()],
+    )
 
     def cell(result: dict[str, Any], name: str) -> str:
         if name not in result["agreement"]:
@@ -191,7 +204,13 @@ def print_tables(results: dict[str, Any]) -> None:
     table(
         ["Model", "Export, s", "Export : stock export of the float model", "Size : float file", "The same, inexact"],
         [
-            [name, f"{r['export_seconds']['default']:.1f}", share(r["export_seconds"], "default"), share(r["bytes"], "default"), share(r["bytes"], "inexact")]
+            [
+                name,
+                f"{r['export_seconds']['default']:.1f}",
+                share(r["export_seconds"], "default"),
+                share(r["bytes"], "default"),
+                share(r["bytes"], "inexact"),
+            ]
             for name, r in results.items()
         ],
     )
@@ -201,11 +220,22 @@ def draw_chart(results: dict[str, Any], path: str) -> None:
     from matplotlib import pyplot
 
     bars = {"float": "#bbbbbb", "quantizer": "#e69f00", "default": "#0072b2", "inexact": "#56b4e9"}
-    labels = {"float": "float file", "quantizer": "ONNX Runtime's quantizer", "default": "torch_onnx_q", "inexact": "torch_onnx_q, onnxruntime, exact=False"}
+    labels = {
+        "float": "float file",
+        "quantizer": "ONNX Runtime's quantizer",
+        "default": "torch_onnx_q",
+        "inexact": "torch_onnx_q, onnxruntime, exact=False",
+    }
     figure, axes = pyplot.subplots(figsize=(9, 4), layout="constrained")
     for offset, (name, colour) in enumerate(bars.items()):
         heights = [r["times"]["1"][name] / r["times"]["1"]["pytorch"] for r in results.values()]
-        axes.bar([index + 0.2 * offset - 0.3 for index in range(len(results))], heights, 0.2, color=colour, label=labels[name])
+        axes.bar(
+            [index + 0.2 * offset - 0.3 for index in range(len(results))],
+            heights,
+            0.2,
+            color=colour,
+            label=labels[name],
+        )
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(results)), list(results), rotation=20)
     axes.set_ylabel("Time, PyTorch quantized = 1 (one thread)")

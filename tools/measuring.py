@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -46,12 +47,15 @@ def openvino_runner(path: str | os.PathLike[str], args: tuple[Any, ...], threads
 
 def compile_for_openvino(path: str | os.PathLike[str], threads: int) -> Any:
     """In float32, because on some CPUs OpenVINO would choose bfloat16, and without quantization of its own."""
-    import sys
 
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # OpenVINO then sends nothing.
     import openvino
 
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    }
     return openvino.Core().compile_model(str(path), "CPU", settings)
 
 

@@ -8,6 +8,7 @@ import random
 import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,11 +49,15 @@ def isolated() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def in_onnx_export() -> Iterator[None]:
-    """Make `torch.onnx.is_in_onnx_export()` true. Upstream's decorator would not survive nesting."""
-    before = _upstream.flags._is_onnx_exporting
-    _upstream.flags._is_onnx_exporting = True
+def switched_on(module: Any, flag: str) -> Iterator[None]:
+    before = getattr(module, flag)
+    setattr(module, flag, True)
     try:
         yield
     finally:
-        _upstream.flags._is_onnx_exporting = before
+        setattr(module, flag, before)
+
+
+def in_onnx_export() -> contextlib.AbstractContextManager[None]:
+    """Make `torch.onnx.is_in_onnx_export()` true. Upstream's decorator would not survive nesting."""
+    return switched_on(_upstream.flags, "_is_onnx_exporting")

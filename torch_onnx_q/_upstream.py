@@ -56,6 +56,7 @@ NAMES = {
     "DispatchKey": "torch._C:DispatchKey",
     "parse_schema": "torch._C:parse_schema",
     "shape_config": "torch.fx.experimental._config",
+    "fx_config": "torch.fx.config",
     "UserError": "torch._dynamo.exc:UserError",
     "custom_operators": "torch._library.custom_ops:OPDEFS",
     "quantized_from_codes": "torch:_make_per_tensor_quantized_tensor",

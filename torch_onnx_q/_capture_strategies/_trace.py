@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import inspect
+import linecache
 import operator
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +20,7 @@ from torch_onnx_q._capture_strategies._position import Position
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
 
+_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, _upstream))
 _current: contextvars.ContextVar[Trace] = contextvars.ContextVar("torch_onnx_q.trace")
 
 
@@ -52,6 +56,17 @@ def without_capture_mode() -> Iterator[Callable[[Any], Any]]:
         yield mode.enter
     finally:
         _upstream.push_function_mode(mode)
+
+
+def _user_frame() -> str:
+    """The innermost line outside torch and this package. Far cheaper than the stack trace that torch would record."""
+    frame: Any = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_export":
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            file, line = frame.f_code.co_filename, frame.f_lineno
+            return f'  File "{file}", line {line}, in {frame.f_code.co_name}\n    {linecache.getline(file, line).strip()}\n'
+        frame = frame.f_back
+    return ""
 
 
 class Trace:
@@ -129,9 +144,10 @@ class Trace:
                 break
             new.append(node)
         self._seen.update(new)
+        source = new and (self.position.source or _user_frame())
         for node in reversed(new):
             if node.op == "call_function":
-                origin = {"module": self.position.module, "source": self.position.source}
+                origin = {"module": self.position.module, "source": source}
                 node.meta["custom"] = {**node.meta.get("custom", {}), "torch_onnx_q": origin}
             self._classify(node)
 

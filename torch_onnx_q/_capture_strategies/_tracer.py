@@ -19,6 +19,7 @@ from torch_onnx_q._capture_strategies._packed import Packed, is_packed_object, w
 from torch_onnx_q._capture_strategies._stand_in import StandIn, is_fake_quantizer
 from torch_onnx_q._capture_strategies._trace import Trace, is_traced, untraced
 from torch_onnx_q._findings import Findings
+from torch_onnx_q._isolation import switched_on
 from torch_onnx_q._program import Program
 from torch_onnx_q._weights import qualified
 
@@ -79,7 +80,8 @@ class Tracer:
     def _export(root: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> torch.export.ExportedProgram:
         export = functools.partial(torch.export.export, root, args, kwargs, strict=False)
         export = functools.partial(export, prefer_deferred_runtime_asserts_over_guards=True)
-        with torch.no_grad(), _upstream.shape_config.patch(backed_size_oblivious=True):
+        no_stack_traces = switched_on(_upstream.fx_config, "do_not_emit_stack_traces")
+        with torch.no_grad(), _upstream.shape_config.patch(backed_size_oblivious=True), no_stack_traces:
             try:
                 return export(dynamic_shapes=dynamic_shapes)
             except _upstream.UserError as error:

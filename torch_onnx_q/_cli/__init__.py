@@ -12,7 +12,9 @@ from torch_onnx_q._cli._failure import USAGE, Failure
 from torch_onnx_q._cli._input_spec import parse_input
 from torch_onnx_q._version import VERSION
 
-_EPILOG = "Exit status: 0 passed, 1 the export failed, 2 wrong usage or an unusable file, 3 the file and the model differ."
+_EPILOG = (
+    "Exit status: 0 passed, 1 the export failed, 2 wrong usage or an unusable file, 3 the file and the model differ."
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,13 +43,28 @@ def _parser() -> argparse.ArgumentParser:
             help="one input, such as x:batch=2,3,224,224 or ids:1x128:long; a named axis is dynamic")  # fmt: skip
         add("--inputs", metavar="FILE", help="real samples, from a .npz, .npy or .pt file")
         add("--allow-pickle", action="store_true", help="load pickles, which runs any code that they hold")
-        add("--engine", choices=["x86", "fbgemm", "onednn", "qnnpack"], help="the quantized engine to load weights under")
+        add(
+            "--engine",
+            choices=["x86", "fbgemm", "onednn", "qnnpack"],
+            help="the quantized engine to load weights under",
+        )
         if name != "verify":
-            add("--target", choices=["onnx", "onnxruntime", "openvino", "tensorrt"], default="onnx", help="default: onnx")
+            add(
+                "--target",
+                choices=["onnx", "onnxruntime", "openvino", "tensorrt"],
+                default="onnx",
+                help="default: onnx",
+            )
             add("--inexact", action="store_true", help="let the runtime quantize activations its own way")
             add("--uint8-weights", action="store_true", help="make the file safe on x86 CPUs without VNNI")
             add("--opset", type=int, help="the ONNX opset (default: PyTorch's)")
-        add("--report", nargs="?", const="", metavar="FOLDER", help="write a Markdown report (default: beside the output)")
+        add(
+            "--report",
+            nargs="?",
+            const="",
+            metavar="FOLDER",
+            help="write a Markdown report (default: beside the output)",
+        )
         add("--json", action="store_true", help="print the result as JSON, and nothing else, on standard output")
     return parser
 

@@ -53,7 +53,9 @@ def _as_failure(source: str, error: ExportError) -> Failure:
 def _load(arguments: argparse.Namespace) -> tuple[Any, list[Any], dict[str, Any]]:
     if arguments.engine:
         if arguments.engine not in torch.backends.quantized.supported_engines:
-            raise Failure(f"This torch has no {arguments.engine} engine. Use one of {torch.backends.quantized.supported_engines}.")
+            raise Failure(
+                f"This torch has no {arguments.engine} engine. Use one of {torch.backends.quantized.supported_engines}."
+            )
         torch.backends.quantized.engine = arguments.engine
     model = load_model(arguments.model, arguments.allow_pickle)
     samples, names, axes = examples(arguments.model, model, arguments.specs, arguments.inputs, arguments.allow_pickle)
@@ -64,14 +66,18 @@ def _request(arguments: argparse.Namespace) -> tuple[Any, list[Any]]:
     model, samples, naming = _load(arguments)
     options = _options.Options(arguments.target, not arguments.inexact, arguments.uint8_weights)
     try:
-        return make_request(model, *samples[0], **naming, opset=arguments.opset, options=options, evaluate=True), samples
+        return make_request(
+            model, *samples[0], **naming, opset=arguments.opset, options=options, evaluate=True
+        ), samples
     except (ExportError, ValueError) as error:
         raise Failure(f"{arguments.model}: {getattr(error, 'reason', error)} Correct --input or --inputs.") from None
 
 
 def _export(arguments: argparse.Namespace) -> Result:
     source = arguments.model
-    default = pathlib.Path(source).with_suffix(".onnx") if os.path.isfile(source) else source.rpartition(":")[2] + ".onnx"
+    default = (
+        pathlib.Path(source).with_suffix(".onnx") if os.path.isfile(source) else source.rpartition(":")[2] + ".onnx"
+    )
     output = pathlib.Path(arguments.output or default)
     if os.path.isfile(source) and output.exists() and output.samefile(source):
         load_model(source, arguments.allow_pickle)  # It has a better message if this is an ONNX file.

@@ -52,7 +52,9 @@ def _axes(text: str) -> list[tuple[str | None, int]] | None:
 
 def parse_input(text: str) -> InputSpec:
     parts = [part.strip() for part in text.split(":")]
-    example = "Write it like x:batch=2,3,224,224 or ids:1x128:long, where batch=2 is a dynamic axis with example size 2."
+    example = (
+        "Write it like x:batch=2,3,224,224 or ids:1x128:long, where batch=2 is a dynamic axis with example size 2."
+    )
     dtype = _dtype(parts[-1]) if len(parts) > 1 else None
     if dtype is None and len(parts) > 1 and _axes(parts[-1]) is None and _axes(parts[-2]) is not None:
         raise Failure(f"--input '{text}': '{parts[-1]}' is not a type. The types are {', '.join(_SPELLINGS)}.")

@@ -55,7 +55,9 @@ def load_model(source: str, allow_pickle: bool) -> Any:
     if "data.pkl" in members or start.startswith(b"\x80"):
         return _from_pickle(path, allow_pickle)
     if start.startswith(b"\x08"):
-        raise Failure(f"{path}: this is an ONNX file already. Give the PyTorch model; 'verify' takes the ONNX file second.")
+        raise Failure(
+            f"{path}: this is an ONNX file already. Give the PyTorch model; 'verify' takes the ONNX file second."
+        )
     if start[8:9] == b"{":
         raise Failure(f"{path}: this is a safetensors file, which has weights but no model. {_NO_MODEL}")
     raise Failure(f"{path}: this is not a PyTorch model. Give a TorchScript archive, a .pt2 file or a torch.save file.")
@@ -108,7 +110,9 @@ def _from_exported_program(path: pathlib.Path, allow_pickle: bool) -> Any:
         samples = [name for name in archive.namelist() if name.endswith(".pt") and archive.getinfo(name).file_size]
         pickled = any(re.search(rb'"use_pickle":\s*true', text) for text in texts.values())
         if not allow_pickle and (pickled or not all(_is_plain_data(archive.open(name)) for name in samples)):
-            raise Failure(f"{path}: this .pt2 file holds pickles, and loading one runs its code. If you trust it, add --allow-pickle.")
+            raise Failure(
+                f"{path}: this .pt2 file holds pickles, and loading one runs its code. If you trust it, add --allow-pickle."
+            )
     importlib.import_module("torch.ao.quantization.fx._decomposed")  # Registers PT2E's operators.
     try:
         if any(b"torch.ops.torchao." in text for text in texts.values()):
@@ -133,8 +137,15 @@ def _starts_with_a_dict(path: pathlib.Path) -> bool:
     """Read from the pickle's instructions, without running them."""
     if not zipfile.is_zipfile(path):
         return False
-    with zipfile.ZipFile(path) as archive, archive.open(next(n for n in archive.namelist() if n.endswith("data.pkl"))) as file:
-        first = next((opcode.name, argument) for opcode, argument, _ in pickletools.genops(file) if opcode.name not in ("PROTO", "FRAME"))
+    with (
+        zipfile.ZipFile(path) as archive,
+        archive.open(next(n for n in archive.namelist() if n.endswith("data.pkl"))) as file,
+    ):
+        first = next(
+            (opcode.name, argument)
+            for opcode, argument, _ in pickletools.genops(file)
+            if opcode.name not in ("PROTO", "FRAME")
+        )
     return first in (("EMPTY_DICT", None), ("GLOBAL", "collections OrderedDict"))
 
 
@@ -144,7 +155,9 @@ def _from_pickle(path: pathlib.Path, allow_pickle: bool) -> Any:
         if not allow_pickle:
             if _starts_with_a_dict(path) or _is_plain_data(path):
                 raise Failure(weights_only)
-            raise Failure(f"{path}: this is a pickle, and loading one runs its code. If you trust it, add --allow-pickle.")
+            raise Failure(
+                f"{path}: this is a pickle, and loading one runs its code. If you trust it, add --allow-pickle."
+            )
         _import_from_here()
         model = torch.load(path, map_location="cpu", weights_only=False)
     except Failure:
@@ -178,4 +191,6 @@ def _explain_pickle(error: Exception) -> str:
         return _NOT_RELOADABLE
     if isinstance(error, (EOFError, pickle.UnpicklingError, ValueError, zipfile.BadZipFile)):
         return f"the file is truncated or damaged ({summarize(error)}). Copy or download it again."
-    return f"PyTorch cannot load it ({summarize(error)}). Use the torch release that saved it, or save it as TorchScript."
+    return (
+        f"PyTorch cannot load it ({summarize(error)}). Use the torch release that saved it, or save it as TorchScript."
+    )

@@ -69,7 +69,9 @@ def _as_call(model: Any, named: Named) -> tuple[tuple[Any, ...], dict[str, Any]]
     return tuple(value for _, value in named[:leading]), dict(named[leading:])  # type: ignore[arg-type]
 
 
-def examples(source: str, model: Any, specs: Sequence[InputSpec], file: str | None, allow_pickle: bool) -> tuple[list[Any], list[str], dict[str, Any]]:
+def examples(
+    source: str, model: Any, specs: Sequence[InputSpec], file: str | None, allow_pickle: bool
+) -> tuple[list[Any], list[str], dict[str, Any]]:
     """The `(args, kwargs)` samples, the input names, and `dynamic_axes`."""
     is_program = isinstance(model, torch.export.ExportedProgram)
     if is_program and not specs and file is None:
@@ -85,13 +87,20 @@ def examples(source: str, model: Any, specs: Sequence[InputSpec], file: str | No
     else:
         raise Failure(f"{source}: it has no example inputs. Add --input x:1,3,224,224 or --inputs samples.npz.")
     if specs and len(specs) != len(samples[0]):
-        raise Failure(f"{file}: it has {len(samples[0])} inputs, and --input describes {len(specs)}. Describe all or none.")
+        raise Failure(
+            f"{file}: it has {len(samples[0])} inputs, and --input describes {len(specs)}. Describe all or none."
+        )
     calls = [_as_call(runnable, sample) for sample in samples]
-    if not all(isinstance(value, torch.Tensor) for _, value in samples[0]) or len(_upstream.pytree.tree_leaves(calls[0])) != len(samples[0]):
+    if not all(isinstance(value, torch.Tensor) for _, value in samples[0]) or len(
+        _upstream.pytree.tree_leaves(calls[0])
+    ) != len(samples[0]):
         return calls, [], {}
     parameters = list(_dynamic_shapes.signature_of(runnable).parameters)
     labels = [name or sample_name for (name, _), (sample_name, _) in zip(described or samples[0], samples[0])]
-    names = [label or (parameters[n] if n < len(parameters) and len(parameters) >= len(labels) else f"input_{n}") for n, label in enumerate(labels)]
+    names = [
+        label or (parameters[n] if n < len(parameters) and len(parameters) >= len(labels) else f"input_{n}")
+        for n, label in enumerate(labels)
+    ]
     return calls, names, {name: spec.axis_names for name, (_, spec) in zip(names, described) if spec.axis_names}
 
 

@@ -26,7 +26,7 @@ PASSES = (
     _recurrent.use_native_kernels,  # While the input projection is still one node.
     _dynamic.lower_dynamic_linear,
     _layers.use_integer_kernels,
-    _attention.fuse_attention,
+    _attention.lower_attention,
     _tidying.merge_repeated_calls,
     _storage.use_block_kernels,  # Before gathers are split and codes are packed the portable way.
     _storage.gather_before_dequantizing,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import torch
 from torch import fx
 
 from torch_onnx_q import _ops
@@ -28,16 +29,23 @@ def lower_dynamic_linear(context: Context) -> None:
     """dynamic_linear(x, w)  ->  integer_matmul(*quantize_dynamic(x), w.T), with one quantization per input"""
     program, exact = context.program, context.options.exact
     quantized: dict[tuple[Any, int], list[fx.Node]] = {}
+    # OpenVINO has no kernel for MatMulInteger. It has one for compressed weights, which can quantize activations.
+    for_openvino = context.options.target == "openvino"
     guarded = any(program.nodes(_ops.branch))
     for node in context.nodes(_ops.dynamic_linear):
         x, codes, scale, zero_point, bias, levels = node.args
         key = (x, levels if exact else 0)
-        if key not in quantized or guarded:
+        weight, weight_only = vector_weight(program, codes, scale, zero_point, 0), for_openvino and not exact
+        if not weight_only and (key not in quantized or guarded):
             results = program.call(node, _ops.quantize_dynamic, *key, False)
             quantized[key] = [program.call(node, operator.getitem, results, index) for index in range(3)]  # type: ignore
-        weight = vector_weight(program, codes, scale, zero_point, 0).permute((1, 0))
-        stored = storable(context, weight, node, highest_code=128 if key[1] == 127 else 255)
-        program.replace(node, program.call(node, _ops.integer_matmul, *quantized[key], *stored, bias))  # type: ignore
+        if for_openvino:
+            x = x if weight_only else program.call(node, _ops.dequantize_blocks, *quantized[key], None)
+            values = program.call(node, _ops.dequantize_blocks, *weight.stored_by(program.constant))
+            program.replace(node, program.call(node, torch.ops.aten.linear.default, x, values, bias))
+        else:
+            stored = storable(context, weight.permute((1, 0)), node, highest_code=128 if key[1] == 127 else 255)
+            program.replace(node, program.call(node, _ops.integer_matmul, *quantized[key], *stored, bias))  # type: ignore
         if not exact:
             context.findings.note(INEXACT, module_path(node))
     for node in context.nodes(_ops.recurrence):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from typing import Any
 
@@ -104,13 +105,13 @@ def use_integer_kernels(context: Context) -> None:
     """layer(dequantize(q), dequantize(w), b)  ->  the fastest form that is exact, which is one of:
 
     QDQ with an int32 bias     if a quantizer follows, as runtimes fuse that into one kernel
-    integer_matmul             for any other linear layer; its bias stays float
+    integer_matmul             for any other linear layer or wide convolution; its bias stays float
     requantizing_conv          for a dynamic convolution
     the layer as it is         for any other convolution: float kernels beat ConvInteger
     """
     program = context.program
     for node in context.nodes(aten.linear.default, *CONVOLUTIONS):
-        x, source, bias, *_ = arguments(node)
+        x, source, *_ = arguments(node)
         weight, axis = find_weight(program, source, node), int(is_transposed(node))
         if weight is None or not calls(x, _ops.dequantize, _ops.dequantize_blocks):
             continue
@@ -126,8 +127,11 @@ def use_integer_kernels(context: Context) -> None:
             and _to_qdq(context, node, weight)
         ):
             continue
-        elif is_linear and weight.codes.dim() == 2:
-            _to_integer_matmul(context, node, weight, x, bias)
+        elif is_linear and weight.codes.dim() == 2 and context.options.target != "openvino":
+            if (product := _integer_matmul(context, node, weight, x.args[0])) is not None:
+                program.replace(node, product)
+        elif not is_linear and not axis and x.target is _ops.dequantize:
+            _to_patch_matmul(context, node, weight)
         elif not axis and x.target is _ops.dequantize_blocks and calls(following, _ops.quantize_blocks):
             _to_requantizing_conv(context, node, weight, x, following)
 
@@ -205,9 +209,11 @@ def _with_room_for_bias(
     return Weight(weight.part("coarsened"), codes, weight.scale * factor, weight.zero_point)
 
 
-def _to_integer_matmul(context: Context, node: fx.Node, weight: Weight, x: fx.Node, bias: Any) -> None:
+def _integer_matmul(context: Context, node: fx.Node, weight: Weight, codes: Any) -> fx.Node | None:
+    """The product of `codes`, which have the parameters of the layer's input, and an `[N, K]` weight."""
     program = context.program
-    codes, scale, zero_point, *offset = arguments(x)
+    x, _, bias, *_ = arguments(node)
+    _, scale, zero_point, *offset = arguments(x)
     if x.target is _ops.dequantize:
         scale = program.constant(torch.tensor(scale), weight.part("input_scale"))
         zero_point = program.constant(
@@ -217,9 +223,31 @@ def _to_integer_matmul(context: Context, node: fx.Node, weight: Weight, x: fx.No
         shapes = [parameter.meta["val"].shape for parameter in (scale, zero_point) if parameter is not None]
         fractional = zero_point is not None and zero_point.meta["val"].is_floating_point()
         if offset != [None] or fractional or any(shape and shape[-1] != 1 for shape in shapes):
-            return
+            return None
     stored = storable(context, weight.permute((1, 0)), node, _highest_code(x))
-    program.replace(node, program.call(node, _ops.integer_matmul, codes, scale, zero_point, *stored, bias))
+    return program.call(node, _ops.integer_matmul, codes, scale, zero_point, *stored, bias)
+
+
+def _to_patch_matmul(context: Context, node: fx.Node, weight: Weight) -> None:
+    """Lay each window's codes out as a row. With many channels, that and an integer matmul beat a float kernel."""
+    x, _, _, stride, padding, dilation, *_, groups = arguments(node)
+    channels, window = weight.codes.shape[1], weight.codes.shape[2:]
+    if groups != 1 or channels < 16 or window.numel() > 27 or x.meta["val"].dim() != weight.codes.dim():
+        return
+    call: Any = functools.partial(context.program.call, node)
+    stride, padding, dilation = ([*values] * (len(window) // len(values)) for values in (stride, padding, dilation))
+    channels_last = [0, *range(2, 2 + len(window)), 1]
+    rows = call(aten.permute.default, x.args[0], channels_last)
+    if any(padding):
+        rows = call(aten.constant_pad_nd.default, rows, [0, 0, *(n for n in padding[::-1] for _ in "ab")], x.args[2])
+    for axis in reversed(range(len(window))):
+        reach = (window[axis] - 1) * dilation[axis]
+        starts = range(0, reach + 1, dilation[axis])
+        parts = [call(aten.slice.Tensor, rows, axis + 1, n, n - reach or 2**63 - 1, stride[axis]) for n in starts]
+        rows = call(aten.cat.default, parts, -1)
+    flat = weight.permute(channels_last).map(lambda tensor: tensor.flatten(1))
+    product = _integer_matmul(context, node, flat, rows)
+    context.program.replace(node, call(aten.permute.default, product, [0, len(window) + 1, *range(1, len(window) + 1)]))
 
 
 def _to_requantizing_conv(context: Context, node: fx.Node, weight: Weight, x: fx.Node, quantizer: Any) -> None:

@@ -28,7 +28,7 @@ def use_native_kernels(context: Context) -> None:
         if scale is None and calls(projected, aten.linear.default):
             x, weight, input_bias = arguments(projected)
             weights, parameters = [_float_weight(program, node, cell, w, w is hidden) for w in (weight, hidden)], []
-        elif calls(projected, _ops.dynamic_linear) and not context.options.exact:
+        elif calls(projected, _ops.dynamic_linear) and _is_faster_natively(context, cell, state[0]):
             x, *parts, input_bias, _ = projected.args
             pair = (
                 vector_weight(program, *parts, 0),
@@ -47,6 +47,13 @@ def use_native_kernels(context: Context) -> None:
         program.replace(
             node, program.call(node, _ops.fused_recurrence, cell, x, state, *weights, bias, parameters, reverse)
         )
+
+
+def _is_faster_natively(context: Context, cell: str, state: Any) -> bool:
+    """A Scan has a cost per step. From this width on, its integer matmul wins that back from a float kernel."""
+    has_integer_kernel = cell == "lstm" and context.options.target == "onnxruntime"
+    narrow = state.meta["val"].shape[-1] < 192 or context.options.target == "openvino"
+    return not context.options.exact and (has_integer_kernel or narrow)
 
 
 def _reorder(cell: str, tensor: Tensor) -> Tensor:

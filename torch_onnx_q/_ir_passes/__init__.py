@@ -28,6 +28,7 @@ def refine(model: ir.Model, options: Options, findings: Findings, opset: int | N
         _tensorrt.make_symmetric(model)
     elif options.target != "openvino":
         _onnxruntime.prevent_unfaithful_rewrites(model)
+        _onnxruntime.avoid_slow_fusions(model)
     _opset.convert_opset(model, opset)  # After every pass that adds nodes, which are written for opset 18.
     _cleanup.simplify(model, thorough=False)
     _cleanup.make_names_unique(model)

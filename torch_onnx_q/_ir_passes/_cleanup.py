@@ -60,7 +60,13 @@ def make_names_unique(model: ir.Model) -> None:
     """Across all subgraphs too: shape inference confuses a subgraph's value with a later one of the same name."""
     graph, nodes = model.graph, list(all_nodes(model))
     inner = [value for node in nodes for body in subgraphs(node) for value in body.inputs]
-    values = [*graph.inputs, *graph.outputs, *graph.initializers.values(), *(v for n in nodes for v in n.outputs), *inner]
+    values = [
+        *graph.inputs,
+        *graph.outputs,
+        *graph.initializers.values(),
+        *(v for n in nodes for v in n.outputs),
+        *inner,
+    ]
     for items in (dict.fromkeys(values), nodes):
         taken, given = {item.name for item in items}, set()
         numbers = itertools.count()

@@ -1,4 +1,4 @@
-"""Keeps ONNX Runtime's default optimizations from changing the model."""
+"""Keeps ONNX Runtime's default optimizations from changing the model, or slowing it."""
 
 from __future__ import annotations
 
@@ -26,6 +26,17 @@ def prevent_unfaithful_rewrites(model: ir.Model) -> None:
         elif node.op_type in _LAYERS and not all(_dequantizer(value) for value in node.inputs if value is not None):
             for position in range(len(node.inputs)):
                 _spell_out(node, position)
+
+
+def avoid_slow_fusions(model: ir.Model) -> None:
+    """Add -> LayerNormalization  ->  Sum -> LayerNormalization
+
+    ONNX Runtime would fuse the two into SkipLayerNormalization, whose CPU kernel is several times slower than both.
+    """
+    for node in all_nodes(model):
+        if node.op_type == "LayerNormalization" and (residual := producer(node.inputs[0], "Add")):
+            if residual.outputs[0].dtype == ir.DataType.FLOAT and not any(v.is_initializer() for v in residual.inputs):
+                residual.op_type = "Sum"
 
 
 def _dequantizer(value: Any) -> tuple[ir.Node, list[ir.Node]] | None:

@@ -100,7 +100,14 @@ def block_gather(packed: Tensor, indices: Tensor, scale: Tensor, zero_point: Ten
 
 
 @primitive(lambda query, key, value, *_: empty((*query.shape[:-1], value.shape[-1])))
-def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, heads: int, scale: float) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    """`scaled_dot_product_attention` on `[batch, heads, length, width]`. Several heads may share a key and value."""
+    attend = functional.scaled_dot_product_attention
+    return attend(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True).contiguous()
+
+
+@primitive(lambda query, key, value, *_: empty((*query.shape[:-1], value.shape[-1])))
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, heads: int, scale: float) -> Tensor:
     """Attention on `[batch, length, heads * width]` tensors, with an additive mask."""
     split = [tensor.unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in (query, key, value)]
     y = functional.scaled_dot_product_attention(split[0], split[1], split[2], bias, scale=scale)

@@ -143,9 +143,28 @@ def quantize_dynamic(op: Builder, x: Any, levels: int, scale_of_zeros: bool) -> 
         if scale_of_zeros:
             scale = op.Where(op.Less(step, np.float64(tiny)), np.float32(0.1), scale)
         codes = op.QuantizeLinear(x, scale, zero_point)
+    return _described(codes, scale, zero_point)
+
+
+def _described(codes: Any, scale: Any, zero_point: Any) -> tuple[Any, Any, Any]:
     codes.dtype, scale.dtype, zero_point.dtype = UINT8, FLOAT, UINT8
     scale.shape, zero_point.shape = ir.Shape([]), ir.Shape([])
     return codes, scale, zero_point
+
+
+def quantize_state(op: Builder, x: Any, levels: int) -> Any:
+    """`quantize_dynamic` for a recurrence's step, where each node costs as much as its arithmetic.
+
+    Only `codes - zero_point` reaches the result. So under `reduce_range`, where codes have room, any zero point
+    that keeps them from going negative will do. The scale is float32, whose last bit matters less than the gates'.
+    """
+    if levels != 127:
+        return quantize_dynamic(op, x, levels, False)
+    with_zero = op.Pad(x, [0, 0, 0, 1])
+    low, high = op.ReduceMin(with_zero, keepdims=0), op.ReduceMax(with_zero, keepdims=0)
+    scale = op.Max(op.Div(op.Sub(high, low), np.float32(levels)), np.float32(SMALLEST_DYNAMIC_SCALE))
+    zero_point = op.QuantizeLinear(op.Neg(low), scale)
+    return _described(op.QuantizeLinear(x, scale, zero_point), scale, zero_point)
 
 
 @translates(_ops.unpack)

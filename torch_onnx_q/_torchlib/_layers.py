@@ -79,6 +79,20 @@ def block_gather(op: Builder, packed: Any, indices: Any, scale: Any, zero_point:
 
 
 @translates(_ops.attention)
-def attention(op: Builder, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float) -> Any:
+def attention(op: Builder, query: Any, key: Any, value: Any, bias: Any, causal: bool, scale: float) -> Any:
+    """An FX pass has turned any mask into `bias`. Heads that share a key are stacked as its queries."""
+    heads, groups = query.shape[1], key.shape[1]
+
+    def regroup(x: Any, count: int) -> Any:
+        return x if heads == groups else op.Reshape(x, [0, count, -1, 0])
+
+    scores = op.MatMul(regroup(op.Mul(query, np.float32(scale)), groups), op.Transpose(key, perm=[0, 1, 3, 2]))
+    if bias is not None:
+        scores = regroup(op.Add(regroup(scores, heads), bias), groups)
+    return regroup(op.MatMul(op.Softmax(scores, axis=-1), value), heads)
+
+
+@translates(_ops.fused_attention)
+def fused_attention(op: Builder, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float) -> Any:
     inputs = [query, key, value] if bias is None else [query, key, value, None, None, bias]
     return op.MultiHeadAttention(*inputs, domain=RUNTIME_DOMAIN, num_heads=heads, scale=scale)

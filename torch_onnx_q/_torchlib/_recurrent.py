@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from torch_onnx_q import _ops
 from torch_onnx_q._onnx_graph import RUNTIME_DOMAIN, Builder, new_value
-from torch_onnx_q._torchlib._affine import FLOAT, quantize_dynamic
+from torch_onnx_q._torchlib._affine import FLOAT, quantize_state
 from torch_onnx_q._torchlib._layers import integer_matmul
 from torch_onnx_q._torchlib._registry import translates
 
@@ -46,9 +46,7 @@ def recurrence(op: Builder, cell: str, projected: Any, state: list[Any], weight:
     if scale is None:
         from_hidden = body.MatMul(hidden, weight) if bias is None else body.Add(body.MatMul(hidden, weight), bias)
     else:
-        from_hidden = integer_matmul(
-            body, *quantize_dynamic(body, hidden, levels, False), weight, scale, zero_point, bias
-        )
+        from_hidden = integer_matmul(body, *quantize_state(body, hidden, levels), weight, scale, zero_point, bias)
     after = (_lstm_step if cell == "lstm" else _gru_step)(body, slices, from_hidden, before, width)
     if flags:
         after = [body.Where(flags[0], new, old) for new, old in zip(after, before)]

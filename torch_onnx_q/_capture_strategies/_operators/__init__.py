@@ -3,6 +3,7 @@
 from torch_onnx_q._capture_strategies._operators import (  # noqa: F401
     _arithmetic,
     _aten,
+    _attention,
     _boundary,
     _decomposed,
     _embedding,

@@ -1,0 +1,157 @@
+"""Targets, attention, and CPUs without VNNI."""
+
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.ao import quantization as tq
+
+import measuring
+import torch_onnx_q
+import zoo
+from support import Net, axes, dynamic, exported, mlp, static
+from torch_onnx_q import ExportError
+
+IMAGE = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+SYMMETRIC = tq.QConfig(
+    activation=tq.HistogramObserver.with_args(dtype=torch.quint8, qscheme=torch.per_tensor_symmetric),
+    weight=tq.PerChannelMinMaxObserver.with_args(dtype=torch.qint8, qscheme=torch.per_channel_symmetric),
+)
+MASKS = {
+    "none": lambda keep: {},
+    "causal": lambda keep: {"is_causal": True},
+    "padding": lambda keep: {"attn_mask": keep[:, None, None]},
+    "empty_rows": lambda keep: {"attn_mask": keep[:, None, None] & keep[:, None, :, None]},
+    "additive": lambda keep: {"attn_mask": torch.where(keep[:, None, None] & keep[:, None, :, None], 0.5, -torch.inf)},
+}
+
+
+def cnn():
+    layers = (
+        nn.Conv2d(3, 16, 3),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.ZeroPad2d(1),
+        nn.Conv2d(16, 16, 3),
+        nn.Flatten(),
+        nn.Linear(784, 8),
+    )
+    return nn.Sequential(*layers).eval()
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("groups", [4, 2])
+@pytest.mark.parametrize("mask", MASKS)
+def test_attention(target, groups, mask):
+    def function(m, x):
+        q, k, v = (layer(x).view(*x.shape[:2], -1, 4).transpose(1, 2) for layer in (m.q, m.k, m.v))
+        v = v[:, :, None].expand(-1, -1, 4 // groups, -1, -1).reshape(q.shape) if groups < 4 else v
+        k = k[:, :, None].expand(-1, -1, 4 // groups, -1, -1).reshape(q.shape) if groups < 4 else k
+        y = F.scaled_dot_product_attention(q, k, v, **MASKS[mask](x[..., 0] > -0.5))
+        return m.norm(y.transpose(1, 2).reshape(x.shape) + x)
+
+    model = dynamic(
+        Net(
+            function,
+            q=nn.Linear(16, 16),
+            k=nn.Linear(16, 4 * groups),
+            v=nn.Linear(16, 4 * groups),
+            norm=nn.LayerNorm(16),
+        )
+    )
+    with torch_onnx_q.options(target=target):
+        file = exported(model, torch.randn(2, 5, 16), standard=target == "onnx", **axes(0, 1))
+    assert file.median_db(lambda n: (torch.randn(1 + n, 7 - n, 16),)) > 100
+    assert not file.operators["IsNaN"] and not file.operators["Expand"] and not file.kernels["SkipLayerNormalization"]
+    assert file.operators["MultiHeadAttention"] == (target == "onnxruntime" and groups == 4 and mask != "padding")
+
+
+class TestTensorRT:
+    def test_a_symmetric_model_follows_its_rules(self):
+        model = static(cnn(), IMAGE, SYMMETRIC)
+        with torch_onnx_q.options(target="tensorrt"):
+            file = exported(model, IMAGE)
+        assert file.db(IMAGE) > 40 and torch_onnx_q.verify(model, file.proto, [(IMAGE,)]).ok
+        assert {tensor.dtype.name for tensor in file.tensors.values()} == {"int8", "float32", "int64"}
+        nodes = file.proto.graph.node
+        codes = {node.output[0] for node in nodes if node.op_type == "QuantizeLinear"}
+        for node in nodes:
+            assert node.op_type == "DequantizeLinear" or not codes & set(node.input)
+            if node.op_type.endswith("uantizeLinear"):
+                assert not file.tensors[node.input[2]].any()
+                assert file.tensors[node.input[1]].ndim == 0 or node.input[0] in file.tensors
+
+    @pytest.mark.parametrize(
+        "quantize, cause", [(lambda m: static(m, IMAGE), "zero point"), (dynamic, "dynamic quantization")]
+    )
+    def test_others_are_refused_with_a_qconfig(self, quantize, cause):
+        with (
+            torch_onnx_q.options(target="tensorrt"),
+            pytest.raises(ExportError, match=rf"(?s){cause}.*6'.*per_tensor_symmetric"),
+        ):
+            exported(quantize(cnn()), IMAGE)
+
+
+@pytest.mark.callers
+class TestOpenVINO:
+    def run(self, model, x, path, **options):
+        with torch_onnx_q.options(target="openvino", **options):
+            torch_onnx_q.export(model, x, path, verbose=False, **axes(0))
+        compiled = measuring.compile_for_openvino(path, 1)
+        layers = [op.get_rt_info() for op in compiled.get_runtime_model().get_ordered_ops()]
+        precisions = [
+            i["runtimePrecision"].astype(str)
+            for i in layers
+            if i["layerType"].astype(str) in ("Convolution", "FullyConnected")
+        ]
+        return measuring.sqnr(model(x).detach().numpy(), compiled([x.numpy()])[0]), precisions
+
+    def test_a_static_cnn_runs_on_int8_kernels(self, path):
+        agreement, precisions = self.run(static(cnn(), IMAGE), IMAGE, path)
+        assert agreement > 35 and len(precisions) == 3 and set(precisions) <= {"u8", "i8"}
+
+    def test_a_dynamic_transformer(self, path):
+        model, x = dynamic(nn.TransformerEncoderLayer(32, 2, 64)), torch.randn(4, 2, 32)
+        assert self.run(model, x, path)[0] > 100 and self.run(model, x, path, exact=False)[0] > 35
+
+    def test_the_speech_model(self, path):
+        x = torch.randn(1, 3840)
+        assert self.run(zoo.fx_dynamic(zoo.SpeechModel().eval(), (x,)), x, path)[0] > 37
+
+
+def exposed_model():
+    """Full-range activations and weights, all near their largest."""
+    torch.backends.quantized.engine = "qnnpack"
+    model = nn.Sequential(nn.Linear(64, 64, bias=False))
+    nn.init.uniform_(model[0].weight, 0.9, 1)
+    return dynamic(model), torch.rand(4, 64) / 10 + 0.9
+
+
+def test_layers_that_can_saturate_are_flagged_and_can_be_made_safe():
+    assert not torch_onnx_q.analyze(dynamic(mlp()), torch.randn(2, 32)).notes  # 7-bit activations cannot.
+    model, x = exposed_model()
+    assert "without VNNI" in torch_onnx_q.analyze(model, x).notes[0]
+    with torch_onnx_q.options(uint8_weights=True):
+        file, convolutional = exported(model, x), exported(static(cnn(), IMAGE), IMAGE)
+        assert not torch_onnx_q.analyze(model, x).notes
+    assert file.tensors["0.weight"].dtype == convolutional.tensors["module.0.weight"].dtype == np.uint8
+    assert file.db(x) > 100 and convolutional.db(IMAGE) > 35 and file.float_kernels == convolutional.float_kernels == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("safe", [False, True])
+def test_on_a_cpu_without_vnni(safe, path):
+    """valgrind presents such a CPU."""
+    model, x = exposed_model()
+    with torch_onnx_q.options(uint8_weights=safe):
+        onnx.save(exported(model, x).proto, path)
+    np.save(path.with_name("x.npy"), x.numpy())
+    script = "import numpy, onnxruntime; numpy.save('y', onnxruntime.InferenceSession('model.onnx').run(None, {'input': numpy.load('x.npy')})[0])"
+    subprocess.run(["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=path.parent, check=True)
+    agreement = measuring.sqnr(model(x).numpy(), np.load(path.with_name("y.npy")))
+    assert agreement > 100 if safe else agreement < 20

@@ -1,0 +1,209 @@
+"""The command line."""
+
+import json
+import logging
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import torch_onnx_q
+import zoo
+from support import DYNAMIC, File, archived, dynamic, mlp, static
+from torch_onnx_q._cli import main
+from torch_onnx_q._cli._failure import Failure
+from torch_onnx_q._cli._input_spec import InputSpec, parse_input
+
+X = torch.linspace(-1, 2, 96).reshape(3, 32)
+FUNCTION = "import torch\ndef build():\n    return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(32, 4)))\n"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    folder = tmp_path / "mes modèles é"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield folder
+    logging.disable(logging.NOTSET)
+
+
+def save_archive(model, path):
+    with open(path, "wb") as file:
+        torch.jit._serialization.save(archived(model), file)
+
+
+def command(*arguments):
+    return subprocess.run([sys.executable, "-m", "torch_onnx_q", *map(str, arguments)], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("x:batch=2,3,224,224", InputSpec("x", (2, 3, 224, 224), {0: "batch"}, None)),
+        ("1x3x224x224", InputSpec(None, (1, 3, 224, 224), {}, None)),
+        ("ids: [1, len = 128] : long", InputSpec("ids", (1, 128), {1: "len"}, "int64")),
+        ("(1 3 8):FP32", InputSpec(None, (1, 3, 8), {}, "float32")),
+        ("input:0:n=2 x 3:torch.float", InputSpec("input:0", (2, 3), {0: "n"}, "float32")),
+        ("x:2xtime=5x4", InputSpec("x", (2, 5, 4), {1: "time"}, None)),
+        ("x:2 xs=5", InputSpec("x", (2, 5), {1: "xs"}, None)),
+        ("rate:[]:int", InputSpec("rate", (), {}, "int32")),
+        ("x:(5,)", InputSpec("x", (5,), {}, None)),
+    ],
+)
+def test_input_spellings(text, expected):
+    assert parse_input(text) == expected
+
+
+@pytest.mark.parametrize("text", ["x", "x:", "x:-1,3", "x:batch,3", "x:1,3:flaot", "x:1.5", "x:1,,3"])
+def test_bad_inputs_are_not_guessed_at(text):
+    with pytest.raises(Failure, match="is not a"):
+        parse_input(text)
+
+
+def test_help_does_not_import_torch():
+    run = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "torch_onnx_q", "export", "--help"], capture_output=True, text=True
+    )
+    assert run.returncode == 0 and "--allow-pickle" in run.stdout
+    assert not any(line.endswith(" torch") for line in run.stderr.splitlines())
+
+
+def test_export_verify_and_mismatch_as_processes(folder):
+    model, output = dynamic(mlp()), folder / "sortie é.onnx"
+    save_archive(model, folder / "modèle 1.bin")
+    save_archive(dynamic(mlp()), folder / "other.pt")
+    run = command(
+        "export",
+        folder / "modèle 1.bin",
+        "-o",
+        output,
+        "--input",
+        "x:batch=2,32",
+        "--opset",
+        "17",
+        "--report",
+        "--json",
+    )
+    assert run.returncode == 0 and json.loads(run.stdout)["verification"]["ok"] and len(list(folder.glob("*.md"))) == 1
+    file = File(output, model)
+    assert file.db(X) > 100 and (file.opset, file.proto.graph.input[0].name) == (17, "x")
+    run = command("verify", "other.pt", output, "--input", "2x32")
+    assert run.returncode == 3 and "first layer that differs is 0" in run.stdout
+    run = command("export", "absent é.pt", "--input", "2x32")
+    assert (run.returncode, run.stderr) == (2, "torch-onnx-q: absent é.pt: no such file. Check the path.\n")
+
+
+def test_each_kind_of_model_and_of_samples(folder, capsys):
+    torch.save(dynamic(mlp()), "pickle.onnx2")
+    quantized = zoo.pt2e(mlp(), X, zoo.quantizer("x86"))
+    with open("program.zip", "wb") as file:
+        torch.export.save(torch.export.export(quantized, (X,), dynamic_shapes=({0: DYNAMIC},)), file)
+    (folder / "my_models.py").write_text(FUNCTION)
+    np.savez("a.npz", input=X.numpy())
+    np.save("b.npy", X.double().numpy())
+    torch.save([(X,), (X + 1,)], "c.pt")
+    for arguments in (
+        "export pickle.onnx2 --allow-pickle --inputs a.npz --target onnxruntime --inexact",
+        "verify pickle.onnx2 pickle.onnx --allow-pickle --inputs c.pt --report",
+        "export program.zip",
+        "export my_models:build --inputs b.npy --input n=1,32 --engine qnnpack --no-verify --uint8-weights",
+        "analyze my_models:build --input 1,32",
+    ):
+        assert main(arguments.split()) == 0, capsys.readouterr()
+    assert File("program.onnx", quantized).db(X[:2]) > 40 and File("build.onnx")(X[:1])[0].shape == (1, 4)
+    assert "int8 per tensor" in capsys.readouterr().out
+
+
+class Unsupported(nn.Module):
+    def forward(self, x):
+        return torch.linalg.eigvalsh(x)
+
+
+def test_an_export_failure_has_its_own_status(folder, capsys):
+    save_archive(Unsupported(), "m.pt")
+    assert main(["export", "m.pt", "--input", "3,3"]) == main(["analyze", "m.pt", "--input", "3,3", "--json"]) == 1
+    assert "eigh" in capsys.readouterr().err and not (folder / "m.onnx").exists()
+
+
+def unimportable(path):
+    torch.save(Unsupported(), path, _use_new_zipfile_serialization=False)
+    path.write_bytes(path.read_bytes().replace(b"test_cli", b"gone_mod"))
+
+
+def truncated(path):
+    save_archive(mlp(), path)
+    path.write_bytes(path.read_bytes()[:2000])
+
+
+BAD_FILES = {
+    "empty": (lambda path: path.touch(), "", "is empty"),
+    "truncated": (truncated, "", "truncated"),
+    "lfs": (
+        lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n"),
+        "",
+        "git lfs pull",
+    ),
+    "text": (lambda path: path.write_text("<html>"), "", "not a PyTorch model"),
+    "folder": (lambda path: path.mkdir(), "", "cannot be read"),
+    "state_dict": (lambda path: torch.save(dynamic(mlp()).state_dict(), path), "", "state_dict"),
+    "checkpoint": (
+        lambda path: torch.save({"epoch": 1, "model": mlp().state_dict()}, path),
+        "--allow-pickle",
+        "training checkpoint",
+    ),
+    "onnx": (
+        lambda path: torch_onnx_q.export(mlp(), X, path, external_data=False, verbose=False),
+        "",
+        "ONNX file already",
+    ),
+    "pickle": (lambda path: torch.save(mlp(), path), "", "runs its code. If you trust it, add --allow-pickle"),
+    "class": (unimportable, "--allow-pickle", "gone_mod.*PYTHONPATH"),
+    "static_pickle": (
+        lambda path: torch.save(static(nn.Conv1d(3, 3, 1), X[None]), path),
+        "--allow-pickle",
+        "cannot reload.*TorchScript",
+    ),
+    "shapes": (lambda path: save_archive(dynamic(mlp(8)), path), "", "model itself fails.*--input"),
+    "count": (lambda path: save_archive(mlp(), path), "--input 3,32", "too many.*--input"),
+    "samples": (lambda path: save_archive(mlp(), path), "--inputs m.pt", "cannot be read as samples"),
+    "no_folder": (lambda path: save_archive(mlp(), path), "-o absent/m.pt.onnx", "does not exist"),
+    "unwritable": (lambda path: save_archive(mlp(), path), "-o /proc/m.pt.onnx", "cannot be written"),
+    "overwrite": (lambda path: save_archive(mlp(), path), "-o m.pt", "would overwrite the model"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_file_gets_one_line_and_no_output(name, folder, capsys):
+    make, extra, expected = BAD_FILES[name]
+    make(folder / "m.pt")
+    assert main(["export", "m.pt", "--input", "3,32", *extra.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "m.pt" in line and re.search(expected, line) and [path.name for path in folder.iterdir()] == ["m.pt"]
+
+
+class Payload:
+    def __reduce__(self):
+        return open, ("ran", "w")
+
+
+def test_no_pickle_runs_without_permission(folder):
+    torch.save(Payload(), "model.pt")
+    save_archive(mlp(), "archive.pt")
+    assert (
+        main(["export", "model.pt", "--input", "3,32"]) == main(["export", "archive.pt", "--inputs", "model.pt"]) == 2
+    )
+    program = torch.export.export(mlp(), (X,))
+    program._example_inputs = ((Payload(),), {})
+    torch.export.save(program, "program.pt2")
+    assert main(["export", "program.pt2"]) == 2 and not (folder / "ran").exists()
+
+
+@pytest.mark.skipif(hasattr(torch.ops.prepacked, "linear_clamp_run"), reason="this torch can load it")
+def test_a_mobile_archive_asks_for_torch_2_12(capsys, folder, request):
+    assert main(["export", str(request.path.parent / "data" / "mobile.ptl"), "-o", "m.onnx", "--input", "1,4"]) == 2
+    assert "needs torch 2.12" in capsys.readouterr().err

@@ -1,0 +1,212 @@
+"""An export leaves nothing behind, depends on nothing before it, and takes odd models."""
+
+import concurrent.futures
+import contextlib
+import copy
+import gc
+import io
+import logging
+import pathlib
+import random
+import subprocess
+import sys
+import warnings
+import weakref
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import torch_onnx_q
+from support import Net, axes, dynamic, exported, mlp, static, weight
+from torch_onnx_q import ExportError, ExportWarning, _upstream
+
+X = torch.linspace(-1, 2, 96).reshape(3, 32)
+Q = torch.ops.quantized
+
+
+def as_bytes(model, x=X):
+    stream = io.BytesIO()
+    torch_onnx_q.export(model, x, stream, verbose=False, **axes(0))
+    return stream.getvalue()
+
+
+def process_state():
+    loggers = {
+        n: (x.level, list(x.filters), x.disabled)
+        for n, x in logging.root.manager.loggerDict.items()
+        if hasattr(x, "level")
+    }
+    return (
+        (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
+        (torch.backends.quantized.engine, torch.is_grad_enabled(), torch.onnx.is_in_onnx_export()),
+        (list(warnings.filters), {name: state for name, state in loggers.items() if any(state)}),
+    )
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_model_and_the_process_stay_as_they_were(fails):
+    def function(m, x):
+        m.seen.append(random.random() + np.random.rand())
+        m.latest = m.norm(m.body(x)) + 0 * torch.rand(1)
+        return m.latest if not fails or x.sum() > 0 else x
+
+    model = Net(function, body=static(mlp(), X), norm=nn.BatchNorm1d(32), seen=[]).train()
+    as_bytes(dynamic(mlp()))
+    weights, attributes, state = (
+        copy.deepcopy(model.norm.state_dict()),
+        [dict(vars(m)) for m in model.modules()],
+        process_state(),
+    )
+    with pytest.raises(ExportError) if fails else contextlib.nullcontext(), warnings.catch_warnings():
+        torch_onnx_q.export(model, X, verbose=False, verify=True)
+    assert process_state() == state and model.seen == []
+    assert [vars(module).keys() for module in model.modules()] == [old.keys() for old in attributes]
+    assert all(module.training for module in model.modules())
+    torch.testing.assert_close(model.norm.state_dict(), weights, rtol=0, atol=0)
+
+
+def test_the_same_model_gives_the_same_bytes_in_any_process():
+    script = (
+        "import hashlib, sys, torch; sys.path[:0] = sys.argv[1:]; from test_isolation import *; torch.manual_seed(0);"
+        "print([hashlib.md5(as_bytes(m)).hexdigest() for m in (dynamic(mlp()), static(mlp(), X), mlp()) for _ in 'ab'])"
+    )
+    here = pathlib.Path(__file__).parent
+    runs = [
+        subprocess.run(
+            [sys.executable, "-c", script, here, here.parent / "tools"], capture_output=True, text=True, check=True
+        ).stdout
+        for _ in "ab"
+    ]
+    assert runs[0] == runs[1] and len(set(runs[0].strip("[]\n").split(", "))) == 3
+
+
+@pytest.mark.parametrize("quantize", [dynamic, lambda model: model])
+def test_files_hold_no_paths_or_source_unless_asked(quantize):
+    model = quantize(Net(lambda m, x: m.private_layer(x).cos(), private_layer=nn.Linear(32, 4)))
+    plain = as_bytes(model)
+    assert b"private_layer" in plain and b".py" not in plain and b"cos()" not in plain
+    with torch_onnx_q.options(source_metadata=True):
+        assert b"support.py" in as_bytes(model) or b"test_isolation.py" in as_bytes(model)
+
+
+def test_exports_from_several_threads():
+    models = [dynamic(mlp()), static(mlp(), X), mlp(), dynamic(mlp(), dtype=torch.float16)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(as_bytes, models * 2)) == list(map(as_bytes, models * 2))
+
+
+def test_an_export_does_not_keep_the_model_alive():
+    model = dynamic(nn.Sequential(nn.Linear(32, 8), nn.LayerNorm(8)))
+    references = [weakref.ref(model), weakref.ref(model[1].weight)]
+    as_bytes(model)
+    del model
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.slow
+def test_200_exports_do_not_grow_memory():
+    import psutil
+
+    def resident_after(count):
+        for _ in range(count):
+            as_bytes(dynamic(mlp(512)), torch.randn(2, 512))
+        gc.collect()
+        return psutil.Process().memory_info().rss
+
+    warm = resident_after(30)
+    assert resident_after(200) - warm < 20e6  # One leaked model per export would be 200 MB.
+
+
+class TestOddModels:
+    @pytest.mark.parametrize("scale", [0.0, float("inf"), float("nan")])
+    def test_a_bad_scale(self, scale):
+        model = static(mlp(), X)
+        model.module[2].scale = scale
+        with pytest.raises(ExportError, match=r"(?s)module\.2"):
+            exported(model, X)
+
+    def test_a_weight_scale_that_is_not_finite(self):
+        codes = torch._make_per_tensor_quantized_tensor(torch.ones(4, 32, dtype=torch.int8), float("inf"), 0)
+        with pytest.raises(ExportError, match="not finite"):
+            exported(Net(lambda m, x: Q.linear_dynamic(x, m.packed), packed=Q.linear_prepack(codes)), X)
+
+    @pytest.mark.parametrize("quantize", [dynamic, lambda model: static(model, X)])
+    @pytest.mark.parametrize("example", [X, X[:0]])
+    def test_an_empty_batch(self, quantize, example):
+        file = exported(quantize(mlp()), example, **axes(0))
+        assert file(X[:0])[0].shape == (0, 32) and file.db(X) > 40
+
+    def test_a_layer_without_outputs(self):
+        packed = Q.linear_prepack(torch.quantize_per_tensor(torch.zeros(0, 32), 1.0, 0, torch.qint8))
+        model = Net(lambda m, x: torch.cat([Q.linear_dynamic(x, m.packed, True), x], 1), packed=packed)
+        assert exported(model, X).db(X) == 200
+
+    def test_unused_inputs_and_repeated_outputs(self):
+        model = dynamic(
+            Net(
+                lambda m, x, unused: (y := m.fc(x), y, x, m.table, None, y.clone()),
+                fc=nn.Linear(32, 4),
+                table=weight(2, 2),
+            )
+        )
+        file = exported(model, X, X + 1, output_names=list("abcde"))
+        assert [value.name for value in file.proto.graph.output] == list("abcde") and file.db(X, X) > 100
+
+    def test_layouts(self):
+        x = torch.randn(2, 5, 3, 6).transpose(1, 2)
+        float_conv = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+        model = Net(lambda m, x: m.a(x) + m.b(x), a=static(nn.Conv2d(3, 4, 3), x), b=float_conv)
+        assert (
+            exported(model, x).db(x) > 40
+            and exported(model, x.contiguous(memory_format=torch.channels_last)).db(x) > 40
+        )
+
+    @pytest.mark.parametrize("quantize", [dynamic, lambda model: model])
+    def test_meta_weights(self, quantize):
+        model = quantize(nn.Sequential(nn.Linear(32, 32))).append(nn.Linear(32, 4, device="meta")).eval()
+        with pytest.raises(ExportError, match=r"'1\.weight' is on the meta device"):
+            exported(model, X)
+
+    def test_training_mode_and_changing_buffers_are_pointed_out(self):
+        with pytest.warns(ExportWarning, match="training mode"):
+            exported(dynamic(mlp()).train(), X)
+        model = dynamic(Net(lambda m, x: m.fc(x) + m.total.add_(1), fc=nn.Linear(32, 4)))
+        model.register_buffer("total", torch.zeros(4))
+        with pytest.warns(ExportWarning, match="changes a buffer.*total"):
+            assert exported(model, X).db(X) > 100
+
+    @pytest.mark.parametrize("quantize", [dynamic, lambda model: model])
+    def test_inputs_on_which_the_model_fails(self, quantize):
+        with pytest.raises(ExportError, match="in module '0': The model itself fails on the example inputs"):
+            exported(quantize(mlp()), X[:, :5])
+
+    def test_a_python_loop_that_is_too_long(self):
+        model = dynamic(Net(lambda m, x: [m.fc(x) for _ in range(10**8)], fc=nn.Linear(32, 4)))
+        with pytest.raises(ExportError, match=r"'fc'.*unroll more than 10,000"):
+            exported(model, X)
+
+
+class TestUpstream:
+    @pytest.mark.parametrize("name", _upstream.NAMES)
+    def test_each_private_name_exists(self, name):
+        assert getattr(_upstream, name) is not None
+
+    def test_private_attributes_exist(self):
+        node = torch.fx.Graph().placeholder("x")
+        assert not node._erased and torch.ones(1).untyped_storage()._cdata and torch.ops.aten.relu.default._op_dk
+        assert _upstream.flags._is_onnx_exporting is False and _upstream.fx_config.do_not_emit_stack_traces is False
+        assert onnx.external_data_helper._get_all_tensors and nn.Module._call_impl
+
+    def test_a_missing_name_says_which_releases_work(self, monkeypatch):
+        monkeypatch.setitem(_upstream.NAMES, "gone", "torch.onnx:_gone")
+        with pytest.raises(ExportError, match=r"torch\.onnx\._gone.*2\.12 to 2\.16"):
+            _ = _upstream.gone
+
+    def test_a_newer_torch_warns_once_and_tries(self, monkeypatch, recwarn):
+        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.99.0"))
+        assert as_bytes(dynamic(mlp())) and as_bytes(dynamic(mlp()))
+        assert sum("not on 2.99.0" in str(warning.message) for warning in recwarn) == 1

@@ -1,0 +1,105 @@
+"""Whatever happens during a write, the path holds a whole model."""
+
+import errno
+import itertools
+import os
+import shutil
+
+import pytest
+import torch
+
+import torch_onnx_q
+from support import File, dynamic, mlp
+from torch_onnx_q import ExportError, _saving
+
+X = torch.linspace(-1, 2, 96).reshape(3, 32)
+WRITING_STEPS = [
+    (os, "replace"),
+    (os, "fsync"),
+    (shutil, "copyfile"),
+    (_saving.onnx, "save"),
+    (torch.onnx.ONNXProgram, "save"),
+]
+
+
+@pytest.fixture(scope="module")
+def versions():
+    models = [dynamic(mlp()), dynamic(torch.nn.Sequential(*mlp(), torch.nn.Linear(32, 32)))]
+    return [(model, torch_onnx_q.export(model, X, verbose=False)) for model in models]
+
+
+def save(program, path, external):
+    _saving.save(program, path, external_data=external, with_weights=True, weights_as_inputs=False)
+
+
+def inject(monkeypatch, at, fault):
+    calls = itertools.count()
+    for owner, name in WRITING_STEPS:
+
+        def step(*args, real=getattr(owner, name), **kwargs):
+            if next(calls) == at:
+                fault()
+            result = real(*args, **kwargs)
+            if next(calls) == at:
+                fault()
+            return result
+
+        monkeypatch.setattr(owner, name, step)
+
+
+def disk_full():
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def ctrl_c():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("fault", [disk_full, ctrl_c, "kill"])
+@pytest.mark.parametrize("old_external, new_external", [(True, True), (False, True), (True, False)])
+def test_a_fault_at_each_step(fault, old_external, new_external, versions, tmp_path, monkeypatch):
+    held = []
+    for at in itertools.count():
+        folder, snapshot = tmp_path / str(at), tmp_path / f"{at}-killed"
+        folder.mkdir()
+        save(versions[0][1], folder / "m.onnx", old_external)
+
+        def kill(folder=folder, snapshot=snapshot):  # A killed process cleans nothing up.
+            monkeypatch.undo()
+            shutil.copytree(folder, snapshot)
+            ctrl_c()
+
+        inject(monkeypatch, at, kill if fault == "kill" else fault)
+        try:
+            save(versions[1][1], folder / "m.onnx", new_external)
+            finished = True
+        except (ExportError, KeyboardInterrupt):
+            finished = False
+        monkeypatch.undo()
+        path = (snapshot if snapshot.exists() else folder) / "m.onnx"
+        held += [index for index, (model, _) in enumerate(versions) if File(path, model).db(X) > 100]
+        if finished:
+            break
+    assert len(held) == at + 1 > 4 and held == sorted(held) and (held[0], held[-1]) == (0, 1)
+    assert {path.name for path in folder.iterdir()} <= {"m.onnx", "m.onnx.data"}
+
+
+def test_a_failed_export_keeps_the_old_file(path):
+    path.write_bytes(b"old")
+    with pytest.raises(ExportError):
+        torch_onnx_q.export(dynamic(mlp()), X[:, :3], path, verbose=False)
+    assert path.read_bytes() == b"old" and list(path.parent.iterdir()) == [path]
+
+
+def test_links_and_permissions_stay(versions, path):
+    path.touch(0o640)
+    link = path.with_name("link.onnx")
+    link.symlink_to(path)
+    save(versions[0][1], link, False)
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640 and File(path, versions[0][0]).db(X) > 100
+
+
+@pytest.mark.parametrize("name, message", [("missing/m.onnx", "does not exist"), ("", "is a folder")])
+def test_a_bad_destination_is_refused_before_the_work(name, message, tmp_path):
+    with pytest.raises(ExportError, match=message):
+        torch_onnx_q.export(dynamic(mlp()), X[:, :3], tmp_path / name, verbose=False)

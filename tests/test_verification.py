@@ -1,0 +1,157 @@
+"""`verify()` passes right files, and finds and places what is wrong with others."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnxscript import opset18 as op
+from torch import nn
+from torch.ao import quantization as tq
+from torch.ao.quantization import quantize_fx
+from torchao import quantization as ao
+
+import torch_onnx_q
+import zoo
+from support import Net, archived, axes, dynamic, mlp
+from torch_onnx_q import ExportWarning, verify
+
+X = torch.randn(6, 32, generator=torch.Generator().manual_seed(1))
+
+
+def deep():
+    return nn.Sequential(*mlp(), nn.ReLU(), nn.Linear(32, 16), nn.LayerNorm(16)).eval()
+
+
+def fake_quantized():
+    model = quantize_fx.prepare_qat_fx(deep().train(), tq.get_default_qat_qconfig_mapping(), (X,))
+    model(X)
+    return model.apply(tq.disable_observer).eval()
+
+
+def with_torchao():
+    model = deep()
+    ao.quantize_(model, ao.Int8DynamicActivationInt8WeightConfig())
+    return model
+
+
+FLOWS = {
+    "dynamic": lambda: dynamic(deep()),
+    "static": lambda: zoo.fx_static(deep(), X),
+    "qat": fake_quantized,
+    "pt2e": lambda: zoo.pt2e(deep(), X, zoo.quantizer("xnnpack")),
+    "torchao": with_torchao,
+    "script": lambda: archived(dynamic(deep())),
+}
+
+
+def proto_of(model, *inputs, **settings):
+    return torch_onnx_q.export(model, inputs, verbose=False, **settings).model_proto
+
+
+def mutated(proto, name, change):
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    (tensor,) = (tensor for tensor in copy.graph.initializer if tensor.name == name)
+    array = onnx.numpy_helper.to_array(tensor)
+    tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(change(array.copy())).astype(array.dtype), name))
+    return copy
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+def test_mutations_are_caught_and_placed(flow):
+    model = FLOWS[flow]()
+    proto = proto_of(model, X, **axes(0))
+    result = verify(model, proto, [(X,), (X[:2] * 2,)])
+    assert result.ok and result.first_divergence is None
+    assert [layer.module for layer in result.layers if layer.on_integer_kernel] == ["0", "2", "4"]
+    assert result.shapes_tried == ["x0 [6, 32]", "x0 [2, 32]", "x0 [7, 32]"]
+    changes = {
+        "2.weight": lambda w: np.roll(w, 1, 0),
+        "2.weight_scale": lambda s: s * 1.2,
+        "2.bias": lambda b: -b,
+        "2.weight_zero_point": lambda z: z + 5,
+    }
+    names = {tensor.name for tensor in proto.graph.initializer}
+    for name in changes.keys() & names:
+        result = verify(model, mutated(proto, name, changes[name]), [(X,)])
+        assert [layer.module for layer in result.layers if not layer.ok] == ["2"], name
+        assert not result.ok and "2 (" in result.problems[0]
+    assert len(changes.keys() & names) >= 3
+
+
+@pytest.mark.parametrize("flow", ["dynamic", "static"])
+def test_one_weight_off_by_one(flow):
+    def nudge(codes):
+        codes[3, 5] += 1 if codes[3, 5] < 0 else -1
+        return codes
+
+    model = FLOWS[flow]()
+    assert verify(model, mutated(proto_of(model, X), "2.weight", nudge), [(X,)]).first_divergence.module == "2"
+
+
+def test_a_float_layer_is_checked_too():
+    model = FLOWS["dynamic"]()
+    assert (
+        verify(model, mutated(proto_of(model, X), "5.weight", lambda w: w * 1.01), [(X,)]).first_divergence.module
+        == "5"
+    )
+
+
+@pytest.mark.parametrize("steps", [4, 400])
+def test_swapped_gates(steps):
+    model = dynamic(
+        Net(lambda m, x: m.head(m.gru(x)[0]), gru=nn.GRU(32, 64, 2, bidirectional=True), head=nn.Linear(128, 4))
+    )
+    x = torch.randn(steps, 4, 32)
+    proto = proto_of(model, x)
+    assert verify(model, proto, [(x,)]).ok
+    swap = lambda w: np.concatenate([w[:, 64:128], w[:, :64], w[:, 128:]], 1)
+    result = verify(model, mutated(proto, "gru.weight_ih_l1", swap), [(x,)])
+    assert [layer.module for layer in result.layers if not layer.ok] == ["gru"]
+
+
+def test_another_model_of_the_same_shape():
+    assert verify(dynamic(deep()), proto_of(dynamic(deep()), X), [(X,)]).first_divergence.module == "0"
+    assert not verify(deep(), proto_of(dynamic(deep()), X), [(X,)]).ok
+    assert not verify(mlp(), proto_of(mlp(), X), [(X,)]).ok
+
+
+def test_a_silently_float_file_fails():
+    model = mlp()
+    assert verify(model, proto_of(model, X), [X]).ok
+    assert not verify(dynamic(model), proto_of(model, X), [(X,)]).ok
+
+
+def test_a_baked_in_size_shows_at_the_second_size():
+    model = dynamic(Net(lambda m, x: m.fc(x) / (6 if torch.onnx.is_in_onnx_export() else len(x)), fc=nn.Linear(32, 4)))
+    assert verify(model, proto_of(model, X), [(X,)]).ok
+    assert not verify(model, proto_of(model, X, **axes(0)), [(X,)]).ok
+
+
+def test_files_that_do_not_check_or_run(path):
+    model = dynamic(mlp())
+    path.write_bytes(b"not a model")
+    assert "checker rejects" in verify(model, path, [(X,)]).problems[0]
+    assert "cannot run" in verify(model, proto_of(model, X), [(X[:2],)]).problems[0]
+    with pytest.raises(FileNotFoundError, match="Export one first"):
+        verify(model, path.with_name("missing.onnx"), [(X,)])
+    with pytest.raises(ValueError, match="list of example"):
+        verify(model, path, X)
+
+
+def test_figures_of_the_result():
+    model = FLOWS["static"]()
+    result = verify(model, proto_of(model, X), [(X,)])
+    (output,) = result.outputs
+    assert output.sqnr > 30 and output.noise_floor > 20 and output.top1_agreement > 0.8 and output.largest_error < 0.2
+    assert all(layer.steps <= 1 for layer in result.layers)
+    assert json.loads(result.to_json())["ok"] and "QGemm" in str(result) and "█" in result.to_markdown()
+
+
+def test_export_warns_when_verification_fails():
+    with pytest.warns(ExportWarning, match="Verification failed"):
+        proto_of(
+            dynamic(mlp()), X, verify=True, custom_translation_table={torch.ops.aten.relu.default: lambda x: op.Abs(x)}
+        )

@@ -1,0 +1,43 @@
+"""Writes docs/operators.md from the operator table."""
+
+import pathlib
+
+from torch_onnx_q._capture_strategies._subclasses import SUBCLASSES
+from torch_onnx_q._capture_strategies._table import OPERATORS, REFUSED, When
+
+_INTRODUCTION = """\
+# Operators
+
+`python tools/operator_docs.py` writes this page from the operator table.
+
+Float operators go to PyTorch's own translations, and anything else to the [fallbacks](troubleshooting.md#fallbacks).
+"QDQ" is the float operator between DequantizeLinear and QuantizeLinear, which runtimes fuse into an integer kernel.
+A name covers all its overloads, except those that write to an `out` tensor and those listed as refused.
+"""
+_TITLES = {
+    When.ALWAYS: "Quantized operators, and the float ones that we capture ourselves",
+    When.QUANTIZED: "Operators on quantized tensors",
+    When.SUBCLASS: "Operators on torchao weights",
+}
+
+
+def _table(heading: str, rows: list[tuple[str, str]]) -> str:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, text in sorted(rows):
+        namespace, _, short = name.partition("::")
+        groups.setdefault((namespace, text), []).append(f"`{short}`")
+    lines = [f"| `{namespace}` | {', '.join(names)} | {text} |" for (namespace, text), names in groups.items()]
+    return "\n".join([f"| Namespace | Operators | {heading} |", "| --- | --- | --- |", *lines]) + "\n"
+
+
+def render() -> str:
+    parts = [_INTRODUCTION]
+    for when, title in _TITLES.items():
+        rows = [(row.name, row.exported_as) for row in OPERATORS.values() if row.when is when]
+        parts += [f"## {title}\n", _table("Exported as", rows)]
+    parts.append(f"The tensor subclasses that are read directly: {', '.join(f'`{name}`' for name in SUBCLASSES)}.\n")
+    return "\n".join([*parts, "## Refused\n", _table("Why", list(REFUSED.items()))])
+
+
+if __name__ == "__main__":
+    (pathlib.Path(__file__).parents[1] / "docs" / "operators.md").write_text(render(), encoding="utf-8")
