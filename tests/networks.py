@@ -113,5 +113,6 @@ def random_network(seed):
     body = nn.Sequential(*(LAYERS[name](r, channels) for name in names))
     per_channel = r.random() < 0.5 and not any(isinstance(m, (nn.PReLU, nn.ConvTranspose2d)) for m in body.modules())
     weights = tq.default_per_channel_weight_observer if per_channel else tq.default_weight_observer
+    weights = weights.with_args(quant_min=-64, quant_max=63)  # With 8 bits, some of PyTorch's own kernels saturate.
     x = torch.randn(2, channels, r.randint(4, 8), r.randint(4, 8)) * r.choice([0.1, 1, 10]) + r.choice([0, 0, 1])
     return static(body, x, tq.QConfig(tq.MinMaxObserver.with_args(reduce_range=r.random() < 0.7), weights)), x

@@ -113,7 +113,7 @@ def test_where_the_weights_go(path):
 
 
 def test_optimize_false_is_still_right():
-    model = dynamic(Net(lambda m, x: m.fc(x).view(x.shape[0], 2, -1).softmax(-1), fc=nn.Linear(32, 8)))
+    model = dynamic(Net(lambda m, x: m.fc(x.view(x.shape)).clamp(-1, 1), fc=nn.Linear(32, 8)))
     plain, optimized = (exported(model, X, optimize=flag, **axes(0)) for flag in (False, True))
     assert plain.operators.total() > optimized.operators.total()
     assert plain.db(X[:2]) > 100

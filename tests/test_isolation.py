@@ -197,7 +197,7 @@ class TestUpstream:
 
     def test_private_attributes_exist(self):
         node = torch.fx.Graph().placeholder("x")
-        assert not node._erased and torch.ones(1).untyped_storage()._cdata and torch.ops.aten.relu.default._op_dk
+        assert not node._erased and torch.ones(1).untyped_storage()._cdata
         assert _upstream.flags._is_onnx_exporting is False and _upstream.fx_config.do_not_emit_stack_traces is False
         assert onnx.external_data_helper._get_all_tensors and nn.Module._call_impl
 

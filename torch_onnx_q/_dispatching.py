@@ -24,7 +24,9 @@ from torch_onnx_q._program import (
     trace_call,
     without_values,
 )
+from torch_onnx_q._python_kernels import python_kernels
 
+_DEEPEST_BODY = 8  # Custom operators that call custom operators.
 Table = Mapping[Any, Callable[..., Any]]
 
 
@@ -86,11 +88,15 @@ def fall_back(program: Program, registry: Any, opaque_calls: Sequence[Any], find
         name, reason = str(node.target), "No translation or decomposition exists for it."
         if registry.is_registered(node.target):
             reason = "Its translation does not take inputs of this type, such as complex numbers."
-        elif depth < 8 and (body := _python_body(node.target)) is not None:
+        elif depth < _DEEPEST_BODY and getattr(node.target, "namespace", "aten") not in (
+            "aten",
+            "prims",
+            "higher_order",
+        ):
             try:
-                added = _inline_body(program, node, body, registry)
+                added = _inline_python_body(program, node, registry)
             except Exception as error:
-                reason = f"Its Python body cannot be traced ({summarize(error)})."
+                reason = f"It has no Python body that can be traced ({summarize(error)})."
             else:
                 findings.fallbacks[name], changed = "its Python body, traced", True
                 pending += [(inner, depth + 1) for inner in reversed(added)]
@@ -106,50 +112,30 @@ def fall_back(program: Program, registry: Any, opaque_calls: Sequence[Any], find
     return changed
 
 
-def _python_body(target: Any) -> Callable[..., Any] | None:
-    if not isinstance(target, _upstream.OpOverload) or target.namespace in ("aten", "prims"):
-        return None
-    if (definition := _upstream.custom_operators.get(target.name())) is not None:
-        return definition._init_fn
-    # A C++ kernel must never see fake tensors: it would read memory that is not there.
-    for key in ("CPU", "CompositeExplicitAutograd"):
-        if re.search(
-            rf"^{key}(\[alias\])?: registered at \S.*(\.py|<\w+>|/dev/null):\d+",
-            _upstream.dispatch_dump(target.name()),
-            re.M,
-        ):
-            return functools.partial(target._op_dk, getattr(_upstream.DispatchKey, key))
-    return None
-
-
-def _inline_body(program: Program, node: fx.Node, body: Callable[..., Any], registry: Any) -> list[fx.Node]:
-    graph, inputs = trace_call(program, node, torch.func.functionalize(body), decompositions(registry))
-    if any(inner.target is node.target for inner in graph.graph.nodes):
-        raise ValueError("it calls itself")
-    _check_body(program, node, graph, inputs)
-    return inline(program, node, graph, inputs)
-
-
-def _check_body(program: Program, node: fx.Node, graph: fx.GraphModule, inputs: list[fx.Node]) -> None:
-    """A body may compute outside torch, where tracing does not see it. Compare on samples."""
-    if any(torch.Tag.nondeterministic_seeded in getattr(inner.target, "tags", ()) for inner in graph.graph.nodes):
-        return
-
-    def sample(source: fx.Node) -> Any:
-        fake, known = source.meta["val"], program.value(source)
-        if known is not None or not isinstance(fake, Tensor):
-            return example_size(fake) if known is None else known
-        shape = [example_size(size) for size in fake.shape]
-        return (
-            (torch.rand(shape) + 0.5).to(fake.dtype)
-            if fake.is_floating_point()
-            else torch.zeros(shape, dtype=fake.dtype)
-        )
-
-    samples = {source: sample(source) for source in inputs}
+def _inline_python_body(program: Program, node: fx.Node, registry: Any) -> list[fx.Node]:
+    samples = {source: _sample(program, source) for source in node.all_input_nodes}
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), samples.__getitem__)
-    expected = node.target(*args, **kwargs)  # type: ignore[operator]
-    torch.testing.assert_close(graph(*samples.values()), expected, equal_nan=True)
+    run = functools.partial(node.target, *args, **kwargs)  # type: ignore[arg-type]
+    failure: Exception = LookupError("its kernel is not Python")
+    for body in python_kernels(node.target, run):
+        try:
+            graph, inputs = trace_call(program, node, torch.func.functionalize(body), decompositions(registry))
+            tags = {tag for inner in graph.graph.nodes for tag in getattr(inner.target, "tags", ())}
+            if torch.Tag.nondeterministic_seeded not in tags:  # It may compute outside torch, unseen by tracing.
+                torch.testing.assert_close(graph(*samples.values()), run(), equal_nan=True)
+        except Exception as error:
+            failure = error
+        else:
+            return inline(program, node, graph, inputs)
+    raise failure
+
+
+def _sample(program: Program, source: fx.Node) -> Any:
+    fake, known = source.meta["val"], program.value(source)
+    if known is not None or not isinstance(fake, Tensor):
+        return example_size(fake) if known is None else known
+    shape = [example_size(size) for size in fake.shape]
+    return (torch.rand(shape) + 0.5 if fake.is_floating_point() else torch.zeros(shape)).to(fake.dtype)
 
 
 def _value(program: Program, node: fx.Node, done: dict[fx.Node, Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -140,7 +141,9 @@ def find_weight(program: Program, node: Any, user: torch.fx.Node) -> Weight | No
     if any(value is None and part is not None for value, part in zip(values, parts)):
         return None
     name = program.name(parts[0])
-    if "weight" not in name:  # PT2E numbers its weights, and frozen archives leave them unnamed.
+    if re.search(
+        r"_frozen_param|constant|lifted_tensor", name
+    ):  # PT2E numbers its weights, and frozen archives leave them unnamed.
         name = qualified(module_path(user), "weight")
     return Weight.of(name, *values)
 

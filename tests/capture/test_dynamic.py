@@ -12,6 +12,7 @@ from torch.nn.utils import rnn
 
 import torch_onnx_q
 import zoo
+from measuring import sqnr
 from support import ENGINES, Net, axes, dynamic, exported, mlp, weight
 from torch_onnx_q import ExportError, ExportWarning
 
@@ -45,7 +46,10 @@ def test_linear(seed, leading, inputs, outputs, size, shift, per_channel, bias, 
 def test_zero_and_symmetric_inputs():
     file = exported(dynamic(nn.Sequential(nn.Linear(32, 8))), torch.randn(4, 32))
     assert file.db(torch.zeros(4, 32)) > 130
-    assert file.db(torch.linspace(-1, 1, 128).reshape(4, 32)) > 40  # Both ends lie on rounding ties.
+    x = torch.rand(4, 32) - 0.5
+    x[0, :2] = torch.tensor([-1.0, 1.0])  # The zero point lies on a rounding tie, and so do these two.
+    ((expected, actual),) = file.pairs(x)
+    assert sqnr(expected[1:], actual[1:]) > 130
 
 
 @given(SEEDS, st.sampled_from([nn.LSTM, nn.GRU]), st.integers(1, 2), QCONFIGS, *[st.booleans()] * 3)
@@ -118,6 +122,7 @@ def test_float16_linear_stays_float16():
 )
 def test_convolutions(seed, rank, transposed, stride, padding, dilation, groups, per_channel):
     torch.manual_seed(seed)
+    torch.backends.quantized.engine = "fbgemm"
     name = f"Conv{'Transpose' * transposed}{rank}d"
     layer = getattr(nn, name)(4, 6, 3, stride=stride, padding=padding, dilation=dilation, groups=groups)
     qconfig = tq.per_channel_dynamic_qconfig if per_channel and not transposed else tq.default_dynamic_qconfig
@@ -131,6 +136,22 @@ def test_convolutions(seed, rank, transposed, stride, padding, dilation, groups,
         ((expected, actual),) = file.pairs(x)
         step = float(x.max() - x.min()) / 127 or 0.1
         assert np.abs(expected - actual).max() < 1.01 * step and (np.abs(expected - actual) > step / 2).mean() < 0.02
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_transposed_convolution_is_right_or_refused(engine):
+    torch.backends.quantized.engine = engine
+    layer, x = nn.ConvTranspose1d(4, 6, 3), torch.randn(2, 4, 6)
+    model = tq.quantize_dynamic(
+        nn.Sequential(layer).eval(),
+        {type(layer): tq.default_dynamic_qconfig},
+        mapping={type(layer): nnqd.ConvTranspose1d},
+    )
+    if sqnr(layer(x).detach().numpy(), model(x).numpy()) > 20:
+        assert exported(model, x).db(x) > 40
+    else:
+        with pytest.raises(ExportError, match="own kernel returns wrong values"):
+            exported(model, x)
 
 
 @pytest.mark.parametrize("bits, name", [(8, "byte"), (4, "4bit"), (2, "2bit")])

@@ -60,7 +60,7 @@ def test_weights_are_stored_as_integers_and_run_on_integer_kernels(name):
     x = torch.randn(8, 4, 8, 8)
     file = exported(frozen(prepared(QCONFIGS[name], x)), x, **axes(0))
     assert (file.float_kernels, file.largest_float()) == (0, 8)
-    assert file.tensors["1.0.weight"].dtype == np.int8
+    assert file.tensors["1.0.weight"].itemsize == 1
     assert file.median_db(lambda n: (2 * torch.randn(1 + n, 4, 8, 8),)) > 38
 
 

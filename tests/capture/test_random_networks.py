@@ -1,5 +1,7 @@
 """Random static networks agree with PyTorch, layer by layer and to the end."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,7 +18,11 @@ def check(seed):
         with pytest.raises(torch_onnx_q.ExportError, match="model itself fails"):
             torch_onnx_q.export(model, x, verbose=False)
         return
-    program = torch_onnx_q.export(model, x, verbose=False, dynamic_shapes=({0: "batch"},) if seed % 2 else None)
+    try:
+        program = torch_onnx_q.export(model, x, verbose=False, dynamic_shapes=({0: "batch"},) if seed % 2 else None)
+    except torch_onnx_q.ExportError as error:  # The faults of PyTorch's kernels that these networks can meet.
+        assert re.search(r"conv_transpose2d.*own kernel returns wrong values|interpolate.*(changes no size|1x1 image)", str(error))
+        return
     result = torch_onnx_q.verify(model, program, [(x,)])
     assert result.ok, f"{model}\n{result}"
 

@@ -180,7 +180,7 @@ def test_quantized_layers_inside_control_flow():
     model = archived(dynamic(Gated()))
     file = exported(model, X, **axes(0))
     assert (file.operators["If"], file.operators["Loop"], file.kernels["MatMulIntegerToFloat"]) == (1, 1, 4)
-    assert not any(node.op_type == "MatMulInteger" for node in file.proto.graph.node)
+    assert sum(node.op_type == "MatMulInteger" for node in file.proto.graph.node) == 1  # Hoisted out of the loop.
     assert file.median_db(lambda n: (torch.randn(1 + n, 32) + (-1) ** n,)) > 100
     assert torch_onnx_q.verify(model, file.proto, [(X,), (-X,)]).ok
 
@@ -222,7 +222,7 @@ def test_state_is_refused_by_name_and_left_alone(kind, name):
 
 def test_limits_are_met_quickly():
     def long(x: Tensor):
-        for _ in range(10**9):
+        for _ in range(1_000_000_000):
             x = x + 1
         return x
 

@@ -21,7 +21,7 @@ NORM = (GAIN, SHIFT, SHIFT / 2, GAIN * 3, 1e-5, *OUT)
 
 def assign(x):
     y = x.clone()
-    y[:, 0], y[:, 1, 2], y[:, 2] = 1.0, x[:, 3, 0], x[:, 3].dequantize()
+    y[0, 0], y[:, 1, 2], y[1] = 1.0, x[:, 3, 0], x[0].dequantize() / 3
     return y
 
 
@@ -76,7 +76,7 @@ EXACT = {
     "compare": lambda x: (x > 0.1, x <= x.flip(1), torch.eq(x, x.relu()), x != 0, x.ge(-1), torch.lt(x, 0)),
     "pad": lambda x: (F.pad(x, (1, 2), value=0.5), F.pad(x, (0, 1, -1, 0)), F.pad(x, (1, 1, 2, 0), mode="reflect")),
     "nearest": lambda x: (
-        [F.interpolate(x, scale_factor=s) for s in (2, 1.5, 2.03, 0.7)]
+        [F.interpolate(x, scale_factor=s) for s in (2, 1.5, 2.03, 1.03, 0.7)]
         + [F.interpolate(x, (7, 10), mode="nearest-exact")]
     ),
     "nearest3d": lambda x: F.interpolate(x.unsqueeze(1), size=(5, 9, 14)),
@@ -91,7 +91,7 @@ EXACT = {
         Q.mul(x, -2.0),
         Q.mul(x, 0),
         Q.mul_relu(x, -0.5),
-        Q.mul_scalar_relu(x, 3.0),
+        Q.mul_scalar_relu(x, torch.tensor(3.0)),
     ),
     "codes": lambda x: (x.int_repr().int() + 1, torch._make_per_tensor_quantized_tensor(x.int_repr(), 0.1, 3).relu()),
     "questions": lambda x: (
@@ -164,12 +164,12 @@ WITHIN_A_STEP = {
     ),
     "dynamic": lambda x: torch.quantize_per_tensor_dynamic(x.dequantize().exp() - 2, x.dtype, True).relu().int_repr(),
     "run_time_parameters": lambda x: Q.add(
-        y := torch.quantize_per_tensor(x.dequantize(), x.dequantize().max() / 99, torch.tensor(9), x.dtype),
+        y := torch.quantize_per_tensor(x.dequantize(), x.dequantize().max() / 99.37, torch.tensor(9), x.dtype),
         y.flip(1),
         *OUT,
     ),
 }
-UINT8_ONLY = {"grid_sample", "group_norm"}
+UINT8_ONLY = {"grid_sample", "shuffle"}
 
 
 def parameters_of(output):
@@ -233,6 +233,11 @@ def test_quantized_parameters_and_buffers():
 @pytest.mark.parametrize("relu, per_channel, groups", [("", False, 1), ("_relu", True, 2)])
 def test_convolutions(engine, rank, relu, per_channel, groups):
     torch.backends.quantized.engine = engine
+    if (engine, rank) == ("qnnpack", 3):
+        x = torch.randn(1, 2, 3, 3, 3)
+        with pytest.raises(ExportError, match="cannot unpack its weight"):
+            exported(static(nn.Conv3d(2, 2, 1), x), x)
+        return
     kernel = weight(6, 4 // groups, *[3] * rank, per_channel=per_channel)
     packed = getattr(Q, f"conv{rank}d_prepack")(kernel, torch.randn(6), [2] * rank, [1] * rank, [1] * rank, groups)
     model = Net(lambda m, x: getattr(Q, f"conv{rank}d{relu}")(x, m.packed, *OUT), packed=packed)
@@ -357,9 +362,9 @@ class TestQnnpack:
 
     def test_a_scrambling_kernel_is_refused(self):
         x = torch.randn(2, 3, 6, 6)
-        with pytest.raises(ExportError, match=r"(?s)qnnpack kernel returns wrong values.*module 'module.1'"):
+        with pytest.raises(ExportError, match=r"(?s)module 'module\.1'.*qnnpack kernel returns wrong values"):
             exported(static(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU6()), x), x)
-        assert exported(static(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU6(inplace=True)), x), x).db(x) > 40
+        assert exported(static(nn.Sequential(nn.Conv2d(3, 4, 3), Net(lambda m, y: y.contiguous()), nn.ReLU6()), x), x).db(x) > 40
 
     def test_ignored_settings_are_ignored_aloud(self):
         with pytest.warns(ExportWarning, match="ignores count_include_pad"):

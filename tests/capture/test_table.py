@@ -18,6 +18,7 @@ def test_every_quantized_operator_is_supported_or_refused():
     for schema in torch._C._jit_get_all_schemas():
         if schema.name.startswith(("quantized::", "_quantized::", "quantized_decomposed::")):
             names.add(f"{schema.name}.{schema.overload_name}".rstrip("."))
+    names = {name for name in names if not name.startswith("testing::")}  # Other tests' own.
     known = {name for name, _ in OPERATORS} | set(REFUSED)
     assert len(names) > 280
     assert sorted(name for name in names if name not in known and name.partition(".")[0] not in known) == []

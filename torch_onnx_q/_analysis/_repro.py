@@ -35,6 +35,7 @@ def kernel(*args, **kwargs):
 
 torch.library.define({name!r}, {signature!r})
 torch.library.impl({name!r}, "cpu", kernel)
+torch.library.impl({name!r}, "QuantizedCPU", lambda *args, **kwargs: {result})
 torch.library.register_fake({name!r}, lambda *args, **kwargs: {result})
 '''
 

@@ -113,7 +113,7 @@ def _trace(tracer: Tracer, args: Any, kwargs: Any, dynamic_shapes: Any) -> Captu
         advice = ""
         if "DataDependent" in type(error).__name__:
             advice = " Its control flow or shapes depend on tensor values: use torch.where, or script that part."
-        elif "onstraint" in str(error) or "specialized" in str(error):
+        elif any(words in str(error) for words in ("onstraint", "specialized", "static shape")):
             advice = " The model fixes an axis that was declared dynamic: make that axis static."
         raise ExportError(
             f"torch.export could not trace the model.{advice} {summarize(error)}",

@@ -12,6 +12,14 @@ from torch import Tensor
 from torch_onnx_q import _upstream
 from torch_onnx_q._capture_strategies._table import OPERATORS, Operator, When
 
+# By the number that a schema gives each type.
+DTYPES = (
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64),
+    *(torch.complex32, torch.complex64, torch.complex128, torch.bool, torch.qint8, torch.quint8, torch.qint32),
+    *(torch.bfloat16, torch.quint4x2, torch.quint2x4),
+)
+MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
+
 
 @functools.lru_cache(maxsize=4096)
 def _name_of(func: Any) -> str:
@@ -91,10 +99,22 @@ def _bind_schema(parameters: list[Any], args: Any, kwargs: dict[str, Any]) -> li
         name = "input" if parameter.name == "self" and "input" in kwargs else parameter.name
         if name not in kwargs and not parameter.has_default_value():
             return None
-        values.append(kwargs.pop(name, parameter.default_value))
+        values.append(kwargs.pop(name, from_number(parameter, parameter.default_value)))
     if kwargs or len(values) != len(parameters):
         return None
     return values if all(map(_accepts, (str(parameter.type) for parameter in parameters), values)) else None
+
+
+def from_number(parameter: Any, value: Any) -> Any:
+    """Schemas and TorchScript hold these three types as numbers."""
+    if type(value) is not int:
+        return value
+    kind = str(parameter.real_type)
+    if "ScalarType" in kind:
+        return DTYPES[value]
+    if "MemoryFormat" in kind:
+        return MEMORY_FORMATS[value]
+    return torch.strided if "Layout" in kind else value
 
 
 def _accepts(kind: str, value: Any) -> bool:

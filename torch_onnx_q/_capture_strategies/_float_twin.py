@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -63,7 +64,10 @@ def run_on_samples(func: Any, args: Any, kwargs: Any, seed: int = 0) -> tuple[An
         generator = torch.Generator().manual_seed(seed)
     args, kwargs = _calls.map_leaves(lambda value: _sample(value, generator), (args, kwargs))
     with untraced():
-        copies = _calls.map_leaves(lambda value: value.clone() if type(value) is Tensor else value, (args, kwargs))
+        # clone() would make a quantized tensor contiguous, and some kernels depend on the layout.
+        copies = _calls.map_leaves(
+            lambda value: copy.deepcopy(value) if type(value) is Tensor else value, (args, kwargs)
+        )
         return args, kwargs, func(*copies[0], **copies[1])
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q._capture_strategies._trace import current, untraced
+from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._weights import Weight, qualified
 
 _HOLDERS = re.compile(r"(^|\.)(_packed_params|_all_weight_values\.\d+\.param)(\._packed_(params|weight))?$")
@@ -55,7 +56,12 @@ class Packed:
     def weight_and_bias(self) -> tuple[Weight | Tensor, Tensor | None]:
         """Of a linear layer or a convolution. A float16 weight is a plain tensor."""
         with untraced():
-            weight, bias = self.real.unpack()
+            try:
+                weight, bias = self.real.unpack()
+            except RuntimeError as error:  # qnnpack's 3-D convolutions.
+                raise Unsupported(
+                    f"PyTorch cannot unpack its weight ({error}) Quantize under another engine."
+                ) from error
             bias = None if bias is None else bias.detach()
             return Weight.from_quantized(self.name, weight) if weight.is_quantized else weight.half(), bias
 

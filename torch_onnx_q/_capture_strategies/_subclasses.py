@@ -108,7 +108,7 @@ def _nf4(name: str, tensor: Any) -> Parts:
 
     def values() -> Tensor:
         store = current().store
-        levels = store(table, "nf4_levels").float()[store(codes, name).int()]
+        levels = store(table, "nf4_levels").float()[store(codes, name).long()]
         return _ops.dequantize_blocks(levels, store(scale, f"{name}_scale"), None, None).reshape(shape)
 
     return Parts(values)

@@ -27,9 +27,9 @@ def lower_attention(context: Context) -> None:
     for node in context.nodes(_ops.attention):
         query, key, value, mask, causal, scale = node.args
         call: Any = functools.partial(program.call, node)
-        bias, seen = _bias(call, query, key, mask, bool(causal))
         shared = [_before_repeating_heads(part) for part in (key, value)]
         key, value = shared if all(shared) and _shape(shared[0])[1] == _shape(shared[1])[1] else (key, value)
+        bias, seen = _bias(call, query, key, mask, bool(causal))
         joined = [_before_head_split(part) for part in (query, key, value)]
         if context.options.target == "onnxruntime" and all(joined) and _fits_fused(query, key, bias):
             y = call(_ops.fused_attention, *joined, bias, _shape(query)[1], scale)

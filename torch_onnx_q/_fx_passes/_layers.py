@@ -163,7 +163,16 @@ def _to_qdq(context: Context, node: fx.Node, weight: Weight) -> bool:
             return False
         weight, scale = fitted, input_scale * fitted.vectors()[0]
         codes = (values.double() / scale.double()).round()
-        if (codes * scale - values).abs().max() > output_step / 8:  # Rounding the bias would show.
+        # Rounding the bias must flip few codes, and fewer still where they are coarse.
+        # A grouped convolution has no other integer form, so it is allowed more.
+        share = (
+            1 / 8
+            if settings and settings[-1] != 1
+            else 1 / 32
+            if quantizer.args[4] - quantizer.args[3] > 31
+            else 1 / 512
+        )
+        if (codes * scale - values).abs().max() > output_step * share:
             return False
         stored = program.constant(codes.int(), weight.bias_name), program.constant(scale, f"{weight.bias_name}_scale")
         bias = [program.call(node, _ops.dequantize_channels, *stored, None, 0)]
@@ -232,7 +241,8 @@ def _to_patch_matmul(context: Context, node: fx.Node, weight: Weight) -> None:
     """Lay each window's codes out as a row. With many channels, that and an integer matmul beat a float kernel."""
     x, _, _, stride, padding, dilation, *_, groups = arguments(node)
     channels, window = weight.codes.shape[1], weight.codes.shape[2:]
-    if groups != 1 or channels < 16 or window.numel() > 27 or x.meta["val"].dim() != weight.codes.dim():
+    worthwhile = channels >= 16 or calls(only_user(node), _ops.quantize)
+    if groups != 1 or not worthwhile or window.numel() > 27 or x.meta["val"].dim() != weight.codes.dim():
         return
     call: Any = functools.partial(context.program.call, node)
     stride, padding, dilation = ([*values] * (len(window) // len(values)) for values in (stride, padding, dilation))

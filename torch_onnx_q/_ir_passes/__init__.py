@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._ir_passes import _cleanup, _control_flow, _onnxruntime, _opset, _precision, _qdq, _tensorrt
+from torch_onnx_q._ir_passes import _cleanup, _control_flow, _onnxruntime, _opset, _pooling, _precision, _qdq, _tensorrt
 from torch_onnx_q._ir_passes._metadata import describe, keep_checkpoints, remove_source
 from torch_onnx_q._ir_passes._names import name_axes, name_values
 from torch_onnx_q._ir_passes._opset import check_requested
@@ -22,6 +22,7 @@ def refine(model: ir.Model, options: Options, findings: Findings, opset: int | N
     _cleanup.inline_functions(model)
     _precision.widen_bfloat16(model, findings)
     _cleanup.simplify(model, thorough=optimize)
+    _pooling.pad_instead_of_ceil_mode(model)
     if options.target in ("openvino", "tensorrt"):
         _qdq.pair_quantizers(model)
     if options.target == "tensorrt":

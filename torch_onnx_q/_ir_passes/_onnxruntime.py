@@ -17,11 +17,12 @@ def prevent_unfaithful_rewrites(model: ir.Model) -> None:
     """DequantizeLinear  ->  Cast, Sub, Mul, where ONNX Runtime would otherwise
 
     - merge it and the QuantizeLinear after it with the pair before, under new parameters,
-    - quantize the float weight of the layer that it feeds, or round that layer's float bias, or
+    - quantize the float weight of the layer that it feeds, or round that layer's float bias,
+    - average with a quantized kernel that miscounts under `ceil_mode`, or
     - take it for a weight and quantize the other operand of a MatMul.
     """
     for node in list(all_nodes(model)):
-        if node.op_type == "QuantizeLinear":
+        if node.op_type == "QuantizeLinear" or (node.op_type == "AveragePool" and node.attributes.get_int("ceil_mode")):
             _spell_out(node, 0)
         elif node.op_type in _LAYERS and not all(_dequantizer(value) for value in node.inputs if value is not None):
             for position in range(len(node.inputs)):

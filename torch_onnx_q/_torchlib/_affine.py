@@ -100,7 +100,8 @@ def quantize_blocks(op: Builder, x: Any, scale: Any, zero_point: Any, low: int, 
 
     def compute(x: Any, scale: Any, zeros: Any) -> Any:
         # PyTorch multiplies by the reciprocal. Symmetric ranges put the largest value on a tie, where that shows.
-        steps = op.Mul(x, op.Div(_ONE, op.cast(scale, FLOAT)))
+        # The signs keep ONNX Runtime from turning this back into a division.
+        steps = op.Mul(x, op.Div(-_ONE, op.Neg(op.cast(scale, FLOAT))))
         if not whole_number or dtype not in (UINT8, INT8):
             return _round_and_cast(op, steps, zeros, low, high, dtype)
         zeros = dtype.numpy().type(0) if zero_point is None else op.cast(as_scalar(op, zero_point), dtype)

@@ -165,12 +165,21 @@ class Verifier:
             self.result.layers = checker.results()
         except Exception as error:
             self._fail(f"The file's layers do not take the model's intermediate values. {summarize(error)}")
+        if not layered and self._is_silently_float():
+            self._fail("The model is quantized, and the file holds nothing but float weights and arithmetic.")
         if (first := self.result.first_divergence) is not None:
             self._fail(f"The first layer that differs is {first}.")
         # Once each layer agrees, the end only has to be free of gross errors: deep quantized networks are chaotic.
         wanted = min(20.0 if layered else limits.floating, limits.quantized)
-        self._compare_ends(names, None if layered and limits != Limits() else wanted)
+        self._compare_ends(names, None if layered and limits != Limits() else wanted, layered)
         return self.result.ok
+
+    def _is_silently_float(self) -> bool:
+        narrow = any(value.dtype and value.dtype.bitwidth <= 16 for value in self._model.graph.initializers.values())
+        operators = {node.op_type for node in _onnx_graph.all_nodes(self._model)}
+        if narrow or any("Quantize" in name or name in _runtime.INTEGER_KERNELS for name in operators):
+            return False
+        return any(self._reference.record(self._samples[0]).weights.values())
 
     def _floors(self, amount: float, runs: list[Any]) -> list[float]:
         """Per output, the worst agreement of PyTorch with itself under noise."""
@@ -184,7 +193,7 @@ class Verifier:
                 figures.append(list(map(_measures.sqnr, expected, noisy if same else expected)))
         return np.min(figures, axis=0).tolist()
 
-    def _compare_ends(self, names: list[str], wanted: float | None) -> None:
+    def _compare_ends(self, names: list[str], wanted: float | None, layered: bool) -> None:
         figures = np.array([list(map(_measures.sqnr, expected, actual)) for _, expected, actual in self._runs])
         worst_runs = [self._runs[int(figures.min(axis=1, initial=_measures.IDENTICAL).argmin())]]
         floors = self._floors(_NOISE, worst_runs)
@@ -197,7 +206,7 @@ class Verifier:
         if wanted is None or not self.result.ok:
             return
         # Whether noise flips a code is a matter of chance, so give it more than one chance before failing.
-        for amount in (None, 10 * _NOISE, 100 * _NOISE):
+        for amount in (None, 10 * _NOISE, 100 * _NOISE)[: 2 + layered]:
             floors = floors if amount is None else np.minimum(floors, self._floors(amount, worst_runs)).tolist()
             below = [
                 output for output, floor in zip(self.result.outputs, floors) if output.sqnr < min(wanted, floor - 10)

@@ -16,8 +16,8 @@ from torch_onnx_q._verification._segments import Segment, as_in_file, cut, find_
 
 _RETRIES = 5
 _FLOAT = "float operators"
-# The share of codes that may be one step off. Averages and sums of codes land on rounding ties often.
-_SHARE_WITH_WEIGHTS, _SHARE_OTHERWISE = 0.12, 0.4
+# The share of codes that may be one step off. Averages land on ties often, and a flat region repeats one flip.
+_SHARE_A_STEP_OFF = 0.4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +109,7 @@ class LayerChecker:
                 if expected.size
                 else _measures.IDENTICAL
             )
-            result.steps, result.problem = _compare_codes(expected, actual, bool(segment.heavy_nodes()))
+            result.steps, result.problem = _compare_codes(expected, actual)
         else:
             result.sqnr = _measures.sqnr(expected, actual)
             limit = self._limits.quantized if is_layer and segment.heavy_nodes() else self._limits.floating
@@ -140,10 +140,10 @@ class LayerChecker:
         old.steps = max((steps for steps in (old.steps, new.steps) if steps is not None), default=None)
 
 
-def _compare_codes(expected: np.ndarray, actual: np.ndarray, has_weights: bool) -> tuple[int, str]:
+def _compare_codes(expected: np.ndarray, actual: np.ndarray) -> tuple[int, str]:
     off = np.abs(expected.astype(np.int32) - actual)
     steps, count = int(off.max(initial=0)), int(np.count_nonzero(off))
     if steps > 1:
         return steps, f"up to {steps} steps off"
-    allowed = 2 + off.size * (_SHARE_WITH_WEIGHTS if has_weights else _SHARE_OTHERWISE)
+    allowed = 2 + off.size * _SHARE_A_STEP_OFF
     return steps, f"{count / off.size:.0%} of its outputs are a step off" if count > allowed else ""

@@ -5,6 +5,7 @@ from torch_onnx_q._capture_strategies._operators import (  # noqa: F401
     _aten,
     _attention,
     _boundary,
+    _convolution,
     _decomposed,
     _embedding,
     _fake_quantize,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q._capture_strategies._table import operator, refuse
+from torch_onnx_q._capture_strategies._trace import current
 from torch_onnx_q._capture_strategies._values import Params, dequantize, number, params, params_of, quantize, tag
 from torch_onnx_q._errors import Unsupported
 
@@ -39,7 +40,7 @@ _ADD, _MUL = "QDQ Add. With a number: new parameters", "QDQ Mul. With a number: 
 
 
 @operator("quantized::add add_scalar _quantized::add", _ADD, function=torch.add)
-@operator("quantized::add_relu add_scalar_relu", _ADD, function=torch.add, relu=True)
+@operator("quantized::add_relu", _ADD, function=torch.add, relu=True)
 @operator("quantized::mul mul_scalar", _MUL, function=torch.mul)
 @operator("quantized::mul_relu mul_scalar_relu", _MUL, function=torch.mul, relu=True)
 @operator("quantized::matmul", "QDQ MatMul", function=torch.matmul)
@@ -56,6 +57,13 @@ def _binary(a: Any, b: Any, *output: Any, function: Callable[..., Tensor], relu:
     if params_of(result) and not relu:
         return result
     return quantize(torch.relu(dequantize(result)) if relu else result, parameters)
+
+
+@operator("quantized::add_scalar_relu", _ADD)
+def _add_scalar_relu(x: Tensor, scalar: Any) -> Tensor:
+    if isinstance(scalar, Tensor):
+        current().warn("PyTorch's add_scalar_relu skips its ReLU when the number is a tensor. The file does too.")
+    return _binary(x, scalar, function=torch.add, relu=not isinstance(scalar, Tensor))
 
 
 @operator("quantized::cat", "Concat of codes, requantized where their parameters differ")

@@ -31,8 +31,8 @@ def check_against_qnnpack(func: Any, twin: Callable[..., Any], args: Any, kwargs
     """Several qnnpack kernels scramble channels-last tensors or mishandle their settings."""
     if torch.backends.quantized.engine == "qnnpack" and _float_twin.matches_kernel(func, twin, args, kwargs) is None:
         raise Unsupported(
-            "The qnnpack kernel returns wrong values for this call. Use inplace=True for ReLU6 and Hardtanh, "
-            "call contiguous() first, or use another engine."
+            "The qnnpack kernel returns wrong values for this call. Call contiguous() before it, use ReLU "
+            "for ReLU6, or quantize under another engine."
         )
 
 
@@ -55,12 +55,12 @@ def _move(func: Any, *args: Any, **kwargs: Any) -> Any:
     )
     if name == "channel_shuffle":
         func = _channel_shuffle
-    if name in ("pixel_shuffle", "pixel_unshuffle"):
+    if name in ("pixel_shuffle", "pixel_unshuffle", "diagonal"):  # Their translations take floats only.
         return quantize(func(*map(dequantize, args), **kwargs), parameters)
     result = func(*args, **kwargs)
     result = list(result) if name == "__iter__" else result
     if parameters.axis is None or name in ("contiguous", "clone", "detach", "alias", "data"):
-        kept = parameters.but(channels_last=parameters.channels_last and name in ("clone", "detach", "alias"))
+        kept = parameters.but(channels_last=parameters.channels_last and name in ("detach", "alias"))
         tagged = map_leaves(lambda codes: tag(codes, kept), result)
     else:
         tagged = _move_channels(func, args, kwargs, result)
@@ -104,8 +104,7 @@ _KEEPS = "with the input's parameters"
 @on_quantized("relu relu_ relu6 relu6_ hardtanh hardtanh_ clamp clip", "Clip on the codes", qnnpack=True)
 @on_quantized("max_pool1d max_pool2d max_pool3d", "MaxPool on the codes", qnnpack=True)
 @on_quantized("leaky_relu leaky_relu_ gelu gelu_ threshold _threshold mean std", f"QDQ, {_KEEPS}")
-@on_quantized("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", f"QDQ, {_KEEPS}")
-@on_quantized("_adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool1d avg_pool3d", f"QDQ, {_KEEPS}")
+@on_quantized("avg_pool1d avg_pool3d", f"QDQ, {_KEEPS}")
 @on_quantized("upsample_bilinear2d grid_sample grid_sampler grid_sampler_2d", f"QDQ, {_KEEPS}")
 @on_quantized("max min sort topk masked_fill masked_fill_ fill_", f"QDQ, {_KEEPS}")
 @unchecked("eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ equal argsort", "On dequantized values")
@@ -133,6 +132,28 @@ def _average_pool(func: Any, *args: Any, **kwargs: Any) -> Tensor:
         raise Unsupported("divisor_override with ceil_mode has no ONNX form. Drop one of the two.")
     area = int(np.prod(np.broadcast_to(window[0], 2)))
     return quantize(functional.avg_pool2d(dequantize(x), *window) * (area / divisor), params(x))
+
+
+@on_quantized("adaptive_avg_pool1d", f"QDQ, {_KEEPS}", rank=1)
+@on_quantized("adaptive_avg_pool2d _adaptive_avg_pool2d", f"QDQ, {_KEEPS}", rank=2)
+@on_quantized("adaptive_avg_pool3d _adaptive_avg_pool3d", f"QDQ, {_KEEPS}", rank=3)
+def _adaptive_pool(func: Any, input: Tensor, output_size: Any, *, rank: int) -> Tensor:
+    given = list(output_size) if isinstance(output_size, (list, tuple)) else [output_size]
+    sizes = input.shape[-rank:]
+    wanted = [size if count is None else count for size, count in zip(sizes, given * (rank // len(given)))]
+    y = dequantize(input)
+    if all(isinstance(count, int) and count == 1 for count in wanted):
+        y = y.mean(list(range(-rank, 0)), keepdim=True)
+    elif all(isinstance(size * count, int) and size % count == 0 for size, count in zip(sizes, wanted)):
+        y = getattr(functional, f"avg_pool{rank}d")(y, [size // count for size, count in zip(sizes, wanted)])
+    else:  # Windows of uneven length, as differences of a running total along each axis.
+        for axis, size, count in zip(range(-rank, 0), sizes, wanted):
+            index = torch.arange(count)
+            starts, ends = index * size // count, ((index + 1) * size + count - 1) // count
+            totals = functional.pad(y.cumsum(axis), [0, 0] * (-1 - axis) + [1, 0])
+            sums = totals.index_select(axis, ends) - totals.index_select(axis, starts)
+            y = sums / (ends - starts).reshape(-1, *[1] * (-1 - axis))
+    return quantize(y, params(input).but(channels_last=params(input).channels_last and str(wanted) != "[1, 1]"))
 
 
 @on_quantized("sigmoid", "QDQ, with a scale of 1/256", span=1)
@@ -167,7 +188,18 @@ def _interpolate(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     names = ("size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias")
     settings = dict(zip(names, args)) | kwargs
     resized = functional.interpolate(dequantize(input), **settings)
+    if settings.get("mode") == "area":
+        return _adaptive_pool(None, input, list(resized.shape[2:]), rank=input.dim() - 2)
     if not settings.get("mode", "nearest").startswith("nearest"):
+        scales = np.any(np.not_equal(settings.get("scale_factor") or 1, 1)) and not settings.get(
+            "recompute_scale_factor"
+        )
+        if scales and str(resized.shape) == str(input.shape):
+            raise Unsupported("Its factor changes no size, and PyTorch then resamples some layouts only. Remove it.")
+        if str(list(input.shape[2:])) == "[1, 1]" and not params(input).channels_last and input.shape[1] != 1:
+            call = functools.partial(functional.interpolate, **settings)
+            if _float_twin.matches_kernel(call, call, (input,), {}) is None:
+                raise Unsupported("PyTorch's kernel scrambles the channels of a 1x1 image. Use mode='nearest'.")
         return quantize(resized, params(input))
     factors = None if settings.get("recompute_scale_factor") else settings.get("scale_factor")
     return _nearest(input, resized, factors, settings.get("mode") == "nearest-exact")
@@ -188,9 +220,10 @@ def _nearest(x: Tensor, resized: Tensor, factors: Any, centred: bool) -> Tensor:
     if not centred and all(isinstance(ratio, (int, float)) and ratio in (1, 2, 3, 4, 8) for ratio in ratios):
         return quantize(resized, params(x))
     codes = x
-    for axis, factor in zip(axes, factors):
-        sizes = (torch.scalar_tensor(tensor.shape[axis], dtype=torch.float32) for tensor in (x, resized))
-        step = torch.div(*sizes) if factor is None else 1 / factor
+    sizes = [[torch.scalar_tensor(tensor.shape[axis], dtype=torch.float32) for tensor in (x, resized)] for axis in axes]
+    unchanged = torch.stack([before == after for before, after in sizes]).all()  # Then PyTorch copies.
+    for axis, factor, (before, after) in zip(axes, factors, sizes):
+        step = before / after if factor is None else torch.where(unchanged, 1.0, 1 / factor)
         source = ((torch.arange(resized.shape[axis]).float() + 0.5 * centred) * step).floor().long()
         codes = codes.index_select(axis, source.clamp(max=x.shape[axis] - 1))
     return tag(codes, params(x).but())

@@ -1,4 +1,4 @@
-"""Linear layers and convolutions on packed weights: dynamic, float16 and static."""
+"""Linear layers on packed weights: dynamic, float16 and static."""
 
 from __future__ import annotations
 
@@ -30,15 +30,14 @@ Activation = Callable[[Tensor], Tensor]
 _DYNAMIC = "Range of the input, QuantizeLinear, MatMulInteger"
 _HALF = "MatMul on a float16 weight"
 _STATIC_LINEAR = "QDQ Gemm"
-_STATIC_CONV = "QDQ Conv"
 _FLOAT16_MAX = 65504.0
 
 
-def _identity(x: Tensor) -> Tensor:
+def identity(x: Tensor) -> Tensor:
     return x
 
 
-def _integer_weight(packed: Packed) -> Weight:
+def integer_weight(packed: Packed) -> Weight:
     weight = packed.weight_and_bias[0]
     if not isinstance(weight, Weight):
         raise Unsupported("It needs an int8 weight, and got a float16 one.")
@@ -46,7 +45,7 @@ def _integer_weight(packed: Packed) -> Weight:
 
 
 def linear_levels(packed: Packed, reduce_range: bool, kernel: Any = quantized.linear_dynamic) -> int:
-    return packed.levels(reduce_range, kernel, [4, _integer_weight(packed).codes.shape[1]])
+    return packed.levels(reduce_range, kernel, [4, integer_weight(packed).codes.shape[1]])
 
 
 @operator("quantized::linear_dynamic _quantized::linear_dynamic", _DYNAMIC, check=Check.BOTH_ENDS)
@@ -99,12 +98,12 @@ def _half_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @operator("quantized::linear _quantized::linear", _STATIC_LINEAR)
 @operator("quantized::linear_relu", _STATIC_LINEAR, then=torch.relu)
 @operator("quantized::linear_tanh", "MatMulInteger, Tanh, QuantizeLinear", then=torch.tanh)
-def _static_linear(x: Tensor, packed: Packed, scale: Any, zero_point: Any, *, then: Activation = _identity) -> Tensor:
+def _static_linear(x: Tensor, packed: Packed, scale: Any, zero_point: Any, *, then: Activation = identity) -> Tensor:
     return quantize(then(_float_linear(x, packed)), params(x).rescaled(scale, zero_point).but(channels_last=False))
 
 
 def _float_linear(x: Tensor, packed: Packed) -> Tensor:
-    return functional.linear(dequantize(x), dequantize_weight(_integer_weight(packed)), packed.stored_bias())
+    return functional.linear(dequantize(x), dequantize_weight(integer_weight(packed)), packed.stored_bias())
 
 
 @operator("quantized::linear_leaky_relu", "MatMulInteger, LeakyRelu, QuantizeLinear")
@@ -119,63 +118,9 @@ _FLOAT_OUT = "QuantizeLinear, MatMulInteger"
 @operator(
     "quantized::linear_with_input_q_dq_qweight_dq_relu_output_fp32", _FLOAT_OUT, check=Check.BOTH_ENDS, then=torch.relu
 )
-def _float_out_linear(
-    x: Tensor, scale: Any, zero_point: Any, packed: Packed, *, then: Activation = _identity
-) -> Tensor:
+def _float_out_linear(x: Tensor, scale: Any, zero_point: Any, packed: Packed, *, then: Activation = identity) -> Tensor:
     return then(_float_linear(quantize(x, Params(number(scale), number(zero_point), torch.quint8)), packed))
 
-
-def _convolve(x: Tensor, packed: Packed) -> Tensor:
-    weight, axes = _integer_weight(packed), x.dim() - 2
-    if weight.codes.dim() > x.dim():  # A 1-D convolution is packed as a 2-D one.
-        with untraced():
-            weight = packed.memo.setdefault("1d", weight.map(lambda tensor: tensor.squeeze(2)))
-    transposed = bool(packed.transpose())
-    if transposed and axes == 3 and torch.backends.quantized.engine == "qnnpack":
-        raise Unsupported("The qnnpack kernel for it returns wrong values. Quantize under another engine.")
-    kernel = dequantize_weight(weight)
-    stride, padding, dilation = packed.stride()[-axes:], packed.padding()[-axes:], packed.dilation()[-axes:]
-    extra = packed.output_padding()[-axes:] if transposed else [0] * axes
-    bias = packed.stored_bias()
-    return torch.ops.aten.convolution(x, kernel, bias, stride, padding, dilation, transposed, extra, packed.groups())
-
-
-@operator("quantized::conv1d conv2d conv3d _quantized::conv2d", _STATIC_CONV)
-@operator("quantized::conv1d_relu conv2d_relu conv3d_relu _quantized::conv2d_relu", _STATIC_CONV, then=torch.relu)
-@operator("quantized::conv_transpose1d conv_transpose2d conv_transpose3d", "QDQ ConvTranspose")
-@operator("_quantized::conv_transpose1d conv_transpose2d", "QDQ ConvTranspose")
-def _static_conv(x: Tensor, packed: Packed, *rest: Any, then: Activation = _identity) -> Tensor:
-    # The older overloads repeat the stride and so on before the output's parameters. PyTorch ignores those.
-    output = params(x).rescaled(*rest[-2:]).but(channels_last=True)
-    return quantize(then(_convolve(dequantize(x), packed)), output)
-
-
-@operator("quantized::conv2d_add", "Conv, Add, QuantizeLinear")
-@operator("quantized::conv2d_add_relu", "Conv, Add, QuantizeLinear", then=torch.relu)
-def _conv_add(x: Tensor, other: Tensor, packed: Packed, *output: Any, then: Activation = _identity) -> Tensor:
-    return quantize(then(_convolve(dequantize(x), packed) + dequantize(other)), params(x).rescaled(*output))
-
-
-def _dynamic_conv(x: Tensor, packed: Packed, reduce_range: bool, *, kernel: Any) -> Tensor:
-    current().warn("PyTorch's dynamic convolution clips its output to the range of its input. The file does too.")
-    sizes = list(_integer_weight(packed).codes.shape[2:])[2 - x.dim() :]
-    reach = [(size - 1) * step + 2 * pad + 2 for size, step, pad in zip(sizes, *_last(packed, x.dim() - 2))]
-    levels = packed.levels(reduce_range, kernel, [2, int(x.shape[1]), *reach])
-    codes, scale, zero_point = _ops.quantize_dynamic(x, levels, True)
-    y = _convolve(_ops.dequantize_blocks(codes, scale, zero_point, None), packed)
-    return _ops.dequantize_blocks(
-        _ops.quantize_blocks(y, scale, zero_point, 0, 255, torch.uint8), scale, zero_point, None
-    )
-
-
-def _last(packed: Packed, axes: int) -> tuple[list[int], list[int]]:
-    return packed.dilation()[-axes:], packed.padding()[-axes:]
-
-
-for _name in ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"):
-    _form = "Range of the input, " + ("ConvTranspose" if "transpose" in _name else "QLinearConv")
-    _kernel = getattr(quantized, f"{_name}_dynamic")
-    operator(f"quantized::{_name}_dynamic", _form, check=Check.BOTH_ENDS, kernel=_kernel)(_dynamic_conv)
 
 refuse(
     "_quantized::conv3d conv3d_relu linear_prepack_legacy linear_prepack_fp16_legacy "

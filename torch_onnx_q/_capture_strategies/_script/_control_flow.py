@@ -65,7 +65,9 @@ def _known(condition: Any) -> bool | None:
     """The condition's value, if it is the same for all inputs."""
     if not isinstance(condition, torch.SymBool):
         return bool(condition)
-    return True if statically_known_true(condition) else False if statically_known_true(~condition) else None
+    return (
+        True if statically_known_true(condition) else False if statically_known_true(torch.sym_not(condition)) else None
+    )
 
 
 def _raises(block: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._capture_strategies._calls import leaves, map_leaves, packet_of
+from torch_onnx_q._capture_strategies._calls import from_number, leaves, map_leaves, packet_of
 from torch_onnx_q._capture_strategies._position import Position
 from torch_onnx_q._capture_strategies._script import _control_flow, _scalars
 from torch_onnx_q._capture_strategies._script._attributes import Attributes, ModuleRef
@@ -154,20 +154,9 @@ def _call(node: Any, inputs: list[Any]) -> Any:
     overload = _overload(node.schema())
     args, kwargs = [], {}
     for parameter, value in zip(overload._schema.arguments, inputs):
-        value = _from_script(str(parameter.real_type), value)
+        value = from_number(parameter, value)
         if not parameter.kwarg_only:
             args.append(value)
         elif value is not None or not parameter.has_default_value():
             kwargs[parameter.name] = value
     return overload(*args, **kwargs)
-
-
-def _from_script(kind: str, value: Any) -> Any:
-    """TorchScript holds these three as numbers."""
-    if type(value) is not int:
-        return value
-    if "ScalarType" in kind:
-        return _scalars.DTYPES[value]
-    if "MemoryFormat" in kind:
-        return _scalars.MEMORY_FORMATS[value]
-    return torch.strided if "Layout" in kind else value

@@ -11,15 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_onnx_q._capture_strategies._calls import DTYPES
 from torch_onnx_q._capture_strategies._trace import is_traced, untraced
 
-# By the number that TorchScript gives each type.
-DTYPES = (
-    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64),
-    *(torch.complex32, torch.complex64, torch.complex128, torch.bool, torch.qint8, torch.quint8, torch.qint32),
-    *(torch.bfloat16, torch.quint4x2, torch.quint2x4),
-)
-MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 UNINITIALIZED = object()  # What one side of a branch gives for the values of a side that returned early.
 
