@@ -53,6 +53,11 @@ def _function(function):
     return Net(lambda m, x: function(m.f, x), f=FloatFunctional())
 
 
+def _scalar(r, c):
+    name, number = r.choice(["add_scalar", "mul_scalar"]), r.uniform(-4, 4)
+    return _function(lambda f, x: getattr(f, name)(x, number))
+
+
 def _conv(r, c):
     size = r.choice([1, 2, 3])
     conv = nn.Conv2d(
@@ -84,9 +89,7 @@ LAYERS = {
     "mul": lambda r, c: _function(
         r.choice([lambda f, x: f.mul(x, x.sigmoid()), lambda f, x: f.mul(x, x.mean((2, 3), keepdim=True))])
     ),
-    "scalar": lambda r, c: _function(
-        lambda f, x, name=r.choice(["add_scalar", "mul_scalar"]), n=r.uniform(-4, 4): getattr(f, name)(x, n)
-    ),
+    "scalar": _scalar,
     "matmul": lambda r, c: _function(lambda f, x: f.matmul(x, x.transpose(2, 3))),
     "cat": lambda r, c: _function(
         r.choice([lambda f, x: f.cat([x, x.tanh()], 2), lambda f, x: torch.cat([x.sigmoid(), x], 3)])

@@ -19,7 +19,11 @@ from torch_onnx_q._cli._failure import Failure
 from torch_onnx_q._cli._input_spec import InputSpec, parse_input
 
 X = torch.linspace(-1, 2, 96).reshape(3, 32)
-FUNCTION = "import torch\ndef build():\n    return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(32, 4)))\n"
+FUNCTION = """
+import torch
+def build():
+    return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(32, 4)))
+"""
 
 
 @pytest.fixture

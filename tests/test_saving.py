@@ -35,8 +35,9 @@ def save(program, path, external):
 def inject(monkeypatch, at, fault):
     calls = itertools.count()
     for owner, name in WRITING_STEPS:
+        original = getattr(owner, name)
 
-        def step(*args, real=getattr(owner, name), **kwargs):
+        def step(*args, real=original, **kwargs):
             if next(calls) == at:
                 fault()
             result = real(*args, **kwargs)

@@ -147,7 +147,8 @@ class Conversion:
         except Exception as error:
             named = re.search(r"translating node %(\w+)", str(error))
             node = next((node for node in self.exported.graph.nodes if named and node.name == named[1]), None)
-            reason = f"Its translation failed. Replace it through custom_translation_table. {summarize(error, innermost=True)}"
+            cause = summarize(error, innermost=True)
+            reason = f"Its translation failed. Replace it through custom_translation_table. {cause}"
             self.failed_call = node and _dispatching.gap_of(node, reason)
             raise ExportError(
                 reason,

@@ -115,7 +115,7 @@ def fall_back(program: Program, registry: Any, opaque_calls: Sequence[Any], find
 def _inline_python_body(program: Program, node: fx.Node, registry: Any) -> list[fx.Node]:
     samples = {source: _sample(program, source) for source in node.all_input_nodes}
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), samples.__getitem__)
-    run = functools.partial(node.target, *args, **kwargs)  # type: ignore[arg-type]
+    run = functools.partial(node.target, *args, **kwargs)  # type: ignore[arg-type, misc, operator]
     failure: Exception = LookupError("its kernel is not Python")
     for body in python_kernels(node.target, run):
         try:

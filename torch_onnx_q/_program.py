@@ -133,7 +133,7 @@ class Program:
         results: Any = self.graph.output_node().args[0]
         for spec, result in zip(signature.output_specs, results, strict=True):
             if isinstance(result, fx.Node):
-                spec.arg = type(spec.arg)(result.name)  # type: ignore[call-arg]
+                spec.arg = type(spec.arg)(result.name)
         self.exported.graph_module.recompile()
         return self.exported
 
@@ -207,7 +207,7 @@ def inline(program: Program, node: fx.Node, graph: fx.GraphModule, inputs: list[
             copies[inner] = program.constant(getattr(graph, str(inner.target)), f"{node.name}_constant")
         elif inner.op == "call_function":
             args, kwargs = fx.node.map_arg((inner.args, inner.kwargs), copies.__getitem__)
-            copies[inner] = program.insert(node, inner.target, args, kwargs)  # type: ignore[arg-type]
+            copies[inner] = program.insert(node, inner.target, args, kwargs)
             copies[inner].meta["val"] = inner.meta.get("val")
             added.append(copies[inner])
     result = fx.node.map_arg(graph.graph.output_node().args[0], copies.__getitem__)

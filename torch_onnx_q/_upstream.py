@@ -61,6 +61,8 @@ NAMES = {
     "quantized_from_channel_codes": "torch:_make_per_channel_quantized_tensor",
     "assume": "torch:_check",
     "ScriptModule": "torch.jit._script:ScriptModule",
+    "ScriptFunction": "torch._C:ScriptFunction",
+    "script_members": "torch._C:_jit_debug_module_iterators",
     "load_script": "torch.jit._serialization:load",
 }
 

@@ -137,7 +137,7 @@ def find_weight(program: Program, node: Any, user: torch.fx.Node) -> Weight | No
     if not calls(node, _ops.dequantize, _ops.dequantize_blocks):
         return None
     parts = arguments(node)
-    values = [program.value(part) if isinstance(part, torch.fx.Node) else part for part in parts]
+    values: list[Any] = [program.value(part) if isinstance(part, torch.fx.Node) else part for part in parts]
     if any(value is None and part is not None for value, part in zip(values, parts)):
         return None
     name = program.name(parts[0])

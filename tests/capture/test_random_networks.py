@@ -21,7 +21,9 @@ def check(seed):
     try:
         program = torch_onnx_q.export(model, x, verbose=False, dynamic_shapes=({0: "batch"},) if seed % 2 else None)
     except torch_onnx_q.ExportError as error:  # The faults of PyTorch's kernels that these networks can meet.
-        assert re.search(r"conv_transpose2d.*own kernel returns wrong values|interpolate.*(changes no size|1x1 image)", str(error))
+        assert re.search(
+            r"conv_transpose2d.*own kernel returns wrong values|interpolate.*(changes no size|1x1 image)", str(error)
+        )
         return
     result = torch_onnx_q.verify(model, program, [(x,)])
     assert result.ok, f"{model}\n{result}"

@@ -364,7 +364,12 @@ class TestQnnpack:
         x = torch.randn(2, 3, 6, 6)
         with pytest.raises(ExportError, match=r"(?s)module 'module\.1'.*qnnpack kernel returns wrong values"):
             exported(static(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU6()), x), x)
-        assert exported(static(nn.Sequential(nn.Conv2d(3, 4, 3), Net(lambda m, y: y.contiguous()), nn.ReLU6()), x), x).db(x) > 40
+        assert (
+            exported(static(nn.Sequential(nn.Conv2d(3, 4, 3), Net(lambda m, y: y.contiguous()), nn.ReLU6()), x), x).db(
+                x
+            )
+            > 40
+        )
 
     def test_ignored_settings_are_ignored_aloud(self):
         with pytest.warns(ExportWarning, match="ignores count_include_pad"):

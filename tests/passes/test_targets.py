@@ -151,7 +151,10 @@ def test_on_a_cpu_without_vnni(safe, path):
     with torch_onnx_q.options(uint8_weights=safe):
         onnx.save(exported(model, x).proto, path)
     np.save(path.with_name("x.npy"), x.numpy())
-    script = "import numpy, onnxruntime; numpy.save('y', onnxruntime.InferenceSession('model.onnx').run(None, {'input': numpy.load('x.npy')})[0])"
+    script = (
+        "import numpy, onnxruntime; session = onnxruntime.InferenceSession('model.onnx');"
+        "numpy.save('y', session.run(None, {'input': numpy.load('x.npy')})[0])"
+    )
     subprocess.run(["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=path.parent, check=True)
     agreement = measuring.sqnr(model(x).numpy(), np.load(path.with_name("y.npy")))
     assert agreement > 100 if safe else agreement < 20

@@ -118,7 +118,7 @@ class Analysis:
         return json.dumps({**vars(self), **layers, "unsupported": unsupported}, indent=2)
 
     def write_repro(self, folder: str | os.PathLike[str]) -> list[pathlib.Path]:
-        """Write one script per unsupported operator. They hold shapes and types, and none of the model's weights or code."""
+        """Write one script per unsupported operator. They hold none of the model's weights or code."""
         pathlib.Path(folder).mkdir(parents=True, exist_ok=True)
         paths = []
         for entry in self.unsupported:

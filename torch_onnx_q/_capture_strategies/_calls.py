@@ -63,7 +63,7 @@ def is_tensor_subclass(value: Any) -> bool:
     """A tensor with a representation of its own, as torchao's weights have."""
     return (
         isinstance(value, Tensor)
-        and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+        and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
         and not isinstance(value, _upstream.FakeTensor)
     )
 

@@ -73,7 +73,7 @@ def run_on_samples(func: Any, args: Any, kwargs: Any, seed: int = 0) -> tuple[An
 
 def matches_kernel(func: Any, twin: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
     """The kernel's result on samples, if `twin` on dequantized samples is within one step of it on each of three."""
-    results = []
+    results: list[Tensor] = []
     for seed in range(3):
         samples, named, expected = run_on_samples(func, args, kwargs, seed)
         with untraced():
@@ -171,9 +171,9 @@ def _described(value: Any) -> Any:
 
 def leave_to_user(overload: Any, ordered: list[Any], func: Any, args: Any, kwargs: Any, row: Operator | None) -> Any:
     """The user's function gets real values: quantized tensors dequantized, a packed weight as `(weight, bias)`."""
-    if not any(isinstance(value, Packed) or _values.params_of(value) for value in _calls.leaves(ordered)):
-        if row is None or not row.name.startswith("aten::quantize"):
-            return func(*args, **kwargs)
+    takes_quantized = any(isinstance(value, Packed) or _values.params_of(value) for value in _calls.leaves(ordered))
+    if not takes_quantized and not overload.name().startswith("aten::quantize"):  # An ordinary node will do.
+        return func(*args, **kwargs)
     tensors: list[Tensor] = []
 
     def hole(value: Any) -> Any:

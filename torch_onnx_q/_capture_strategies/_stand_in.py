@@ -79,7 +79,7 @@ class StandIn:
         if id(module) in self._copies:
             return self._copies[id(module)]
         if is_script(module):
-            twin = self._script_copy(module, path)
+            twin: Any = self._script_copy(module, path)
         else:
             twin = object.__new__(_plain_class(module) if isinstance(module, fx.GraphModule) else type(module))
             vars(twin).update({k: copy.copy(v) if isinstance(v, (dict, set)) else v for k, v in vars(module).items()})
@@ -117,8 +117,8 @@ class StandIn:
 
     def _separate_tensors(self, twin: nn.Module, path: str) -> None:
         settings = is_fake_quantizer(twin)
-        table: dict[str, Any]
-        for table in (twin._parameters, twin._buffers, vars(twin)):  # type: ignore[assignment]
+        tables: tuple[Any, ...] = (twin._parameters, twin._buffers, vars(twin))
+        for table in tables:
             for name, value in list(table.items()):
                 if name in ("_parameters", "_buffers") or not (isinstance(value, Tensor) or is_untraceable(value)):
                     continue

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from torch.fx.experimental import proxy_tensor
 
 from torch_onnx_q import _ops, _upstream
-from torch_onnx_q._capture_strategies._position import Position
+from torch_onnx_q._capture_strategies._position import Position, as_stack_trace
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
 
@@ -64,7 +64,7 @@ def _user_frame() -> str:
     while frame is not None and frame.f_code.co_name != "_export":
         if not frame.f_code.co_filename.startswith(_LIBRARIES):
             file, line = frame.f_code.co_filename, frame.f_lineno
-            return f'  File "{file}", line {line}, in {frame.f_code.co_name}\n    {linecache.getline(file, line).strip()}\n'
+            return as_stack_trace(file, line, linecache.getline(file, line))
         frame = frame.f_back
     return ""
 
@@ -86,7 +86,7 @@ class Trace:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        self._tracer = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+        self._tracer: Any = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
         token = _current.set(self)
         try:
             self.catch_up()

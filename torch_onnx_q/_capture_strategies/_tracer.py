@@ -154,8 +154,8 @@ def _tag_like(codes: Tensor, example: Tensor) -> None:
     with untraced():
         described, dtype = _describe(example), example.dtype
     if "axis" in described:
-        vectors = (torch.tensor(described[key]) for key in ("scale", "zero_point"))
-        _values.tag(codes, _values.per_channel(*vectors, described["axis"], codes.dim(), dtype))  # type: ignore[call-arg]
+        scales, zero_points = (torch.tensor(described[key]) for key in ("scale", "zero_point"))
+        _values.tag(codes, _values.per_channel(scales, zero_points, described["axis"], codes.dim(), dtype))
     else:
         _values.tag(codes, _values.Params(described["scale"], described["zero_point"], dtype))
 

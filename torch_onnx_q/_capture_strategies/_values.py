@@ -49,7 +49,7 @@ class Params:
         return info.min, info.max
 
     def but(self, **changes: Any) -> Params:
-        return dataclasses.replace(self, **{"real": None, **changes})
+        return dataclasses.replace(self, real=None, **changes)
 
     def rescaled(self, scale: Any, zero_point: Any) -> Params:
         return self.but(scale=number(scale), zero_point=number(zero_point), axis=None)
@@ -74,7 +74,7 @@ def tag(codes: Tensor, parameters: Params) -> Tensor:
 def number(value: Any) -> Any:
     """A scale or zero point as a Python number if it is known at export, else as a tensor without axes."""
     if isinstance(value, (torch.SymInt, torch.SymFloat)):
-        return torch.scalar_tensor(value, dtype=torch.float32)
+        return as_tensor(value, torch.float32)
     if not isinstance(value, Tensor):
         return value
     real = current().constant(value)

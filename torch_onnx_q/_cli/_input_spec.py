@@ -38,7 +38,8 @@ def _dtype(text: str) -> str | None:
 
 def _axes(text: str) -> list[tuple[str | None, int]] | None:
     inner = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
-    rest, axes = inner.strip().removesuffix(",").strip(), []
+    rest = inner.strip().removesuffix(",").strip()
+    axes: list[tuple[str | None, int]] = []
     while rest:
         # After a space, an x may also begin an axis name, so try without taking it for a separator first.
         match = re.match(rf"\s+{_AXIS}(?![xX]?=)", rest) if axes and not re.match(r"\s+[xX]\s*\d", rest) else None

@@ -18,6 +18,7 @@ from torch_onnx_q import _upstream
 from torch_onnx_q._cli._failure import Failure
 from torch_onnx_q._errors import summarize
 
+_RUNS_CODE = "and loading one runs its code. If you trust it, add --allow-pickle."
 _NO_MODEL = "Write a function that builds the model and loads these weights, and pass package.module:function."
 
 
@@ -82,7 +83,7 @@ def _from_function(source: str) -> Any:
         model = found if isinstance(found, torch.nn.Module) else found()
     except Exception as error:
         raise Failure(f"{source}: calling it failed ({summarize(error)}). It must work without arguments.") from None
-    if not isinstance(model, (torch.nn.Module, torch.export.ExportedProgram, torch._C.ScriptFunction)):
+    if not isinstance(model, (torch.nn.Module, torch.export.ExportedProgram, _upstream.ScriptFunction)):
         raise Failure(f"{source}: it returned a {type(model).__name__}. It must return a model.")
     return model
 
@@ -110,9 +111,7 @@ def _from_exported_program(path: pathlib.Path, allow_pickle: bool) -> Any:
         samples = [name for name in archive.namelist() if name.endswith(".pt") and archive.getinfo(name).file_size]
         pickled = any(re.search(rb'"use_pickle":\s*true', text) for text in texts.values())
         if not allow_pickle and (pickled or not all(_is_plain_data(archive.open(name)) for name in samples)):
-            raise Failure(
-                f"{path}: this .pt2 file holds pickles, and loading one runs its code. If you trust it, add --allow-pickle."
-            )
+            raise Failure(f"{path}: this .pt2 file holds pickles, {_RUNS_CODE}")
     importlib.import_module("torch.ao.quantization.fx._decomposed")  # Registers PT2E's operators.
     try:
         if any(b"torch.ops.torchao." in text for text in texts.values()):
@@ -155,9 +154,7 @@ def _from_pickle(path: pathlib.Path, allow_pickle: bool) -> Any:
         if not allow_pickle:
             if _starts_with_a_dict(path) or _is_plain_data(path):
                 raise Failure(weights_only)
-            raise Failure(
-                f"{path}: this is a pickle, and loading one runs its code. If you trust it, add --allow-pickle."
-            )
+            raise Failure(f"{path}: this is a pickle, {_RUNS_CODE}")
         _import_from_here()
         model = torch.load(path, map_location="cpu", weights_only=False)
     except Failure:
@@ -186,7 +183,7 @@ def _modules_of(module: Any) -> list[Any]:
 
 def _explain_pickle(error: Exception) -> str:
     if isinstance(error, ImportError) or re.search(r"Can't get attribute|^module '.*' has no attribute", str(error)):
-        return f"a class in it cannot be imported ({summarize(error)}). Run from the folder with its module, or set PYTHONPATH."
+        return f"a class in it cannot be imported ({summarize(error)}). Put its module on PYTHONPATH."
     if isinstance(error, AttributeError) and re.search(r"no attribute '_(modules|\w*hooks)", str(error)):
         return _NOT_RELOADABLE
     if isinstance(error, (EOFError, pickle.UnpicklingError, ValueError, zipfile.BadZipFile)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._fx_passes import _attention, _codes, _dynamic, _layers, _recurrent, _storage, _tidying
+from torch_onnx_q._fx_passes import _attention, _codes, _dynamic, _folding, _layers, _recurrent, _storage, _tidying
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
 from torch_onnx_q._options import Options
@@ -20,8 +20,8 @@ PASSES = (
     _tidying.fold_weight_arithmetic,
     _tidying.merge_repeated_calls,  # Q, K and V now share one quantized input.
     _codes.use_unsigned_activations,  # Before the codes get other users than dequantize.
-    _layers.rewrite_matmuls_as_linear,
-    _layers.fold_channel_arithmetic,  # QAT's Conv-BN, so that the convolution meets its quantizer.
+    _folding.rewrite_matmuls_as_linear,
+    _folding.fold_channel_arithmetic,  # QAT's Conv-BN, so that the convolution meets its quantizer.
     _codes.keep_codes,
     _recurrent.use_native_kernels,  # While the input projection is still one node.
     _dynamic.lower_dynamic_linear,

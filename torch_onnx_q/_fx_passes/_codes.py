@@ -85,7 +85,7 @@ def _bounds(clamp: fx.Node) -> tuple[float, float] | None:
 
 def _on_codes(program: Program, node: fx.Node, codes: Any, scale: Any, zero_point: Any) -> fx.Node | None:
     if node.target in _MOVES:
-        return program.call(node, node.target, codes, *node.args[1:], **node.kwargs)  # type: ignore[arg-type]
+        return program.call(node, node.target, codes, *node.args[1:], **node.kwargs)
     if node.target is aten.relu.default:  # Zero is always on the grid. Other bounds need not be.
         return _clamp_codes(program, node, codes, zero_point, torch.iinfo(codes.meta["val"].dtype).max)
     return None

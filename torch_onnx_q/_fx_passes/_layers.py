@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 from typing import Any
 
 import torch
@@ -12,93 +11,13 @@ from torch import Tensor, fx
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._fx_passes._folding import constant_value
 from torch_onnx_q._fx_passes._storage import for_any_cpu, storable
 from torch_onnx_q._program import Program, arguments, calls, module_path, only_user
 from torch_onnx_q._weights import CONVOLUTIONS, Weight, along, find_weight, is_transposed
 
 aten = torch.ops.aten
 _LARGEST_BIAS = 2**30  # Leaves room in the int32 accumulator for the products.
-_QDQ_TARGETS = ("openvino", "tensorrt")  # They fuse any QDQ layer, and keep its bias in float.
-
-
-def rewrite_matmuls_as_linear(context: Context) -> None:
-    """addmm(b, x, w), x @ w  ->  linear(x, w.T, b), for a quantized w, so that one pattern serves all"""
-    program = context.program
-    for node in context.nodes(aten.addmm.default, aten.mm.default, aten.matmul.default):
-        *bias, x, source = node.args
-        weight = find_weight(program, source, node)
-        plain_bias = not bias or (bias[0].meta["val"].dim() == 1 and all(v == 1 for v in node.kwargs.values()))  # type: ignore
-        if weight is not None and weight.codes.dim() == 2 and plain_bias:
-            values = program.call(node, _ops.dequantize_blocks, *weight.permute((1, 0)).stored_by(program.constant))
-            program.replace(node, program.call(node, aten.linear.default, x, values, *bias))
-
-
-def _constant(program: Program, node: Any, depth: int = 12) -> Any:
-    """The value of a small expression on constants, or None."""
-    if not isinstance(node, fx.Node) or node.op == "placeholder":
-        return program.value(node) if isinstance(node, fx.Node) else node
-    if depth == 0 or node.is_impure() or not hasattr(node.target, "_schema"):
-        return None
-    values = {source: _constant(program, source, depth - 1) for source in node.all_input_nodes}
-    if any(value is None for value in values.values()):
-        return None
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-    return node.target(*args, **kwargs)  # type: ignore[operator]
-
-
-def _channel_step(program: Program, node: fx.Node, source: fx.Node, axis: int) -> tuple[Any, Any, fx.Node] | None:
-    """If `node` computes `source * a + b` with a constant per channel: a, b and the node with the result."""
-    if node.args[:1] != (source,) or node.kwargs:
-        return None
-    rank = source.meta["val"].dim()
-    if node.target is aten._native_batch_norm_legit_no_training.default and axis % rank == 1:
-        gain, shift, mean, variance = values = [_constant(program, value) for value in node.args[1:5]]
-        result = only_user(node)
-        if any(v is None and a is not None for v, a in zip(values, node.args[1:5])) or not calls(
-            result, operator.getitem
-        ):
-            return None
-        factor = (1 if gain is None else gain.double()) / (variance.double() + node.args[6]).sqrt()
-        return factor, (0 if shift is None else shift) - mean * factor, result  # type: ignore[return-value]
-    if node.target not in (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor) or len(node.args) != 2:
-        return None
-    value = _constant(program, node.args[1])
-    if not isinstance(value, Tensor) or not rank - axis % rank <= value.dim() <= rank:
-        return None
-    if value.numel() != value.shape[axis % rank - rank] or value.numel() != source.meta["val"].shape[axis]:
-        return None
-    value = value.flatten().double()
-    return (
-        (1, value, node)
-        if node.target is aten.add.Tensor
-        else (value if node.target is aten.mul.Tensor else 1 / value, 0, node)
-    )
-
-
-def fold_channel_arithmetic(context: Context) -> None:
-    """batch_norm(conv(x, w) / s + b)  ->  conv(x, w', b'), where w' has the codes of w and other scales"""
-    program = context.program
-    for node in context.nodes(aten.linear.default, *CONVOLUTIONS):
-        x, source, bias, *settings = arguments(node)
-        weight = find_weight(program, source, node)
-        if weight is None or is_transposed(node) or not weight.fits_integer_kernels() or not calls(x, _ops.dequantize):
-            continue
-        shift = torch.zeros(len(weight.codes)) if bias is None else _constant(program, bias)
-        axis = -1 if node.target is aten.linear.default else 1 - weight.codes.dim()
-        factor, last = torch.ones(len(weight.codes), dtype=torch.float64), node
-        while shift is not None and (user := only_user(last)) and (step := _channel_step(program, user, last, axis)):
-            factor, shift, last = factor * step[0], shift * step[0] + step[1], step[2]
-        if last is node or not (factor.isfinite() & (factor > 0)).all():
-            continue
-        scale = (weight.scale * factor.reshape(along(0, weight.codes.dim()))).float()
-        parts = dataclasses.replace(weight, scale=scale).stored_by(program.constant)
-        values, new_bias = (
-            program.call(last, _ops.dequantize_blocks, *parts),
-            program.constant(shift.float(), weight.bias_name),
-        )
-        program.replace(last, program.call(last, node.target, x, values, new_bias, *settings))  # type: ignore[arg-type]
-        for added in values.users:
-            added.meta["nn_module_stack"] = node.meta.get("nn_module_stack")
 
 
 def use_integer_kernels(context: Context) -> None:
@@ -113,12 +32,15 @@ def use_integer_kernels(context: Context) -> None:
     for node in context.nodes(aten.linear.default, *CONVOLUTIONS):
         x, source, *_ = arguments(node)
         weight, axis = find_weight(program, source, node), int(is_transposed(node))
+        if weight is not None and context.options.target == "tensorrt" and weight.fits_integer_kernels(axis):
+            node.update_arg(1, _dequantized(program, node, weight, axis))  # It reads int8 through nothing else.
+            continue
         if weight is None or not calls(x, _ops.dequantize, _ops.dequantize_blocks):
             continue
         if not weight.fits_integer_kernels(axis) or x.args[0].meta["val"].dtype not in (torch.uint8, torch.int8):
             continue
         is_linear, following = node.target is aten.linear.default, only_user(node)
-        if x.target is _ops.dequantize and context.options.target in _QDQ_TARGETS:
+        if x.target is _ops.dequantize and context.options.target == "openvino":  # It fuses any QDQ layer.
             node.update_arg(1, _dequantized(program, node, weight, axis))
         elif (
             x.target is _ops.dequantize
@@ -155,7 +77,7 @@ def _to_qdq(context: Context, node: fx.Node, weight: Weight) -> bool:
         return False
     bias = []
     if bias_node is not None:
-        values = _constant(program, bias_node)
+        values = constant_value(program, bias_node)
         if values is None or values.dim() != 1:
             return False
         fitted = _with_room_for_bias(context, node, weight, values, input_scale, output_step)

@@ -21,6 +21,7 @@ aten = torch.ops.aten
 def use_native_kernels(context: Context) -> None:
     """recurrence(linear(x))  ->  fused_recurrence(x), with the gates in ONNX's order"""
     program = context.program
+    parameters: list[Any]
     for node in context.nodes(_ops.recurrence):
         cell, projected, state, hidden, scale, zero_point, hidden_bias, _, reverse, active = arguments(node)
         if active is not None:
@@ -31,9 +32,9 @@ def use_native_kernels(context: Context) -> None:
         elif calls(projected, _ops.dynamic_linear) and _is_faster_natively(context, cell, state[0]):
             x, *parts, input_bias, _ = projected.args
             pair = (
-                vector_weight(program, *parts, 0),
-                vector_weight(program, hidden, scale, zero_point, 1).permute((1, 0)),
-            )  # type: ignore
+                vector_weight(program, parts, 0),
+                vector_weight(program, (hidden, scale, zero_point), 1).permute((1, 0)),
+            )
             weights, parameters = _integer_weights(context, node, cell, pair)
             context.findings.note(INEXACT, module_path(node))
         else:

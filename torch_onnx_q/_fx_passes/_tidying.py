@@ -44,7 +44,7 @@ def split_by_slicing(context: Context) -> None:
         sizes = sizes if isinstance(sizes, list) else [sizes] * len(node.meta["val"])
         if all(isinstance(size, int) for size in sizes):
             for item in list(node.users):
-                start = sum(sizes[: item.args[1]])  # type: ignore[misc]
+                start = sum(sizes[: item.args[1]])  # type: ignore[index]
                 piece = context.program.call(node, aten.slice.Tensor, x, axis, start, start + sizes[item.args[1]])  # type: ignore
                 context.program.replace(item, piece)
 

@@ -23,6 +23,10 @@ _RANDOM = {
     "RandomUniform",
     "RandomUniformLike",
 }
+_KEEP_THEIR_TYPE = {
+    *("Reshape", "Squeeze", "Unsqueeze", "Expand", "Transpose", "Gather", "Slice", "Concat"),
+    *("Add", "Sub", "Mul", "Div", "InstanceNormalization"),
+}
 
 
 def _reshape(x: Any, shape: Any, allowzero: int = 0) -> Any:
@@ -176,7 +180,7 @@ def _infer_type(node: ir.Node) -> None:
         output.dtype, output.shape = ir.DataType(node.attributes["to"].as_int()), source.shape
     elif node.op_type == "Shape":
         output.dtype = ir.DataType.INT64
-    elif node.op_type in ("Reshape", "Squeeze", "Unsqueeze", "Expand", "Transpose", "Gather", "Concat", "Add", "Mul"):
+    elif node.op_type in _KEEP_THEIR_TYPE:
         output.type = source.type
 
 

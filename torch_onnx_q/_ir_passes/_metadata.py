@@ -22,15 +22,15 @@ _BULKY = ("pkg.torch.onnx.fx_node", "pkg.torch.onnx.class_hierarchy")
 def keep_checkpoints(model: ir.Model) -> None:
     """Move checkpoint labels and module paths from the FX nodes to the values and nodes that they became."""
     values = {value.name: value for value in model.graph.inputs}
-    sources = {}
+    graphs = set()
     for node in model.graph:
         values.update({value.name: value for value in node.outputs})
         if (source := node.meta.get("node")) is not None:
             node.metadata_props[_onnx_graph.MODULE] = _program.module_path(source)
-            sources[source.graph] = None
+            graphs.add(source.graph)
         for key in _BULKY:  # They would outweigh a small quantized model.
             node.metadata_props.pop(key, None)
-    for source in (node for graph in sources for node in graph.nodes):
+    for source in (node for graph in graphs for node in graph.nodes):
         if source.meta.get(_program.CHECKPOINTS) and source.name in values:
             values[source.name].metadata_props[_onnx_graph.CHECKPOINTS] = "\n".join(source.meta[_program.CHECKPOINTS])
     model.graph.metadata_props.pop("pkg.torch.export.ExportedProgram.graph_signature", None)

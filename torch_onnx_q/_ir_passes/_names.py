@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -30,13 +31,14 @@ def name_axes(
     by_input: Mapping[int, Mapping[int, str]],
     by_output: Mapping[str, Mapping[int, str]],
 ) -> None:
-    graph, renames = program.model.graph, {}
+    graph = program.model.graph
+    renames: dict[Any, str] = {}
     for position, value in enumerate(graph.inputs):
         for axis, name in by_input.get(position, {}).items():
             if value.shape is not None and isinstance(dim := value.shape[axis], ir.SymbolicDim) and dim.value:
                 renames.setdefault(dim.value, name)
     if renames:
-        program.rename_axes(renames)  # type: ignore[arg-type]
+        program.rename_axes(renames)
     for value in graph.outputs:
         for axis, name in by_output.get(value.name or "", {}).items():
             if value.shape is not None and axis < len(value.shape) and value.shape.is_dynamic(axis):

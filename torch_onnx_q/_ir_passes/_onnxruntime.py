@@ -35,9 +35,9 @@ def avoid_slow_fusions(model: ir.Model) -> None:
     ONNX Runtime would fuse the two into SkipLayerNormalization, whose CPU kernel is several times slower than both.
     """
     for node in all_nodes(model):
-        if node.op_type == "LayerNormalization" and (residual := producer(node.inputs[0], "Add")):
-            if residual.outputs[0].dtype == ir.DataType.FLOAT and not any(v.is_initializer() for v in residual.inputs):
-                residual.op_type = "Sum"
+        add = producer(node.inputs[0], "Add") if node.op_type == "LayerNormalization" else None
+        if add and add.outputs[0].dtype == ir.DataType.FLOAT and not any(v.is_initializer() for v in add.inputs):
+            add.op_type = "Sum"
 
 
 def _dequantizer(value: Any) -> tuple[ir.Node, list[ir.Node]] | None:

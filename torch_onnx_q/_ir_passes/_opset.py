@@ -43,7 +43,7 @@ def convert_opset(model: ir.Model, requested: int | None) -> None:
     if worst is not None and needs[worst] > target:
         if requested is not None:
             raise ExportError(
-                f"It needs opset {needs[worst]}, and opset {target} was asked for. The lowest that works is {needs[worst]}.",
+                f"It does not exist in this form at opset {target}. The lowest that works is {needs[worst]}.",
                 operator=worst.op_type,
                 module=worst.metadata_props.get(MODULE),
             )
@@ -91,9 +91,9 @@ def _fits(node: ir.Node, opset: int) -> bool:
             return False
     allowed = {constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints}
     for value, formal in zip(node.inputs, schema.inputs):
-        if value is not None and isinstance(value.type, ir.TensorType) and formal.type_str in allowed:
-            if f"tensor({value.type.dtype.name.lower()})" not in allowed[formal.type_str]:
-                return False
+        known = value is not None and isinstance(value.type, ir.TensorType) and formal.type_str in allowed
+        if known and f"tensor({value.dtype.name.lower()})" not in allowed[formal.type_str]:  # type: ignore[union-attr]
+            return False
     return True
 
 
@@ -157,7 +157,7 @@ def _layer_norm(op: Builder, node: Any) -> Any:
 
 
 def _triangle(op: Builder, node: Any) -> Any:
-    x, diagonal = (*node.inputs, None)[:2]
+    x, diagonal = node.inputs[0], node.inputs[1] if len(node.inputs) > 1 else None
     if x.dtype is None:
         return None
     rows, columns = (op.Range(0, op.Gather(op.Shape(x), axis), 1) for axis in (-2, -1))

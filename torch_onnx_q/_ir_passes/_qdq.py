@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,10 @@ def pair_quantizers(model: ir.Model) -> None:
             and not extra_outputs_used
             and all(constant_array(v) is not None for v in quantizers[0].inputs[1:])
         ):
-            rewrite(
-                node, lambda op, node=node, data=data, q=quantizers[0]: _on_values(op, node, len(data), q.inputs[1:])
-            )  # type: ignore
+            rewrite(node, functools.partial(_on_values, node, len(data), quantizers[0].inputs[1:]))
 
 
-def _on_values(op: Builder, node: ir.Node, count: int, grid: Any) -> list[ir.Value]:
+def _on_values(node: ir.Node, count: int, grid: Any, op: Builder) -> list[ir.Value]:
     scale, zero_point = map(constant_array, grid)
     inputs = [op.DequantizeLinear(value, *grid) for value in node.inputs[:count]] + list(node.inputs[count:])
     for position in {"Clip": (1, 2), "Pad": (2,)}.get(node.op_type, ()):  # Codes among the other inputs.

@@ -60,8 +60,8 @@ def _loop_results(
     free: Sequence[int],
     length: int | None,
 ) -> list[Tensor]:
-    length = torch.library.get_ctx().new_dynamic_size() if length is None and collected else length
-    return _with_free_axes(initial, free) + [empty((length, *item.shape), item.dtype) for item in collected]
+    count = torch.library.get_ctx().new_dynamic_size() if length is None and collected else length
+    return _with_free_axes(initial, free) + [empty((count, *item.shape), item.dtype) for item in collected]
 
 
 @primitive(_loop_results)

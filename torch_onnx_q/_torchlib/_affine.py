@@ -153,7 +153,7 @@ def _described(codes: Any, scale: Any, zero_point: Any) -> tuple[Any, Any, Any]:
     return codes, scale, zero_point
 
 
-def quantize_state(op: Builder, x: Any, levels: int) -> Any:
+def quantize_state(op: Builder, x: Any, levels: int) -> tuple[Any, Any, Any]:
     """`quantize_dynamic` for a recurrence's step, where each node costs as much as its arithmetic.
 
     Only `codes - zero_point` reaches the result. So under `reduce_range`, where codes have room, any zero point

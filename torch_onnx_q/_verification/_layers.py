@@ -80,7 +80,8 @@ class LayerChecker:
         Over a long recurrence some code always flips. There PyTorch's own sensitivity is the measure.
         """
         point, expected = as_in_file(segment, recording.values, "out")  # type: ignore[misc]
-        floor = _measures.typical_row_sqnr(expected, recording.nudged.get(point, expected))
+        nudged = recording.nudged.get(point)
+        floor = _measures.IDENTICAL if nudged is None else _measures.typical_row_sqnr(expected, nudged)
         return _measures.typical_row_sqnr(expected, actual[str(segment.value.name)]) >= min(
             self._limits.quantized, floor - 10
         )

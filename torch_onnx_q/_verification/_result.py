@@ -93,7 +93,7 @@ class Verification:
             ]
             for layer in self.layers
         ]
-        tables = [
+        tables: list[tuple[list[str], Any]] = [
             (["Output", "SQNR", "PyTorch's noise floor", "Largest error", "Top-1 agreement"], outputs),
             (
                 ["Module", "Operator", f"Agreement, 0 to {_FULL_BAR_DB} dB", "SQNR", "Steps", "Kernel", "Verdict"],

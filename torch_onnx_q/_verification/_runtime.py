@@ -85,7 +85,7 @@ def feeds(inputs: list[ir.Value], sample: Sample) -> dict[str, np.ndarray]:
     return {
         str(value.name): to_array(leaf)
         if isinstance(leaf, torch.Tensor)
-        else np.array(leaf, value.dtype and value.dtype.numpy())
+        else np.array(leaf, None if value.dtype is None else value.dtype.numpy())
         for value, leaf in zip(inputs, leaves)
     }
 

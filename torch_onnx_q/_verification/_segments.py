@@ -68,8 +68,8 @@ def find_segments(model: ir.Model) -> list[Segment]:
             node = pending.pop().producer()
             if node in order and node not in found:
                 found.add(node)
-                pending += [] if node.op_type == "Shape" else [v for v in values_read(node) if v not in marked]  # type: ignore
-        return sorted(found, key=order.__getitem__)  # type: ignore[arg-type]
+                pending += [] if node.op_type == "Shape" else [v for v in values_read(node) if v not in marked]
+        return sorted(found, key=order.__getitem__)
 
     ends = [*marked, *(value for value in graph.outputs if value not in marked)]
     return [Segment(value, marked.get(value, []), nodes_behind(value)) for value in ends]

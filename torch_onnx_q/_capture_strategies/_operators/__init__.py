@@ -1,5 +1,8 @@
 """The rows of the operator table, one module per family. Importing a module files its rows."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch_onnx_q._capture_strategies._operators import (  # noqa: F401
     _arithmetic,
     _aten,
@@ -11,14 +14,16 @@ from torch_onnx_q._capture_strategies._operators import (  # noqa: F401
     _fake_quantize,
     _linear,
     _mobile,
+    _moving,
     _pointwise,
     _recurrent,
+    _resampling,
     _sequences,
     _torchao,
 )
 
 # The few methods that no operator can stand for, by class. Each gets the stand-in's module, then the user's.
-MODULE_METHODS = {
+MODULE_METHODS: dict[str, dict[str, Callable[..., Any]]] = {
     "torch.ao.nn.quantized.dynamic.modules.rnn.LSTM": {"forward_packed": _sequences.forward_packed},
     "torch.ao.nn.quantized.dynamic.modules.rnn.GRU": {"forward_packed": _sequences.forward_packed},
     "torchao.quantization.qat.fake_quantizer.IntxFakeQuantizer": {"forward": _torchao.intx_fake_quantize},

@@ -77,7 +77,7 @@ def _on_codes(x: Tensor, *rest: Any, name: str, function: Callable[..., Tensor])
     return _between(x, *rest, function=function, output_at=None)
 
 
-for _name, _form, _function in [
+_ON_CODES: list[tuple[str, str, Callable[..., Tensor]]] = [
     ("quantized::relu6", "Clip", lambda x, in_place: x.clamp(0, 6)),
     ("quantized::clamp", "Clip", torch.clamp),
     ("quantized::max_pool1d", "MaxPool", aten.max_pool1d),
@@ -85,7 +85,8 @@ for _name, _form, _function in [
     ("aten::quantized_max_pool1d", "MaxPool", aten.max_pool1d),
     ("aten::quantized_max_pool2d", "MaxPool", aten.max_pool2d),
     ("aten::quantized_max_pool3d", "MaxPool", aten.max_pool3d),
-]:
+]
+for _name, _form, _function in _ON_CODES:
     operator(_name, f"{_form} on the codes", name=_name, function=_function)(_on_codes)
 
 

@@ -117,7 +117,7 @@ def _embedding(func: Any, *args: Any, **kwargs: Any) -> Tensor:
 @operator("_weight_int4pack_mm_for_cpu quantized::int4mm_packed_weight_cpu", _WEIGHT_ONLY, check=Check.BOTH_ENDS)
 def _int4_matmul(x: Tensor, packed: Tensor, group: Any, scales_and_offsets: Tensor) -> Tensor:
     trace, name = current(), name_of(packed)
-    real = [
+    real: list[Any] = [
         trace.constant(value) if isinstance(value, Tensor) else value for value in (packed, group, scales_and_offsets)
     ]
     if any(value is None for value in real):

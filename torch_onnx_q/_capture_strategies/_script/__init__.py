@@ -19,7 +19,7 @@ from torch_onnx_q._errors import ExportError
 
 
 def is_script(model: Any) -> bool:
-    return isinstance(model, (_upstream.ScriptModule, torch._C.ScriptFunction))
+    return isinstance(model, (_upstream.ScriptModule, _upstream.ScriptFunction))
 
 
 class ScriptRunner:
@@ -43,7 +43,7 @@ class ScriptRunner:
     def plain_attributes(self) -> Iterator[tuple[str, Any]]:
         """What a Python module around this one may read: numbers, strings and flags."""
         if self._is_module:
-            for name, value in torch._C._jit_debug_module_iterators(self._model._c)["named_attributes"]:
+            for name, value in _upstream.script_members(self._model._c)["named_attributes"]:
                 if isinstance(value, (int, float, str, bool, type(None))):
                     yield name, value
 

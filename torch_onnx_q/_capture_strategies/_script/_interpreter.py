@@ -13,8 +13,8 @@ from torch import Tensor
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._capture_strategies._calls import from_number, leaves, map_leaves, packet_of
-from torch_onnx_q._capture_strategies._position import Position
-from torch_onnx_q._capture_strategies._script import _control_flow, _scalars
+from torch_onnx_q._capture_strategies._position import Position, as_stack_trace
+from torch_onnx_q._capture_strategies._script import _branches, _loops, _scalars
 from torch_onnx_q._capture_strategies._script._attributes import Attributes, ModuleRef
 from torch_onnx_q._capture_strategies._trace import changing_state
 from torch_onnx_q._errors import ExportError, Unsupported
@@ -73,11 +73,11 @@ class Interpreter:
     def _run_node(self, node: Any, inputs: list[Any]) -> Sequence[Any]:
         kind = node.kind()
         if kind == "prim::If":
-            return _control_flow.run_if(self, node, inputs[0])
+            return _branches.run_if(self, node, inputs[0])
         if kind == "prim::Loop":
-            return _control_flow.run_loop(self, node, inputs[0], inputs[1], inputs[2:])
+            return _loops.run_loop(self, node, inputs[0], inputs[1], inputs[2:])
         if kind in ("prim::TupleUnpack", "prim::ListUnpack"):
-            return _control_flow.whole(inputs[0])
+            return _loops.whole(inputs[0])
         if kind == "prim::ConstantChunk":
             return inputs[0].chunk(node.i("chunks"), node.i("dim"))
         special = getattr(self, f"_prim_{kind[6:].lower()}", None) if kind.startswith("prim::") else None
@@ -126,7 +126,7 @@ def _source_of(node: Any) -> str:
     if place is None:
         return ""
     file, line = (group for group in place.groups() if group)
-    return f'  File "{file}", line {line}, in forward\n    {code[1].strip() if code else ""}\n'
+    return as_stack_trace(file, line, code[1] if code else "")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -139,8 +139,8 @@ def _call(node: Any, inputs: list[Any]) -> Any:
     kind = node.kind()
     if kind == "aten::wait":
         return inputs[0]
-    if any(isinstance(value, _control_flow.Collected) for value in leaves(inputs)):
-        return _control_flow.use_collected(kind, inputs)
+    if any(isinstance(value, _loops.Collected) for value in leaves(inputs)):
+        return _loops.use_collected(kind, inputs)
     if kind in _scalars.ALWAYS:
         wants_tensor = kind.startswith("prim::d") or kind in ("aten::size", "aten::dim", "aten::numel")
         return _scalars.ALWAYS[kind](*(map(_scalars.as_tensors, inputs) if wants_tensor else inputs))

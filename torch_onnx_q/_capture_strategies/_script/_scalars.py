@@ -26,9 +26,8 @@ class Number:
 
 
 def scalar_tensor(value: Any) -> Tensor:
-    if isinstance(value, (bool, torch.SymBool)):
-        return torch.scalar_tensor(value, dtype=torch.bool)
-    return torch.scalar_tensor(value, dtype=torch.int64 if isinstance(value, (int, torch.SymInt)) else torch.float32)
+    is_flag, is_whole = isinstance(value, (bool, torch.SymBool)), isinstance(value, (int, torch.SymInt))
+    return torch.scalar_tensor(value, dtype=torch.bool if is_flag else torch.int64 if is_whole else torch.float32)
 
 
 def as_tensors(value: Any) -> Any:

@@ -1,0 +1,56 @@
+"""Libraries that call `torch.onnx.export`, under `patch()`."""
+
+import pytest
+import torch
+from torch import nn
+
+import torch_onnx_q
+import zoo
+from support import File, dynamic, mlp
+
+pytestmark = pytest.mark.callers
+
+
+def through_timm(model, x, path):
+    from timm.utils.onnx import onnx_export
+
+    onnx_export(model, str(path), example_input=x, check=True)
+
+
+def through_lightning(model, x, path):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, x):
+            return self.model(x)
+
+    Module().eval().to_onnx(path, x)
+
+
+def cnn():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), *mlp(8)).eval()
+
+
+@pytest.mark.parametrize("caller", [through_timm, through_lightning])
+@pytest.mark.parametrize("quantize", [lambda model, x: dynamic(model), zoo.fx_static])
+def test_a_quantized_model(caller, quantize, path):
+    x = torch.randn(2, 3, 8, 8)
+    model = quantize(cnn(), x)
+    with torch_onnx_q.patch():
+        caller(model, x, path)
+    file = File(path, model)
+    assert file.db(x) > 38 and file.kernels["MatMulIntegerToFloat"] + file.kernels["QGemm"] == 2
+
+
+@pytest.mark.parametrize("caller", [through_timm, through_lightning])
+def test_a_float_model_gives_what_it_gave_without_us(caller, path):
+    model, x = cnn(), torch.randn(2, 3, 8, 8)
+    caller(model, x, path)
+    before = path.read_bytes()
+    with torch_onnx_q.patch():
+        caller(model, x, path)
+    assert path.read_bytes() == before

@@ -1,0 +1,102 @@
+"""Average pools and resizing of quantized tensors."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from torch_onnx_q._capture_strategies import _float_twin
+from torch_onnx_q._capture_strategies._calls import bind, leaves
+from torch_onnx_q._capture_strategies._operators._aten import KEEPS, same_grid
+from torch_onnx_q._capture_strategies._table import on_quantized
+from torch_onnx_q._capture_strategies._trace import current
+from torch_onnx_q._capture_strategies._values import dequantize, params, quantize, tag
+from torch_onnx_q._errors import Unsupported
+
+
+@on_quantized("avg_pool2d", f"QDQ, {KEEPS}")
+def _average_pool(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    x, *window, ceil_mode, count_padding, divisor = bind(func, args, kwargs)[1]  # type: ignore[index]
+    if torch.backends.quantized.engine == "qnnpack" and x.dtype == torch.uint8 and not ceil_mode:
+        if divisor is not None or (not count_padding and np.any(window[2])):
+            current().warn("qnnpack's avg_pool2d ignores count_include_pad and divisor_override. The file does too.")
+        count_padding, divisor = True, None
+    if divisor is None:
+        return same_grid(functional.avg_pool2d, x, *window, ceil_mode, count_padding)
+    if ceil_mode:
+        raise Unsupported("divisor_override with ceil_mode has no ONNX form. Drop one of the two.")
+    area = int(np.prod(np.broadcast_to(window[0], 2)))
+    return quantize(functional.avg_pool2d(dequantize(x), *window) * (area / divisor), params(x))
+
+
+@on_quantized("adaptive_avg_pool1d", f"QDQ, {KEEPS}", rank=1)
+@on_quantized("adaptive_avg_pool2d _adaptive_avg_pool2d", f"QDQ, {KEEPS}", rank=2)
+@on_quantized("adaptive_avg_pool3d _adaptive_avg_pool3d", f"QDQ, {KEEPS}", rank=3)
+def _adaptive_pool(func: Any, input: Tensor, output_size: Any, *, rank: int) -> Tensor:
+    given = list(output_size) if isinstance(output_size, (list, tuple)) else [output_size]
+    sizes = input.shape[-rank:]
+    wanted = [size if count is None else count for size, count in zip(sizes, given * (rank // len(given)))]
+    y = dequantize(input)
+    if all(isinstance(count, int) and count == 1 for count in wanted):
+        y = y.mean(list(range(-rank, 0)), keepdim=True)
+    elif all(isinstance(size * count, int) and size % count == 0 for size, count in zip(sizes, wanted)):
+        y = getattr(functional, f"avg_pool{rank}d")(y, [size // count for size, count in zip(sizes, wanted)])
+    else:  # Windows of uneven length, as differences of a running total along each axis.
+        for axis, size, count in zip(range(-rank, 0), sizes, wanted):
+            index = torch.arange(count)
+            starts, ends = index * size // count, ((index + 1) * size + count - 1) // count
+            totals = functional.pad(y.cumsum(axis), [0, 0] * (-1 - axis) + [1, 0])
+            sums = totals.index_select(axis, ends) - totals.index_select(axis, starts)
+            y = sums / (ends - starts).reshape(-1, *[1] * (-1 - axis))
+    return quantize(y, params(input).but(channels_last=params(input).channels_last and str(wanted) != "[1, 1]"))
+
+
+@on_quantized("interpolate __interpolate", f"Resize, {KEEPS}")
+def _interpolate(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    names = ("size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias")
+    settings = dict(zip(names, args)) | kwargs
+    resized = functional.interpolate(dequantize(input), **settings)
+    if settings.get("mode") == "area":
+        return _adaptive_pool(None, input, list(resized.shape[2:]), rank=input.dim() - 2)
+    if not settings.get("mode", "nearest").startswith("nearest"):
+        scales = np.any(np.not_equal(settings.get("scale_factor") or 1, 1)) and not settings.get(
+            "recompute_scale_factor"
+        )
+        if scales and str(resized.shape) == str(input.shape):
+            raise Unsupported("Its factor changes no size, and PyTorch then resamples some layouts only. Remove it.")
+        if str(list(input.shape[2:])) == "[1, 1]" and not params(input).channels_last and input.shape[1] != 1:
+            call = functools.partial(functional.interpolate, **settings)
+            if _float_twin.matches_kernel(call, call, (input,), {}) is None:
+                raise Unsupported("PyTorch's kernel scrambles the channels of a 1x1 image. Use mode='nearest'.")
+        return quantize(resized, params(input))
+    factors = None if settings.get("recompute_scale_factor") else settings.get("scale_factor")
+    return _nearest(input, resized, factors, settings.get("mode") == "nearest-exact")
+
+
+@on_quantized("upsample_nearest2d upsample_nearest3d", f"Resize, {KEEPS}")
+@on_quantized("_upsample_nearest_exact2d _upsample_nearest_exact3d", f"Resize, {KEEPS}", centred=True)
+def _upsample(func: Any, x: Tensor, size: Any, *factors: Any, centred: bool = False) -> Tensor:
+    given = [factor for factor in leaves(factors) if factor is not None]
+    return _nearest(x, func(dequantize(x), size, *factors), given or None, centred)
+
+
+def _nearest(x: Tensor, resized: Tensor, factors: Any, centred: bool) -> Tensor:
+    """Whole factors can use Resize. For the others, only PyTorch's float32 index arithmetic picks the same pixels."""
+    axes = range(2, x.dim())
+    factors = [None] * len(axes) if factors is None else np.broadcast_to(factors, len(axes)).tolist()
+    ratios = [resized.shape[axis] / x.shape[axis] if f is None else f for axis, f in zip(axes, factors)]
+    if not centred and all(isinstance(ratio, (int, float)) and ratio in (1, 2, 3, 4, 8) for ratio in ratios):
+        return quantize(resized, params(x))
+    codes = x
+    sizes = [[torch.scalar_tensor(tensor.shape[axis], dtype=torch.float32) for tensor in (x, resized)] for axis in axes]
+    unchanged = torch.stack([before == after for before, after in sizes]).all()  # Then PyTorch copies.
+    for axis, factor, (before, after) in zip(axes, factors, sizes):
+        step = before / after if factor is None else torch.where(unchanged, 1.0, 1 / factor)
+        source = ((torch.arange(resized.shape[axis]).float() + 0.5 * centred) * step).floor().long()
+        codes = codes.index_select(axis, source.clamp(max=x.shape[axis] - 1))
+    return tag(codes, params(x).but())
