@@ -1,5 +1,6 @@
 """Libraries that call `torch.onnx.export`, under `patch()`."""
 
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -31,6 +32,16 @@ def through_lightning(model, x, path):
     Module().eval().to_onnx(path, x)
 
 
+def without_stack_traces(path):
+    """We leave these out of every file, because they hold local paths."""
+    model = onnx.load(path)
+    for node in model.graph.node:
+        kept = [entry for entry in node.metadata_props if "stack_trace" not in entry.key]
+        del node.metadata_props[:]
+        node.metadata_props.extend(kept)
+    return model
+
+
 def cnn():
     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), *mlp(8)).eval()
 
@@ -50,7 +61,7 @@ def test_a_quantized_model(caller, quantize, path):
 def test_a_float_model_gives_what_it_gave_without_us(caller, path):
     model, x = cnn(), torch.randn(2, 3, 8, 8)
     caller(model, x, path)
-    before = path.read_bytes()
+    before = without_stack_traces(path)
     with torch_onnx_q.patch():
         caller(model, x, path)
-    assert path.read_bytes() == before
+    assert without_stack_traces(path) == before

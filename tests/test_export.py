@@ -203,6 +203,18 @@ def test_errors_name_the_step_the_operator_and_the_module():
     assert (caught.value.step, caught.value.operator, caught.value.module) == ("capture", "aten::__bool__", "inner")
 
 
+def test_a_branch_on_a_mask_is_assumed_aloud_and_checked_when_the_file_runs():
+    def function(m, x, mask):
+        return m.fc(x) * mask if (mask > 1).any().item() else m.fc(x) + mask
+
+    model, mask = dynamic(Net(function, fc=nn.Linear(32, 4))), torch.ones(3, 4).long()
+    with pytest.warns(ExportWarning, match="branches on the values of an integer input"):
+        file = exported(model, X, mask, **axes(0, inputs=2))
+    assert file.db(X[:2], 0 * mask[:2]) > 100
+    with pytest.raises(Exception, match="out of data bounds"):
+        file(X, 2 * mask)
+
+
 def test_is_in_onnx_export_while_tracing():
     model = dynamic(Net(lambda m, x: m.fc(x).abs() if torch.onnx.is_in_onnx_export() else m.fc(x), fc=nn.Linear(32, 4)))
     assert exported(model, X).operators["Abs"] == 1

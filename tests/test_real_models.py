@@ -35,7 +35,7 @@ def check(model, path, kwargs, others, shapes=None):
     assert {layer.module for layer in result.layers if layer.on_integer_kernel} == linear
     assert result.outputs[0].sqnr > min(result.outputs[0].noise_floor - 10, 30)
     file = File(path)
-    assert file.kernels["MatMulIntegerToFloat"] == len(linear) and file.domains == {""}
+    assert file.kernels["MatMulIntegerToFloat"] + file.kernels["MatMulInteger"] == len(linear) and file.domains == {""}
     return file
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import gc
 import io
 import json
 import logging
@@ -139,6 +140,7 @@ def write_files(case: Case, folder: pathlib.Path) -> tuple[dict[str, pathlib.Pat
     }
     files, seconds = {}, {}
     for name, write in writers.items():
+        gc.collect()
         start, path = time.perf_counter(), folder / f"{name}.onnx"
         # The old exporter fails on most of these models, and loudly.
         quietly = contextlib.suppress(Exception) if name == "legacy" else contextlib.nullcontext()

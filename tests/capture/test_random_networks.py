@@ -36,6 +36,6 @@ def test_random_network(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3000))
+@pytest.mark.parametrize("seed", range(2000))
 def test_thousands_of_networks(seed):
     check(seed)

@@ -104,14 +104,16 @@ def _run_once(model: Any, args: Any, kwargs: Any, evaluate: bool) -> None:
         ) from error
 
 
-def _trace(tracer: Tracer, args: Any, kwargs: Any, dynamic_shapes: Any) -> Captured:
+def _trace(tracer: Tracer, args: Any, kwargs: Any, dynamic_shapes: Any, assuming: bool = False) -> Captured:
     try:
-        return tracer.trace(args, kwargs, dynamic_shapes)
+        return tracer.trace(args, kwargs, dynamic_shapes, assuming)
     except ExportError:
         raise
     except Exception as error:
         advice = ""
         if "DataDependent" in type(error).__name__:
+            if not assuming:
+                return _trace(tracer, args, kwargs, dynamic_shapes, assuming=True)
             advice = " Its control flow or shapes depend on tensor values: use torch.where, or script that part."
         elif any(words in str(error) for words in ("onstraint", "specialized", "static shape")):
             advice = " The model fixes an axis that was declared dynamic: make that axis static."

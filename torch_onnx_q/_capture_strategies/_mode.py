@@ -69,6 +69,8 @@ class CaptureMode(TorchFunctionMode):
         if name in _READS_A_NUMBER and (constant := self.trace.constant(args[0])) is not None:
             with untraced():
                 return func(constant, *args[1:])
+        if name in ("aten::__bool__", "aten::item") and (assumed := self.trace.assume(args[0])) is not None:
+            return assumed
         if real and all(id(value) in self.trace.settings for value in values if isinstance(value, Tensor)):
             return self._on_settings(func, args, kwargs)
         if real:

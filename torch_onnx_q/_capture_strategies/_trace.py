@@ -78,6 +78,8 @@ class Trace:
         self.settings: set[int] = set()  # Real tensors, ours to change, on which operators run at once.
         self.opaque_calls: list[Any] = []
         self.memo: dict[Any, Any] = {}
+        self.violations: list[Tensor] = []  # Each is true where an input breaks what `assume` assumed.
+        self._examples: dict[fx.Node, Tensor] = {}
         self._known: dict[fx.Node, Tensor] = {}
         self._constant: set[fx.Node] = set()
         self._aliases: dict[int, list[fx.Node]] = {}
@@ -126,6 +128,30 @@ class Trace:
             return None
         with untraced():
             return self._evaluate(self._node(tensor), {}).detach()
+
+    def allow_assuming(self, traced: Tensor, example: Tensor) -> None:
+        self._examples[self._node(traced)] = example
+
+    def assume(self, flag: Tensor) -> bool | None:
+        """The example's value of a flag that depends only on inputs that `allow_assuming` named, such as a mask."""
+        if not self._examples or flag.dtype != torch.bool:
+            return None
+        self.catch_up()
+        pending, seen = [self._node(flag)], set()
+        while pending:
+            node = pending.pop()
+            if node.op == "placeholder" and node not in self._known and node not in self._examples:
+                return None
+            seen.add(node)
+            pending += [source for source in node.all_input_nodes if source not in seen]
+        with untraced():
+            value = bool(self._evaluate(self._node(flag), dict(self._examples)))
+        self.violations.append(flag.reshape(1) != value)
+        self.warn(
+            "The model branches on the values of an integer input, such as a mask. The file holds the side that the "
+            "example takes, and fails with an index error on an input that would take the other."
+        )
+        return value
 
     def origin(self, tensor: Tensor) -> Tensor | None:
         """The largest parameter or buffer that a constant was computed from."""

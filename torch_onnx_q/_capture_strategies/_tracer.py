@@ -50,9 +50,13 @@ class Tracer:
         ]
         self.mode: CaptureMode | None = None
         self._quantized_inputs: dict[int, Tensor] = {}
+        self._assumable: dict[int, Tensor] = {}
         self._output_params: dict[int, dict[str, Any]] = {}
 
-    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Captured:
+    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any, assuming: bool) -> Captured:
+        """`assuming` decides branches on masks and other integer inputs by the example, with a check in the file."""
+        examples = enumerate(_tensors((args, kwargs)))
+        self._assumable = {n: t for n, t in examples if assuming and not (t.is_floating_point() or t.is_quantized)}
         self._quantized_inputs = {n: t for n, t in enumerate(_tensors((args, kwargs))) if t.is_quantized}
         if self._quantized_inputs:
             args, kwargs = pytree.tree_map_only(Tensor, lambda t: t.int_repr() if t.is_quantized else t, (args, kwargs))
@@ -104,6 +108,8 @@ class Tracer:
             inputs = _tensors((args, kwargs))
             for position, example in self._quantized_inputs.items():
                 _tag_like(inputs[position], example)
+            for position, example in self._assumable.items():
+                trace.allow_assuming(inputs[position], example)
             try:
                 for owner, name, value, path in stand_in.hidden:
                     vars(owner)[name] = _reveal(trace, value, path, is_fake_quantizer(stand_in.originals[owner]))
@@ -120,7 +126,11 @@ class Tracer:
         for position, tensor in enumerate(_tensors(outputs)):
             if (parameters := _values.params_of(tensor)) is not None:
                 self._output_params[position] = _describe_traced(trace, parameters)
-        return outputs
+        if not trace.violations:
+            return outputs
+        # ONNX has no assertion. Reading row 1 of a tensor with one row fails in every runtime that checks indices.
+        row = torch.cat(trace.violations).any().long().reshape(1)
+        return pytree.tree_map_only(Tensor, lambda output: output[None].index_select(0, row)[0], outputs)
 
 
 def flatten_outputs(outputs: Any) -> Any:
