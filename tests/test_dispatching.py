@@ -58,6 +58,12 @@ def test_fallback(name, quantize):
     assert how in torch_onnx_q.analyze(model, X).fallbacks[name]
 
 
+def test_folding_leaves_the_users_program_whole():
+    model = Net(FALLBACKS["testing.in_numpy.default"][0], shift=nn.Parameter(torch.randn(32)))
+    program = torch.export.export(model, (X,))
+    assert exported(program).db(X) > 100 and list(program.state_dict) == ["shift"] and not program.constants
+
+
 def test_a_float_twin_is_used_only_if_it_matches_the_kernel():
     model = Net(lambda m, x: torch.ops.testing.cos(x, 0.01, 128))
     assert exported(model, quantized(4, 8), **axes(0)).steps(quantized(9, 8)) <= 1

@@ -221,6 +221,17 @@ def test_is_in_onnx_export_while_tracing():
     assert not torch.onnx.is_in_onnx_export()
 
 
+def test_a_compiled_model_and_a_float_one_that_is_ready_for_quantization():
+    model = dynamic(mlp())
+    assert exported(torch.compile(model, backend="eager"), X).operators["MatMulInteger"] == 2
+    ready = Net(
+        lambda m, x: m.f.add(m.stub(x), x),
+        f=torch.ao.nn.quantized.FloatFunctional(),
+        stub=torch.ao.quantization.QuantStub(),
+    )
+    assert not exported(ready, X).proto.metadata_props
+
+
 class TestOldExporter:
     def test_a_float_model_goes_there_untouched(self):
         ours, stock, model = io.BytesIO(), io.BytesIO(), mlp()

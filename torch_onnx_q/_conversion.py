@@ -91,7 +91,8 @@ class Conversion:
         self._registry = registry = _dispatching.build_registry(
             opset, {} if captured.stock else ours, request.translations
         )
-        with in_onnx_export(), torch.no_grad():
+        # An example of size 1 must not make any pass take a dynamic axis for 1.
+        with in_onnx_export(), torch.no_grad(), _upstream.shape_config.patch(backed_size_oblivious=True):
             if captured.stock:
                 program = Program(_upstream.prepare_program(captured.program, registry=registry))
             else:

@@ -26,6 +26,7 @@ from torch_onnx_q._program import (
 )
 from torch_onnx_q._python_kernels import python_kernels
 
+_BUILT_IN = ("aten", "prims", "quantized")
 _DEEPEST_BODY = 8  # Custom operators that call custom operators.
 Table = Mapping[Any, Callable[..., Any]]
 
@@ -46,14 +47,17 @@ def build_registry(opset: int, ours: Table, users: Table) -> Any:
 
 def decompositions(registry: Any) -> dict[Any, Any]:
     """PyTorch's decompositions of the operators that have no translation."""
-    return _decompositions(frozenset(_upstream.implemented_overloads(registry)))
+    translated = frozenset(_upstream.implemented_overloads(registry))
+    registered = _upstream.registered_decompositions.items()
+    others = {op: rule for op, rule in registered if op.namespace not in _BUILT_IN and op not in translated}
+    return {**_decompositions(translated), **{op: rule for op, rule in others.items() if hasattr(op, "_schema")}}
 
 
 @functools.lru_cache(maxsize=4)
 def _decompositions(translated: frozenset[Any]) -> dict[Any, Any]:
     table = _upstream.decomposition_table(set(translated))
     # An operator of the user's may be defined again later, so only PyTorch's own are remembered.
-    return {target: rule for target, rule in table.items() if target.namespace in ("aten", "prims", "quantized")}
+    return {target: rule for target, rule in table.items() if target.namespace in _BUILT_IN}
 
 
 def translate_opaque(calls: Sequence[Any], users: Table) -> Callable[..., Any]:
@@ -69,6 +73,7 @@ def translate_opaque(calls: Sequence[Any], users: Table) -> Callable[..., Any]:
 
 def note_decompositions(before: Mapping[str, int], program: Program, registry: Any, findings: Findings) -> None:
     after = {str(node.target) for node in program.nodes()}
+    after |= {name for name in before if name.startswith(("aten._assert", "aten.to.", "aten.sym_"))}  # Bookkeeping.
     for name in before.keys() - after:
         if name.startswith("aten.") and not registry.is_registered(
             functools.reduce(getattr, name.split("."), torch.ops)

@@ -22,6 +22,8 @@ _CONSTANT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TEN
 class Program:
     def __init__(self, exported: torch.export.ExportedProgram) -> None:
         self.exported = exported
+        # Programs derived from one another share these two, and one of them may be the user's.
+        exported._state_dict, exported._constants = dict(exported.state_dict), dict(exported.constants)
         self.graph = exported.graph
         placeholders = self.graph.find_nodes(op="placeholder")
         self._specs = dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))
@@ -230,7 +232,7 @@ def trace_call(
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), dict(zip(inputs, values)).__getitem__)
         return function(*args, **kwargs)
 
-    with program.fake_mode, _upstream.python_dispatcher(), _upstream.shape_config.patch(backed_size_oblivious=True):
+    with program.fake_mode, _upstream.python_dispatcher():
         # Each input gets a tensor of its own, because the tracer tells them apart by identity.
         values = [value.detach() if isinstance(value, torch.Tensor) else value for value in fake_values(inputs)]
         return make_fx(call, decomposition_table=decompositions)(*values), inputs

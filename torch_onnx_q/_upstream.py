@@ -28,6 +28,7 @@ NAMES = {
     "flatten_dynamic_shapes": f"{_EXPORTER}._dynamic_shapes:_flatten_dynamic_shapes_to_axes",
     "decomposition_table": f"{_EXPORTER}._decomp:create_onnx_friendly_decomposition_table",
     "implemented_overloads": f"{_EXPORTER}._decomp:get_onnx_implemented_overloads",
+    "registered_decompositions": "torch._decomp:decomposition_table",
     "dispatch": f"{_EXPORTER}._dispatching:dispatch",
     "insert_type_promotion": f"{_EXPORTER}._fx_passes:insert_type_promotion_nodes",
     "remove_assertions": f"{_EXPORTER}._fx_passes:remove_assertion_nodes",

@@ -55,6 +55,28 @@ def test_a_traced_transformer():
     assert "layers.1.linear2.weight" in file.tensors
 
 
+@pytest.mark.parametrize("form", ["scripted", "traced", "attention"])
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_fused_transformer_kernels(form, norm_first):
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.TransformerEncoderLayer(
+                16, 2, 32, activation="gelu", batch_first=True, norm_first=norm_first
+            )
+
+        def forward(self, x):
+            return self.layer(x, src_key_padding_mask=x[..., 0] > x[:, :1, 0])
+
+    attention = Net(lambda m, x: m.attend(x, x, x), attend=nn.MultiheadAttention(16, 2, batch_first=True).eval())
+    with torch.no_grad():
+        model = archived(
+            attention if form == "attention" else Encoder().eval(),
+            None if form == "scripted" else (torch.randn(2, 5, 16),),
+        )
+    assert exported(model, torch.randn(2, 5, 16), **axes(0, 1)).db(torch.randn(3, 4, 16)) > 100
+
+
 class Listener(nn.Module):
     def __init__(self):
         super().__init__()

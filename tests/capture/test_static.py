@@ -371,6 +371,18 @@ class TestQnnpack:
             > 40
         )
 
+    @pytest.mark.parametrize("groups", [1, 2])
+    def test_per_channel_transposed_convolution(self, groups):
+        codes = torch.quantize_per_channel(
+            torch.randn(4, 3, 3, 3) / 9, torch.tensor([0.002, 0.003, 0.004]), torch.zeros(3).long(), 1, torch.qint8
+        )
+        try:
+            packed = Q.conv_transpose2d_prepack(codes, None, [1, 1], [0, 0], [0, 0], [1, 1], groups)
+        except RuntimeError:
+            pytest.skip("this qnnpack cannot pack it")
+        model = Net(lambda m, x: Q.conv_transpose2d(x, m.packed, *OUT), packed=packed)
+        assert exported(model, quantized(1, 4, 5, 5)).steps(quantized(1, 4, 5, 5)) <= 1
+
     def test_ignored_settings_are_ignored_aloud(self):
         with pytest.warns(ExportWarning, match="ignores count_include_pad"):
             file = exported(Net(lambda m, x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)), quantized(1, 2, 5, 5))

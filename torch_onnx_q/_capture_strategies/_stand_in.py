@@ -76,6 +76,7 @@ class StandIn:
             return nn.Module._call_impl(module, *args, **kwargs)
 
     def _copy(self, module: Any, path: str, in_fake_quantizer: bool = False) -> nn.Module:
+        module = module._orig_mod if type(module).__name__ == "OptimizedModule" else module  # From torch.compile.
         if id(module) in self._copies:
             return self._copies[id(module)]
         if is_script(module):
@@ -191,16 +192,22 @@ def holds_quantization(model: Any) -> bool:
     return (
         is_fake_quantizer(model)
         or is_observer(model)
-        or (".quantized." in type(model).__module__ or type(model).__module__.startswith("torchao.quantization"))
-        or type(model).__module__.endswith("nn.quantized.modules")
+        or _is_quantized_layer(type(model))
         or is_untraceable(own)
         or (isinstance(model, fx.GraphModule) and any(map(_is_quantizing_node, model.graph.nodes)))
         or any(map(holds_quantization, model.children()))
     )
 
 
+def _is_quantized_layer(kind: type) -> bool:
+    """A float model may hold FloatFunctional, which waits to be converted."""
+    homes = (f"{base.__module__}." for base in kind.__mro__)
+    is_from_quantization = any(".nn.quantized." in home or home.startswith("torchao.quantization") for home in homes)
+    return is_from_quantization and "FloatFunctional" not in kind.__name__
+
+
 def _is_quantizing_node(node: fx.Node) -> bool:
     if node.op != "call_function":
         return False
     name = str(node.target) if isinstance(node.target, _upstream.OpOverload) else getattr(node.target, "__name__", "")
-    return any(word in name for word in ("quant", "torchao.", "torch_onnx_q.", "_int_mm", "pack_mm"))
+    return any(word in name for word in ("quantiz", "fake_quant", "torchao.", "torch_onnx_q.", "_int_mm", "pack_mm"))

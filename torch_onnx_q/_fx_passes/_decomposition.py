@@ -35,8 +35,7 @@ def decompose(exported: torch.export.ExportedProgram, registry: Any, table: dict
             if _remove_mutation(program):
                 _upstream.remove_assertions(exported.graph_module)
                 return program
-    with _upstream.shape_config.patch(backed_size_oblivious=True):
-        exported = program.finish().run_decompositions(table)
+    exported = program.finish().run_decompositions(table)
     _upstream.remove_assertions(exported.graph_module)
     return Program(exported)
 

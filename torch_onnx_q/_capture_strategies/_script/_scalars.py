@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q._capture_strategies._calls import DTYPES
+from torch_onnx_q._capture_strategies._script import _fast_paths
 from torch_onnx_q._capture_strategies._trace import is_traced, untraced
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -146,7 +147,11 @@ ALWAYS: dict[str, Callable[..., Any]] = {
     "aten::is_floating_point": lambda x: x.is_floating_point(),
     "aten::format": lambda template, *values: template.format(*("?" if is_traced(v) else v for v in values)),
     "aten::str": lambda value: "?" if is_traced(value) else str(value),
-    "aten::is_grad_enabled": lambda: False,
+    # With gradients, PyTorch's transformer layers avoid their nested-tensor paths, as they do when they are exported.
+    "aten::is_grad_enabled": lambda: True,
+    "prim::requires_grad": lambda x: True,
+    "aten::_native_multi_head_attention": _fast_paths.multi_head_attention,
+    "aten::_transformer_encoder_layer_fwd": _fast_paths.encoder_layer,
     "aten::is_autocast_enabled": lambda *device: False,
     "aten::is_autocast_cpu_enabled": lambda: False,
     "aten::has_torch_function": lambda *values: False,
@@ -163,7 +168,7 @@ ALWAYS: dict[str, Callable[..., Any]] = {
     "prim::Uninitialized": lambda: UNINITIALIZED,
     **{
         f"prim::{name}": operator.attrgetter(name)
-        for name in ("device", "data", "requires_grad", "is_cpu", "is_cuda", "is_meta", "is_nested", "is_quantized")
+        for name in ("device", "data", "is_cpu", "is_cuda", "is_meta", "is_nested", "is_quantized")
     },
     **dict.fromkeys(("prim::unchecked_cast", "aten::_unwrap_optional", "prim::unchecked_unwrap_optional"), lambda x: x),
     **dict.fromkeys(
