@@ -9,14 +9,14 @@ import argparse
 import contextlib
 import dataclasses
 import gc
-import io
 import json
 import logging
+import os
 import pathlib
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import onnx
@@ -125,6 +125,19 @@ CASES: dict[str, Callable[[], Case]] = {
 }
 
 
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """At the level of the file descriptor, because the old exporter prints its graph from C++."""
+    saved = os.dup(1)
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(saved, 1)
+            os.close(saved)
+
+
 def write_files(case: Case, folder: pathlib.Path) -> tuple[dict[str, pathlib.Path], dict[str, float]]:
     settings = {"args": case.args, **case.settings, "verbose": False}
 
@@ -144,7 +157,7 @@ def write_files(case: Case, folder: pathlib.Path) -> tuple[dict[str, pathlib.Pat
         start, path = time.perf_counter(), folder / f"{name}.onnx"
         # The old exporter fails on most of these models, and loudly.
         quietly = contextlib.suppress(Exception) if name == "legacy" else contextlib.nullcontext()
-        with quietly, contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        with quietly, silenced():
             if name not in case.skipped:
                 write(path)
                 seconds[name] = time.perf_counter() - start
