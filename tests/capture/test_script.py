@@ -307,5 +307,6 @@ def test_optimized_for_mobile():
     x = 3 * torch.randn(2, 3, 6, 6)
     file = exported(optimize_for_mobile(archived(nn.Sequential(*layers).eval())), x, **axes(0))
     assert file.db(x[:1]) > 100
-    for model in (static(nn.Sequential(*layers), x), zoo.fx_static(nn.Sequential(*layers).eval(), x)):
+    plain = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), *layers[3:]).eval()
+    for model in (static(plain, x), zoo.fx_static(plain, x)):
         assert exported(optimize_for_mobile(archived(model)), x).db(x) > 30

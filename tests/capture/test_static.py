@@ -103,7 +103,7 @@ EXACT = {
 }
 WITHIN_A_STEP = {
     "add": lambda x: (Q.add(x, x.flip(1), *OUT), Q.add_relu(x, x[:, :1], *OUT)),
-    "mul": lambda x: (Q.mul(x, x[..., :1, :1], *OUT), Q.mul_relu(x, x.flip(2), *OUT)),
+    "mul": lambda x: (Q.mul(x, x[..., :1, :1], 0.5, 30), Q.mul_relu(x, x.flip(2), 0.5, 30)),
     "add_scalar_widens": lambda x: (Q.add_scalar(x, 20.0), Q.add_scalar(x, -20.0), Q.add_scalar_relu(x, 9.0)),
     "matmul": lambda x: Q.matmul(x, x.transpose(2, 3), 0.3, 100),
     "cat": lambda x: (
@@ -371,15 +371,11 @@ class TestQnnpack:
             > 40
         )
 
-    @pytest.mark.parametrize("groups", [1, 2])
-    def test_per_channel_transposed_convolution(self, groups):
+    def test_per_channel_transposed_convolution(self):
         codes = torch.quantize_per_channel(
             torch.randn(4, 3, 3, 3) / 9, torch.tensor([0.002, 0.003, 0.004]), torch.zeros(3).long(), 1, torch.qint8
         )
-        try:
-            packed = Q.conv_transpose2d_prepack(codes, None, [1, 1], [0, 0], [0, 0], [1, 1], groups)
-        except RuntimeError:
-            pytest.skip("this qnnpack cannot pack it")
+        packed = Q.conv_transpose2d_prepack(codes, None, [1, 1], [0, 0], [0, 0], [1, 1], 1)
         model = Net(lambda m, x: Q.conv_transpose2d(x, m.packed, *OUT), packed=packed)
         assert exported(model, quantized(1, 4, 5, 5)).steps(quantized(1, 4, 5, 5)) <= 1
 

@@ -18,11 +18,11 @@ def prevent_unfaithful_rewrites(model: ir.Model) -> None:
 
     - merge it and the QuantizeLinear after it with the pair before, under new parameters,
     - quantize the float weight of the layer that it feeds, or round that layer's float bias,
-    - average with a quantized kernel that miscounts under `ceil_mode`, or
+    - choose a quantized kernel that is wrong, or
     - take it for a weight and quantize the other operand of a MatMul.
     """
     for node in list(all_nodes(model)):
-        if node.op_type == "QuantizeLinear" or (node.op_type == "AveragePool" and node.attributes.get_int("ceil_mode")):
+        if node.op_type == "QuantizeLinear" or _has_faulty_kernel(node):
             _spell_out(node, 0)
         elif node.op_type in _LAYERS and not all(_dequantizer(value) for value in node.inputs if value is not None):
             for position in range(len(node.inputs)):
@@ -38,6 +38,13 @@ def avoid_slow_fusions(model: ir.Model) -> None:
         add = producer(node.inputs[0], "Add") if node.op_type == "LayerNormalization" else None
         if add and add.outputs[0].dtype == ir.DataType.FLOAT and not any(v.is_initializer() for v in add.inputs):
             add.op_type = "Sum"
+
+
+def _has_faulty_kernel(node: ir.Node) -> bool:
+    """QLinearAveragePool miscounts under `ceil_mode`, and QLinearSoftmax wraps around on int8 in release 1.24."""
+    if node.op_type == "Softmax" and (source := producer(node.inputs[0], "DequantizeLinear")):
+        return source.inputs[0].dtype == ir.DataType.INT8
+    return node.op_type == "AveragePool" and bool(node.attributes.get_int("ceil_mode"))
 
 
 def _dequantizer(value: Any) -> tuple[ir.Node, list[ir.Node]] | None:

@@ -110,7 +110,7 @@ class LayerChecker:
                 if expected.size
                 else _measures.IDENTICAL
             )
-            result.steps, result.problem = _compare_codes(expected, actual)
+            result.steps, result.problem = _compare_codes(expected, actual, point.operator)
         else:
             result.sqnr = _measures.sqnr(expected, actual)
             limit = self._limits.quantized if is_layer and segment.heavy_nodes() else self._limits.floating
@@ -141,10 +141,12 @@ class LayerChecker:
         old.steps = max((steps for steps in (old.steps, new.steps) if steps is not None), default=None)
 
 
-def _compare_codes(expected: np.ndarray, actual: np.ndarray) -> tuple[int, str]:
+def _compare_codes(expected: np.ndarray, actual: np.ndarray, operator: str) -> tuple[int, str]:
     off = np.abs(expected.astype(np.int32) - actual)
     steps, count = int(off.max(initial=0)), int(np.count_nonzero(off))
     if steps > 1:
         return steps, f"up to {steps} steps off"
+    if operator in ("aten::interpolate", "aten::upsample_bilinear2d"):  # PyTorch truncates some layouts' results.
+        return steps, ""
     allowed = 2 + off.size * _SHARE_A_STEP_OFF
     return steps, f"{count / off.size:.0%} of its outputs are a step off" if count > allowed else ""
