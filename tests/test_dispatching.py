@@ -98,7 +98,7 @@ def test_one_error_lists_every_unsupported_node():
     with pytest.raises(ExportError) as caught:
         exported(unsupported_model(), X)
     message = str(caught.value)
-    assert "3 operators have no ONNX translation" in message
+    assert "3 operators cannot be exported" in message
     for expected in (
         "testing.sin.default",
         "eigh",
@@ -150,5 +150,5 @@ class TestAnalyze:
         assert json.loads(analysis.to_json())["unsupported"][0]["example"]["module"] == "first"
         for entry, script in zip(analysis.unsupported, analysis.write_repro(tmp_path / "new"), strict=True):
             run = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path)
-            assert f"on {entry.operator} in the root module: 1 operator has no ONNX translation" in run.stderr
+            assert f"on {entry.operator} in the root module: 1 operator cannot be exported" in run.stderr
             assert "test_dispatching" not in script.read_text()

@@ -201,7 +201,7 @@ def _opaque_gap(node: fx.Node, call: Any) -> Gap:
 def unsupported_error(gaps: list[Gap]) -> ExportError:
     """One error for all of them, with the table entry to write."""
     groups = by_operator(gaps)
-    lines = [f"{len(groups)} operator{'s have' if len(groups) > 1 else ' has'} no ONNX translation."]
+    lines = [f"{len(groups)} operator{'s' * (len(groups) > 1)} cannot be exported."]
     for name, nodes in groups.items():
         lines += ["", f"{name}: {nodes[0].reason}"]
         lines += dict.fromkeys(
