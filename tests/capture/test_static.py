@@ -103,7 +103,7 @@ EXACT = {
 }
 WITHIN_A_STEP = {
     "add": lambda x: (Q.add(x, x.flip(1), *OUT), Q.add_relu(x, x[:, :1], *OUT)),
-    "mul": lambda x: (Q.mul(x, x[..., :1, :1], *OUT), Q.mul_relu(x, x.flip(2), *OUT)),
+    "mul": lambda x: (Q.mul(x, x[..., :1, :1].contiguous(), *OUT), Q.mul_relu(x, x.flip(2), *OUT)),
     "add_scalar_widens": lambda x: (Q.add_scalar(x, 20.0), Q.add_scalar(x, -20.0), Q.add_scalar_relu(x, 9.0)),
     "matmul": lambda x: Q.matmul(x, x.transpose(2, 3), 0.3, 100),
     "cat": lambda x: (
@@ -185,10 +185,6 @@ def test_operator(name, dtype, zero_point):
         dtype, zero_point = torch.quint8, 0
     function = EXACT.get(name) or WITHIN_A_STEP[name]
     make = lambda batch: quantized(batch, 4, 6, 6, zero_point=zero_point, dtype=dtype)
-    if (name, dtype) == ("mul", torch.qint8) and torch.__version__ < "2.13":
-        with pytest.raises(ExportError, match="wrong values for qint8"):
-            exported(Net(lambda m, x: function(x)), make(2))
-        return
     file = exported(Net(lambda m, x: function(x)), make(2), **axes(0))
     x = make(3)
     if name == "questions":

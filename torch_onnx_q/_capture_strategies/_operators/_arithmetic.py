@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_onnx_q._capture_strategies import _float_twin
 from torch_onnx_q._capture_strategies._table import operator, refuse
 from torch_onnx_q._capture_strategies._trace import current
 from torch_onnx_q._capture_strategies._values import Params, dequantize, number, params, params_of, quantize, tag
@@ -47,8 +46,6 @@ _ADD, _MUL = "QDQ Add. With a number: new parameters", "QDQ Mul. With a number: 
 @operator("quantized::matmul", "QDQ MatMul", function=torch.matmul)
 def _binary(a: Any, b: Any, *output: Any, function: Callable[..., Tensor], relu: bool = False) -> Tensor:
     if output:
-        if function is torch.mul and params(a).dtype == torch.qint8 and params(a).is_static and params(b).is_static:
-            _refuse_if_kernel_is_wrong(a, b, [number(value) for value in output], relu)
         result, parameters = function(dequantize(a), dequantize(b)), params(a).rescaled(*output)
     else:
         x, scalar = (a, number(b)) if params_of(a) else (b, number(a))
@@ -60,16 +57,6 @@ def _binary(a: Any, b: Any, *output: Any, function: Callable[..., Tensor], relu:
     if params_of(result) and not relu:
         return result
     return quantize(torch.relu(dequantize(result)) if relu else result, parameters)
-
-
-def _refuse_if_kernel_is_wrong(a: Tensor, b: Tensor, output: list[Any], relu: bool) -> None:
-    """torch 2.12 multiplies qint8 tensors wrongly."""
-    kernel = torch.ops.quantized.mul_relu if relu else torch.ops.quantized.mul
-    if (
-        _float_twin.matches_kernel(kernel, lambda x, y, *_: (x * y).relu() if relu else x * y, (a, b, *output), {})
-        is None
-    ):
-        raise Unsupported("PyTorch's own kernel returns wrong values for qint8. Use quint8, or torch 2.13 or later.")
 
 
 @operator("quantized::add_scalar_relu", _ADD)
