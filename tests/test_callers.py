@@ -65,3 +65,24 @@ def test_a_float_model_gives_what_it_gave_without_us(caller, path):
     with torch_onnx_q.patch():
         caller(model, x, path)
     assert without_stack_traces(path) == before
+
+
+def test_optimum(tmp_path):
+    """It needs transformers 4, and so an environment of its own: tox -e optimum."""
+    exporter = pytest.importorskip("optimum.exporters.onnx")
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(vocab_size=50, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
+    model = BertModel(config, add_pooling_layer=False).eval()
+
+    def export(model, name):
+        exporter.onnx_export_from_model(model, tmp_path / name, task="feature-extraction", do_validation=False)
+        return tmp_path / name / "model.onnx"
+
+    before = export(model, "before").read_bytes()
+    with torch_onnx_q.patch():
+        assert export(model, "after").read_bytes() == before
+        file = File(export(quantized := dynamic(model), "quantized"), quantized)
+    assert file.kernels["MatMulIntegerToFloat"] == 6
+    tokens = torch.randint(50, (3, 7))
+    assert file.db(tokens, torch.ones_like(tokens), torch.zeros_like(tokens)) > 40

@@ -116,4 +116,4 @@ def second_sizes(inputs: list[ir.Value], sample: Sample) -> Iterator[tuple[str, 
 
     for name, size in sizes.items():
         equal = {other for other, other_size in sizes.items() if other_size == size}
-        yield name, [grown(names, extra) for names in ({name}, equal) for extra in (1, size)]
+        yield name, [grown(names, extra) for names in ({name}, equal) for extra in (max(size // 4, 1), 1, size)]
