@@ -210,7 +210,7 @@ def inline(program: Program, node: fx.Node, graph: fx.GraphModule, inputs: list[
         elif inner.op == "call_function":
             args, kwargs = fx.node.map_arg((inner.args, inner.kwargs), copies.__getitem__)
             copies[inner] = program.insert(node, inner.target, args, kwargs)
-            copies[inner].meta["val"] = inner.meta.get("val")
+            copies[inner].meta.update({key: inner.meta[key] for key in ("val", "custom") if key in inner.meta})
             added.append(copies[inner])
     result = fx.node.map_arg(graph.graph.output_node().args[0], copies.__getitem__)
     if isinstance(result, fx.Node):

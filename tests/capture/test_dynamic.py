@@ -235,6 +235,17 @@ def test_subclasses_hooks_and_shared_layers():
     assert exported(layer, torch.randn(2, 32)).median_db(lambda n: (torch.randn(2, 32),)) > 100
 
 
+def test_autocast_switched_off_and_cond_beside_quantized_layers():
+    def function(m, x):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            y = m.fc(x)
+        return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (y,))
+
+    x = torch.rand(2, 8)
+    file = exported(dynamic(Net(function, fc=nn.Linear(8, 8))), x)
+    assert file.operators["If"] == 1 and min(file.db(x), file.db(-x)) > 100
+
+
 def test_a_layer_used_twice_is_stored_once():
     file = exported(dynamic(Net(lambda m, x: m.fc(m.fc(x)), fc=nn.Linear(16, 16))), torch.randn(2, 16))
     assert [name for name, tensor in file.tensors.items() if tensor.ndim == 2] == ["fc.weight"]

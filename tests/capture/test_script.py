@@ -100,6 +100,20 @@ def test_a_scripted_audio_model_with_stft():
         exported(model, torch.randn(2, 320), 5)
 
 
+def test_a_scripted_packed_sequence():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(8, 8, batch_first=True)
+
+        def forward(self, x, lengths):
+            y, state = self.lstm(nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False))
+            return nn.utils.rnn.pad_packed_sequence(y, batch_first=True)[0], state
+
+    make = lambda n: (torch.randn(2 + n, 7, 8), torch.randperm(2 + n) + 1)
+    assert exported(archived(dynamic(Tagger())), *make(1), **axes(0, inputs=2)).median_db(make) > 100
+
+
 class Pair(NamedTuple):
     low: Tensor
     high: Tensor

@@ -206,6 +206,34 @@ def test_codes_are_not_dequantized_to_be_moved_or_clipped(name):
     assert not file.operators.keys() & {"DequantizeLinear", "QuantizeLinear"}
 
 
+def test_one_dimensional_layers_take_any_length():
+    layers = (
+        nn.Conv1d(4, 4, 3, padding=1, padding_mode="reflect"),
+        nn.MaxPool1d(2),
+        nn.AvgPool1d(2, 1, 1),
+        nn.AdaptiveAvgPool1d(2),
+    )
+    model, x = static(nn.Sequential(*layers), torch.randn(2, 4, 9)), quantized(2, 4, 9, scale=0.03, zero_point=64)
+    assert (
+        exported(model.module, x, **axes(0, 2)).steps(quantized(1, 4, 14, scale=0.03, zero_point=64)) <= 2
+    )  # Three roundings.
+
+
+def test_attention_spelled_out_in_fx_mode():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv, self.out = nn.Linear(16, 48), nn.Linear(16, 16)
+
+        def forward(self, x):
+            q, k, v = self.qkv(x).reshape(x.size(0), -1, 3, 2, 8).permute(2, 0, 3, 1, 4).unbind(0)
+            weights = torch.matmul(q, k.transpose(-1, -2)).softmax(-1)
+            return x + self.out(torch.matmul(weights, v).transpose(1, 2).flatten(2))
+
+    x = torch.randn(2, 5, 16)
+    assert exported(zoo.fx_static(Block().eval(), x), x, **axes(0, 1)).db(x[:1, :3]) > 30
+
+
 def test_qint32():
     function = lambda m, x: Q.add(y := torch.quantize_per_tensor(x, 1e-3, 7, torch.qint32).relu(), y.t(), 2e-3, -4)
     assert exported(Net(function), torch.randn(4, 4)).steps(torch.randn(4, 4) * 100) <= 1

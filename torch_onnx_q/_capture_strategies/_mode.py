@@ -29,6 +29,8 @@ class CaptureMode(TorchFunctionMode):
         self.saw_quantization = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # torch.cond compiles its branches, and this method with them.
+            return func(*args, **(kwargs or {}))
         name = _calls.operator_name(func)
         try:
             result = self._route(name, func, args, kwargs or {})

@@ -18,9 +18,10 @@ from torch_onnx_q._capture_strategies._operators import MODULE_METHODS
 from torch_onnx_q._capture_strategies._packed import Packed, is_packed_object, weight_name
 from torch_onnx_q._capture_strategies._stand_in import StandIn, is_fake_quantizer
 from torch_onnx_q._capture_strategies._trace import Trace, is_traced, untraced
+from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._isolation import switched_on
-from torch_onnx_q._program import Program
+from torch_onnx_q._program import Program, inline
 from torch_onnx_q._weights import qualified
 
 pytree = _upstream.pytree
@@ -194,6 +195,7 @@ def _describe_traced(trace: Trace, parameters: _values.Params) -> dict[str, Any]
 def _tidy(exported: torch.export.ExportedProgram, trace: Trace, stand_in: StandIn) -> torch.export.ExportedProgram:
     """Turn stored tensors into named constants, and give each node the origin that the trace noted."""
     program = Program(exported)
+    _open_idle_autocasts(program)
     kinds = {path: type(stand_in.originals[module]) for module, path in stand_in.paths.items()}
     for node in program.nodes():
         origin = node.meta.get("custom", {}).pop("torch_onnx_q", None)
@@ -207,6 +209,23 @@ def _tidy(exported: torch.export.ExportedProgram, trace: Trace, stand_in: StandI
     for node in program.nodes(_ops.stored):
         program.replace(node, program.constant(*trace.stored[node.args[0]]))  # type: ignore[index]
     return program.finish()
+
+
+def _open_idle_autocasts(program: Program) -> None:
+    """A block that switches autocast off became a subgraph, where later passes would not look."""
+    root = program.exported.graph_module
+    for node in program.nodes(torch.ops.higher_order.wrap_with_autocast):
+        device, _, enabled, _, body, *inputs = node.args
+        if not enabled or device != "cpu":
+            assert isinstance(body, torch.fx.Node)
+            inline(program, node, root.get_submodule(str(body.target)), inputs)  # type: ignore[arg-type]
+            program.graph.erase_node(body)
+            root.delete_submodule(str(body.target))
+    for module in list(root.modules())[1:]:
+        if isinstance(module, torch.fx.GraphModule) and module.graph.find_nodes(op="call_function", target=_ops.stored):
+            raise ExportError(
+                "A quantized layer is inside autocast, torch.cond or the like. Move it out, or script that part."
+            )
 
 
 def _class_name(kind: type) -> str:

@@ -29,7 +29,9 @@ def absorb_checkpoints(context: Context) -> None:
 
 
 def remove_idle_calls(context: Context) -> None:
-    """clone(x), or a cast to the type that x has  ->  x"""
+    """clone(x), or a cast to the type that x has  ->  x, and view  ->  reshape, which needs no copy before it"""
+    for node in context.nodes(aten.view.default, aten._unsafe_view.default):
+        node.target = aten.reshape.default
     idle = (aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
     for node in context.nodes(*idle, aten._to_copy.default):
         source: Any = node.args[0]

@@ -67,7 +67,15 @@ _CHANGED_AFTER_18 = ("DFT", "GridSample", "GroupNormalization")
 
 
 def _lowest_opset(node: ir.Node, start: int) -> int:
-    return next((opset for opset in range(start, newest() + 1) if _fits(node, opset)), start)
+    lowest = next((opset for opset in range(start, newest() + 1) if _fits(node, opset)), None)
+    if lowest is None:
+        types = ", ".join(value.dtype.name.lower() for value in node.inputs if value is not None and value.dtype)
+        raise ExportError(
+            f"No opset has it for the types {types}. Cast its input, or quantize this layer another way.",
+            operator=node.op_type,
+            module=node.metadata_props.get(MODULE),
+        )
+    return lowest
 
 
 def _fits(node: ir.Node, opset: int) -> bool:

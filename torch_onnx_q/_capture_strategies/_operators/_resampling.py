@@ -1,4 +1,4 @@
-"""Average pools and resizing of quantized tensors."""
+"""Pools and resizing of quantized tensors."""
 
 from __future__ import annotations
 
@@ -17,6 +17,24 @@ from torch_onnx_q._capture_strategies._table import on_quantized
 from torch_onnx_q._capture_strategies._trace import current
 from torch_onnx_q._capture_strategies._values import dequantize, params, quantize, tag
 from torch_onnx_q._errors import Unsupported
+
+
+@on_quantized("max_pool1d", "MaxPool on the codes", in_2d=torch.ops.aten.max_pool2d.default)
+@on_quantized("avg_pool1d", f"QDQ, {KEEPS}", in_2d=torch.ops.aten.avg_pool2d.default)
+def _pool_1d(func: Any, *args: Any, in_2d: Any, **kwargs: Any) -> Tensor:
+    """As a 2-D pool of height 1, because tracing the 1-D one fixes the length."""
+    kwargs.pop("return_indices", None)
+    x, *settings = bind(func, args, {key: value for key, value in kwargs.items() if value is not None})[1]  # type: ignore[index]
+    settings[1] = settings[1] or settings[0]
+    unit = (1, 1, 0, 1)  # Window, stride, padding and dilation along the new axis.
+    widened = [s if isinstance(s, bool) else [unit[n], *leaves([s])] for n, s in enumerate(settings)]
+    image = tag(x.unsqueeze(-2), params(x).but())
+    pooled = (
+        _average_pool(in_2d, image, *widened)
+        if "avg" in str(in_2d)
+        else same_grid(in_2d, image, *widened, qnnpack=True)
+    )
+    return tag(pooled.squeeze(-2), params(pooled))
 
 
 @on_quantized("avg_pool2d", f"QDQ, {KEEPS}")

@@ -59,6 +59,12 @@ class _Longest(torch.SymInt):
     __hash__ = torch.SymInt.__hash__
 
 
+def batch_size(tensor: Any) -> Any:
+    """The answer to `batch_sizes[0]`, or None for any other tensor."""
+    packing = vars(tensor).get(_ATTRIBUTE) if isinstance(tensor, Tensor) else None
+    return None if packing is None else packing.active.shape[1]
+
+
 def longest_length(tensor: Tensor, dim: int | None = None) -> Any:
     """The answer to `batch_sizes.size(0)`, or None for any other tensor."""
     packing = vars(tensor).get(_ATTRIBUTE)

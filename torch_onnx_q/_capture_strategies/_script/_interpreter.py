@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._capture_strategies._calls import from_number, leaves, map_leaves, packet_of
+from torch_onnx_q._capture_strategies._operators import _sequences
 from torch_onnx_q._capture_strategies._position import Position, as_stack_trace
 from torch_onnx_q._capture_strategies._script import _branches, _loops, _scalars
 from torch_onnx_q._capture_strategies._script._attributes import Attributes, ModuleRef
@@ -139,6 +140,8 @@ def _call(node: Any, inputs: list[Any]) -> Any:
     kind = node.kind()
     if kind == "aten::wait":
         return inputs[0]
+    if kind == "aten::select" and (batch := _sequences.batch_size(inputs[0])) is not None and inputs[2] == 0:
+        return _scalars.Number(batch)
     if any(isinstance(value, _loops.Collected) for value in leaves(inputs)):
         return _loops.use_collected(kind, inputs)
     if kind in _scalars.ALWAYS:
