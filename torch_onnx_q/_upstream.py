@@ -49,6 +49,7 @@ NAMES = {
     "pytree": "torch.utils._pytree",
     "disable_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "no_python_dispatcher": "torch._dispatch.python:no_python_dispatcher",
     "function_mode_count": "torch._C:_len_torch_function_stack",
     "pop_function_mode": "torch._C:_pop_torch_function_stack",
     "push_function_mode": "torch._C:_push_on_torch_function_stack",

@@ -182,6 +182,14 @@ def scanning(x: Tensor, y: Tensor):
     return torch.stack(outputs), written
 
 
+def weighting(x: Tensor, y: Tensor):
+    rows, index = [], 0
+    while index < x.size(0):
+        rows.append(x[index : index + 1] * float(index))
+        index += 1
+    return torch.cat(rows), y.size(0) * y - x.size(0)
+
+
 def growing(x: Tensor, y: Tensor):
     for _ in range(int((x > 0).sum())):
         for _ in range(y.size(0)):
@@ -191,7 +199,8 @@ def growing(x: Tensor, y: Tensor):
 
 
 @pytest.mark.parametrize(
-    "function, operator", [(branching, "If"), (halving, "Loop"), (scanning, "Loop"), (growing, "Loop")]
+    "function, operator",
+    [(branching, "If"), (halving, "Loop"), (scanning, "Loop"), (weighting, "Loop"), (growing, "Loop")],
 )
 def test_data_dependent_control_flow(function, operator):
     file = exported(script(function), torch.randn(3, 2), torch.randn(3, 2), **axes(0, inputs=2))

@@ -41,7 +41,7 @@ def untraced() -> Iterator[None]:
     """Compute on real tensors in the middle of a trace."""
     modes = [_upstream.pop_function_mode() for _ in range(_upstream.function_mode_count())]
     try:
-        with _upstream.disable_dispatch_modes(), torch.no_grad():
+        with _upstream.disable_dispatch_modes(), _upstream.no_python_dispatcher(), torch.no_grad():
             yield
     finally:
         for mode in reversed(modes):

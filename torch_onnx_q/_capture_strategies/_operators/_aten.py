@@ -35,7 +35,6 @@ KEEPS = "with the input's parameters"
 
 
 @on_quantized("relu relu_ relu6 relu6_ hardtanh hardtanh_ clamp clip", "Clip on the codes", qnnpack=True)
-@on_quantized("max_pool2d max_pool3d", "MaxPool on the codes", qnnpack=True)
 @on_quantized("leaky_relu leaky_relu_ gelu gelu_ threshold _threshold mean std", f"QDQ, {KEEPS}")
 @on_quantized("avg_pool3d", f"QDQ, {KEEPS}")
 @on_quantized("upsample_bilinear2d grid_sample grid_sampler grid_sampler_2d", f"QDQ, {KEEPS}")

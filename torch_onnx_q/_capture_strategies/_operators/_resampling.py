@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,19 @@ from torch_onnx_q._capture_strategies._table import on_quantized
 from torch_onnx_q._capture_strategies._trace import current
 from torch_onnx_q._capture_strategies._values import dequantize, params, quantize, tag
 from torch_onnx_q._errors import Unsupported
+
+
+def _refuse_if_scrambled(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> None:
+    """A 1x1 image fits both layouts. Kernels that enlarge one can write one layout and label it the other."""
+    is_pixel = x.dim() == 4 and str(list(x.shape[2:])) == "[1, 1]" and not params(x).channels_last
+    if is_pixel and params(x).is_static and _float_twin.matches_kernel(func, func, (x, *args), kwargs) is None:
+        raise Unsupported("PyTorch's kernel scrambles the channels of a pooled 1x1 image. Dequantize it first.")
+
+
+@on_quantized("max_pool2d max_pool3d", "MaxPool on the codes")
+def _max_pool(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    _refuse_if_scrambled(func, input, *args, **kwargs)
+    return same_grid(func, input, *args, qnnpack=True, **kwargs)
 
 
 @on_quantized("max_pool1d", "MaxPool on the codes", in_2d=torch.ops.aten.max_pool2d.default)
@@ -40,6 +52,8 @@ def _pool_1d(func: Any, *args: Any, in_2d: Any, **kwargs: Any) -> Tensor:
 @on_quantized("avg_pool2d", f"QDQ, {KEEPS}")
 def _average_pool(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     x, *window, ceil_mode, count_padding, divisor = bind(func, args, kwargs)[1]  # type: ignore[index]
+    if torch.backends.quantized.engine != "qnnpack":
+        _refuse_if_scrambled(func, x, *window, ceil_mode, count_padding, divisor)
     if torch.backends.quantized.engine == "qnnpack" and x.dtype == torch.uint8 and not ceil_mode:
         if divisor is not None or (not count_padding and np.any(window[2])):
             current().warn("qnnpack's avg_pool2d ignores count_include_pad and divisor_override. The file does too.")
@@ -56,6 +70,7 @@ def _average_pool(func: Any, *args: Any, **kwargs: Any) -> Tensor:
 @on_quantized("adaptive_avg_pool2d _adaptive_avg_pool2d", f"QDQ, {KEEPS}", rank=2)
 @on_quantized("adaptive_avg_pool3d _adaptive_avg_pool3d", f"QDQ, {KEEPS}", rank=3)
 def _adaptive_pool(func: Any, input: Tensor, output_size: Any, *, rank: int) -> Tensor:
+    _refuse_if_scrambled(func, input, output_size)
     given = list(output_size) if isinstance(output_size, (list, tuple)) else [output_size]
     sizes = input.shape[-rank:]
     wanted = [size if count is None else count for size, count in zip(sizes, given * (rank // len(given)))]
@@ -78,19 +93,17 @@ def _adaptive_pool(func: Any, input: Tensor, output_size: Any, *, rank: int) -> 
 def _interpolate(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     names = ("size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias")
     settings = dict(zip(names, args)) | kwargs
+    _refuse_if_scrambled(functional.interpolate, input, **settings)
     resized = functional.interpolate(dequantize(input), **settings)
     if settings.get("mode") == "area":
-        return _adaptive_pool(None, input, list(resized.shape[2:]), rank=input.dim() - 2)
+        pool = getattr(functional, f"adaptive_avg_pool{input.dim() - 2}d")
+        return _adaptive_pool(pool, input, list(resized.shape[2:]), rank=input.dim() - 2)
     if not settings.get("mode", "nearest").startswith("nearest"):
         scales = np.any(np.not_equal(settings.get("scale_factor") or 1, 1)) and not settings.get(
             "recompute_scale_factor"
         )
         if scales and str(resized.shape) == str(input.shape):
             raise Unsupported("Its factor changes no size, and PyTorch then resamples some layouts only. Remove it.")
-        if str(list(input.shape[2:])) == "[1, 1]" and not params(input).channels_last and input.shape[1] != 1:
-            call = functools.partial(functional.interpolate, **settings)
-            if _float_twin.matches_kernel(call, call, (input,), {}) is None:
-                raise Unsupported("PyTorch's kernel scrambles the channels of a 1x1 image. Use mode='nearest'.")
         return quantize(resized, params(input))
     factors = None if settings.get("recompute_scale_factor") else settings.get("scale_factor")
     return _nearest(input, resized, factors, settings.get("mode") == "nearest-exact")
@@ -99,6 +112,7 @@ def _interpolate(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 @on_quantized("upsample_nearest2d upsample_nearest3d", f"Resize, {KEEPS}")
 @on_quantized("_upsample_nearest_exact2d _upsample_nearest_exact3d", f"Resize, {KEEPS}", centred=True)
 def _upsample(func: Any, x: Tensor, size: Any, *factors: Any, centred: bool = False) -> Tensor:
+    _refuse_if_scrambled(func, x, size, *factors)
     given = [factor for factor in leaves(factors) if factor is not None]
     return _nearest(x, func(dequantize(x), size, *factors), given or None, centred)
 

@@ -22,6 +22,7 @@ from torch_onnx_q._errors import ExportError, Unsupported
 from torch_onnx_q._weights import qualified
 
 MAX_NESTING = 64
+_ARITHMETIC = {f"aten::{name}{end}" for name in ("add", "sub", "mul", "div") for end in ("", "_")}
 _PYTHON_TYPES: dict[str, Any] = {
     "TensorType": Tensor,
     "IntType": (int, torch.SymInt),
@@ -155,6 +156,9 @@ def _call(node: Any, inputs: list[Any]) -> Any:
     if node.schema() == "(no schema)":
         raise Unsupported("The TorchScript interpreter has no rule for it.")
     overload = _overload(node.schema())
+    if kind in _ARITHMETIC and isinstance(inputs[1], _scalars.SYMBOLS) and overload._overloadname == "Scalar":
+        overload = packet_of(kind).Tensor  # The translations of the Scalar overloads take constants only.
+        return overload(*inputs[:2], **({"alpha": inputs[2]} if len(inputs) > 2 else {}))
     args, kwargs = [], {}
     for parameter, value in zip(overload._schema.arguments, inputs):
         value = from_number(parameter, value)
