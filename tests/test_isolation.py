@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import copy
-import ctypes
 import gc
 import io
 import logging
@@ -116,7 +115,6 @@ def test_200_exports_do_not_grow_memory():
         for _ in range(count):
             as_bytes(dynamic(mlp(512)), torch.randn(2, 512))
         gc.collect()
-        ctypes.CDLL("libc.so.6").malloc_trim(0)  # Pages that are free, and that glibc has not handed back yet.
         return psutil.Process().memory_info().rss
 
     warm = resident_after(30)

@@ -30,13 +30,6 @@ def _errors_only(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
 
 
-def _forget_fake_results(keep: int) -> None:
-    """torch caches fake results for the whole process, and each with a dynamic size keeps its trace's shapes alive."""
-    cache = _upstream.FakeTensorMode.cache
-    while len(cache) > keep:
-        cache.popitem()
-
-
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Hold the export lock, and put back random state, warning filters and log filters afterwards."""
@@ -45,7 +38,6 @@ def isolated() -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(_forget_fake_results, len(_upstream.FakeTensorMode.cache))
         stack.enter_context(warnings.catch_warnings())
         for message in _NOISY_WARNINGS:
             warnings.filterwarnings("ignore", message)
