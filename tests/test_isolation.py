@@ -1,10 +1,14 @@
 """An export leaves nothing behind, depends on nothing before it, and takes odd models."""
 
+import ast
 import concurrent.futures
 import contextlib
 import copy
+import functools
 import gc
+import hashlib
 import io
+import linecache
 import logging
 import pathlib
 import random
@@ -18,18 +22,19 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import torch_onnx_q
-from support import Net, axes, dynamic, exported, mlp, static, weight
+from support import Net, archived, axes, dynamic, exported, mlp, static, weight
 from torch_onnx_q import ExportError, ExportWarning, _upstream
 
 X = torch.linspace(-1, 2, 96).reshape(3, 32)
 Q = torch.ops.quantized
 
 
-def as_bytes(model, x=X):
+def as_bytes(model, x=X, **settings):
     stream = io.BytesIO()
-    torch_onnx_q.export(model, x, stream, verbose=False, **axes(0))
+    torch_onnx_q.export(model, x, stream, verbose=False, **axes(0), **settings)
     return stream.getvalue()
 
 
@@ -68,19 +73,21 @@ def test_the_model_and_the_process_stay_as_they_were(fails):
     torch.testing.assert_close(model.norm.state_dict(), weights, rtol=0, atol=0)
 
 
-def test_the_same_model_gives_the_same_bytes_in_any_process():
-    script = (
-        "import hashlib, sys, torch; sys.path[:0] = sys.argv[1:]; from test_isolation import *; torch.manual_seed(0);"
-        "print([hashlib.md5(as_bytes(m)).hexdigest() for m in (dynamic(mlp()), static(mlp(), X), mlp()) for _ in 'ab'])"
-    )
+def in_new_process(expression):
+    script = f"import sys; sys.path[:0] = sys.argv[1:]; from test_isolation import *; print({expression})"
     here = pathlib.Path(__file__).parent
-    runs = [
-        subprocess.run(
-            [sys.executable, "-c", script, here, here.parent / "tools"], capture_output=True, text=True, check=True
-        ).stdout
-        for _ in "ab"
-    ]
-    assert runs[0] == runs[1] and len(set(runs[0].strip("[]\n").split(", "))) == 3
+    command = [sys.executable, "-c", script, here, here.parent / "tools"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def digests():
+    torch.manual_seed(0)
+    return [hashlib.md5(as_bytes(m)).hexdigest() for m in (dynamic(mlp()), static(mlp(), X), mlp()) for _ in "ab"]
+
+
+def test_the_same_model_gives_the_same_bytes_in_any_process():
+    runs = [ast.literal_eval(in_new_process("digests()")) for _ in "ab"]
+    assert runs[0] == runs[1] and len(set(runs[0])) == 3
 
 
 @pytest.mark.parametrize("quantize", [dynamic, lambda model: model])
@@ -92,10 +99,12 @@ def test_files_hold_no_paths_or_source_unless_asked(quantize):
         assert b"support.py" in as_bytes(model) or b"test_isolation.py" in as_bytes(model)
 
 
-def test_exports_from_several_threads():
-    models = [dynamic(mlp()), static(mlp(), X), mlp(), dynamic(mlp(), dtype=torch.float16)]
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_exports_from_several_threads(dynamo):
+    models = [dynamic(mlp()), static(mlp(), X), mlp(), mlp(), dynamic(mlp(), dtype=torch.float16)]
+    export = functools.partial(as_bytes, dynamo=dynamo)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(as_bytes, models * 2)) == list(map(as_bytes, models * 2))
+        assert list(pool.map(export, models * 2)) == list(map(export, models * 2))
 
 
 def test_an_export_does_not_keep_the_model_alive():
@@ -107,18 +116,75 @@ def test_an_export_does_not_keep_the_model_alive():
     assert [reference() for reference in references] == [None, None]
 
 
-@pytest.mark.slow
-def test_200_exports_do_not_grow_memory():
+def test_the_next_export_frees_the_weights_of_a_large_one():
+    model = nn.Sequential(dynamic(mlp()), nn.Linear(32, 150_000)).eval()
+    reference = weakref.ref(model[1].weight)
+    as_bytes(model)
+    del model
+    as_bytes(mlp())
+    assert reference() is None
+
+
+def scripted_loop():
+    class Repeat(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = mlp()
+
+        def forward(self, x):
+            for _ in range(x.size(0)):
+                x = self.body(x)
+            return x
+
+    return archived(dynamic(Repeat()))
+
+
+def failing():
+    return dynamic(Net(lambda m, x: m.fc(x) if x.sum() > 0 else x, fc=nn.Linear(32, 4)))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [mlp, lambda: dynamic(mlp()), lambda: static(mlp(), X), scripted_loop, failing],
+    ids=["float", "dynamic", "static", "script", "failing"],
+)
+def test_exports_leave_no_traces_in_pytorchs_caches(build):
+    def kept_after(count):
+        for _ in range(count):
+            with pytest.raises(ExportError) if build is failing else contextlib.nullcontext():
+                as_bytes(model)
+        while gc.collect():  # Freeing a tensor can free another cycle.
+            pass
+        environments = sum(type(found) is ShapeEnv for found in gc.get_objects())
+        return environments, sum(file.startswith("<eval_with_key>") for file in linecache.cache)
+
+    model = build()
+    assert kept_after(1) == kept_after(3)
+
+
+def test_the_returned_exported_program_outlives_the_caches():
+    model = mlp()
+    program = torch_onnx_q.export(model, X, verbose=False, **axes(0)).exported_program
+    torch.testing.assert_close(program.run_decompositions().module()(X.repeat(2, 1)), model(X.repeat(2, 1)))
+
+
+def peak_megabytes(width):
+    """After 40 exports, and after 200 more."""
     import psutil
 
-    def resident_after(count):
-        for _ in range(count):
-            as_bytes(dynamic(mlp(512)), torch.randn(2, 512))
-        gc.collect()
-        return psutil.Process().memory_info().rss
+    def resident():
+        as_bytes(dynamic(mlp(width)), torch.randn(2, width))
+        return psutil.Process().memory_info().rss / 1e6
 
-    warm = resident_after(30)
-    assert resident_after(200) - warm < 20e6  # One leaked model per export would be 200 MB.
+    return max(resident() for _ in range(40)), max(resident() for _ in range(200))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [32, 512])
+def test_200_exports_do_not_grow_memory(width):
+    """In a process of its own, because pytest keeps PyTorch's trace log."""
+    warm, final = ast.literal_eval(in_new_process(f"peak_megabytes({width})"))
+    assert final - warm < 20  # One leaked model per export would be 200 MB.
 
 
 class TestOddModels:

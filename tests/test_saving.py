@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 
+import onnx
 import pytest
 import torch
 
@@ -17,7 +18,7 @@ WRITING_STEPS = [
     (os, "replace"),
     (os, "fsync"),
     (shutil, "copyfile"),
-    (_saving.onnx, "save"),
+    (onnx, "save"),
     (torch.onnx.ONNXProgram, "save"),
 ]
 
@@ -29,7 +30,10 @@ def versions():
 
 
 def save(program, path, external):
-    _saving.save(program, path, external_data=external, with_weights=True, weights_as_inputs=False)
+    if external != "per tensor":
+        return _saving.save(program, path, external_data=external, with_weights=True, weights_as_inputs=False)
+    with _saving.drafted(path) as draft:  # As the old exporter writes a model above 2 GB.
+        onnx.save(program.model_proto, draft, save_as_external_data=True, all_tensors_to_one_file=False)
 
 
 def inject(monkeypatch, at, fault):
@@ -57,7 +61,9 @@ def ctrl_c():
 
 
 @pytest.mark.parametrize("fault", [disk_full, ctrl_c, "kill"])
-@pytest.mark.parametrize("old_external, new_external", [(True, True), (False, True), (True, False)])
+@pytest.mark.parametrize(
+    "old_external, new_external", [(True, True), (False, True), (True, False), ("per tensor",) * 2]
+)
 def test_a_fault_at_each_step(fault, old_external, new_external, versions, tmp_path, monkeypatch):
     held = []
     for at in itertools.count():
@@ -82,7 +88,8 @@ def test_a_fault_at_each_step(fault, old_external, new_external, versions, tmp_p
         if finished:
             break
     assert len(held) == at + 1 > 4 and held == sorted(held) and (held[0], held[-1]) == (0, 1)
-    assert {path.name for path in folder.iterdir()} <= {"m.onnx", "m.onnx.data"}
+    tensors = versions[1][1].model.graph.initializers if new_external == "per tensor" else ["m.onnx.data"]
+    assert {path.name for path in folder.iterdir()} <= {"m.onnx", *tensors}
 
 
 def test_a_failed_export_keeps_the_old_file(path):
@@ -98,6 +105,31 @@ def test_links_and_permissions_stay(versions, path):
     link.symlink_to(path)
     save(versions[0][1], link, False)
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640 and File(path, versions[0][0]).db(X) > 100
+
+
+def test_a_link_into_another_folder_loads_by_both_paths(versions, path):
+    (link := path.parent / "elsewhere" / "link.onnx").parent.mkdir()
+    link.symlink_to(path)
+    save(versions[0][1], link, True)
+    assert link.is_symlink() and min(File(either, versions[0][0]).db(X) for either in (link, path)) > 100
+    with pytest.raises(ExportError, match="links to another folder"):
+        save(versions[0][1], link, "per tensor")
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_a_float_model_that_outgrows_the_disk_keeps_the_old_file(dynamo, path):
+    """A limit on the size of files stops the real write halfway."""
+    resource = pytest.importorskip("resource")
+    torch_onnx_q.export(old := mlp(), (X,), path, dynamo=dynamo, verbose=False)
+    names, limits = sorted(path.parent.iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    larger = torch.nn.Linear(32, 200_000).eval()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000_000, limits[1]))
+    try:
+        with pytest.raises(ExportError, match="cannot be written"):
+            torch_onnx_q.export(larger, (X,), path, dynamo=dynamo, verbose=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert File(path, old).db(X) > 100 and sorted(path.parent.iterdir()) == names
 
 
 @pytest.mark.parametrize("name, message", [("missing/m.onnx", "does not exist"), ("", "is a folder")])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 import warnings
@@ -10,10 +11,11 @@ from typing import Any
 
 import torch
 
-from torch_onnx_q import _core, _dynamic_shapes, _upstream
+from torch_onnx_q import _core, _dynamic_shapes, _saving, _upstream
 from torch_onnx_q._capture_strategies import holds_quantization
 from torch_onnx_q._conversion import Request
 from torch_onnx_q._errors import ExportError, ExportWarning, ModelFailure, summarize
+from torch_onnx_q._isolation import isolated
 from torch_onnx_q._reporting import Reporting
 
 stock_export = torch.onnx.export
@@ -65,20 +67,32 @@ def export(
     inputs = _upstream.pytree.tree_leaves((args, kwargs))
     if not holds_quantization(model) and not any(getattr(leaf, "is_quantized", False) for leaf in inputs):
         try:
-            return stock_export(**given)
+            return _by_old_exporter(given)
         except Exception as error:
-            if "quantiz" not in str(error):  # Otherwise it quantizes inside `forward`.
+            if isinstance(error, ExportError) or "quantiz" not in str(
+                error
+            ):  # Otherwise it quantizes inside `forward`.
                 raise
             _export(given, legacy=True)
             return None
     try:
         _export(given, legacy=True)
     except ExportError as error:
-        if error.step == "save":  # The old exporter would meet the same disk, and overwrite the file in place.
+        if error.step == "save":  # The old exporter would meet the same disk.
             raise
         warnings.warn(f"{error}\nTrying PyTorch's old exporter instead. Check its file.", ExportWarning, stacklevel=2)
-        stock_export(**given)
+        _by_old_exporter(given)
     return None
+
+
+def _by_old_exporter(given: dict[str, Any]) -> None:
+    """Left alone, it would overwrite the file in place, and fail beside an export in another thread."""
+    file = given["f"]
+    with isolated(), contextlib.ExitStack() as stack:
+        if _saving.is_replaceable(file):
+            _saving.check_destination(file)
+            file = str(stack.enter_context(_saving.drafted(file)))
+        stock_export(**{**given, "f": file})
 
 
 def _export(given: dict[str, Any], legacy: bool) -> torch.onnx.ONNXProgram:

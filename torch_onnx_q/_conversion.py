@@ -16,6 +16,7 @@ from torch_onnx_q import (
     _dynamic_shapes,
     _fx_passes,
     _ir_passes,
+    _memory,
     _ops,
     _options,
     _upstream,
@@ -82,6 +83,7 @@ class Conversion:
         self.operators_before = _count_operators(self.exported)
         program = Program(self.exported)
         self.layers, self.tensors = find_layers(program), find_tensors(program)
+        _memory.count_garbage(sum(tensor.bytes for tensor in self.tensors))
 
     def decompose(self) -> None:
         request, captured = self.request, self.captured

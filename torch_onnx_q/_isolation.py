@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_onnx_q import _upstream
+from torch_onnx_q import _memory, _upstream
 
 # torch.export patches torch's globals while it traces, so two exports cannot overlap.
 _lock = threading.RLock()
@@ -35,6 +35,7 @@ def isolated() -> Iterator[None]:
     """Hold the export lock, and put back random state, warning filters and log filters afterwards."""
     _upstream.warn_if_untested(str(torch.__version__))
     with _lock, contextlib.ExitStack() as stack:
+        stack.enter_context(_memory.released())
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())

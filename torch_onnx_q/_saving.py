@@ -6,7 +6,6 @@ import contextlib
 import os
 import pathlib
 import shutil
-import stat
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -31,13 +30,9 @@ def check_destination(destination: Any) -> None:
         raise ExportError(f"'{destination}' is a folder. Give the name of a file in it.")
     if not path.parent.is_dir():
         raise ExportError(f"The folder of '{destination}' does not exist. Create it first.")
-    if not _is_special(path):
+    if is_replaceable(destination):
         with _explained(destination), tempfile.TemporaryFile(dir=path.parent):
             pass
-
-
-def _is_special(path: pathlib.Path) -> bool:
-    return path.exists() and not path.is_file()
 
 
 @contextlib.contextmanager
@@ -54,22 +49,43 @@ def save(
     program: torch.onnx.ONNXProgram, file: Any, *, external_data: bool, with_weights: bool, weights_as_inputs: bool
 ) -> None:
     settings = {"include_initializers": with_weights, "keep_initializers_as_inputs": weights_as_inputs}
-    if hasattr(file, "write") or _is_special(pathlib.Path(file)):
+    if not is_replaceable(file):
         return _save_to_stream(program, file, settings)
-    path = pathlib.Path(os.path.realpath(file))
+    with drafted(file) as draft:
+        program.save(draft, external_data=external_data and with_weights and not _links_elsewhere(file), **settings)
+
+
+def is_replaceable(file: Any) -> bool:
+    """A path to an ordinary file or to none, and not a file object, a pipe or a device."""
+    return isinstance(file, (str, os.PathLike)) and (os.path.isfile(file) or not os.path.exists(file))
+
+
+def _links_elsewhere(file: Any) -> bool:
+    """Runtimes look for data beside the path that they are given, and a link gives the model two."""
+    return pathlib.Path(file).parent.resolve() != pathlib.Path(file).resolve().parent
+
+
+@contextlib.contextmanager
+def drafted(file: Any) -> Iterator[pathlib.Path]:
+    """A path to write to instead. Once the block succeeds, that model and its data take the place of `file`."""
+    path = pathlib.Path(file).resolve()
     with _explained(file), tempfile.TemporaryDirectory(prefix=".torch_onnx_q-", dir=path.parent) as folder:
         draft = pathlib.Path(folder, path.name)
-        program.save(draft, external_data=external_data and with_weights, **settings)
+        yield draft
+        data = sorted(set(draft.parent.iterdir()) - {draft})
+        if data and _links_elsewhere(file):
+            raise ExportError(f"'{file}' links to another folder, and this model needs external data. Give '{path}'.")
         if path.exists():
-            draft.chmod(stat.S_IMODE(path.stat().st_mode))
-        _publish(draft, path)
+            for written in (draft, *data):
+                shutil.copymode(path, written)
+        _publish(draft, data, path)
 
 
 def _save_to_stream(program: torch.onnx.ONNXProgram, destination: Any, settings: dict[str, Any]) -> None:
     with _explained(destination), tempfile.TemporaryDirectory() as folder:
         draft = pathlib.Path(folder, "model.onnx")
         program.save(draft, external_data=False, **settings)
-        if _data_of(draft).exists():
+        if draft.with_suffix(".onnx.data").exists():
             stored = sum(value.const_value.nbytes for value in program.model.graph.initializers.values())  # type: ignore
             if stored >= _PROTOBUF_LIMIT:
                 raise ExportError("A model above 2 GB needs external data, and so a path instead of a file object.")
@@ -79,43 +95,40 @@ def _save_to_stream(program: torch.onnx.ONNXProgram, destination: Any, settings:
             shutil.copyfileobj(source, stream)
 
 
-def _data_of(path: pathlib.Path) -> pathlib.Path:
-    return path.with_name(f"{path.name}.data")
-
-
 def _move(source: pathlib.Path, destination: pathlib.Path) -> None:
     with source.open("rb+") as file:
         os.fsync(file.fileno())
     os.replace(source, destination)
 
 
-def _publish(draft: pathlib.Path, path: pathlib.Path) -> None:
-    """Two files cannot be replaced at once. So the new model first reads its data under a second name."""
-    data = _data_of(path)
-    if not _data_of(draft).exists():
-        return _move(draft, path)
-    if not (path.exists() and data.exists()):
-        _move(_data_of(draft), data)
-        return _move(draft, path)
-    spare = path.with_name(f"{path.name}{draft.parent.name}.data")
-    bridge, copy = draft.with_name(f"bridge-{draft.name}"), draft.with_name(f"copy-{draft.name}.data")
-    shutil.copyfile(_data_of(draft), copy)  # Not a hard link: ONNX refuses to read data through one.
-    _save_reading_from(draft, bridge, spare.name)
-    shutil.copymode(draft, bridge)
+def _publish(draft: pathlib.Path, data: list[pathlib.Path], path: pathlib.Path) -> None:
+    """Several files cannot be replaced at once. So the new model first reads its data under spare names."""
+    contested = [file for file in data if path.exists() and path.with_name(file.name).exists()]
+    spares = {file.name: f"{file.stem}{draft.parent.name}{file.suffix}" for file in contested}
+    bridge = draft.with_name(f"{draft.parent.name}{draft.suffix}")
+    if contested:
+        _save_reading_from(draft, bridge, spares)
+    for file in contested:  # Not a hard link: ONNX refuses to read data through one.
+        shutil.copy(file, file.with_name(spares[file.name]))
     try:
-        _move(copy, spare)
-        _move(bridge, path)
-        _move(_data_of(draft), data)
+        for name in [*spares.values(), *(file.name for file in data if file.name not in spares)]:
+            _move(draft.with_name(name), path.with_name(name))
+        if contested:
+            _move(bridge, path)
+        for file in contested:
+            _move(file, path.with_name(file.name))
         _move(draft, path)
     finally:
-        if bridge.exists() or not draft.exists():  # The model at the path does not read it.
-            spare.unlink(missing_ok=True)
+        if bridge.exists() or not draft.exists():  # The model at the path does not read them.
+            for name in spares.values():
+                path.with_name(name).unlink(missing_ok=True)
 
 
-def _save_reading_from(draft: pathlib.Path, copy: pathlib.Path, location: str) -> None:
+def _save_reading_from(draft: pathlib.Path, copy: pathlib.Path, renamed: dict[str, str]) -> None:
     model = onnx.load(draft, load_external_data=False)
     for tensor in onnx.external_data_helper._get_all_tensors(model):
         for entry in tensor.external_data:
             if entry.key == "location":
-                entry.value = location
+                entry.value = renamed.get(entry.value, entry.value)
     onnx.save(model, copy)
+    shutil.copymode(draft, copy)

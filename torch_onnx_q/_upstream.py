@@ -57,6 +57,7 @@ NAMES = {
     "parse_schema": "torch._C:parse_schema",
     "shape_config": "torch.fx.experimental._config",
     "fx_config": "torch.fx.config",
+    "generated_sources": "torch.fx.graph_module:_loader.eval_cache",
     "UserError": "torch._dynamo.exc:UserError",
     "custom_operators": "torch._library.custom_ops:OPDEFS",
     "quantized_from_codes": "torch:_make_per_tensor_quantized_tensor",

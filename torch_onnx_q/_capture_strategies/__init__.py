@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_q import _dynamic_shapes, _upstream
+from torch_onnx_q import _dynamic_shapes, _memory, _upstream
 from torch_onnx_q._capture_strategies._position import failing_module
 from torch_onnx_q._capture_strategies._script import is_script
 from torch_onnx_q._capture_strategies._stand_in import StandIn, holds_quantization
@@ -71,6 +71,7 @@ def _by_upstream(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> tup
     for strategy in _upstream.CAPTURE_STRATEGIES:
         result = strategy(verbose=False)(model, args, kwargs, dynamic_shapes=dynamic_shapes)
         if result.success:
+            _memory.release_later(node.meta.get("val") for node in result.exported_program.graph.nodes)
             return result.exported_program, None
         errors.append(result.exception)
         if "quantiz" in str(result.exception):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_onnx_q import _ops, _upstream
+from torch_onnx_q import _memory, _ops, _upstream
 from torch_onnx_q._capture_strategies import _calls, _values
 from torch_onnx_q._capture_strategies._float_twin import OpaqueCall
 from torch_onnx_q._capture_strategies._mode import CaptureMode
@@ -107,6 +107,7 @@ class Tracer:
                 trace.know(vars(module)[table][name], real)
                 trace.names.setdefault(id(real), path)
             inputs = _tensors((args, kwargs))
+            _memory.release_later(inputs)
             for position, example in self._quantized_inputs.items():
                 _tag_like(inputs[position], example)
             for position, example in self._assumable.items():

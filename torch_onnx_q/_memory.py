@@ -1,0 +1,60 @@
+"""Keeps a process that exports many times from growing."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import linecache
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from torch_onnx_q import _upstream
+
+_GRAPH_BYTES = 500_000  # About what a small model's graphs take.
+_WORTH_COLLECTING = 16_000_000  # A collection takes as long as a small export.
+
+
+class _Pending:
+    """Guarded by the export lock."""
+
+    environments: ClassVar[list[ShapeEnv]] = []
+    garbage = 0
+
+
+def count_garbage(weight_bytes: int) -> None:
+    """Graphs hold weights in reference cycles. Python's collector counts objects, and so lets gigabytes wait."""
+    _Pending.garbage += weight_bytes
+
+
+def release_later(values: Iterable[Any]) -> None:
+    """Note the fake tensors of a trace that we started. One that the user started is theirs to keep."""
+    modes = {value.fake_mode for value in values if isinstance(value, _upstream.FakeTensor)}
+    _Pending.environments.extend(mode.shape_env for mode in modes if mode.shape_env is not None)
+
+
+@contextlib.contextmanager
+def released() -> Iterator[None]:
+    """Collect what earlier exports left, and afterwards empty the caches that PyTorch never would.
+
+    Results stay valid: the caches hold memos, inputs to guards that are solved already, and source for tracebacks.
+    """
+    if _Pending.garbage >= _WORTH_COLLECTING and gc.isenabled():
+        _Pending.garbage = 0
+        gc.collect()
+    _Pending.garbage += _GRAPH_BYTES
+    sources = _upstream.generated_sources
+    earlier_sources, earlier_environments = set(sources), len(_Pending.environments)
+    try:
+        yield
+    finally:
+        for file in set(sources) - earlier_sources:  # Each graph's Python code, about ten times per export.
+            del sources[file]
+            linecache.cache.pop(file, None)
+        for method in vars(ShapeEnv).values():  # Their keys hold the environment.
+            if hasattr(method, "cache_clear"):
+                method.cache_clear()
+        # An input's symbolic sizes point back at the environment from C++, where the collector cannot see the cycle.
+        while len(_Pending.environments) > earlier_environments:
+            _Pending.environments.pop().tracked_fakes = []
