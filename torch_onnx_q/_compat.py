@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from torch_onnx_q import _core, _dynamic_shapes, _saving, _upstream
-from torch_onnx_q._capture_strategies import holds_quantization
-from torch_onnx_q._conversion import Request
-from torch_onnx_q._errors import ExportError, ExportWarning, ModelFailure, summarize
+from torch_onnx_q import _core, _saving, _upstream
+from torch_onnx_q._capture_strategies import has_quantized_input, holds_quantization
+from torch_onnx_q._errors import ExportError, ExportWarning
 from torch_onnx_q._isolation import isolated
 from torch_onnx_q._reporting import Reporting
+from torch_onnx_q._request import make_request
 
 stock_export = torch.onnx.export
 
@@ -64,25 +64,26 @@ def export(
     given = dict(locals())
     if dynamo or isinstance(model, (torch.export.ExportedProgram, _upstream.ExportableModule)):
         return _export(given, legacy=False)
-    inputs = _upstream.pytree.tree_leaves((args, kwargs))
-    if not holds_quantization(model) and not any(getattr(leaf, "is_quantized", False) for leaf in inputs):
+    _export_without_dynamo(given)
+    return None
+
+
+def _export_without_dynamo(given: dict[str, Any]) -> None:
+    if not holds_quantization(given["model"]) and not has_quantized_input((given["args"], given["kwargs"])):
         try:
-            return _by_old_exporter(given)
+            _by_old_exporter(given)
         except Exception as error:
-            if isinstance(error, ExportError) or "quantiz" not in str(
-                error
-            ):  # Otherwise it quantizes inside `forward`.
+            if isinstance(error, ExportError) or "quantiz" not in str(error):
                 raise
-            _export(given, legacy=True)
-            return None
+            _export(given, legacy=True)  # It quantizes inside `forward`.
+        return
     try:
         _export(given, legacy=True)
     except ExportError as error:
         if error.step == "save":  # The old exporter would meet the same disk.
             raise
-        warnings.warn(f"{error}\nTrying PyTorch's old exporter instead. Check its file.", ExportWarning, stacklevel=2)
+        warnings.warn(f"{error}\nTrying PyTorch's old exporter instead. Check its file.", ExportWarning, stacklevel=3)
         _by_old_exporter(given)
-    return None
 
 
 def _by_old_exporter(given: dict[str, Any]) -> None:
@@ -126,60 +127,6 @@ def _export(given: dict[str, Any], legacy: bool) -> torch.onnx.ONNXProgram:
 def _is_affected_by_training(model: Any) -> bool:
     """A module made from an ExportedProgram always says that it is training, and cannot be told otherwise."""
     return not (isinstance(model, torch.fx.GraphModule) and hasattr(model, "_in_spec"))
-
-
-def make_request(
-    model: Any,
-    args: Any,
-    kwargs: dict[str, Any] | None,
-    *,
-    input_names: Sequence[str] | None = None,
-    output_names: Sequence[str] | None = None,
-    dynamic_shapes: Any = None,
-    dynamic_axes: Any = None,
-    legacy: bool = False,
-    **settings: Any,
-) -> Request:
-    """Bring the many forms that the arguments can take into one."""
-    args = (
-        tuple(args)
-        if isinstance(args, tuple) or (isinstance(args, list) and not legacy)
-        else ()
-        if args is None
-        else (args,)
-    )
-    if isinstance(model, _upstream.ExportableModule) and not args and not kwargs:
-        args, kwargs = model.example_arguments()
-        input_names, output_names = input_names or model.input_names(), output_names or model.output_names()
-        dynamic_shapes = dynamic_shapes or model.dynamic_shapes()
-    if not kwargs:
-        args, kwargs = _dynamic_shapes.split_keywords(model, args)
-    kwargs, input_axes, output_axes = dict(kwargs or {}), {}, {}
-    is_program = isinstance(model, torch.export.ExportedProgram)
-    try:
-        if not is_program and callable(model) and (legacy or (dynamic_axes and dynamic_shapes is None)):
-            kwargs = _dynamic_shapes.in_signature_order(model, kwargs)
-        if dynamic_shapes is not None:
-            input_axes = _dynamic_shapes.axis_names(dynamic_shapes, args, kwargs, None if is_program else model)
-        elif dynamic_axes and not is_program:
-            converted = _dynamic_shapes.from_dynamic_axes(model, args, kwargs, dynamic_axes, input_names or ())
-            dynamic_shapes, input_axes, others = converted
-            output_axes = {
-                name: dynamic_axes[name] for name in others if legacy and isinstance(dynamic_axes[name], Mapping)
-            }
-            if unknown := sorted(others - set(output_names or ())):
-                warnings.warn(f"dynamic_axes names no input or output with {unknown}.", ExportWarning, stacklevel=4)
-    except TypeError as error:
-        raise ModelFailure(
-            f"The arguments do not fit the model's forward. {summarize(error)}", step="capture"
-        ) from error
-    names = tuple(input_names or ()), tuple(output_names or ())
-    if repeated := sorted({name for group in names for name in group if group.count(name) > 1}):
-        raise ValueError(f"Input or output names are duplicated: {repeated}. Give each a name of its own.")
-    for target, function in settings.get("translations", {}).items():
-        if isinstance(target, _upstream.OpOverloadPacket) or not callable(function):
-            raise TypeError(f"custom_translation_table maps an overload, such as {target}.default, to one function.")
-    return Request(model, args, kwargs, dynamic_shapes, *names, input_axes, output_axes, **settings)
 
 
 export.__signature__ = inspect.signature(stock_export)  # type: ignore[attr-defined]

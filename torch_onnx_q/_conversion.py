@@ -3,54 +3,27 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 
 from torch_onnx_q import (
     _capture_strategies,
     _dispatching,
-    _dynamic_shapes,
     _fx_passes,
     _ir_passes,
     _memory,
     _ops,
-    _options,
     _upstream,
 )
 from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import Findings, Gap
+from torch_onnx_q._fx_nodes import module_path
 from torch_onnx_q._isolation import in_onnx_export
-from torch_onnx_q._program import Program, module_path
+from torch_onnx_q._program import Program
+from torch_onnx_q._request import Request
 from torch_onnx_q._schemes import Layer, StoredTensor, find_layers, find_tensors
 from torch_onnx_q._torchlib import TRANSLATIONS
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """What to convert, and how."""
-
-    model: Any
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
-    dynamic_shapes: Any = None
-    input_names: Sequence[str] = ()
-    output_names: Sequence[str] = ()
-    input_axes: Mapping[int, Mapping[int, str]] = dataclasses.field(default_factory=dict)
-    output_axes: Mapping[str, Mapping[int, str]] = dataclasses.field(default_factory=dict)
-    opset: int | None = None
-    translations: Mapping[Any, Callable[..., Any]] = dataclasses.field(default_factory=dict)
-    optimize: bool = True
-    evaluate: bool = False
-    options: _options.Options = dataclasses.field(default_factory=_options.current)
-
-    def example(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if isinstance(self.model, torch.export.ExportedProgram) and not (self.args or self.kwargs):
-            return _dynamic_shapes.example_inputs(self.model)
-        return self.args, self.kwargs
 
 
 class Conversion:

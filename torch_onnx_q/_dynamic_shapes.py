@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,41 +10,10 @@ from torch.export.graph_signature import InputKind
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
-from torch_onnx_q._program import example_size
+from torch_onnx_q._fx_nodes import example_size
+from torch_onnx_q._signatures import signature_of
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int] | None]
-
-
-def signature_of(model: Any) -> inspect.Signature:
-    function = getattr(model, "forward", model)
-    schema = getattr(function, "schema", None)
-    if schema is None:
-        return inspect.signature(function)
-    parameters = [
-        inspect.Parameter(
-            argument.name.replace(".", "_"),
-            inspect.Parameter.POSITIONAL_OR_KEYWORD,
-            default=argument.default_value if argument.has_default_value() else inspect.Parameter.empty,
-        )
-        for argument in schema.arguments[isinstance(function, torch.ScriptMethod) :]
-    ]
-    return inspect.Signature(parameters)
-
-
-def split_keywords(model: Any, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """PyTorch reads a last dict as keyword arguments. One that cannot be that is an ordinary argument."""
-    if not args or not isinstance(args[-1], Mapping):
-        return args, {}
-    try:
-        signature_of(model).bind(*args[:-1], **args[-1])
-    except (TypeError, ValueError):
-        return args, {}
-    return args[:-1], dict(args[-1])
-
-
-def in_signature_order(model: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    order = [*signature_of(model).parameters, *kwargs]
-    return {name: kwargs[name] for name in order if name in kwargs}
 
 
 def from_dynamic_axes(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,15 +26,14 @@ _OPSET = values.Opset("", 18)
 class Builder:
     """`op.Add(x, np.float32(1))` adds a node, after a Constant for each argument that is not a value yet."""
 
-    def __init__(self, nodes: list[ir.Node] | None = None, opset: int = 18) -> None:
+    def __init__(self, nodes: list[ir.Node] | None = None) -> None:
         self.nodes = [] if nodes is None else nodes
-        self.opset = opset
 
     @classmethod
     def for_translation(cls) -> Builder:
         """Adds to the nodes that PyTorch's exporter is collecting for the current call."""
         recorder: Any = evaluator.default()
-        return cls(recorder.nodes, recorder.opset.version)
+        return cls(recorder.nodes)
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         def add(*inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any) -> Any:
@@ -82,6 +82,14 @@ def constant_array(value: ir.Value | None) -> Any:
 def producer(value: ir.Value | None, *op_types: str) -> Any:
     node = None if value is None else value.producer()
     return node if node is not None and node.op_type in op_types else None
+
+
+def settings_of(node: ir.Node, *without: str) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items() if name not in without}
+
+
+def free_name(stem: str, taken: Container[Any], start: int = 0) -> str:
+    return next(name for number in itertools.count(start) if (name := f"{stem}_{number}") not in taken)
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

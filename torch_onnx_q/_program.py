@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._findings import TensorSpec
+from torch_onnx_q._fx_nodes import ancestry, evaluate, fake_values, is_random
 
 CHECKPOINTS = "torch_onnx_q.checkpoints"  # In `node.meta`: labels of the PyTorch values that this node equals.
 _ORIGIN = ("nn_module_stack", "stack_trace", "custom")
@@ -52,6 +52,19 @@ class Program:
     def tensor(self, node: fx.Node) -> torch.Tensor:
         return self._tensors[str(self._specs[node].target)].detach()
 
+    def computed(self, node: fx.Node, is_allowed: Callable[[fx.Node], bool] = lambda call: True) -> Any:
+        """The value of an expression on constants. None if it needs the inputs, chance or a call not allowed."""
+
+        def can_run(call: fx.Node) -> bool:
+            return call.op == "call_function" and not call.is_impure() and not is_random(call) and is_allowed(call)
+
+        steps = []
+        for step in ancestry(node, lambda source: not can_run(source)):
+            if not can_run(step) and self.value(step) is None:
+                return None
+            steps.append(step)
+        return evaluate(steps, self.value)
+
     def name(self, node: fx.Node) -> str:
         return self._wanted_names.get(node) or str(self._specs[node].target)
 
@@ -83,6 +96,16 @@ class Program:
         with self.fake_mode, _upstream.python_dispatcher():
             node.meta["val"] = target(*fake_args, **fake_kwargs)
         return node
+
+    def cast(self, anchor: fx.Node, node: Any, dtype: torch.dtype) -> Any:
+        """`node`, which may be None, in this type."""
+        same = node is None or node.meta["val"].dtype == dtype
+        return node if same else self.call(anchor, torch.ops.aten._to_copy.default, node, dtype=dtype)
+
+    def size(self, anchor: fx.Node, node: Any, axis: int) -> Any:
+        """A number, or a node if the axis is dynamic."""
+        size = node.meta["val"].shape[axis]
+        return size if isinstance(size, int) else self.call(anchor, torch.ops.aten.sym_size.int, node, axis)
 
     def insert(self, anchor: fx.Node, target: Callable[..., Any], args: Any, kwargs: Any) -> fx.Node:
         with self.graph.inserting_before(anchor):
@@ -148,56 +171,6 @@ def same_tensor(left: torch.Tensor, right: torch.Tensor) -> bool:
     if left.element_size() == 1:  # float8 has no comparison kernel.
         left, right = left.view(torch.uint8), right.view(torch.uint8)
     return torch.equal(left, right)
-
-
-def fake_values(arguments: Any) -> Any:
-    return fx.node.map_arg(arguments, lambda node: node.meta["val"])
-
-
-def calls(node: Any, *targets: Any) -> bool:
-    return isinstance(node, fx.Node) and node.op == "call_function" and node.target in targets
-
-
-def arguments(node: fx.Node) -> list[Any]:
-    """Every argument of an operator call in schema order, with defaults filled in."""
-    rest = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
-    return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]
-
-
-def only_user(node: fx.Node) -> fx.Node | None:
-    """The one node that reads this node's values. Reading its shape does not count."""
-    users = [user for user in node.users if user.target is not torch.ops.aten.sym_size.int]
-    return users[0] if len(users) == 1 else None
-
-
-def module_path(node: fx.Node) -> str:
-    stack = node.meta.get("nn_module_stack")
-    return str(list(stack.values())[-1][0]) if stack else ""
-
-
-def source_line(node: fx.Node) -> str:
-    """The innermost line of the stack trace that is not in torch itself, as `file:line: code`."""
-    frames = re.findall(r'File "(.+)", line (\d+).*\n(?: {4}(.*))?', (node.meta.get("stack_trace") or "") + "\n")
-    own = [frame for frame in frames if not re.search(r"[/\\](torch|torch_onnx_q)[/\\]", frame[0])]
-    return "{}:{}: {}".format(*(own or frames)[-1]).strip(": ") if frames else ""
-
-
-def example_size(size: Any) -> Any:
-    """The number that a symbolic size or scalar had for the example inputs, without adding a guard."""
-    if not isinstance(size, (torch.SymInt, torch.SymFloat, torch.SymBool)):
-        return size
-    return 2 if size.node.hint is None else size.node.hint
-
-
-def without_values(value: Any) -> Any:
-    """An argument with each tensor reduced to its shape and type."""
-    if isinstance(value, torch.Tensor):
-        return TensorSpec(tuple(map(example_size, value.shape)), str(value.dtype))
-    if isinstance(value, (list, tuple)):
-        return [without_values(item) for item in value]
-    if isinstance(value, dict):
-        return {key: without_values(item) for key, item in value.items()}
-    return example_size(value)
 
 
 def inline(program: Program, node: fx.Node, graph: fx.GraphModule, inputs: list[fx.Node]) -> list[fx.Node]:

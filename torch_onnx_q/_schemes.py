@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _ops
-from torch_onnx_q._program import Program, calls, module_path
+from torch_onnx_q._fx_nodes import calls, module_path
+from torch_onnx_q._program import Program
 from torch_onnx_q._weights import CONVOLUTIONS, narrowest_bits
 
 aten = torch.ops.aten
+_KEEP_THE_GRID = ("to", "view", "reshape", "flatten", "permute", "transpose", "relu", "max_pool2d", "dropout")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,15 +120,4 @@ def _activations(layer: torch.fx.Node, kind: str) -> str:
 
 
 def _only_moves(node: torch.fx.Node) -> bool:
-    name = str(node.target).split(".")[1:2]
-    return name in (
-        ["to"],
-        ["view"],
-        ["reshape"],
-        ["flatten"],
-        ["permute"],
-        ["transpose"],
-        ["relu"],
-        ["max_pool2d"],
-        ["dropout"],
-    )
+    return str(node.target).removeprefix("aten.").partition(".")[0] in _KEEP_THE_GRID

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from torch_onnx_q import _ops
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._program import Program, arguments, calls, module_path
+from torch_onnx_q._fx_nodes import arguments, calls, module_path
+from torch_onnx_q._program import Program
 
 aten = torch.ops.aten
 CONVOLUTIONS = (
@@ -95,8 +96,7 @@ class Weight:
 
     @property
     def bias_name(self) -> str:
-        head, found, tail = self.name.rpartition("weight")
-        return f"{head}bias{tail}" if found else self.part("bias")
+        return bias_name(self.name)
 
     def stored_by(self, store: Callable[[Tensor, str], Any]) -> list[Any]:
         """The arguments of `dequantize_blocks`."""
@@ -116,6 +116,11 @@ def along(axis: int, rank: int) -> list[int]:
 
 def qualified(module: str, name: str) -> str:
     return f"{module}.{name}" if module else name
+
+
+def bias_name(weight_name: str) -> str:
+    head, found, tail = weight_name.rpartition("weight")
+    return f"{head}bias{tail}" if found else f"{weight_name}_bias"
 
 
 def narrowest_bits(codes: Tensor) -> int:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from torch_onnx_q._analysis._result import Analysis, from_conversion
-from torch_onnx_q._conversion import Conversion, Request
+from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._isolation import isolated
+from torch_onnx_q._request import Request
 
 __all__ = ["Analysis", "analyze", "analyze_request", "from_conversion"]
 

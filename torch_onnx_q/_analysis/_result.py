@@ -150,12 +150,12 @@ def from_conversion(conversion: Conversion, error: BaseException | None) -> Anal
         fallbacks=dict(findings.fallbacks),
         warnings=sentences(findings.warnings, most=50),
         notes=sentences(findings.notes, most=200),
-        error=None
-        if error is None
-        else error.reason.splitlines()[0]
-        if isinstance(error, ExportError)
-        else summarize(error),
+        error=None if error is None else _first_line(error),
     )
+
+
+def _first_line(error: BaseException) -> str:
+    return error.reason.splitlines()[0] if isinstance(error, ExportError) else summarize(error)
 
 
 def _boundary(conversion: Conversion) -> tuple[list[str], list[str]]:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from typing import Any
 
 import torch
 
 from torch_onnx_q import _dynamic_shapes, _memory, _upstream
+from torch_onnx_q._capture_strategies._detection import has_quantized_input, holds_quantization
+from torch_onnx_q._capture_strategies._ends import copy_inputs, flatten_outputs
 from torch_onnx_q._capture_strategies._position import failing_module
 from torch_onnx_q._capture_strategies._script import is_script
-from torch_onnx_q._capture_strategies._stand_in import StandIn, holds_quantization
-from torch_onnx_q._capture_strategies._tracer import Captured, Tracer, flatten_outputs
+from torch_onnx_q._capture_strategies._stand_in import StandIn
+from torch_onnx_q._capture_strategies._tracer import Captured, Tracer
 from torch_onnx_q._errors import ExportError, ModelFailure, summarize
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._isolation import in_onnx_export
 
-__all__ = ["Captured", "capture", "copy_inputs", "flatten_outputs", "holds_quantization"]
+__all__ = ["Captured", "capture", "copy_inputs", "flatten_outputs", "has_quantized_input", "holds_quantization"]
 
 
 def capture(
@@ -32,7 +33,7 @@ def capture(
     """`evaluate` captures the model in eval mode, whatever mode it is in."""
     if isinstance(model, torch.export.ExportedProgram):
         if not holds_quantization(model):
-            return Captured(model, quantized=False, stock=True)
+            return Captured(model, stock=True)
         args, kwargs = _dynamic_shapes.example_inputs(model)
         dynamic_shapes = _dynamic_shapes.dynamic_shapes_of(model, args, kwargs)
         model = model.module()
@@ -45,12 +46,10 @@ def capture(
     with in_onnx_export():
         if holds_quantization(model) or _needs_stand_in(model, (args, kwargs)):
             _run_once(model, args, kwargs, evaluate)
-            captured = by_us()
-            captured.quantized = captured.quantized or holds_quantization(model)
-            return captured
+            return by_us()
         program, error = _by_upstream(model, args, kwargs, dynamic_shapes)
         if program is not None and not holds_quantization(program):
-            return Captured(program, quantized=False, stock=True)
+            return Captured(program, stock=True)
         # It may quantize inside `forward`, with nothing to show for it in its attributes.
         _run_once(model, args, kwargs, evaluate)
         try:
@@ -62,8 +61,7 @@ def capture(
 
 
 def _needs_stand_in(model: Any, inputs: Any) -> bool:
-    quantized_input = any(getattr(leaf, "is_quantized", False) for leaf in _upstream.pytree.tree_leaves(inputs))
-    return quantized_input or is_script(model) or any(map(is_script, model.modules()))
+    return has_quantized_input(inputs) or is_script(model) or any(map(is_script, model.modules()))
 
 
 def _by_upstream(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> tuple[Any, Exception | None]:
@@ -77,15 +75,6 @@ def _by_upstream(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> tup
         if "quantiz" in str(result.exception):
             break
     return None, errors[0]
-
-
-def copy_inputs(inputs: Any) -> Any:
-    """A model may write to its inputs, and add to a cache object among them."""
-
-    def duplicate(leaf: Any) -> Any:
-        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
-
-    return _upstream.pytree.tree_map(duplicate, inputs)
 
 
 def _run_once(model: Any, args: Any, kwargs: Any, evaluate: bool) -> None:

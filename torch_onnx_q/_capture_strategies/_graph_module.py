@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 
 from torch_onnx_q._capture_strategies._position import Position
-from torch_onnx_q._program import module_path
+from torch_onnx_q._fx_nodes import module_path
 from torch_onnx_q._weights import qualified
 
 

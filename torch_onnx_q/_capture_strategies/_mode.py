@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_onnx_q import _ops
-from torch_onnx_q._capture_strategies import _calls, _float_twin, _subclasses, _values
+from torch_onnx_q._capture_strategies import _calls, _float_twin, _opaque, _subclasses, _values
 from torch_onnx_q._capture_strategies._operators import _sequences
 from torch_onnx_q._capture_strategies._packed import Packed, is_packed_object
 from torch_onnx_q._capture_strategies._table import REFUSED, Check, Operator, When
 from torch_onnx_q._capture_strategies._trace import Trace, is_traced, untraced
 from torch_onnx_q._errors import ExportError, Unsupported
+from torch_onnx_q._fx_nodes import SYMBOLS
 
 _READS_A_NUMBER = {f"aten::{name}" for name in ("__bool__", "__float__", "__index__", "__int__", "item", "tolist")}
-_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _GRADIENT_SWITCH = "aten::_set_grad_enabled"
 
 
@@ -26,7 +26,6 @@ class CaptureMode(TorchFunctionMode):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.trace = trace
-        self.saw_quantization = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # torch.cond compiles its branches, and this method with them.
@@ -52,10 +51,9 @@ class CaptureMode(TorchFunctionMode):
         if not (row or has_quantized or has_subclass or has_packed):
             return self._plain(name, func, args, kwargs, values, real)
 
-        self.saw_quantization = True
         if row and row.check is not Check.NOTHING:
             self.trace.position.count_call(name)
-        nothing_traced = not any(is_traced(value) or isinstance(value, _SYMBOLS) for value in values)
+        nothing_traced = not any(is_traced(value) or isinstance(value, SYMBOLS) for value in values)
         if has_subclass and nothing_traced and not row:
             return _subclasses.on_weights_alone(func, args, kwargs)
         if row and row.folds and (folded := self._fold(row, func, args, kwargs, values)) is not NotImplemented:
@@ -105,7 +103,7 @@ class CaptureMode(TorchFunctionMode):
 
     def _fold(self, row: Operator, func: Any, args: Any, kwargs: Any, values: list[Any]) -> Any:
         tensors = [value for value in values if isinstance(value, Tensor)]
-        if any(isinstance(value, _SYMBOLS) for value in values) or not all(map(self.trace.is_constant, tensors)):
+        if any(isinstance(value, SYMBOLS) for value in values) or not all(map(self.trace.is_constant, tensors)):
             return NotImplemented
         if row.when is When.QUANTIZED and any(is_traced(t) and _values.params_of(t) for t in tensors):
             return NotImplemented  # The result may be a view that is written to.
@@ -140,9 +138,9 @@ class CaptureMode(TorchFunctionMode):
         needs_overload = row.when is When.ALWAYS or self.trace.user_operators
         overload, ordered = (_calls.bind(func, args, kwargs) if needs_overload else None) or (None, [])
         if overload is not None and overload.name() in REFUSED:
-            return _float_twin.leave_gap(func, args, kwargs, REFUSED[overload.name()])
+            return _opaque.leave_gap(func, args, kwargs, REFUSED[overload.name()])
         if overload in self.trace.user_operators and row.when is When.ALWAYS:
-            return _float_twin.leave_to_user(overload, ordered, func, args, kwargs, row)
+            return _opaque.leave_to_user(overload, ordered, func, args, kwargs, row)
         try:
             if row.when is not When.ALWAYS:
                 result = row.handler(func, *args, **kwargs)
@@ -151,7 +149,7 @@ class CaptureMode(TorchFunctionMode):
             else:
                 result = row.handler(*ordered)
         except Unsupported as reason:
-            return _float_twin.leave_gap(func, args, kwargs, str(reason))
+            return _opaque.leave_gap(func, args, kwargs, str(reason))
         if row.check in (Check.OUTPUTS, Check.BOTH_ENDS):
             (result,) = self._mark([result], "out", lambda value: isinstance(value, Tensor))
         if _values.params_of(result) and _calls.is_in_place(row.name, ordered, kwargs):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_onnx_q._capture_strategies._trace import current, untraced
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._weights import Weight, qualified
+from torch_onnx_q._weights import Weight, bias_name, qualified
 
 _HOLDERS = re.compile(r"(^|\.)(_packed_params|_all_weight_values\.\d+\.param)(\._packed_(params|weight))?$")
 
@@ -67,8 +67,7 @@ class Packed:
 
     def stored_bias(self) -> Tensor | None:
         bias = self.weight_and_bias[1]
-        head, _, tail = self.name.rpartition("weight")
-        return None if bias is None else current().store(bias, f"{head}bias{tail}")
+        return None if bias is None else current().store(bias, bias_name(self.name))
 
     def levels(self, reduce_range: bool, kernel: Callable[..., Tensor], shape: list[int]) -> int:
         """127 or 255. The engine that packed the weight decides, and only running its kernel tells which it was."""

@@ -79,9 +79,5 @@ class Position:
         return dataclasses.replace(self.latest_call, role=role, grid=grid)
 
 
-def as_stack_trace(file: str, line: int | str, code: str) -> str:
-    return f'  File "{file}", line {line}, in forward\n    {code.strip()}\n'
-
-
 def failing_module(error: BaseException) -> str | None:
     return getattr(error, "torch_onnx_q_module", None)

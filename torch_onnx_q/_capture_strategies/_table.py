@@ -70,6 +70,11 @@ def operator(
 
 
 on_quantized = functools.partial(operator, when=When.QUANTIZED)
+unchecked = functools.partial(operator, check=Check.NOTHING)
+unchecked_on_quantized = functools.partial(on_quantized, check=Check.NOTHING)
+
+DROPS_AT_RANDOM = "It is in training mode, where it drops values at random. Call model.eval()."
+WRITES_TO_OUT = "It writes to an `out` tensor. Use the overload that returns its result."
 
 
 def refuse(names: str, reason: str) -> None:

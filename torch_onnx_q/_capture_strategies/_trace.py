@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import inspect
-import linecache
 import operator
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,11 +13,12 @@ from torch import Tensor, fx
 from torch.fx.experimental import proxy_tensor
 
 from torch_onnx_q import _ops, _upstream
-from torch_onnx_q._capture_strategies._position import Position, as_stack_trace
+from torch_onnx_q._capture_strategies._position import Position
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
+from torch_onnx_q._fx_nodes import ancestry, evaluate, is_random, storage_of, writes_in_place
+from torch_onnx_q._source_lines import user_frame
 
-_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, _upstream))
 _current: contextvars.ContextVar[Trace] = contextvars.ContextVar("torch_onnx_q.trace")
 
 
@@ -30,10 +28,6 @@ def current() -> Trace:
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, _upstream.FakeTensor)
-
-
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 @contextlib.contextmanager
@@ -56,17 +50,6 @@ def without_capture_mode() -> Iterator[Callable[[Any], Any]]:
         yield mode.enter
     finally:
         _upstream.push_function_mode(mode)
-
-
-def _user_frame() -> str:
-    """The innermost line outside torch and this package. Far cheaper than the stack trace that torch would record."""
-    frame: Any = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "_export":
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
-            file, line = frame.f_code.co_filename, frame.f_lineno
-            return as_stack_trace(file, line, linecache.getline(file, line))
-        frame = frame.f_back
-    return ""
 
 
 class Trace:
@@ -126,8 +109,7 @@ class Trace:
             return tensor
         if not self.is_constant(tensor):
             return None
-        with untraced():
-            return self._evaluate(self._node(tensor), {}).detach()
+        return self._evaluate(tensor, {})
 
     def allow_assuming(self, traced: Tensor, example: Tensor) -> None:
         self._examples[self._node(traced)] = example
@@ -137,15 +119,11 @@ class Trace:
         if not self._examples or flag.dtype != torch.bool:
             return None
         self.catch_up()
-        pending, seen = [self._node(flag)], set()
-        while pending:
-            node = pending.pop()
-            if node.op == "placeholder" and node not in self._known and node not in self._examples:
-                return None
-            seen.add(node)
-            pending += [source for source in node.all_input_nodes if source not in seen]
+        inputs = (node for node in ancestry(self._node(flag)) if node.op == "placeholder")
+        if not all(node in self._known or node in self._examples for node in inputs):
+            return None
         with untraced():
-            value = bool(self._evaluate(self._node(flag), dict(self._examples)))
+            value = bool(self._evaluate(flag, self._examples))
         self.violations.append(flag.reshape(1) != value)
         self.warn(
             "The model branches on the values of an integer input, such as a mask. The file holds the side that the "
@@ -155,12 +133,10 @@ class Trace:
 
     def origin(self, tensor: Tensor) -> Tensor | None:
         """The largest parameter or buffer that a constant was computed from."""
-        pending, found = [self._node(tensor)] if is_traced(tensor) else [], []
-        while pending:
-            node = pending.pop()
-            found += [self._known[node]] if node in self._known else []
-            pending += node.all_input_nodes
-        return max(found, key=lambda real: real.shape.numel(), default=None if is_traced(tensor) else tensor)
+        if not is_traced(tensor):
+            return tensor
+        found = (self._known[node] for node in ancestry(self._node(tensor)) if node in self._known)
+        return max(found, key=lambda real: real.shape.numel(), default=None)
 
     def catch_up(self) -> None:
         """Note the origin and constness of the nodes added since the last call."""
@@ -170,7 +146,7 @@ class Trace:
                 break
             new.append(node)
         self._seen.update(new)
-        source = new and (self.position.source or _user_frame())
+        source = new and (self.position.source or user_frame())
         for node in reversed(new):
             if node.op == "call_function":
                 origin = {"module": self.position.module, "source": source}
@@ -178,9 +154,8 @@ class Trace:
             self._classify(node)
 
     def _classify(self, node: fx.Node) -> None:
-        schema = getattr(node.target, "_schema", None)
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        computes = node.op == "get_attr" or node.target is operator.getitem or (schema is not None and not is_random)
+        is_operator = hasattr(node.target, "_schema") and not is_random(node)
+        computes = is_operator or node.op == "get_attr" or node.target is operator.getitem
         is_marker = node.target in (_ops.loop_enter, _ops.loop_exit, _ops.opaque)
         constant = computes and not is_marker and all(source in self._constant for source in node.all_input_nodes)
         value = node.meta.get("val")
@@ -188,7 +163,7 @@ class Trace:
             self._constant.update([node] if constant else [])
             return
         storage = storage_of(value)
-        if schema is not None and schema.is_mutable:
+        if writes_in_place(node):
             if storage in self._state and torch.Tag.inplace_view not in node.target.tags:  # type: ignore[union-attr]
                 raise changing_state(self._state[storage], self.position.module)
             self._constant.difference_update(self._aliases.pop(storage, ()))
@@ -199,17 +174,14 @@ class Trace:
         slot = proxy_tensor.get_proxy_slot(tensor, self._tracer, None)
         return None if slot is None else slot.proxy.node
 
-    def _evaluate(self, node: fx.Node, done: dict[fx.Node, Any]) -> Any:
-        if node in self._known:
-            return self._known[node]
-        if node.op == "get_attr":
-            return operator.attrgetter(str(node.target))(self._tracer.root)
-        if node not in done:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: self._evaluate(source, done))
-            if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
-                args = (args[0].clone(), *args[1:])  # type: ignore[union-attr]
-            done[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-        return done[node]
+    def _evaluate(self, tensor: Tensor, given: Mapping[fx.Node, Tensor]) -> Any:
+        def stored(node: fx.Node) -> Any:
+            if node.op == "get_attr":
+                return operator.attrgetter(str(node.target))(self._tracer.root)
+            return self._known.get(node, given.get(node))
+
+        with untraced():
+            return evaluate(ancestry(self._node(tensor)), stored).detach()
 
 
 def changing_state(name: str, module: str) -> ExportError:

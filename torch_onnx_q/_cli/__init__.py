@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from torch_onnx_q._cli._failure import USAGE, Failure
 from torch_onnx_q._cli._input_spec import parse_input
+from torch_onnx_q._options import TARGETS
 from torch_onnx_q._version import VERSION
 
 _EPILOG = (
@@ -49,12 +50,7 @@ def _parser() -> argparse.ArgumentParser:
             help="the quantized engine to load weights under",
         )
         if name != "verify":
-            add(
-                "--target",
-                choices=["onnx", "onnxruntime", "openvino", "tensorrt"],
-                default="onnx",
-                help="default: onnx",
-            )
+            add("--target", choices=TARGETS, default="onnx", help="default: onnx")
             add("--inexact", action="store_true", help="let the runtime quantize activations its own way")
             add("--uint8-weights", action="store_true", help="make the file safe on x86 CPUs without VNNI")
             add("--opset", type=int, help="the ONNX opset (default: PyTorch's)")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_onnx_q import _dynamic_shapes, _upstream
+from torch_onnx_q import _dynamic_shapes, _signatures, _upstream
 from torch_onnx_q._cli._failure import Failure
 from torch_onnx_q._cli._input_spec import InputSpec
 from torch_onnx_q._cli._models import read_start
@@ -55,14 +55,14 @@ def _named(sample: Any) -> Named:
 
 
 def _in_model_order(model: Any, named: Named) -> Named:
-    parameters = list(_dynamic_shapes.signature_of(model).parameters)
+    parameters = list(_signatures.signature_of(model).parameters)
     known = all(name in parameters for name, _ in named)
     return sorted(named, key=lambda item: parameters.index(str(item[0]))) if known else named
 
 
 def _as_call(model: Any, named: Named) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """By position, except that names of the model's own parameters may skip some."""
-    parameters = list(_dynamic_shapes.signature_of(model).parameters)
+    parameters = list(_signatures.signature_of(model).parameters)
     if not all(name in parameters for name, _ in named):
         return tuple(value for _, value in named), {}
     leading = next((index for index, (name, _) in enumerate(named) if name != parameters[index]), len(named))
@@ -76,13 +76,13 @@ def examples(
     is_program = isinstance(model, torch.export.ExportedProgram)
     if is_program and not specs and file is None:
         return [_dynamic_shapes.example_inputs(model)], [], {}
-    runnable = model.module() if is_program else model
+    runnable = _signatures.runnable(model)
     generator = torch.Generator().manual_seed(0)
     described = _in_model_order(runnable, [(spec.name, spec) for spec in specs])
     if file is not None:
         samples = [_in_model_order(runnable, sample) for sample in _read(pathlib.Path(file), allow_pickle)]
         samples = [_typed(sample, [spec for _, spec in described]) for sample in samples]
-    elif specs or not any(p.default is p.empty for p in _dynamic_shapes.signature_of(runnable).parameters.values()):
+    elif specs or not any(p.default is p.empty for p in _signatures.signature_of(runnable).parameters.values()):
         samples = [[(name, _random(spec, generator)) for name, spec in described]]
     else:
         raise Failure(f"{source}: it has no example inputs. Add --input x:1,3,224,224 or --inputs samples.npz.")
@@ -95,7 +95,7 @@ def examples(
         _upstream.pytree.tree_leaves(calls[0])
     ) != len(samples[0]):
         return calls, [], {}
-    parameters = list(_dynamic_shapes.signature_of(runnable).parameters)
+    parameters = list(_signatures.signature_of(runnable).parameters)
     labels = [name or sample_name for (name, _), (sample_name, _) in zip(described or samples[0], samples[0])]
     names = [
         label or (parameters[n] if n < len(parameters) and len(parameters) >= len(labels) else f"input_{n}")

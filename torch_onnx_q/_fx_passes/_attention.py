@@ -9,12 +9,12 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
+from torch_onnx_q._fx_nodes import RESHAPES, calls, same_sizes, shape_of
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._program import calls
+from torch_onnx_q._program import Program
 
 aten = torch.ops.aten
 _LOWEST = torch.finfo(torch.float32).min
-_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 
 
 def lower_attention(context: Context) -> None:
@@ -28,14 +28,16 @@ def lower_attention(context: Context) -> None:
         query, key, value, mask, causal, scale = node.args
         call: Any = functools.partial(program.call, node)
         shared = [_before_repeating_heads(part) for part in (key, value)]
-        key, value = shared if all(shared) and _shape(shared[0])[1] == _shape(shared[1])[1] else (key, value)
-        bias, seen = _bias(call, query, key, mask, bool(causal))
+        key, value = shared if all(shared) and shape_of(shared[0])[1] == shape_of(shared[1])[1] else (key, value)
+        bias, seen = _bias(program, node, query, key, mask, bool(causal))
         joined = [_before_head_split(part) for part in (query, key, value)]
         if context.options.target == "onnxruntime" and all(joined) and _fits_fused(query, key, bias):
-            y = call(_ops.fused_attention, *joined, bias, _shape(query)[1], scale)
-            if seen is not None and _shape(seen)[1] == 1:
+            y = call(_ops.fused_attention, *joined, bias, shape_of(query)[1], scale)
+            if seen is not None and shape_of(seen)[1] == 1:
                 y, seen = call(aten.mul.Tensor, y, call(aten.squeeze.dim, seen, 1)), None
-            heads = call(aten.view.default, y, [_size(call, y, 0), _size(call, y, 1), _shape(query)[1], -1])
+            heads = call(
+                aten.view.default, y, [program.size(node, y, 0), program.size(node, y, 1), shape_of(query)[1], -1]
+            )
             y = call(aten.transpose.int, heads, 1, 2)
         else:
             y = call(_ops.attention, query, key, value, bias, False, scale)
@@ -43,26 +45,15 @@ def lower_attention(context: Context) -> None:
     _cancel_head_split(context)
 
 
-def _shape(node: Any) -> Any:
-    return node.meta["val"].shape
-
-
-def _size(call: Any, node: Any, axis: int) -> Any:
-    return size if isinstance(size := _shape(node)[axis], int) else call(aten.sym_size.int, node, axis)
-
-
-def _same(a: Any, b: Any) -> bool:
-    return str(list(a)) == str(list(b))
-
-
-def _bias(call: Any, query: Any, key: Any, mask: Any, causal: bool) -> tuple[Any, Any]:
+def _bias(program: Program, node: fx.Node, query: Any, key: Any, mask: Any, causal: bool) -> tuple[Any, Any]:
     """What to add to the scores, and 1 for each query that may see something. Either is None where it is idle."""
+    call: Any = functools.partial(program.call, node)
     if causal:
-        rows, columns = (call(aten.arange.default, _size(call, part, 2)) for part in (query, key))
+        rows, columns = (call(aten.arange.default, program.size(node, part, 2)) for part in (query, key))
         mask = call(aten.ge.Tensor, call(aten.unsqueeze.default, rows, 1), columns)
     if mask is None:
         return None, None
-    while len(_shape(mask)) < 4:
+    while len(shape_of(mask)) < 4:
         mask = call(aten.unsqueeze.default, mask, 0)
     if mask.meta["val"].dtype == torch.bool:
         visible = call(aten._to_copy.default, mask, dtype=torch.float32)
@@ -75,37 +66,39 @@ def _bias(call: Any, query: Any, key: Any, mask: Any, causal: bool) -> tuple[Any
 
 def _fits_fused(query: Any, key: Any, bias: Any) -> bool:
     """ONNX Runtime's operator broadcasts only the batch and head axes of a bias."""
-    lengths = (_shape(query)[2], _shape(key)[2])
-    return _same(_shape(query)[:2], _shape(key)[:2]) and (bias is None or _same(_shape(bias)[2:], lengths))
+    lengths = (shape_of(query)[2], shape_of(key)[2])
+    return same_sizes(shape_of(query)[:2], shape_of(key)[:2]) and (
+        bias is None or same_sizes(shape_of(bias)[2:], lengths)
+    )
 
 
 def _before_repeating_heads(node: Any) -> fx.Node | None:
     """k, if `node` is `k[:, :, None].expand(batch, groups, n, length, width).reshape(batch, groups * n, ...)`."""
-    if not (calls(node, *_RESHAPES) and calls(node.args[0], aten.expand.default)):
+    if not (calls(node, *RESHAPES) and calls(node.args[0], aten.expand.default)):
         return None
     source = node.args[0].args[0]
-    if not calls(source, aten.unsqueeze.default) or source.args[1] != 2 or len(_shape(source)) != 5:
+    if not calls(source, aten.unsqueeze.default) or source.args[1] != 2 or len(shape_of(source)) != 5:
         return None
-    (batch, groups, *rest), expanded = _shape(source.args[0]), _shape(node.args[0])
-    unchanged = _same([batch, groups, expanded[2], *rest], expanded) and isinstance(groups, int)
-    return source.args[0] if unchanged and _same([batch, groups * expanded[2], *rest], _shape(node)) else None
+    (batch, groups, *rest), expanded = shape_of(source.args[0]), shape_of(node.args[0])
+    unchanged = same_sizes([batch, groups, expanded[2], *rest], expanded) and isinstance(groups, int)
+    return source.args[0] if unchanged and same_sizes([batch, groups * expanded[2], *rest], shape_of(node)) else None
 
 
 def _swaps_heads(node: Any) -> bool:
-    return calls(node, aten.transpose.int) and len(_shape(node)) == 4 and {a % 4 for a in node.args[1:]} == {1, 2}
+    return calls(node, aten.transpose.int) and len(shape_of(node)) == 4 and {a % 4 for a in node.args[1:]} == {1, 2}
 
 
 def _before_head_split(node: Any) -> Any:
     """x, if `node` is `x.view(batch, length, heads, width).transpose(1, 2)`."""
-    if not _swaps_heads(node) or not calls(split := node.args[0], *_RESHAPES):
+    if not _swaps_heads(node) or not calls(split := node.args[0], *RESHAPES):
         return None
     whole = split.args[0]
-    return whole if len(_shape(whole)) == 3 and _same(_shape(whole)[:2], _shape(split)[:2]) else None
+    return whole if len(shape_of(whole)) == 3 and same_sizes(shape_of(whole)[:2], shape_of(split)[:2]) else None
 
 
 def _cancel_head_split(context: Context) -> None:
     """The model joins the heads that the fused operator's result was just split into."""
-    for node in context.nodes(*_RESHAPES):
+    for node in context.nodes(*RESHAPES):
         whole = _before_head_split(node.args[0].args[0]) if _swaps_heads(node.args[0]) else None  # type: ignore
-        if whole is not None and _same(_shape(whole), _shape(node)):
+        if whole is not None and same_sizes(shape_of(whole), shape_of(node)):
             context.program.replace(node, whole)

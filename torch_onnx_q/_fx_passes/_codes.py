@@ -9,13 +9,14 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
+from torch_onnx_q._fx_nodes import RESHAPES, arguments, calls, only_user
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._program import Program, arguments, calls, only_user
+from torch_onnx_q._program import Program
 
 aten = torch.ops.aten
 # These give the same values whether they run before or after dequantization.
 _MOVES = (
-    *(aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.permute.default, aten.t.default),
+    *(*RESHAPES, aten.permute.default, aten.t.default),
     *(aten.transpose.int, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.expand.default),
     *(aten.slice.Tensor, aten.select.int, aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default),
 )

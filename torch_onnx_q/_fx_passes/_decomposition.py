@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._program import Program, arguments, inline, trace_call
+from torch_onnx_q._fx_nodes import arguments, same_sizes, storage_of, writes_in_place
+from torch_onnx_q._program import Program, inline, trace_call
 
 aten = torch.ops.aten
 _CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default)
 _DROPOUTS = (aten.dropout.default, aten.dropout_.default, aten.feature_dropout.default, aten.alpha_dropout.default)
 _COPIES = (aten.contiguous.default, aten.detach.default, aten.detach_.default, aten.lift_fresh_copy.default)
-_RESHAPES = (aten.flatten.using_ints, aten.unflatten.int, aten.reshape_as.default, aten.view_as.default)
+_FLATTENS = (aten.flatten.using_ints, aten.unflatten.int, aten.reshape_as.default, aten.view_as.default)
 _ASSERTIONS = (aten._assert_tensor_metadata.default,)
 
 
@@ -46,7 +47,7 @@ def _has_subgraphs(program: Program) -> bool:
 
 def _remove_mutation(program: Program) -> bool:
     """Replace each in-place call by its functional twin, if nothing could tell the difference."""
-    writes = [node for node in program.nodes() if getattr(getattr(node.target, "_schema", None), "is_mutable", False)]
+    writes = [node for node in program.nodes() if writes_in_place(node)]
     if not writes:
         return True
     order = {node: index for index, node in enumerate(program.graph.nodes)}
@@ -54,7 +55,7 @@ def _remove_mutation(program: Program) -> bool:
     for node in order:
         for value in _upstream.pytree.tree_leaves(node.meta.get("val")):
             if isinstance(value, Tensor) and value.layout == torch.strided:
-                aliases[value.untyped_storage()._cdata].append(node)
+                aliases[storage_of(value)].append(node)
     twins = {}
     for node in writes:
         target = node.args[0] if node.args else None
@@ -63,9 +64,7 @@ def _remove_mutation(program: Program) -> bool:
         twins[node] = _functional_twin(node)
         if _is_idle(node):
             continue
-        earlier = [
-            other for other in aliases[target.meta["val"].untyped_storage()._cdata] if order[other] < order[node]
-        ]
+        earlier = [other for other in aliases[storage_of(target.meta["val"])] if order[other] < order[node]]
         readers = (user for other in earlier for user in other.users if user.target is not aten.sym_size.int)
         if (
             twins[node] is None
@@ -79,16 +78,14 @@ def _remove_mutation(program: Program) -> bool:
         elif twin is aten.copy.default and _same_type(node.args[1], node):
             result = node.args[1]
         else:
-            result = program.call(node, twin, *node.args, **node.kwargs)
-            if result.meta["val"].dtype != node.meta["val"].dtype:
-                result = program.call(node, aten._to_copy.default, result, dtype=node.meta["val"].dtype)
+            result = program.cast(node, program.call(node, twin, *node.args, **node.kwargs), node.meta["val"].dtype)
         program.replace(node, result)
     return True
 
 
 def _same_type(a: Any, b: fx.Node) -> bool:
     left, right = a.meta["val"], b.meta["val"]
-    return left.dtype == right.dtype and str(left.shape) == str(right.shape)
+    return left.dtype == right.dtype and same_sizes(left.shape, right.shape)
 
 
 def _functional_twin(node: fx.Node) -> Any:
@@ -114,15 +111,13 @@ def _expand(program: Program, node: fx.Node, registry: Any, table: dict[Any, Any
     if _is_idle(node):
         program.replace(node, source)
     elif target in _CASTS:
-        dtype = node.meta["val"].dtype
-        same = source.meta["val"].dtype == dtype
-        program.replace(node, source if same else program.call(node, aten._to_copy.default, source, dtype=dtype))
+        program.replace(node, program.cast(node, source, node.meta["val"].dtype))
     elif target is aten.batch_norm.default and not arguments(node)[5] and arguments(node)[3] is not None:
         x, weight, bias, mean, variance, _, momentum, eps, _ = arguments(node)
         norm = aten._native_batch_norm_legit_no_training.default
         results = program.call(node, norm, x, weight, bias, mean, variance, momentum, eps)
         program.replace(node, program.call(node, operator.getitem, results, 0))
-    elif target in _RESHAPES and (shape := _mostly_static(node.meta["val"].shape)) is not None:
+    elif target in _FLATTENS and (shape := _mostly_static(node.meta["val"].shape)) is not None:
         program.replace(node, program.call(node, aten.reshape.default, source, shape))
     elif target is not aten.reshape.default and _needs_decomposition(target, registry, table):
         inline(program, node, *trace_call(program, node, target, table))

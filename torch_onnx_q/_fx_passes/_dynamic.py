@@ -10,9 +10,10 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
+from torch_onnx_q._fx_nodes import arguments, module_path
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._fx_passes._storage import storable
-from torch_onnx_q._program import Program, arguments, module_path
+from torch_onnx_q._fx_passes._storage import highest_dynamic_code, storable
+from torch_onnx_q._program import Program
 from torch_onnx_q._weights import Weight
 
 INEXACT = "exact=False: the runtime quantizes activations its own way, so results differ from PyTorch's."
@@ -46,13 +47,13 @@ def lower_dynamic_linear(context: Context) -> None:
             values = program.call(node, _ops.dequantize_blocks, *weight.stored_by(program.constant))
             program.replace(node, program.call(node, torch.ops.aten.linear.default, x, values, bias))
         else:
-            stored = storable(context, weight.permute((1, 0)), node, highest_code=128 if key[1] == 127 else 255)
+            stored = storable(context, weight.permute((1, 0)), node, highest_dynamic_code(key[1]))
             program.replace(node, program.call(node, _ops.integer_matmul, *quantized[key], *stored, bias))
         if not exact:
             context.findings.note(INEXACT, module_path(node))
     for node in context.nodes(_ops.recurrence):
         if node.args[4] is not None:
-            levels = node.args[7] if exact else 0
+            levels = arguments(node)[7] if exact else 0
             weight = vector_weight(program, node.args[3:6], 1)
-            stored = storable(context, weight, node, highest_code=128 if levels == 127 else 255)
+            stored = storable(context, weight, node, highest_dynamic_code(levels))
             node.args = (*node.args[:3], *stored, node.args[6], levels, *node.args[8:])

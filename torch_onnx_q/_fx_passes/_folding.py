@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _ops
+from torch_onnx_q._fx_nodes import arguments, calls, only_user
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._program import Program, arguments, calls, only_user
+from torch_onnx_q._program import Program
 from torch_onnx_q._weights import CONVOLUTIONS, along, find_weight, is_transposed
 
 aten = torch.ops.aten
+_LAYERS = (aten.linear.default, *CONVOLUTIONS)
 
 
 def rewrite_matmuls_as_linear(context: Context) -> None:
@@ -29,17 +31,11 @@ def rewrite_matmuls_as_linear(context: Context) -> None:
             program.replace(node, program.call(node, aten.linear.default, x, values, *bias))
 
 
-def constant_value(program: Program, node: Any, depth: int = 12) -> Any:
-    """The value of a small expression on constants, or None."""
-    if not isinstance(node, fx.Node) or node.op == "placeholder":
-        return program.value(node) if isinstance(node, fx.Node) else node
-    if depth == 0 or node.is_impure() or not hasattr(node.target, "_schema"):
-        return None
-    values = {source: constant_value(program, source, depth - 1) for source in node.all_input_nodes}
-    if any(value is None for value in values.values()):
-        return None
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-    return node.target(*args, **kwargs)  # type: ignore[operator]
+def constant_value(program: Program, node: Any) -> Any:
+    """The value of an argument that is a number, or light arithmetic on constants. Otherwise None."""
+    if not isinstance(node, fx.Node):
+        return node
+    return program.computed(node, lambda call: hasattr(call.target, "_schema") and not calls(call, *_LAYERS))
 
 
 def _channel_step(program: Program, node: fx.Node, source: fx.Node, axis: int) -> tuple[Any, Any, fx.Node] | None:
@@ -74,7 +70,7 @@ def _channel_step(program: Program, node: fx.Node, source: fx.Node, axis: int) -
 def fold_channel_arithmetic(context: Context) -> None:
     """batch_norm(conv(x, w) / s + b)  ->  conv(x, w', b'), where w' has the codes of w and other scales"""
     program = context.program
-    for node in context.nodes(aten.linear.default, *CONVOLUTIONS):
+    for node in context.nodes(*_LAYERS):
         x, source, bias, *settings = arguments(node)
         weight = find_weight(program, source, node)
         if weight is None or is_transposed(node) or not weight.fits_integer_kernels() or not calls(x, _ops.dequantize):

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _ops
+from torch_onnx_q._fx_nodes import arguments, calls, module_path, only_user
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._folding import constant_value
-from torch_onnx_q._fx_passes._storage import for_any_cpu, storable
-from torch_onnx_q._program import Program, arguments, calls, module_path, only_user
+from torch_onnx_q._fx_passes._storage import for_any_cpu, highest_dynamic_code, storable
+from torch_onnx_q._program import Program
 from torch_onnx_q._weights import CONVOLUTIONS, Weight, along, find_weight, is_transposed
 
 aten = torch.ops.aten
@@ -103,10 +104,7 @@ def _to_qdq(context: Context, node: fx.Node, weight: Weight) -> bool:
         program.replace(node, program.call(node, node.target, x, kernel, *bias or [None], *settings))  # type: ignore
         return True
     # Gemm takes matrices only. Reshaping the codes on both sides keeps the pattern whole.
-    leading = [
-        size if isinstance(size, int) else program.call(node, aten.sym_size.int, x.args[0], axis)
-        for axis, size in enumerate(x.meta["val"].shape[:-1])
-    ]
+    leading = [program.size(node, x.args[0], axis) for axis in range(x.meta["val"].dim() - 1)]
     rows = program.call(node, aten.reshape.default, x.args[0], [-1, weight.codes.shape[1]])
     product = program.call(
         node, aten.linear.default, program.call(node, _ops.dequantize, rows, *x.args[1:]), kernel, *bias
@@ -187,7 +185,7 @@ def _to_requantizing_conv(context: Context, node: fx.Node, weight: Weight, x: fx
     # With a smaller scale, a bias that fits int32 could not span the output's range.
     if same_grid and weight.scale.min() > 255 / _LARGEST_BIAS and weight.zero_point is None:
         _, _, bias, stride, padding, dilation, _, _, groups = node.args
-        stored = storable(context, weight, node, 128 if x.args[0].args[0].args[1] == 127 else 255)  # type: ignore
+        stored = storable(context, weight, node, highest_dynamic_code(x.args[0].args[0].args[1]))  # type: ignore
         settings = (bias, stride, padding, dilation, groups)
         context.program.replace(
             quantizer, context.program.call(node, _ops.requantizing_conv, *x.args[:3], *stored, *settings)

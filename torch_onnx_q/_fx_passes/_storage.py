@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _ops
+from torch_onnx_q._fx_nodes import arguments, calls, module_path
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._ops._affine import pack
-from torch_onnx_q._program import Program, arguments, calls, module_path
 from torch_onnx_q._weights import Weight, find_weight, narrowest_bits
 
 aten = torch.ops.aten
@@ -37,6 +37,11 @@ def for_any_cpu(context: Context, weight: Weight, layer: fx.Node, highest_code: 
     return dataclasses.replace(weight, codes=pack(weight.codes, 8), zero_point=pack(zero_point, 8))
 
 
+def highest_dynamic_code(levels: int) -> int:
+    """PyTorch clamps at 255 even under `reduce_range`, where rounding can reach 128."""
+    return 128 if levels == 127 else 255
+
+
 def storable(context: Context, weight: Weight, layer: fx.Node, highest_code: int) -> list[Any]:
     return for_any_cpu(context, weight, layer, highest_code).stored_as_vectors(context.program.constant)
 
@@ -44,11 +49,6 @@ def storable(context: Context, weight: Weight, layer: fx.Node, highest_code: int
 def _cast_source(node: Any) -> Any:
     """Looks through the cast that gives a dequantized weight the type of a 16-bit model."""
     return node.args[0] if calls(node, aten._to_copy.default) else node
-
-
-def _cast(program: Program, anchor: fx.Node, node: Any, dtype: torch.dtype) -> Any:
-    same = node is None or node.meta["val"].dtype == dtype
-    return node if same else program.call(anchor, aten._to_copy.default, node, dtype=dtype)
 
 
 def use_block_kernels(context: Context) -> None:
@@ -66,13 +66,13 @@ def use_block_kernels(context: Context) -> None:
         names = (weight.name, weight.part("scale"), weight.part("zero_point"))
         packed, scale, zero_point = (None if t is None else program.constant(t, n) for t, n in zip(tensors, names))
         if is_linear:
-            x, _, bias = (_cast(program, node, value, torch.float32) for value in arguments(node))
+            x, _, bias = (program.cast(node, value, torch.float32) for value in arguments(node))
             result = program.call(node, _ops.block_matmul, x, packed, scale, zero_point, bias, bits, exact)
             if not exact:
                 context.findings.note("exact=False: MatMulNBits quantizes its input to int8.", module_path(node))
         else:
             result = program.call(node, _ops.block_gather, packed, node.args[1], scale, zero_point, bits)
-        program.replace(node, _cast(program, node, result, node.meta["val"].dtype))
+        program.replace(node, program.cast(node, result, node.meta["val"].dtype))
 
 
 def _in_blocks(weight: Weight, allow_offsets: bool) -> tuple[int, Tensor, Tensor, Tensor | None] | None:
@@ -123,7 +123,7 @@ def gather_before_dequantizing(context: Context) -> None:
                 stored = program.constant(program.tensor(stored).reshape(shape), program.name(stored))
             parts.append(stored)
         rows = program.call(node, _ops.dequantize_blocks, *parts)
-        program.replace(node, _cast(program, node, rows, node.meta["val"].dtype))
+        program.replace(node, program.cast(node, rows, node.meta["val"].dtype))
 
 
 def pack_narrow_codes(context: Context) -> None:

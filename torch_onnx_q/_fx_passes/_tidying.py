@@ -6,19 +6,17 @@ import operator
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from torch_onnx_q import _ops
+from torch_onnx_q._fx_nodes import RESHAPES, ancestry, arguments, calls, is_random
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._program import CHECKPOINTS, arguments, calls
+from torch_onnx_q._program import CHECKPOINTS
 from torch_onnx_q._weights import find_weight
 
 aten = torch.ops.aten
 _CONTROL_FLOW = (_ops.branch, _ops.loop_exit)
-_SHAPE_CHANGES = (
-    *(aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.unsqueeze.default),
-    *(aten.squeeze.dim, aten.squeeze.dims, aten._to_copy.default),
-)
+_SHAPE_CHANGES = (*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten._to_copy.default)
 
 
 def absorb_checkpoints(context: Context) -> None:
@@ -55,18 +53,13 @@ def fold_weight_arithmetic(context: Context) -> None:
     """dequantize(codes, reshape(scale))  ->  dequantize(codes, scale'), where all of them are constants"""
     program = context.program
 
-    def evaluate(node: Any) -> tuple[Tensor, str] | None:
-        if (value := program.value(node)) is not None:
-            return value, program.name(node)
-        if not calls(node, *_SHAPE_CHANGES) or len(node.all_input_nodes) != 1:
-            return None
-        source = evaluate(node.args[0])
-        return source and (node.target(source[0], *node.args[1:], **node.kwargs), source[1])
+    def changes_shape(call: fx.Node) -> bool:
+        return calls(call, *_SHAPE_CHANGES) and len(call.all_input_nodes) == 1
 
     for node in context.nodes(_ops.dequantize_blocks, _ops.quantize_blocks):
-        for source in node.all_input_nodes:
-            if source.op != "placeholder" and (found := evaluate(source)) is not None:
-                node.replace_input_with(source, program.constant(*found))
+        for source in filter(changes_shape, node.all_input_nodes):
+            if (value := program.computed(source, changes_shape)) is not None:
+                node.replace_input_with(source, program.constant(value, program.name(next(ancestry(source)))))
                 program.prune(source)
     for node in context.nodes(_ops.dequantize_blocks):  # Compact parameters, and a name after the module.
         if node.users and (weight := find_weight(program, node, next(iter(node.users)))) is not None:
@@ -80,7 +73,7 @@ def merge_repeated_calls(context: Context) -> None:
     seen: dict[Any, fx.Node] = {}
     for node in context.nodes():
         pure = node.target is operator.getitem or hasattr(node.target, "_schema")
-        if not pure or node.is_impure() or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        if not pure or node.is_impure() or is_random(node):
             continue
         first = seen.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
         if first is not node and not first._erased:

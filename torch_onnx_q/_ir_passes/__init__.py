@@ -7,7 +7,7 @@ import onnx_ir as ir
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._ir_passes import _cleanup, _control_flow, _onnxruntime, _opset, _pooling, _precision, _qdq, _tensorrt
 from torch_onnx_q._ir_passes._metadata import describe, keep_checkpoints, remove_source
-from torch_onnx_q._ir_passes._names import name_axes, name_values
+from torch_onnx_q._ir_passes._names import make_names_unique, name_axes, name_values
 from torch_onnx_q._ir_passes._opset import check_requested
 from torch_onnx_q._options import Options
 
@@ -17,7 +17,7 @@ __all__ = ["check_requested", "describe", "name_axes", "name_values", "refine", 
 def refine(model: ir.Model, options: Options, findings: Findings, opset: int | None, optimize: bool) -> None:
     """Takes the place of upstream's optimizer, which is slow and folds small integer weights into float."""
     keep_checkpoints(model)  # First, while each node still knows its FX node.
-    _cleanup.make_names_unique(model)
+    make_names_unique(model)
     _control_flow.nest(model)  # Before anything is shared between the sides of a branch.
     _cleanup.inline_functions(model)
     _precision.widen_bfloat16(model, findings)
@@ -32,4 +32,4 @@ def refine(model: ir.Model, options: Options, findings: Findings, opset: int | N
         _onnxruntime.avoid_slow_fusions(model)
     _opset.convert_opset(model, opset)  # After every pass that adds nodes, which are written for opset 18.
     _cleanup.simplify(model, thorough=False)
-    _cleanup.make_names_unique(model)
+    make_names_unique(model)

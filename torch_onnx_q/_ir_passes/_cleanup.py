@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from torch_onnx_q._onnx_graph import all_nodes, forward, subgraphs
+from torch_onnx_q._ir_passes._shape_arithmetic import SMALL, folded
+from torch_onnx_q._onnx_graph import all_nodes, forward, free_name, subgraphs
 
-_SMALL = 1024  # Elements. Shapes and scalars are folded, and weights never.
 _RANDOM = {
     "Dropout",
     "Bernoulli",
@@ -29,62 +27,16 @@ _KEEP_THEIR_TYPE = {
 }
 
 
-def _reshape(x: Any, shape: Any, allowzero: int = 0) -> Any:
-    return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)])
-
-
-_FOLDERS: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Abs": np.abs,
-    "Sqrt": np.sqrt,
-    "Not": np.logical_not,
-    "Equal": np.equal,
-    "Where": np.where,
-    "Div": lambda a, b: (a / b).astype(a.dtype),
-    "Cast": lambda x, to, **rounding: x.astype(ir.DataType(to).numpy()),
-    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
-    "Gather": lambda x, indices, axis=0: np.take(x, indices, axis),
-    "Reshape": _reshape,
-    "Expand": lambda x, shape: x * np.ones(shape, x.dtype) if np.prod(shape) <= _SMALL else None,
-    "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(axes.flat)),
-    "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes.flat)),
-}
-
-
 def inline_functions(model: ir.Model) -> None:
     if model.functions:
         common.InlinePass()(model)
         common.RemoveUnusedFunctionsPass()(model)
 
 
-def make_names_unique(model: ir.Model) -> None:
-    """Across all subgraphs too: shape inference confuses a subgraph's value with a later one of the same name."""
-    graph, nodes = model.graph, list(all_nodes(model))
-    inner = [value for node in nodes for body in subgraphs(node) for value in body.inputs]
-    values = [
-        *graph.inputs,
-        *graph.outputs,
-        *graph.initializers.values(),
-        *(v for n in nodes for v in n.outputs),
-        *inner,
-    ]
-    for items in (dict.fromkeys(values), nodes):
-        taken, given = {item.name for item in items}, set()
-        numbers = itertools.count()
-        for item in items:
-            if item.name in given or item.name is None:
-                item.name = next(name for n in numbers if (name := f"{item.name or 'val'}_{n}") not in taken)
-                taken.add(item.name)
-            given.update([item.name] if item.name else [])
-
-
 def simplify(model: ir.Model, *, thorough: bool) -> None:
     sweep = _Sweep(model.graph, thorough)
     sweep.share_initializers()
-    sweep.visit(model.graph, {})
+    sweep.visit(model.graph)
     common.RemoveUnusedNodesPass()(model)
     common.OutputFixPass()(model)
     domains = {node.domain for node in all_nodes(model)} | {""}
@@ -107,7 +59,7 @@ class _Sweep:
             tensor = value.const_value
             if value.meta.get("literal"):
                 self._literals[self._key(tensor)] = value
-            elif tensor is not None and tensor.size > _SMALL and len(tensor.shape) > 1 and not value.is_graph_output():
+            elif tensor is not None and tensor.size > SMALL and len(tensor.shape) > 1 and not value.is_graph_output():
                 sample = tensor.numpy()[0].tobytes()[:256]
                 groups.setdefault((tensor.dtype, tuple(tensor.shape), sample), []).append(value)
         for group in (group for group in groups.values() if len(group) > 1):
@@ -124,9 +76,7 @@ class _Sweep:
     def _literal(self, tensor: Any) -> ir.Value:
         key = self._key(tensor)
         if key not in self._literals:
-            name = next(
-                f"const_{n}" for n in range(len(self._literals), 2**62) if f"const_{n}" not in self._main.initializers
-            )
+            name = free_name("const", self._main.initializers, len(self._literals))
             value = ir.Value(
                 name=name,
                 type=ir.TensorType(tensor.dtype),
@@ -138,11 +88,11 @@ class _Sweep:
             self._literals[key] = value
         return self._literals[key]
 
-    def visit(self, graph: ir.Graph, outer: dict[tuple[Any, ...], ir.Node]) -> None:
-        seen = dict(outer)
+    def visit(self, graph: ir.Graph) -> None:
+        seen: dict[tuple[Any, ...], ir.Node] = {}
         for node in list(graph):
             for inner in subgraphs(node):
-                self.visit(inner, {})
+                self.visit(inner)
             if node.domain or any(value.is_graph_output() for value in node.outputs):
                 continue
             if node.op_type == "CastLike" and node.inputs[1].dtype is not None:  # type: ignore[union-attr]
@@ -162,7 +112,7 @@ class _Sweep:
         _infer_type(node)
         if _is_idle(node):
             return node.inputs[:1]
-        if (array := _folded(node)) is not None:
+        if (array := folded(node)) is not None:
             return [self._literal(ir.tensor(np.asarray(array)))]
         kinds = {attribute.type for attribute in node.attributes.values()}
         if node.op_type in _RANDOM or kinds & {ir.AttributeType.GRAPH, ir.AttributeType.TENSOR}:
@@ -196,22 +146,3 @@ def _is_idle(node: ir.Node) -> bool:
     if node.op_type == "Transpose" and "perm" in node.attributes:
         return list(node.attributes["perm"].as_ints()) == sorted(node.attributes["perm"].as_ints())
     return node.op_type == "Identity" or (node.op_type == "Concat" and len(node.inputs) == 1)
-
-
-def _folded(node: ir.Node) -> Any:
-    settings = {name: attribute.value for name, attribute in node.attributes.items()}
-    if node.op_type == "Shape" and (shape := node.inputs[0].shape) is not None:  # type: ignore[union-attr]
-        sizes = list(shape)[settings.get("start", 0) : settings.get("end")]
-        return np.array(sizes, np.int64) if all(isinstance(size, int) for size in sizes) else None
-    if node.op_type not in _FOLDERS or not all(
-        value is not None and value.meta.get("literal") for value in node.inputs
-    ):
-        return None
-    arrays = [value.const_value.numpy() for value in node.inputs]  # type: ignore[union-attr]
-    if any(array.size > _SMALL for array in arrays):
-        return None
-    try:
-        with np.errstate(all="ignore"):
-            return _FOLDERS[node.op_type](*arrays, **settings)
-    except (ValueError, IndexError):  # It may be in a branch that never runs.
-        return None

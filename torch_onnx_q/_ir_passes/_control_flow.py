@@ -21,6 +21,10 @@ def nest(model: ir.Model) -> None:
             _to_loop(graph, node, entries.get(node.attributes["key"].as_int()))
 
 
+def _static_part(shape: ir.Shape | None) -> ir.Shape | None:
+    return None if shape is None else ir.Shape([size if isinstance(size, int) else None for size in shape])
+
+
 def _subgraph(
     graph: ir.Graph, name: str, nodes: list[ir.Node], inputs: Sequence[Any], results: Iterable[Any]
 ) -> ir.Graph:
@@ -28,10 +32,7 @@ def _subgraph(
     outputs = []
     for result in results:
         outputs.append(op.Identity(result))
-        outputs[-1].type = result.type
-        outputs[-1].shape = (
-            None if result.shape is None else ir.Shape([n if isinstance(n, int) else None for n in result.shape])
-        )
+        outputs[-1].type, outputs[-1].shape = result.type, _static_part(result.shape)
     for node in nodes:
         graph.remove(node)
     return ir.Graph(inputs, outputs, nodes=[*nodes, *op.nodes], name=name)
@@ -76,7 +77,7 @@ def _to_loop(graph: ir.Graph, marker: ir.Node, entry: ir.Node | None) -> None:
     body = _subgraph(graph, "body", inside, [variables[0], flag, *variables[1:]], results)
     if entry is not None:
         for old, new in zip(entry.outputs, variables):
-            new.shape = None if old.shape is None else ir.Shape([n if isinstance(n, int) else None for n in old.shape])
+            new.shape = _static_part(old.shape)
             old.replace_all_uses_with(new)
         graph.remove(entry, safe=True)
     rewrite(marker, lambda op: op.Loop(*outer, body=body, outputs=len(marker.outputs)))

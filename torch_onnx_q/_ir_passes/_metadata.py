@@ -11,6 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from torch_onnx_q import _onnx_graph, _program
+from torch_onnx_q._fx_nodes import module_path
 from torch_onnx_q._onnx_graph import all_nodes
 from torch_onnx_q._options import Options
 from torch_onnx_q._version import VERSION
@@ -26,7 +27,7 @@ def keep_checkpoints(model: ir.Model) -> None:
     for node in model.graph:
         values.update({value.name: value for value in node.outputs})
         if (source := node.meta.get("node")) is not None:
-            node.metadata_props[_onnx_graph.MODULE] = _program.module_path(source)
+            node.metadata_props[_onnx_graph.MODULE] = module_path(source)
             graphs.add(source.graph)
         for key in _BULKY:  # They would outweigh a small quantized model.
             node.metadata_props.pop(key, None)

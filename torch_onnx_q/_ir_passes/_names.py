@@ -1,7 +1,8 @@
-"""The names that the user gave to inputs, outputs and axes."""
+"""Names: unique ones for all values, and those that the user gave to inputs, outputs and axes."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._onnx_graph import all_nodes
+from torch_onnx_q._onnx_graph import all_nodes, free_name, subgraphs
 
 
 def name_values(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str]) -> None:
@@ -20,7 +21,7 @@ def name_values(model: ir.Model, input_names: Sequence[str], output_names: Seque
     taken = wanted | {value.name for value in others}
     for value in others:  # A name like "linear" may belong to a value inside the graph already.
         if value.name in wanted and value not in renamed:
-            value.name = next(name for n in range(len(taken) + 1) if (name := f"{value.name}_{n}") not in taken)
+            value.name = free_name(str(value.name), taken)
             taken.add(value.name)
     _upstream.rename_inputs(model, input_names)
     _upstream.rename_outputs(model, output_names)
@@ -45,3 +46,24 @@ def name_axes(
                 value.shape = ir.Shape(
                     [name if n == axis % len(value.shape) else dim for n, dim in enumerate(value.shape)]
                 )
+
+
+def make_names_unique(model: ir.Model) -> None:
+    """Across all subgraphs too: shape inference confuses a subgraph's value with a later one of the same name."""
+    graph, nodes = model.graph, list(all_nodes(model))
+    inner = [value for node in nodes for body in subgraphs(node) for value in body.inputs]
+    values = [
+        *graph.inputs,
+        *graph.outputs,
+        *graph.initializers.values(),
+        *(v for n in nodes for v in n.outputs),
+        *inner,
+    ]
+    for items in (dict.fromkeys(values), nodes):
+        taken, given = {item.name for item in items}, set()
+        numbers = itertools.count()
+        for item in items:
+            if item.name in given or item.name is None:
+                item.name = free_name(item.name or "val", taken, next(numbers))
+                taken.add(item.name)
+            given.update([item.name] if item.name else [])

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from torch_onnx_q._onnx_graph import Builder, all_nodes, rewrite
+from torch_onnx_q._onnx_graph import Builder, all_nodes, rewrite, settings_of
 
 
 def pad_instead_of_ceil_mode(model: ir.Model) -> None:
@@ -18,7 +18,7 @@ def pad_instead_of_ceil_mode(model: ir.Model) -> None:
 
 
 def _padded(node: Any, op: Builder) -> Any:
-    settings: dict[str, Any] = {name: attribute.value for name, attribute in node.attributes.items()} | {"ceil_mode": 0}
+    settings: dict[str, Any] = settings_of(node) | {"ceil_mode": 0}
     x, window = node.inputs[0], settings["kernel_shape"]
     rank = len(window)
     sizes = [] if x.shape is None else list(x.shape)[-rank:]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q._onnx_graph import Builder, all_nodes, constant_array, producer, rewrite
+from torch_onnx_q._onnx_graph import Builder, all_nodes, constant_array, producer, rewrite, settings_of
 
 _ON_CODES = (
     *("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Gather", "Expand", "Tile"),
@@ -41,5 +41,5 @@ def _on_values(node: ir.Node, count: int, grid: Any, op: Builder) -> list[ir.Val
         if code is not None or node.op_type == "Pad":
             inputs[position] = (np.float32(code or 0) - zero_point) * scale
     outputs = 1 if node.op_type == "MaxPool" else len(node.outputs)
-    results = getattr(op, node.op_type)(*inputs, outputs=outputs, **{k: a.value for k, a in node.attributes.items()})
+    results = getattr(op, node.op_type)(*inputs, outputs=outputs, **settings_of(node))
     return [op.QuantizeLinear(result, *grid) for result in ([results] if outputs == 1 else results)]

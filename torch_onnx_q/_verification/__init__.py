@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-import json
-import os
-import pathlib
-import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import onnx
-import onnx_ir as ir
 import torch
 
-from torch_onnx_q import _dynamic_shapes, _onnx_graph, _upstream
-from torch_onnx_q._errors import ModelFailure, summarize
+from torch_onnx_q import _signatures
 from torch_onnx_q._isolation import isolated
-from torch_onnx_q._verification import _measures, _runtime
-from torch_onnx_q._verification._layers import LayerChecker, Limits
-from torch_onnx_q._verification._reference import Reference, Sample
-from torch_onnx_q._verification._result import OutputResult, Verification
+from torch_onnx_q._verification._reference import Sample
+from torch_onnx_q._verification._result import Verification
+from torch_onnx_q._verification._verifier import Verifier
 
 __all__ = ["Verification", "Verifier", "verify", "verify_samples"]
-
-_NOISE = 1e-6  # A few units in the last place: what two correct float kernels differ by.
 
 
 def verify(model: Any, onnx_file_or_program: Any, inputs: Sequence[Any]) -> Verification:
@@ -54,163 +43,4 @@ def verify_samples(model: Any, source: Any, samples: list[Sample], evaluate: boo
 
 def _as_sample(model: Any, example: Any) -> Sample:
     args = tuple(example) if isinstance(example, (list, tuple)) else (example,)
-    runnable = model.module() if isinstance(model, torch.export.ExportedProgram) else model
-    return _dynamic_shapes.split_keywords(runnable, args)
-
-
-class Verifier:
-    """Three steps, each of which says whether it passed."""
-
-    def __init__(self, model: Any, source: Any, samples: list[Sample], evaluate: bool = False) -> None:
-        self.result = Verification()
-        self._reference, self._source, self._samples = Reference(model, evaluate), source, list(samples)
-        self._runs: list[tuple[Sample, list[np.ndarray], list[np.ndarray]]] = []
-
-    def __enter__(self) -> Verifier:
-        if isinstance(self._source, (str, os.PathLike)) and not os.path.isfile(self._source):
-            raise FileNotFoundError(f"There is no ONNX file at '{self._source}'. Export one first.")
-        if not isinstance(self._source, (str, os.PathLike, onnx.ModelProto, torch.onnx.ONNXProgram)):
-            raise TypeError(f"Expected a path, an ONNXProgram or a ModelProto, not {type(self._source).__name__}.")
-        self._temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self._folder = pathlib.Path(self._temporary.name)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._temporary.cleanup()
-
-    def _fail(self, problem: str) -> bool:
-        self.result.problems.append(problem)
-        return False
-
-    def check_file(self) -> bool:
-        self._path = self._folder / "model.onnx"
-        try:
-            if isinstance(self._source, torch.onnx.ONNXProgram):
-                self._source.save(self._path)
-            elif isinstance(self._source, onnx.ModelProto):
-                onnx.save(self._source, self._path)
-            else:
-                self._path = pathlib.Path(self._source)
-            onnx.checker.check_model(self._path, full_check=True)
-            self._model = ir.load(self._path)
-        except Exception as error:
-            return self._fail(f"The ONNX checker rejects the file. {summarize(error)}")
-        return True
-
-    def run(self) -> bool:
-        """ONNX Runtime must take every input that the model takes, also at a second size of each dynamic axis."""
-        expected = [self._expected(sample) for sample in self._samples]
-        inputs, shapes = _runtime.user_inputs(self._model), ""
-        try:
-            session = _runtime.open_session(self._path)
-            for sample, outputs in [*zip(self._samples, expected), *self._at_second_sizes(inputs)]:
-                feeds = _runtime.feeds(inputs, sample)
-                shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
-                self._runs.append((sample, outputs, session.run(None, feeds)))
-                self.result.shapes_tried += [] if shapes in self.result.shapes_tried else [shapes]
-        except Exception as error:
-            return self._fail(
-                f"ONNX Runtime cannot run the file{f' on {shapes}' if shapes else ''}. {summarize(error)}"
-            )
-        return True
-
-    def _expected(self, sample: Sample) -> list[Any]:
-        try:
-            return self._reference.outputs(sample)
-        except Exception as error:
-            raise ModelFailure(f"The model itself fails on the inputs to verify with. {summarize(error)}") from error
-
-    def _at_second_sizes(self, inputs: list[ir.Value]) -> list[tuple[Sample, list[Any]]]:
-        found: dict[str, tuple[Sample, list[Any]]] = {}
-        for name, candidates in _runtime.second_sizes(inputs, self._samples[0]):
-            for sample in candidates:
-                shapes = str([getattr(leaf, "shape", None) for leaf in _upstream.pytree.tree_leaves(sample)])
-                try:
-                    found[shapes] = found.get(shapes) or (sample, self._reference.outputs(sample))
-                except Exception:  # Not a valid input.
-                    continue
-                break
-            else:
-                self.result.notes.append(f"No valid input with a second size of axis '{name}' could be built.")
-        return list(found.values())
-
-    def _limits(self) -> Limits:
-        metadata = self._model.metadata_props
-        types = {value.dtype for value in (*self._model.graph.inputs, *self._model.graph.outputs)}
-        limits = Limits()
-        if _onnx_graph.WIDENED in metadata or ir.DataType.FLOAT16 in types:
-            self.result.notes.append("PyTorch rounds to 16 bits at each step, so 25 dB count as agreement.")
-            limits = Limits(25, 25)
-        if not json.loads(metadata.get(_onnx_graph.OPTIONS, "{}")).get("exact", True):
-            self.result.notes.append("The file was exported with exact=False, so 12 dB count as agreement.")
-            limits = Limits(12, limits.floating)
-        return limits
-
-    def compare(self) -> bool:
-        names = [str(value.name) for value in self._model.graph.outputs]
-        for index, (sample, expected, actual) in enumerate(self._runs):
-            arrays = [
-                np.asarray(leaf) for leaf in expected if isinstance(leaf, np.ndarray) or len(expected) == len(actual)
-            ]
-            if [array.shape for array in arrays] != [np.shape(array) for array in actual]:
-                shapes = ([list(np.shape(array)) for array in side] for side in (actual, arrays))
-                return self._fail("The file's outputs have the shapes {}, and the model's {}.".format(*shapes))
-            self._runs[index] = (sample, arrays, actual)
-        limits, layered = self._limits(), False
-        try:
-            checker = LayerChecker(self._path, self._folder, self._reference, limits)
-            layered = bool(checker.segments)
-            for sample, _, _ in self._runs if layered else ():
-                checker.check(sample)
-            self.result.layers = checker.results()
-        except Exception as error:
-            self._fail(f"The file's layers do not take the model's intermediate values. {summarize(error)}")
-        if not layered and self._is_silently_float():
-            self._fail("The model is quantized, and the file holds nothing but float weights and arithmetic.")
-        if (first := self.result.first_divergence) is not None:
-            self._fail(f"The first layer that differs is {first}.")
-        # Once each layer agrees, the end only has to be free of gross errors: deep quantized networks are chaotic.
-        wanted = min(20.0 if layered else limits.floating, limits.quantized)
-        self._compare_ends(names, None if layered and limits != Limits() else wanted, layered)
-        return self.result.ok
-
-    def _is_silently_float(self) -> bool:
-        narrow = any(value.dtype and value.dtype.bitwidth <= 16 for value in self._model.graph.initializers.values())
-        operators = {node.op_type for node in _onnx_graph.all_nodes(self._model)}
-        if narrow or any("Quantize" in name or name in _runtime.INTEGER_KERNELS for name in operators):
-            return False
-        return any(self._reference.record(self._samples[0]).weights.values())
-
-    def _floors(self, amount: float, runs: list[Any]) -> list[float]:
-        """Per output, the worst agreement of PyTorch with itself under noise."""
-        figures = []
-        for sample, expected, _ in runs:
-            for seed in range(1, 4):
-                noisy = [
-                    leaf for leaf in self._reference.noisy_outputs(sample, amount, seed) if isinstance(leaf, np.ndarray)
-                ]
-                same = [array.shape for array in noisy] == [array.shape for array in expected]
-                figures.append(list(map(_measures.sqnr, expected, noisy if same else expected)))
-        return np.min(figures, axis=0).tolist()
-
-    def _compare_ends(self, names: list[str], wanted: float | None, layered: bool) -> None:
-        figures = np.array([list(map(_measures.sqnr, expected, actual)) for _, expected, actual in self._runs])
-        worst_runs = [self._runs[int(figures.min(axis=1, initial=_measures.IDENTICAL).argmin())]]
-        floors = self._floors(_NOISE, worst_runs)
-        for index, name in enumerate(names):
-            pairs = [(expected[index], actual[index]) for _, expected, actual in self._runs]
-            shares = [share for pair in pairs if (share := _measures.top1_agreement(*pair)) is not None]
-            error = max(_measures.largest_error(*pair) for pair in pairs)
-            top1 = float(np.mean(shares)) if shares else None
-            self.result.outputs.append(OutputResult(name, float(figures[:, index].min()), error, top1, floors[index]))
-        if wanted is None or not self.result.ok:
-            return
-        # Whether noise flips a code is a matter of chance, so give it more than one chance before failing.
-        for amount in (None, 10 * _NOISE, 100 * _NOISE)[: 2 + layered]:
-            floors = floors if amount is None else np.minimum(floors, self._floors(amount, worst_runs)).tolist()
-            below = [
-                output for output, floor in zip(self.result.outputs, floors) if output.sqnr < min(wanted, floor - 10)
-            ]
-            if not below:
-                return
-        self._fail(f"Output '{below[0].name}' agrees to {below[0].sqnr:.0f} dB, far below PyTorch's own noise floor.")
+    return _signatures.split_keywords(_signatures.runnable(model), args)

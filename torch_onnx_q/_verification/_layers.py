@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q._verification import _measures, _runtime
-from torch_onnx_q._verification._reference import Recording, Reference, Sample
+from torch_onnx_q._verification._reference import Reference, Sample
 from torch_onnx_q._verification._result import LayerResult
 from torch_onnx_q._verification._segments import Segment, as_in_file, cut, find_segments
+from torch_onnx_q._verification._watchers import Recording
 
 _RETRIES = 5
 _FLOAT = "float operators"
@@ -89,12 +90,7 @@ class LayerChecker:
     def _judge(self, segment: Segment, recording: Recording, actual: np.ndarray) -> tuple[Any, LayerResult]:
         point, expected = as_in_file(segment, recording.values, "out") or (None, None)
         if expected is None:
-            arrays = [
-                leaf
-                for leaf in recording.outputs
-                if isinstance(leaf, np.ndarray) or len(recording.outputs) == len(self._outputs)
-            ]
-            expected = np.asarray(arrays[self._outputs.index(segment.value)])
+            expected = _measures.comparable(recording.outputs, len(self._outputs))[self._outputs.index(segment.value)]
         is_layer = point is not None and point.role.startswith("out")
         call = point and dataclasses.replace(point, role="")
         own_weights = recording.weights.get(call) if call and is_layer else None

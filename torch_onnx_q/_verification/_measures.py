@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -61,3 +63,8 @@ def fingerprint(codes: np.ndarray) -> bytes:
     """How often each code occurs, whatever the layout and whether or not it was shifted to unsigned."""
     unsigned = codes.view(np.uint8) ^ np.uint8(128) if codes.dtype == np.int8 else codes
     return torch.bincount(torch.from_numpy(unsigned.flatten()), minlength=256).numpy().tobytes()
+
+
+def comparable(outputs: list[Any], count: int) -> list[np.ndarray]:
+    """The model's outputs that a file with `count` outputs has. It may or may not have those that are numbers."""
+    return [np.asarray(leaf) for leaf in outputs if isinstance(leaf, np.ndarray) or len(outputs) == count]

@@ -21,17 +21,8 @@ INTEGER_KERNELS = {
     *("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QGemm", "QLinearMatMul"),
     *("QLinearConv", "ConvInteger", "QLinearConvTranspose", "DynamicQuantizeLSTM"),
 }
-OTHER_KERNELS = {
-    "Conv",
-    "FusedConv",
-    "ConvTranspose",
-    "Gemm",
-    "FusedGemm",
-    "MatMul",
-    "FusedMatMul",
-    "GRU",
-    "LSTM",
-    "MatMulNBits",
+HEAVY_KERNELS = INTEGER_KERNELS | {
+    *("Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulNBits", "GRU", "LSTM"),
 }
 
 
@@ -50,7 +41,7 @@ def kernels_by_value(path: pathlib.Path, folder: pathlib.Path) -> dict[str, list
     open_session(path, folder / "optimized.onnx")
 
     def kernels(node: onnx.NodeProto) -> Iterator[str]:
-        yield from [node.op_type] if node.op_type in INTEGER_KERNELS | OTHER_KERNELS else []
+        yield from [node.op_type] if node.op_type in HEAVY_KERNELS else []
         for attribute in node.attribute:
             for inner in attribute.g.node:
                 yield from kernels(inner)

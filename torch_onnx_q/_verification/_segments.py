@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from torch_onnx_q._capture_strategies._position import Checkpoint
 from torch_onnx_q._onnx_graph import CHECKPOINTS, MODULE, subgraphs, values_read
-from torch_onnx_q._verification._runtime import INTEGER_KERNELS, OTHER_KERNELS
+from torch_onnx_q._verification._runtime import HEAVY_KERNELS
 
 _READS_CODES = ("MatMulInteger", "DequantizeLinear", "QLinearConv")
 
@@ -30,7 +30,7 @@ class Segment:
         return [*self.nodes, *(inner for node in self.nodes for graph in subgraphs(node) for inner in graph)]
 
     def heavy_nodes(self) -> list[ir.Node]:
-        return [node for node in self._all_nodes() if node.op_type in INTEGER_KERNELS | OTHER_KERNELS]
+        return [node for node in self._all_nodes() if node.op_type in HEAVY_KERNELS]
 
     def weights(self) -> list[ir.Value]:
         """The 8-bit weights that its integer operators read as they are stored."""
@@ -45,7 +45,7 @@ class Segment:
             for node in self.nodes
             if any(value.is_initializer() and not str(value.name).startswith("const_") for value in values_read(node))
         ]
-        heavy = [node for node in self.nodes if node.op_type in INTEGER_KERNELS | OTHER_KERNELS]
+        heavy = [node for node in self.nodes if node.op_type in HEAVY_KERNELS]
         chosen = heavy if heavy and (self.weights() or not owners) else owners
         return chosen[-1].metadata_props.get(MODULE) if chosen else None
 

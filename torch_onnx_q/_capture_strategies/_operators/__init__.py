@@ -20,12 +20,13 @@ from torch_onnx_q._capture_strategies._operators import (  # noqa: F401
     _resampling,
     _sequences,
     _torchao,
+    _torchao_qat,
 )
 
 # The few methods that no operator can stand for, by class. Each gets the stand-in's module, then the user's.
 MODULE_METHODS: dict[str, dict[str, Callable[..., Any]]] = {
     "torch.ao.nn.quantized.dynamic.modules.rnn.LSTM": {"forward_packed": _sequences.forward_packed},
     "torch.ao.nn.quantized.dynamic.modules.rnn.GRU": {"forward_packed": _sequences.forward_packed},
-    "torchao.quantization.qat.fake_quantizer.IntxFakeQuantizer": {"forward": _torchao.intx_fake_quantize},
-    "torchao.quantization.qat.fake_quantizer.Int4WeightFakeQuantizer": {"forward": _torchao.int4_fake_quantize},
+    "torchao.quantization.qat.fake_quantizer.IntxFakeQuantizer": {"forward": _torchao_qat.intx_fake_quantize},
+    "torchao.quantization.qat.fake_quantizer.Int4WeightFakeQuantizer": {"forward": _torchao_qat.int4_fake_quantize},
 }

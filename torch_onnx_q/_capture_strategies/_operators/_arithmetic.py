@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_onnx_q._capture_strategies._table import operator, refuse
+from torch_onnx_q._capture_strategies._table import WRITES_TO_OUT, operator, refuse
 from torch_onnx_q._capture_strategies._trace import current
 from torch_onnx_q._capture_strategies._values import Params, dequantize, number, params, params_of, quantize, tag
 from torch_onnx_q._errors import Unsupported
@@ -94,4 +94,4 @@ def _out_variants() -> str:
     return f"quantized::cat_out cat_relu_out {' '.join(names + [f'{form}_out' for form in scalar_forms])}"
 
 
-refuse(_out_variants(), "It writes to an `out` tensor. Use the overload that returns its result.")
+refuse(_out_variants(), WRITES_TO_OUT)

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_onnx_q._capture_strategies import _float_twin
 from torch_onnx_q._capture_strategies._calls import leaves, map_leaves
-from torch_onnx_q._capture_strategies._table import Check, on_quantized
+from torch_onnx_q._capture_strategies._kernel_samples import matches_kernel
+from torch_onnx_q._capture_strategies._table import WRITES_TO_OUT, on_quantized, unchecked_on_quantized
 from torch_onnx_q._capture_strategies._values import dequantize, params, params_of, quantize
 from torch_onnx_q._errors import Unsupported
-
-unchecked = functools.partial(on_quantized, check=Check.NOTHING)
 
 
 def first_quantized(args: Any, kwargs: Any) -> Tensor:
@@ -24,7 +21,7 @@ def first_quantized(args: Any, kwargs: Any) -> Tensor:
 
 def check_against_qnnpack(func: Any, twin: Callable[..., Any], args: Any, kwargs: Any) -> None:
     """Several qnnpack kernels scramble channels-last tensors or mishandle their settings."""
-    if torch.backends.quantized.engine == "qnnpack" and _float_twin.matches_kernel(func, twin, args, kwargs) is None:
+    if torch.backends.quantized.engine == "qnnpack" and matches_kernel(func, twin, args, kwargs) is None:
         raise Unsupported(
             "The qnnpack kernel returns wrong values for this call. Call contiguous() before it, use ReLU "
             "for ReLU6, or quantize under another engine."
@@ -39,10 +36,12 @@ KEEPS = "with the input's parameters"
 @on_quantized("avg_pool3d", f"QDQ, {KEEPS}")
 @on_quantized("upsample_bilinear2d grid_sample grid_sampler grid_sampler_2d", f"QDQ, {KEEPS}")
 @on_quantized("max min sort topk masked_fill masked_fill_ fill_", f"QDQ, {KEEPS}")
-@unchecked("eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ equal argsort", "On dequantized values")
+@unchecked_on_quantized(
+    "eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ equal argsort", "On dequantized values"
+)
 def same_grid(func: Any, *args: Any, qnnpack: bool = False, **kwargs: Any) -> Any:
     if "out" in kwargs:
-        raise Unsupported("It writes to an `out` tensor. Use the overload that returns its result.")
+        raise Unsupported(WRITES_TO_OUT)
     if qnnpack:
         check_against_qnnpack(func, func, args, kwargs)
     grid = params(first_quantized(args, kwargs))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from torch import Tensor
 
 from torch_onnx_q import _ops
 from torch_onnx_q._capture_strategies._calls import map_leaves, operator_name
-from torch_onnx_q._capture_strategies._table import Check, on_quantized, operator, refuse
+from torch_onnx_q._capture_strategies._table import Check, operator, refuse, unchecked
+from torch_onnx_q._capture_strategies._table import unchecked_on_quantized as question
 from torch_onnx_q._capture_strategies._trace import untraced
 from torch_onnx_q._capture_strategies._values import (
     CODE_TYPES,
@@ -27,8 +27,6 @@ from torch_onnx_q._errors import Unsupported
 
 _TYPES_OF_CODES = {torch.uint8: torch.quint8, torch.int8: torch.qint8, torch.int32: torch.qint32}
 _AT_EXPORT = "Answered at export"
-unchecked = functools.partial(operator, check=Check.NOTHING)
-question = functools.partial(on_quantized, check=Check.NOTHING)
 
 
 def _activation_type(dtype: Any) -> torch.dtype:

@@ -19,7 +19,7 @@ from torch_onnx_q._capture_strategies._values import (
     quantize,
 )
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._program import example_size
+from torch_onnx_q._fx_nodes import example_size
 from torch_onnx_q._weights import Weight
 
 quantized = torch.ops.quantized

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_onnx_q import _ops
-from torch_onnx_q._capture_strategies._table import Check, operator
+from torch_onnx_q._capture_strategies._table import operator, unchecked
 from torch_onnx_q._capture_strategies._values import from_codes, number, to_codes
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._weights import along
 
-unchecked = functools.partial(operator, check=Check.NOTHING)
 _RANGE = "ReduceMin, ReduceMax and arithmetic"
 _EXPLICIT_QUANTIZE, _EXPLICIT_DEQUANTIZE = "Mul, Round, Add, Clip", "Cast, Sub, Mul, or an integer kernel"
 

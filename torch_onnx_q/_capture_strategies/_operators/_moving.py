@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from torch_onnx_q._capture_strategies._calls import leaves, map_leaves, operator_name
 from torch_onnx_q._capture_strategies._operators._arithmetic import on_grid
-from torch_onnx_q._capture_strategies._operators._aten import first_quantized, same_grid, unchecked
-from torch_onnx_q._capture_strategies._table import on_quantized
+from torch_onnx_q._capture_strategies._operators._aten import first_quantized, same_grid
+from torch_onnx_q._capture_strategies._table import DROPS_AT_RANDOM, on_quantized
+from torch_onnx_q._capture_strategies._table import unchecked_on_quantized as unchecked
 from torch_onnx_q._capture_strategies._values import Params, dequantize, number, params, params_of, quantize, tag
 from torch_onnx_q._errors import Unsupported
 
@@ -71,7 +72,7 @@ def _move_channels(func: Any, args: Any, kwargs: Any, result: Any) -> Any:
 @unchecked("dropout dropout_ dropout1d dropout2d dropout3d feature_dropout alpha_dropout", "Nothing")
 def _dropout(func: Any, input: Tensor, p: float = 0.5, train: bool = True, **flags: Any) -> Tensor:
     if p and flags.get("training", train):
-        raise Unsupported("It is in training mode, where it drops values at random. Call model.eval().")
+        raise Unsupported(DROPS_AT_RANDOM)
     return input
 
 

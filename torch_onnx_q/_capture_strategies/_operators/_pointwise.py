@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_onnx_q._capture_strategies._operators._aten import check_against_qnnpack
-from torch_onnx_q._capture_strategies._table import on_quantized, operator
+from torch_onnx_q._capture_strategies._table import DROPS_AT_RANDOM, on_quantized, operator
 from torch_onnx_q._capture_strategies._trace import current
 from torch_onnx_q._capture_strategies._values import dequantize, params, quantize
 from torch_onnx_q._errors import Unsupported
@@ -34,7 +34,6 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tenso
 
 
 def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
-
     if scale == 1 and input_scale == 1:
         return functional.elu(x, alpha)
     return torch.where(x >= 0, x, alpha * (torch.exp(x * input_scale) - 1)) * scale
@@ -93,7 +92,7 @@ for _name, _form, _function in _ON_CODES:
 @operator("quantized::dropout", "Nothing")
 def _dropout(x: Tensor, scale: Any, zero_point: Any, probability: float, training: bool) -> Tensor:
     if training and probability:
-        raise Unsupported("It is in training mode, where it drops values at random. Call model.eval().")
+        raise Unsupported(DROPS_AT_RANDOM)
     return quantize(dequantize(x), params(x))
 
 

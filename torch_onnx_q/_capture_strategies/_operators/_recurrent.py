@@ -12,7 +12,7 @@ from torch_onnx_q import _ops
 from torch_onnx_q._capture_strategies._operators._linear import dynamic_linear, linear_levels, store_vectors
 from torch_onnx_q._capture_strategies._operators._sequences import Packing
 from torch_onnx_q._capture_strategies._packed import Packed
-from torch_onnx_q._capture_strategies._table import Check, operator, refuse
+from torch_onnx_q._capture_strategies._table import DROPS_AT_RANDOM, Check, operator, refuse
 from torch_onnx_q._capture_strategies._trace import current, untraced
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._weights import Weight
@@ -37,7 +37,7 @@ def _layers(x: Tensor, *rest: Any, cell: str, direction: Any = None) -> tuple[Te
     is_packed = isinstance(rest[0], Tensor) and not rest[0].is_floating_point()
     hidden, weights, _, layers, dropout, training, bidirectional, *flags = rest[is_packed:]
     if training and dropout and layers > 1:
-        raise Unsupported("It is in training mode, where it drops values at random. Call model.eval().")
+        raise Unsupported(DROPS_AT_RANDOM)
     states = list(hidden) if cell == "lstm" else [hidden]
     packing = Packing.of(rest[0], states[0].shape[1]) if is_packed else None
     batch_first = not is_packed and flags[0]

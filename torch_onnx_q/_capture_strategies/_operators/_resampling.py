@@ -9,19 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_onnx_q._capture_strategies import _float_twin
 from torch_onnx_q._capture_strategies._calls import bind, leaves
+from torch_onnx_q._capture_strategies._kernel_samples import matches_kernel
 from torch_onnx_q._capture_strategies._operators._aten import KEEPS, same_grid
 from torch_onnx_q._capture_strategies._table import on_quantized
 from torch_onnx_q._capture_strategies._trace import current
 from torch_onnx_q._capture_strategies._values import dequantize, params, quantize, tag
 from torch_onnx_q._errors import Unsupported
+from torch_onnx_q._fx_nodes import same_sizes
 
 
 def _refuse_if_scrambled(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> None:
     """A 1x1 image fits both layouts. Kernels that enlarge one can write one layout and label it the other."""
-    is_pixel = x.dim() == 4 and str(list(x.shape[2:])) == "[1, 1]" and not params(x).channels_last
-    if is_pixel and params(x).is_static and _float_twin.matches_kernel(func, func, (x, *args), kwargs) is None:
+    is_pixel = x.dim() == 4 and same_sizes(x.shape[2:], [1, 1]) and not params(x).channels_last
+    if is_pixel and params(x).is_static and matches_kernel(func, func, (x, *args), kwargs) is None:
         raise Unsupported("PyTorch's kernel scrambles the channels of a pooled 1x1 image. Dequantize it first.")
 
 
@@ -86,7 +87,7 @@ def _adaptive_pool(func: Any, input: Tensor, output_size: Any, *, rank: int) -> 
             totals = functional.pad(y.cumsum(axis), [0, 0] * (-1 - axis) + [1, 0])
             sums = totals.index_select(axis, ends) - totals.index_select(axis, starts)
             y = sums / (ends - starts).reshape(-1, *[1] * (-1 - axis))
-    return quantize(y, params(input).but(channels_last=params(input).channels_last and str(wanted) != "[1, 1]"))
+    return quantize(y, params(input).but(channels_last=params(input).channels_last and not same_sizes(wanted, [1, 1])))
 
 
 @on_quantized("interpolate __interpolate", f"Resize, {KEEPS}")
@@ -102,7 +103,7 @@ def _interpolate(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         scales = np.any(np.not_equal(settings.get("scale_factor") or 1, 1)) and not settings.get(
             "recompute_scale_factor"
         )
-        if scales and str(resized.shape) == str(input.shape):
+        if scales and same_sizes(resized.shape, input.shape):
             raise Unsupported("Its factor changes no size, and PyTorch then resamples some layouts only. Remove it.")
         return quantize(resized, params(input))
     factors = None if settings.get("recompute_scale_factor") else settings.get("scale_factor")

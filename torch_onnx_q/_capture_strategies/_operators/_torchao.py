@@ -1,9 +1,7 @@
-"""torchao's operators, fake quantizers and layers on tensor subclasses. None of this imports torchao."""
+"""torchao's operators, and layers on its tensor subclasses. None of this imports torchao."""
 
 from __future__ import annotations
 
-import copy
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,19 +13,20 @@ from torch_onnx_q import _ops
 from torch_onnx_q._capture_strategies import _subclasses
 from torch_onnx_q._capture_strategies._operators._decomposed import choose_affine, choose_symmetric, dequantize_blocks
 from torch_onnx_q._capture_strategies._operators._fake_quantize import code_type
-from torch_onnx_q._capture_strategies._table import Check, When, operator
+from torch_onnx_q._capture_strategies._table import Check, When, operator, unchecked
 from torch_onnx_q._capture_strategies._trace import current, untraced
+from torch_onnx_q._capture_strategies._unknown_subclasses import by_own_decomposition
 from torch_onnx_q._capture_strategies._values import dequantize_weight, name_of, to_codes
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._weights import Weight
 
-unchecked = functools.partial(operator, check=Check.NOTHING)
 _WEIGHT_ONLY = "MatMul on stored codes, or MatMulNBits"
 
 
-def _limits(dtype: torch.dtype, low: int | None, high: int | None) -> tuple[int, int]:
-    bits = int(str(dtype).rpartition("int")[2])
-    lowest = 0 if "uint" in str(dtype) else -(2 ** (bits - 1))
+def code_limits(dtype: Any, low: int | None = None, high: int | None = None) -> tuple[int, int]:
+    """Of `torch.int4` and its kin, or of torchao's own `INT4`, unless they are given."""
+    name = str(dtype).lower()
+    bits = int(name.rpartition("int")[2])
+    lowest = 0 if "uint" in name else -(2 ** (bits - 1))
     return lowest if low is None else low, lowest + 2**bits - 1 if high is None else high
 
 
@@ -48,7 +47,7 @@ def _block_ranges(x: Tensor, block: Sequence[Any]) -> tuple[Tensor, Tensor]:
 @unchecked("torchao::choose_qparams_affine", "ReduceMin, ReduceMax and arithmetic", folds=True)
 def _choose(x: Tensor, mapping: str, block: Any, dtype: Any, low: Any, high: Any, eps: Any, *rest: Any) -> Any:
     scale_type, zero_point_type, keepdim = rest
-    scale, zero_point = choose(x, mapping, block, *_limits(dtype, low, high), eps)
+    scale, zero_point = choose(x, mapping, block, *code_limits(dtype, low, high), eps)
     shape = [count for count in scale.shape if keepdim or not statically_known_true(count == 1)]
     return scale.reshape(shape).to(scale_type or x.dtype), zero_point.expand_as(scale).reshape(shape).to(
         zero_point_type or torch.int32
@@ -69,7 +68,7 @@ def choose(x: Tensor, mapping: str, block: Any, low: int, high: int, eps: float 
 
 @operator("torchao::quantize_affine", "Mul, Round, Add, Clip", folds=True)
 def _quantize(x: Tensor, block: Any, scale: Tensor, zero_point: Any, dtype: Any, low: Any, high: Any) -> Tensor:
-    shape, (low, high) = _block_counts(x, block), _limits(dtype, low, high)
+    shape, (low, high) = _block_counts(x, block), code_limits(dtype, low, high)
     stored_type = dtype if dtype in (torch.int8, torch.uint8, torch.int16, torch.int32) else code_type(low, high)
     return to_codes(
         x, scale.reshape(shape), 0 if zero_point is None else zero_point.reshape(shape), low, high, stored_type
@@ -81,7 +80,7 @@ def _dequantize(codes: Tensor, block: Any, scale: Tensor, zero_point: Tensor | N
     return dequantize_blocks(codes, scale, zero_point, _block_counts(codes, block), rest[-1])
 
 
-def _round_trip(x: Tensor, recipe: _subclasses.ActivationRecipe) -> Tensor:
+def round_trip(x: Tensor, recipe: _subclasses.ActivationRecipe) -> Tensor:
     """`x` quantized and dequantized, which later passes join with the weight into an integer matmul."""
     if recipe.scale is not None:
         scale, zero_point = recipe.scale, recipe.zero_point
@@ -103,9 +102,9 @@ def _layer(
 ) -> Tensor:
     parts = _subclasses.take_apart(weight)
     if parts is None:
-        return _subclasses.by_own_decomposition(func, input, weight, bias, *settings, **named)
+        return by_own_decomposition(func, input, weight, bias, *settings, **named)
     x = input.float() if parts.input_scale is None else input.float() * parts.input_scale()
-    x = x if parts.activation is None else _round_trip(x, parts.activation)
+    x = x if parts.activation is None else round_trip(x, parts.activation)
     return func(x, parts.values(), None if bias is None else bias.float(), *settings, **named).to(input.dtype)
 
 
@@ -130,51 +129,3 @@ def _int4_matmul(x: Tensor, packed: Tensor, group: Any, scales_and_offsets: Tens
 @operator("_weight_int8pack_mm", _WEIGHT_ONLY, check=Check.BOTH_ENDS)
 def _int8_matmul(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     return torch.nn.functional.linear(x.float(), _ops.dequantize_blocks(codes, scales[:, None], None, None)).to(x.dtype)
-
-
-def intx_fake_quantize(module: Any, original: Any, x: Tensor) -> Tensor:
-    """torchao's QAT spells fake quantization out in float operators, which would leave the weights float."""
-    if not module.enabled:
-        return x
-    config, real = module.config, current().constant(x)
-    low, high = _limits(config.dtype, None, None) if isinstance(config.dtype, torch.dtype) else _sub_byte(config.dtype)
-    if real is None and config.is_dynamic and type(config.granularity).__name__ == "PerToken" and high < 128:
-        recipe = _subclasses.ActivationRecipe("ASYMMETRIC", True, low, high, config.eps)
-        return _round_trip(x.float(), recipe).to(x.dtype)
-    if real is None:
-        return type(module).forward(module, x)
-    name = name_of(x)
-    with untraced():
-        quantizer = copy.deepcopy(original)  # It keeps the parameters that it computes.
-        values = quantizer(real).float()
-        scale, zero_point = (p.detach().float().reshape(len(real), -1) for p in (quantizer.scale, quantizer.zero_point))
-        zero_point = zero_point.round()
-        codes = _ops.quantize_blocks(values, scale, zero_point, low, high, code_type(low, high))
-        weight = Weight.of(name, codes, scale, zero_point)
-        error = (_ops.dequantize_blocks(codes, scale, zero_point, None) - values).abs().max()
-        faithful = bool(error <= 2 * torch.finfo(real.dtype).eps * values.abs().max())
-    if faithful:
-        return dequantize_weight(weight).to(x.dtype)
-    current().warn(
-        "A fake-quantized weight is not on an integer grid, and is stored as float. Convert the model first."
-    )
-    return current().store(values, name).to(x.dtype)
-
-
-def _sub_byte(dtype: Any) -> tuple[int, int]:
-    bits = int(dtype.name.removeprefix("INT"))
-    return -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
-
-
-def int4_fake_quantize(module: Any, original: Any, x: Tensor) -> Tensor:
-    real = current().constant(x)
-    if not module.enabled or real is None or module.config.activation_dtype != torch.bfloat16:
-        return type(module).forward(module, x)
-    name = name_of(x)
-    with untraced():
-        groups = real.float().unflatten(1, (-1, module.config.group_size))
-        smallest, largest = groups.aminmax(dim=-1, keepdim=True)
-        scale = (largest - smallest).clamp(min=1e-6) / 15
-        codes = ((groups - smallest) / scale).round().clamp(0, 15).flatten(1).to(torch.uint8)
-        weight = Weight.of(name, codes, scale.squeeze(-1), None, smallest.squeeze(-1))
-    return dequantize_weight(weight).to(x.dtype)

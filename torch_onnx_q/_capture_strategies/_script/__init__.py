@@ -14,8 +14,8 @@ from torch_onnx_q._capture_strategies._position import Position
 from torch_onnx_q._capture_strategies._script._attributes import Attributes, ModuleRef
 from torch_onnx_q._capture_strategies._script._interpreter import Interpreter
 from torch_onnx_q._capture_strategies._script._scalars import as_tensors
-from torch_onnx_q._dynamic_shapes import signature_of
 from torch_onnx_q._errors import ExportError
+from torch_onnx_q._signatures import signature_of
 
 
 def is_script(model: Any) -> bool:

@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._capture_strategies._script._scalars import SYMBOLS, scalar_tensor
+from torch_onnx_q._capture_strategies._script._scalars import scalar_tensor
 from torch_onnx_q._errors import Unsupported
+from torch_onnx_q._fx_nodes import SYMBOLS
 
 _LIST_GROWTH = ("aten::append", "aten::add_")
 

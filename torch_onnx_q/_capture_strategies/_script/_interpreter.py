@@ -14,11 +14,13 @@ from torch import Tensor
 from torch_onnx_q import _upstream
 from torch_onnx_q._capture_strategies._calls import from_number, leaves, map_leaves, packet_of
 from torch_onnx_q._capture_strategies._operators import _sequences
-from torch_onnx_q._capture_strategies._position import Position, as_stack_trace
+from torch_onnx_q._capture_strategies._position import Position
 from torch_onnx_q._capture_strategies._script import _branches, _loops, _scalars
 from torch_onnx_q._capture_strategies._script._attributes import Attributes, ModuleRef
 from torch_onnx_q._capture_strategies._trace import changing_state
 from torch_onnx_q._errors import ExportError, Unsupported
+from torch_onnx_q._fx_nodes import SYMBOLS
+from torch_onnx_q._source_lines import as_stack_trace
 from torch_onnx_q._weights import qualified
 
 MAX_NESTING = 64
@@ -156,7 +158,7 @@ def _call(node: Any, inputs: list[Any]) -> Any:
     if node.schema() == "(no schema)":
         raise Unsupported("The TorchScript interpreter has no rule for it.")
     overload = _overload(node.schema())
-    if kind in _ARITHMETIC and isinstance(inputs[1], _scalars.SYMBOLS) and overload._overloadname == "Scalar":
+    if kind in _ARITHMETIC and isinstance(inputs[1], SYMBOLS) and overload._overloadname == "Scalar":
         overload = packet_of(kind).Tensor  # The translations of the Scalar overloads take constants only.
         return overload(*inputs[:2], **({"alpha": inputs[2]} if len(inputs) > 2 else {}))
     args, kwargs = [], {}

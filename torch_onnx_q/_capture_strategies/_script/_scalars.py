@@ -14,8 +14,8 @@ from torch import Tensor
 from torch_onnx_q._capture_strategies._calls import DTYPES
 from torch_onnx_q._capture_strategies._script import _fast_paths
 from torch_onnx_q._capture_strategies._trace import is_traced, untraced
+from torch_onnx_q._fx_nodes import SYMBOLS
 
-SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 UNINITIALIZED = object()  # What one side of a branch gives for the values of a side that returned early.
 
 

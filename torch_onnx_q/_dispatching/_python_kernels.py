@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import concurrent.futures
 import gc
-import os
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from torch_onnx_q import _upstream
+from torch_onnx_q._source_lines import is_users
 
 
 def python_kernels(operator: Any, sample_call: Callable[[], Any]) -> list[Callable[..., Any]]:
@@ -27,7 +25,6 @@ def python_kernels(operator: Any, sample_call: Callable[[], Any]) -> list[Callab
 
 
 def _first_code_run_by(call: Callable[[], Any]) -> types.CodeType | None:
-    libraries = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, _upstream))
     seen: list[types.CodeType] = []
     sys.setprofile(lambda frame, event, argument: seen.append(frame.f_code) if event == "call" else None)
     try:
@@ -36,4 +33,4 @@ def _first_code_run_by(call: Callable[[], Any]) -> types.CodeType | None:
         pass
     finally:
         sys.setprofile(None)
-    return next((code for code in seen if not code.co_filename.startswith(libraries)), None)
+    return next((code for code in seen if is_users(code.co_filename)), None)

@@ -1,0 +1,60 @@
+"""torchao's fake quantizers, which are module methods and not operators."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_onnx_q import _ops
+from torch_onnx_q._capture_strategies import _subclasses
+from torch_onnx_q._capture_strategies._operators._fake_quantize import code_type
+from torch_onnx_q._capture_strategies._operators._torchao import code_limits, round_trip
+from torch_onnx_q._capture_strategies._trace import current, untraced
+from torch_onnx_q._capture_strategies._values import dequantize_weight, name_of
+from torch_onnx_q._weights import Weight
+
+
+def intx_fake_quantize(module: Any, original: Any, x: Tensor) -> Tensor:
+    """torchao's QAT spells fake quantization out in float operators, which would leave the weights float."""
+    if not module.enabled:
+        return x
+    config, real = module.config, current().constant(x)
+    low, high = code_limits(config.dtype)
+    if real is None and config.is_dynamic and type(config.granularity).__name__ == "PerToken" and high < 128:
+        recipe = _subclasses.ActivationRecipe("ASYMMETRIC", True, low, high, config.eps)
+        return round_trip(x.float(), recipe).to(x.dtype)
+    if real is None:
+        return type(module).forward(module, x)
+    name = name_of(x)
+    with untraced():
+        quantizer = copy.deepcopy(original)  # It keeps the parameters that it computes.
+        values = quantizer(real).float()
+        scale, zero_point = (p.detach().float().reshape(len(real), -1) for p in (quantizer.scale, quantizer.zero_point))
+        zero_point = zero_point.round()
+        codes = _ops.quantize_blocks(values, scale, zero_point, low, high, code_type(low, high))
+        weight = Weight.of(name, codes, scale, zero_point)
+        error = (_ops.dequantize_blocks(codes, scale, zero_point, None) - values).abs().max()
+        faithful = bool(error <= 2 * torch.finfo(real.dtype).eps * values.abs().max())
+    if faithful:
+        return dequantize_weight(weight).to(x.dtype)
+    current().warn(
+        "A fake-quantized weight is not on an integer grid, and is stored as float. Convert the model first."
+    )
+    return current().store(values, name).to(x.dtype)
+
+
+def int4_fake_quantize(module: Any, original: Any, x: Tensor) -> Tensor:
+    real = current().constant(x)
+    if not module.enabled or real is None or module.config.activation_dtype != torch.bfloat16:
+        return type(module).forward(module, x)
+    name = name_of(x)
+    with untraced():
+        groups = real.float().unflatten(1, (-1, module.config.group_size))
+        smallest, largest = groups.aminmax(dim=-1, keepdim=True)
+        scale = (largest - smallest).clamp(min=1e-6) / 15
+        codes = ((groups - smallest) / scale).round().clamp(0, 15).flatten(1).to(torch.uint8)
+        weight = Weight.of(name, codes, scale.squeeze(-1), None, smallest.squeeze(-1))
+    return dequantize_weight(weight).to(x.dtype)

@@ -1,0 +1,57 @@
+"""Computes small operators on literals, as shapes and scalars need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from torch_onnx_q._onnx_graph import settings_of
+
+SMALL = 1024  # Elements. Shapes and scalars are folded, and weights never.
+
+
+def _reshape(x: Any, shape: Any, allowzero: int = 0) -> Any:
+    return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)])
+
+
+_FOLDERS: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Abs": np.abs,
+    "Sqrt": np.sqrt,
+    "Not": np.logical_not,
+    "Equal": np.equal,
+    "Where": np.where,
+    "Div": lambda a, b: (a / b).astype(a.dtype),
+    "Cast": lambda x, to, **rounding: x.astype(ir.DataType(to).numpy()),
+    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Gather": lambda x, indices, axis=0: np.take(x, indices, axis),
+    "Reshape": _reshape,
+    "Expand": lambda x, shape: x * np.ones(shape, x.dtype) if np.prod(shape) <= SMALL else None,
+    "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(axes.flat)),
+    "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes.flat)),
+}
+
+
+def folded(node: ir.Node) -> Any:
+    settings = settings_of(node)
+    if node.op_type == "Shape" and (shape := node.inputs[0].shape) is not None:  # type: ignore[union-attr]
+        sizes = list(shape)[settings.get("start", 0) : settings.get("end")]
+        return np.array(sizes, np.int64) if all(isinstance(size, int) for size in sizes) else None
+    if node.op_type not in _FOLDERS or not all(
+        value is not None and value.meta.get("literal") for value in node.inputs
+    ):
+        return None
+    arrays = [value.const_value.numpy() for value in node.inputs]  # type: ignore[union-attr]
+    if any(array.size > SMALL for array in arrays):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            return _FOLDERS[node.op_type](*arrays, **settings)
+    except (ValueError, IndexError):  # It may be in a branch that never runs.
+        return None

@@ -1,0 +1,91 @@
+"""One export's arguments, brought from the many forms that they can take into one."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_q import (
+    _dynamic_shapes,
+    _options,
+    _signatures,
+    _upstream,
+)
+from torch_onnx_q._errors import ExportWarning, ModelFailure, summarize
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What to convert, and how."""
+
+    model: Any
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    dynamic_shapes: Any = None
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+    input_axes: Mapping[int, Mapping[int, str]] = dataclasses.field(default_factory=dict)
+    output_axes: Mapping[str, Mapping[int, str]] = dataclasses.field(default_factory=dict)
+    opset: int | None = None
+    translations: Mapping[Any, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    optimize: bool = True
+    evaluate: bool = False
+    options: _options.Options = dataclasses.field(default_factory=_options.current)
+
+    def example(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if isinstance(self.model, torch.export.ExportedProgram) and not (self.args or self.kwargs):
+            return _dynamic_shapes.example_inputs(self.model)
+        return self.args, self.kwargs
+
+
+def make_request(
+    model: Any,
+    args: Any,
+    kwargs: dict[str, Any] | None,
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_shapes: Any = None,
+    dynamic_axes: Any = None,
+    legacy: bool = False,
+    **settings: Any,
+) -> Request:
+    """Bring the many forms that the arguments can take into one."""
+    is_sequence = isinstance(args, tuple) or (isinstance(args, list) and not legacy)
+    args = tuple(args) if is_sequence else () if args is None else (args,)
+    if isinstance(model, _upstream.ExportableModule) and not args and not kwargs:
+        args, kwargs = model.example_arguments()
+        input_names, output_names = input_names or model.input_names(), output_names or model.output_names()
+        dynamic_shapes = dynamic_shapes or model.dynamic_shapes()
+    if not kwargs:
+        args, kwargs = _signatures.split_keywords(model, args)
+    kwargs, input_axes, output_axes = dict(kwargs or {}), {}, {}
+    is_program = isinstance(model, torch.export.ExportedProgram)
+    try:
+        if not is_program and callable(model) and (legacy or (dynamic_axes and dynamic_shapes is None)):
+            kwargs = _signatures.in_signature_order(model, kwargs)
+        if dynamic_shapes is not None:
+            input_axes = _dynamic_shapes.axis_names(dynamic_shapes, args, kwargs, None if is_program else model)
+        elif dynamic_axes and not is_program:
+            converted = _dynamic_shapes.from_dynamic_axes(model, args, kwargs, dynamic_axes, input_names or ())
+            dynamic_shapes, input_axes, others = converted
+            output_axes = {
+                name: dynamic_axes[name] for name in others if legacy and isinstance(dynamic_axes[name], Mapping)
+            }
+            if unknown := sorted(others - set(output_names or ())):
+                warnings.warn(f"dynamic_axes names no input or output with {unknown}.", ExportWarning, stacklevel=4)
+    except TypeError as error:
+        raise ModelFailure(
+            f"The arguments do not fit the model's forward. {summarize(error)}", step="capture"
+        ) from error
+    names = tuple(input_names or ()), tuple(output_names or ())
+    if repeated := sorted({name for group in names for name in group if group.count(name) > 1}):
+        raise ValueError(f"Input or output names are duplicated: {repeated}. Give each a name of its own.")
+    for target, function in settings.get("translations", {}).items():
+        if isinstance(target, _upstream.OpOverloadPacket) or not callable(function):
+            raise TypeError(f"custom_translation_table maps an overload, such as {target}.default, to one function.")
+    return Request(model, args, kwargs, dynamic_shapes, *names, input_axes, output_axes, **settings)
