@@ -8,6 +8,7 @@ import threading
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from onnxscript import opset18 as op
@@ -17,6 +18,7 @@ import torch_onnx_q
 import zoo
 from support import DYNAMIC, File, Net, axes, dynamic, exported, mlp, static
 from torch_onnx_q import ExportError, ExportWarning, _compat, _options
+from torch_onnx_q._ir_passes import _opset
 
 X = torch.linspace(-1, 2, 96).reshape(3, 32)
 
@@ -192,6 +194,22 @@ def test_an_opset_too_low_names_the_operator_and_the_lowest_that_works():
     assert all(exported(model, *inputs, opset_version=opset).db(*inputs) > 100 for opset in (16, 20, 22))
     with pytest.raises(ExportError, match="from 13 to"):
         exported(model, *inputs, opset_version=11)
+
+
+@pytest.mark.parametrize("opset", [13, 18, 19])
+def test_circular_padding_is_written_as_its_opset_allows(opset):
+    model = dynamic(Net(lambda m, x: nn.functional.pad(m.fc(x), (2, 1, 1, 0), "circular"), fc=nn.Linear(8, 8)))
+    file = exported(model, torch.randn(2, 3, 8), opset_version=opset, **axes(1))
+    assert file.db(torch.randn(2, 5, 8)) > 100 and file.operators["Pad"] == (opset == 19)
+
+
+def test_a_default_that_older_opsets_lack_is_not_dropped():
+    text = """<ir_version: 9, opset_import: ["": 18]>
+    g(float[1, 1, 8, 8] x, float[1, 4] boxes, int64[1] images) => (float[1, 1, 1, 1] y) {
+        y = RoiAlign(x, boxes, images)
+    }"""
+    with pytest.raises(ExportError, match=r"RoiAlign.*lowest that works is 16"):
+        _opset.convert_opset(ir.from_onnx_text(text), 13)
 
 
 def test_errors_name_the_step_the_operator_and_the_module():

@@ -190,6 +190,25 @@ def test_configuration(name, target, recwarn):
     assert file.kernels["MatMulNBits"] == 2 * packed_in_memory
 
 
+def test_zero_points_that_torchaos_kernel_leaves_out_are_refused():
+    by_weight, by_input = (nn.Sequential(nn.Linear(64, 32)).eval() for _ in "ab")
+    skewed = ao.Int8Tensor.from_hp(by_weight[0].weight.detach() + 0.05, ao.PerRow(), ASYMMETRIC)
+    by_weight[0].weight = nn.Parameter(skewed, requires_grad=False)
+    grid = torch.tensor([[0.03]]), torch.tensor([[5]], dtype=torch.int8)
+    ao.quantize_(by_input, ao.Int8StaticActivationInt8WeightConfig(*grid, ao.PerTensor()))
+    for model in (by_weight, by_input):
+        with pytest.raises(ExportError, match=r"(?s)leaves out a zero point.*module '0'"):
+            exported(model, torch.randn(4, 64))
+
+
+def test_16_bit_activation_scales_are_pointed_out():
+    config = qat.IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False, scale_precision=torch.float16)
+    weights = qat.IntxFakeQuantizeConfig(torch.int4, group_size=32)
+    ao.quantize_(model := mlp(), qat.QATConfig(activation_config=config, weight_config=weights, step="prepare"))
+    with pytest.warns(torch_onnx_q.ExportWarning, match="scale_precision"):
+        assert exported(model.eval(), x := torch.randn(4, 32)).db(x) > 35
+
+
 def test_symmetric_activations_round_ties_as_torchao_does():
     model = nn.Sequential(nn.Linear(64, 64)).eval()
     ao.quantize_(model, ao.Int8DynamicActivationInt8WeightConfig())

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.ao import quantization as tq
+from torchao import quantization as ao
 
 import measuring
 import torch_onnx_q
@@ -25,6 +26,9 @@ SYMMETRIC = tq.QConfig(
 MASKS = {
     "none": lambda keep: {},
     "causal": lambda keep: {"is_causal": True},
+    "no_scale": lambda keep: {"scale": 0.0},
+    "causal_and_padding": lambda keep: {"is_causal": True, "attn_mask": keep[:, None, None]},
+    "causal_and_additive": lambda keep: {"is_causal": True, "attn_mask": keep[:, None, None] * 2.0},
     "padding": lambda keep: {"attn_mask": keep[:, None, None]},
     "empty_rows": lambda keep: {"attn_mask": keep[:, None, None] & keep[:, None, :, None]},
     "additive": lambda keep: {"attn_mask": torch.where(keep[:, None, None] & keep[:, None, :, None], 0.5, -torch.inf)},
@@ -68,7 +72,9 @@ def test_attention(target, groups, mask):
         file = exported(model, torch.randn(2, 5, 16), standard=target == "onnx", **axes(0, 1))
     assert file.median_db(lambda n: (torch.randn(1 + n, 7 - n, 16),)) > 100
     assert not file.operators["IsNaN"] and not file.operators["Expand"] and not file.kernels["SkipLayerNormalization"]
-    assert file.operators["MultiHeadAttention"] == (target == "onnxruntime" and groups == 4 and mask != "padding")
+    assert file.operators["MultiHeadAttention"] == (
+        target == "onnxruntime" and groups == 4 and mask not in ("padding", "no_scale")
+    )
 
 
 class TestTensorRT:
@@ -118,6 +124,17 @@ class TestOpenVINO:
     def test_a_dynamic_transformer(self, path):
         model, x = dynamic(nn.TransformerEncoderLayer(32, 2, 64)), torch.randn(4, 2, 32)
         assert self.run(model, x, path)[0] > 100 and self.run(model, x, path, exact=False)[0] > 35
+
+    @pytest.mark.parametrize("dtype", [torch.int4, torch.int2])
+    def test_packed_weights(self, dtype, path):
+        ao.quantize_(model := mlp(), ao.IntxWeightOnlyConfig(dtype, ao.PerGroup(32)))
+        assert self.run(model, torch.randn(4, 32), path)[0] > 100
+
+    @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+    @pytest.mark.parametrize("dtype, least", [(torch.qint8, 30), (torch.float16, 100)])
+    def test_two_directions_on_one_input(self, kind, dtype, least, path):
+        model = dynamic(Net(lambda m, x: m.rnn(x)[0], rnn=kind(16, 16, bidirectional=True)), dtype=dtype)
+        assert self.run(model, torch.randn(5, 2, 16), path, exact=False)[0] > least
 
     def test_the_speech_model(self, path):
         x = torch.randn(1, 3840)

@@ -35,6 +35,7 @@ class Parts:
     values: Callable[[], Tensor]
     activation: ActivationRecipe | None = None
     input_scale: Callable[[], Tensor] | None = None  # SmoothQuant and AWQ scale the input first.
+    drops_zero_point: bool = False  # Whether torchao's own linear layer does.
 
 
 def _parts(weight: Weight, tensor: Any, activation: ActivationRecipe | None = None) -> Parts:
@@ -56,19 +57,23 @@ def _affine(name: str, tensor: Any) -> Weight:
 
 def _int8(name: str, tensor: Any) -> Parts:
     weight, settings = _affine(name, tensor), tensor.act_quant_kwargs
-    if settings is None:
-        return _parts(weight, tensor)
+    recipe = settings and _int8_recipe(tensor, settings)
+    only_dequantized = recipe is None and weight.scale.shape[-1] > 1
+    from_weight = weight.zero_point is not None and not only_dequantized
+    from_input = recipe is not None and recipe.mapping != "ASYMMETRIC" and bool(recipe.zero_point)
+    return dataclasses.replace(_parts(weight, tensor, recipe), drops_zero_point=from_weight or from_input)
+
+
+def _int8_recipe(tensor: Any, settings: Any) -> ActivationRecipe:
     per_token = type(settings.granularity).__name__ != "PerTensor"
     low, high = (-64, 63) if getattr(settings, "reduce_range", False) else (-128, 127)
     recipe = ActivationRecipe(settings.mapping_type.name, per_token, low, high, torch.finfo(torch.float32).eps)
-    if (scale := tensor.act_quant_scale) is not None:
-        if scale.numel() > 1:
-            raise Unsupported("Its calibrated scales are per row, which fixes the input's shape. Use PerTensor().")
-        zero_point = tensor.act_quant_zero_point
-        recipe = dataclasses.replace(
-            recipe, scale=scale.item(), zero_point=0 if zero_point is None else int(zero_point)
-        )
-    return _parts(weight, tensor, recipe)
+    scale, zero_point = tensor.act_quant_scale, tensor.act_quant_zero_point
+    if scale is None:
+        return recipe
+    if scale.numel() > 1:
+        raise Unsupported("Its calibrated scales are per row, which fixes the input's shape. Use PerTensor().")
+    return dataclasses.replace(recipe, scale=scale.item(), zero_point=0 if zero_point is None else int(zero_point))
 
 
 def _intx(name: str, tensor: Any) -> Parts:

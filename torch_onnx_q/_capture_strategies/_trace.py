@@ -127,7 +127,7 @@ class Trace:
         self.violations.append(flag.reshape(1) != value)
         self.warn(
             "The model branches on the values of an integer input, such as a mask. The file holds the side that the "
-            "example takes, and fails with an index error on an input that would take the other."
+            "example takes. ONNX Runtime fails with an index error on an input that would take the other."
         )
         return value
 

@@ -128,7 +128,7 @@ class Tracer:
                 self._output_params[position] = describe_traced(trace, parameters)
         if not trace.violations:
             return outputs
-        # ONNX has no assertion. Reading row 1 of a tensor with one row fails in every runtime that checks indices.
+        # ONNX has no assertion. Reading row 1 of a tensor with one row is an error, which OpenVINO overlooks.
         row = torch.cat(trace.violations).any().long().reshape(1)
         return pytree.tree_map_only(Tensor, lambda output: output[None].index_select(0, row)[0], outputs)
 

@@ -31,7 +31,7 @@ def lower_attention(context: Context) -> None:
         key, value = shared if all(shared) and shape_of(shared[0])[1] == shape_of(shared[1])[1] else (key, value)
         bias, seen = _bias(program, node, query, key, mask, bool(causal))
         joined = [_before_head_split(part) for part in (query, key, value)]
-        if context.options.target == "onnxruntime" and all(joined) and _fits_fused(query, key, bias):
+        if context.options.target == "onnxruntime" and all(joined) and _fits_fused(query, key, bias, scale):
             y = call(_ops.fused_attention, *joined, bias, shape_of(query)[1], scale)
             if seen is not None and shape_of(seen)[1] == 1:
                 y, seen = call(aten.mul.Tensor, y, call(aten.squeeze.dim, seen, 1)), None
@@ -50,7 +50,13 @@ def _bias(program: Program, node: fx.Node, query: Any, key: Any, mask: Any, caus
     call: Any = functools.partial(program.call, node)
     if causal:
         rows, columns = (call(aten.arange.default, program.size(node, part, 2)) for part in (query, key))
-        mask = call(aten.ge.Tensor, call(aten.unsqueeze.default, rows, 1), columns)
+        earlier = call(aten.ge.Tensor, call(aten.unsqueeze.default, rows, 1), columns)
+        if mask is None:
+            mask = earlier
+        elif mask.meta["val"].dtype == torch.bool:
+            mask, causal = call(aten.logical_and.default, mask, earlier), False
+        else:
+            mask, causal = call(aten.where.ScalarOther, earlier, mask, -torch.inf), False
     if mask is None:
         return None, None
     while len(shape_of(mask)) < 4:
@@ -64,12 +70,10 @@ def _bias(program: Program, node: fx.Node, query: Any, key: Any, mask: Any, caus
     return bias, None if causal else call(aten.amax.default, visible, [-1], True)
 
 
-def _fits_fused(query: Any, key: Any, bias: Any) -> bool:
-    """ONNX Runtime's operator broadcasts only the batch and head axes of a bias."""
-    lengths = (shape_of(query)[2], shape_of(key)[2])
-    return same_sizes(shape_of(query)[:2], shape_of(key)[:2]) and (
-        bias is None or same_sizes(shape_of(bias)[2:], lengths)
-    )
+def _fits_fused(query: Any, key: Any, bias: Any, scale: Any) -> bool:
+    """ONNX Runtime's operator broadcasts only the batch and head axes of a bias, and takes a scale of 0 for none."""
+    fits_bias = bias is None or same_sizes(shape_of(bias)[2:], (shape_of(query)[2], shape_of(key)[2]))
+    return scale != 0 and fits_bias and same_sizes(shape_of(query)[:2], shape_of(key)[:2])
 
 
 def _before_repeating_heads(node: Any) -> fx.Node | None:

@@ -32,7 +32,7 @@ def lower_dynamic_linear(context: Context) -> None:
     """dynamic_linear(x, w)  ->  integer_matmul(*quantize_dynamic(x), w.T), with one quantization per input"""
     program, exact = context.program, context.options.exact
     quantized: dict[tuple[Any, int], list[fx.Node]] = {}
-    # OpenVINO has no kernel for MatMulInteger. It has one for compressed weights, which can quantize activations.
+    # OpenVINO runs MatMulInteger in int32. Its kernel for compressed weights can quantize activations.
     for_openvino = context.options.target == "openvino"
     guarded = any(program.nodes(_ops.branch))
     for node in context.nodes(_ops.dynamic_linear):

@@ -19,6 +19,7 @@ from torch_onnx_q._weights import CONVOLUTIONS, Weight, along, find_weight, is_t
 
 aten = torch.ops.aten
 _LARGEST_BIAS = 2**30  # Leaves room in the int32 accumulator for the products.
+_UNEQUAL_ZERO_POINTS = "A convolution whose channels have different zero points needs ONNX Runtime 1.27 or later."
 
 
 def use_integer_kernels(context: Context) -> None:
@@ -99,6 +100,8 @@ def _to_qdq(context: Context, node: fx.Node, weight: Weight) -> bool:
             return False
         stored = program.constant(codes.int(), weight.bias_name), program.constant(scale, f"{weight.bias_name}_scale")
         bias = [program.call(node, _ops.dequantize_channels, *stored, None, 0)]
+    if settings and weight.zero_point is not None and len(weight.zero_point.unique()) > 1:
+        context.findings.note(_UNEQUAL_ZERO_POINTS, module_path(node))
     kernel = _dequantized(program, node, for_any_cpu(context, weight, node, _highest_code(x)), 0)
     if node.target is not aten.linear.default or x.meta["val"].dim() == 2:
         program.replace(node, program.call(node, node.target, x, kernel, *bias or [None], *settings))  # type: ignore

@@ -17,26 +17,35 @@ from torch_onnx_q._program import Program
 from torch_onnx_q._weights import Weight
 
 aten = torch.ops.aten
+_WIDE = 192  # A Scan has a cost per step. From this width on, its integer matmul wins that back from a float kernel.
 
 
 def use_native_kernels(context: Context) -> None:
     """recurrence(linear(x))  ->  fused_recurrence(x), with the gates in ONNX's order"""
     program = context.program
     parameters: list[Any]
+    read: set[Any] = set()
     for node in context.nodes(_ops.recurrence):
         cell, projected, state, hidden, scale, zero_point, hidden_bias, _, reverse, active = arguments(node)
-        if active is not None:
+        # OpenVINO miscomputes one of two recurrent operators that read the same input.
+        if active is not None or (context.options.target == "openvino" and read & set(projected.args[:1])):
             continue
         if scale is None and calls(projected, aten.linear.default):
             x, weight, input_bias = arguments(projected)
             weights, parameters = [_float_weight(program, node, cell, w, w is hidden) for w in (weight, hidden)], []
-        elif calls(projected, _ops.dynamic_linear) and _is_faster_natively(context, cell, state[0]):
+        elif calls(projected, _ops.dynamic_linear) and not context.options.exact:
             x, *parts, input_bias, _ = projected.args
             pair = (
                 vector_weight(program, parts, 0),
                 vector_weight(program, (hidden, scale, zero_point), 1).permute((1, 0)),
             )
-            weights, parameters = _integer_weights(context, node, cell, pair)
+            if _has_integer_kernel(context, cell, pair):
+                weights, parameters = _integer_weights(context, node, pair)
+            elif context.options.target == "openvino" or state[0].meta["val"].shape[-1] < _WIDE:
+                stored = (_in_onnx_order(cell, weight).stored_by(program.constant) for weight in pair)
+                weights, parameters = [program.call(node, _ops.dequantize_blocks, *each) for each in stored], []
+            else:
+                continue
             context.findings.note(INEXACT, module_path(node))
         else:
             continue
@@ -44,6 +53,7 @@ def use_native_kernels(context: Context) -> None:
         biases: list[Any] = [torch.zeros(gates) if b is None else program.value(b) for b in (input_bias, hidden_bias)]
         if any(value is None for value in (*weights, *biases)):
             continue
+        read.add(x)
         name = program.name(input_bias).replace("_ih", "") if input_bias else f"{module_path(node)}.bias"
         bias = program.constant(torch.cat([_reorder(cell, half) for half in biases]), name)
         program.replace(
@@ -51,11 +61,13 @@ def use_native_kernels(context: Context) -> None:
         )
 
 
-def _is_faster_natively(context: Context, cell: str, state: Any) -> bool:
-    """A Scan has a cost per step. From this width on, its integer matmul wins that back from a float kernel."""
-    has_integer_kernel = cell == "lstm" and context.options.target == "onnxruntime"
-    narrow = state.meta["val"].shape[-1] < 192 or context.options.target == "openvino"
-    return not context.options.exact and (has_integer_kernel or narrow)
+def _has_integer_kernel(context: Context, cell: str, pair: tuple[Weight, Weight]) -> bool:
+    """DynamicQuantizeLSTM takes symmetric weights only."""
+    return cell == "lstm" and context.options.target == "onnxruntime" and all(w.zero_point is None for w in pair)
+
+
+def _in_onnx_order(cell: str, weight: Weight) -> Weight:
+    return weight.map(lambda tensor: _reorder(cell, tensor))
 
 
 def _reorder(cell: str, tensor: Tensor) -> Tensor:
@@ -72,16 +84,10 @@ def _float_weight(program: Program, anchor: Any, cell: str, node: Any, transpose
     return program.call(anchor, aten._to_copy.default, stored, dtype=torch.float32)
 
 
-def _integer_weights(
-    context: Context, anchor: Any, cell: str, pair: tuple[Weight, Weight]
-) -> tuple[list[Any], list[Any]]:
-    program = context.program
-    ordered = [weight.map(lambda tensor: _reorder(cell, tensor)) for weight in pair]
-    if cell != "lstm" or context.options.target != "onnxruntime":
-        return [program.call(anchor, _ops.dequantize_blocks, *w.stored_by(program.constant)) for w in ordered], []
-    weights, parameters = [], []
-    for weight in ordered:
-        weight = for_any_cpu(context, weight, anchor, 255)
+def _integer_weights(context: Context, anchor: Any, pair: tuple[Weight, Weight]) -> tuple[list[Any], list[Any]]:
+    program, weights, parameters = context.program, [], []
+    for weight in pair:
+        weight = for_any_cpu(context, _in_onnx_order("lstm", weight), anchor, 255)
         scale, zero_point = weight.vectors()
         zero_point = torch.zeros_like(scale, dtype=weight.codes.dtype) if zero_point is None else zero_point
         weights.append(program.constant(weight.codes.T, weight.name))

@@ -59,7 +59,7 @@ def use_block_kernels(context: Context) -> None:
     for node in context.nodes(aten.linear.default, aten.embedding.default):
         is_linear = node.target is aten.linear.default
         weight = find_weight(program, _cast_source(node.args[is_linear]), node)
-        blocks = weight and _in_blocks(weight, allow_offsets=is_linear)
+        blocks = weight and _in_blocks(weight, is_table=not is_linear)
         if not weight or not blocks:
             continue
         bits, *tensors = blocks
@@ -75,13 +75,15 @@ def use_block_kernels(context: Context) -> None:
         program.replace(node, program.cast(node, result, node.meta["val"].dtype))
 
 
-def _in_blocks(weight: Weight, allow_offsets: bool) -> tuple[int, Tensor, Tensor, Tensor | None] | None:
+def _in_blocks(weight: Weight, is_table: bool) -> tuple[int, Tensor, Tensor, Tensor | None] | None:
     """Bits, packed codes, scales and zero points, in the layout of ONNX Runtime's block operators."""
     if weight.codes.dim() != 2 or weight.codes.dtype not in (torch.int8, torch.uint8) or not weight.codes.numel():
         return None
     rows, width = weight.codes.shape
     group = width // max(parameter.shape[1] for parameter in weight.parameters if parameter is not None)
-    block = next((size for size in _BLOCK_SIZES if group % size == 0), None)
+    # ONNX Runtime 1.24 misreads a table's 4-bit zero points unless each row has an even number of them.
+    in_pairs = is_table and (weight.codes.dtype == torch.uint8 or weight.zero_point is not None)
+    block = next((size for size in _BLOCK_SIZES if group % size == 0 and not (in_pairs and width // size % 2)), None)
     if block is None:
         return None
 
@@ -101,7 +103,7 @@ def _in_blocks(weight: Weight, allow_offsets: bool) -> tuple[int, Tensor, Tensor
         return bits, pack(weight.codes, bits), scale, None
     if torch.equal(zero_point, zero_point.round().clamp(0, 2**bits - 1)):
         return bits, pack(weight.codes, bits), scale, pack(zero_point.to(torch.uint8), bits)
-    usable = allow_offsets and bits == 4 and zero_point.isfinite().all()
+    usable = not is_table and bits == 4 and zero_point.isfinite().all()
     return (bits, pack(weight.codes, bits), scale, zero_point) if usable else None
 
 

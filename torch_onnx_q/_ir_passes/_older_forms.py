@@ -67,12 +67,25 @@ def _triangle(op: Builder, node: Any) -> Any:
     return op.And(kept, x) if x.dtype == ir.DataType.BOOL else op.Where(kept, x, np.zeros((), x.dtype.numpy()))
 
 
+def _circular_pad(op: Builder, node: Any) -> Any:
+    pads = constant_array(node.inputs[1])
+    if node.attributes.get_string("mode") != "wrap" or pads is None or len(node.inputs) > 3:
+        return None
+    x = node.inputs[0]
+    for axis, (before, after) in enumerate(pads.reshape(2, -1).T.tolist()):
+        if before or after:
+            size = op.Gather(op.Shape(x), axis)
+            x = op.Gather(x, op.Mod(op.Range(-before, op.Add(size, after), 1), size), axis=axis)
+    return x
+
+
 def _cast_like(op: Builder, node: Any) -> Any:
     return None if node.inputs[1].dtype is None else op.Cast(node.inputs[0], to=int(node.inputs[1].dtype))
 
 
-# By operator: the opset that brought its present form, and how to say it before that. None if there is no way.
-OLDER_FORMS: dict[str, tuple[int, Callable[[Builder, Any], Any] | None]] = {
+# By operator: the opset that brought its present form, and how to say it before that. A rule may decline.
+OLDER_FORMS: dict[str, tuple[int, Callable[..., Any]]] = {
+    "Pad": (19, _circular_pad),
     **{f"Reduce{name}": (18, _reduction) for name in _REDUCTIONS},
     "Split": (18, _split),
     "Mish": (18, lambda op, node: op.Mul(node.inputs[0], op.Tanh(op.Softplus(node.inputs[0])))),

@@ -6,10 +6,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from torch_onnx_q._onnx_graph import Builder, all_nodes, producer
+from torch_onnx_q._onnx_graph import Builder, all_nodes, constant_array, producer
 
 # ONNX Runtime moves a DequantizeLinear past these, or removes them, before it looks for its patterns.
-_SEEN_THROUGH = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool", "Relu", "Clip", "Identity")
+_SEEN_THROUGH = (
+    *("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool", "Relu", "Clip"),
+    *("Identity", "Dropout", "Cast", "Expand", "Pad"),
+)
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}  # It removes these too, with such an operand.
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
@@ -20,6 +24,8 @@ def prevent_unfaithful_rewrites(model: ir.Model) -> None:
     - quantize the float weight of the layer that it feeds, or round that layer's float bias,
     - choose a quantized kernel that is wrong, or
     - take it for a weight and quantize the other operand of a MatMul.
+
+    Add  ->  Sum, where it would make a bias of an operand that is none.
     """
     for node in list(all_nodes(model)):
         if node.op_type == "QuantizeLinear" or _has_faulty_kernel(node):
@@ -27,6 +33,10 @@ def prevent_unfaithful_rewrites(model: ir.Model) -> None:
         elif node.op_type in _LAYERS and not all(_dequantizer(value) for value in node.inputs if value is not None):
             for position in range(len(node.inputs)):
                 _spell_out(node, position)
+        elif node.op_type == "Add" and any(_takes_for_bias(*pair) for pair in (node.inputs, node.inputs[::-1])):
+            node.op_type = "Sum"
+        if node.op_type == "MaxPool" and producer(node.inputs[0], "Pad"):
+            _keep_padding(node)
 
 
 def avoid_slow_fusions(model: ir.Model) -> None:
@@ -41,25 +51,55 @@ def avoid_slow_fusions(model: ir.Model) -> None:
 
 
 def _has_faulty_kernel(node: ir.Node) -> bool:
-    """QLinearAveragePool miscounts under `ceil_mode`, and QLinearSoftmax wraps around on int8 in release 1.24."""
+    """QLinearAveragePool miscounts under `ceil_mode`. Release 1.24 also fails on int8 Softmax and cubic Resize."""
+    if node.op_type == "Resize":
+        return node.attributes.get_string("mode") == "cubic"
     if node.op_type == "Softmax" and (source := producer(node.inputs[0], "DequantizeLinear")):
         return source.inputs[0].dtype == ir.DataType.INT8
     return node.op_type == "AveragePool" and bool(node.attributes.get_int("ceil_mode"))
 
 
-def _dequantizer(value: Any) -> tuple[ir.Node, list[ir.Node]] | None:
-    """The DequantizeLinear behind a value, and the nodes in between."""
-    between = []
-    while node := producer(value, *_SEEN_THROUGH):
-        between.append(node)
-        value = node.inputs[0]
+def _takes_for_bias(product: Any, addend: Any) -> bool:
+    """After a QDQ MatMul it would round the addend. After a scaled MatMulInteger it would not broadcast to it."""
+    if matmul := producer(product, "MatMul"):
+        return all(map(_dequantizer, matmul.inputs))
+    scaling = producer(product, "Mul")
+    cast = scaling and producer(scaling.inputs[0], "Cast")
+    if not (cast and producer(cast.inputs[0], "MatMulInteger")) or not product.shape or not addend.shape:
+        return False
+    return len(addend.shape) > len(product.shape) or product.shape[-1] == 1 != addend.shape[-1]
+
+
+def _keep_padding(pool: ir.Node) -> None:
+    """Release 1.24 hands a Pad's zeros to the pool after it, whose own padding is not zero. Concat parts them."""
+    op = Builder()
+    pool.replace_input_with(0, op.Concat(pool.inputs[0], axis=0))
+    pool.graph.insert_before(pool, op.nodes)  # type: ignore[union-attr]
+
+
+def _passed_through(node: ir.Node) -> int | None:
+    """The input of a node that ONNX Runtime may see in its output."""
+    if node.op_type not in _NEUTRAL:
+        return 0 if node.op_type in _SEEN_THROUGH else None
+    for position in (0, 1):
+        other = constant_array(node.inputs[1 - position])
+        if other is not None and other.size == 1 and other.item() == _NEUTRAL[node.op_type]:
+            return position
+    return None
+
+
+def _dequantizer(value: Any) -> tuple[ir.Node, tuple[ir.Node, int] | None] | None:
+    """The DequantizeLinear behind a value, and the node in between that reads it, with the position."""
+    reader = None
+    while (node := value.producer()) is not None and (position := _passed_through(node)) is not None:
+        reader, value = (node, position), node.inputs[position]
     found = producer(value, "DequantizeLinear")
-    return found and (found, between)
+    return found and (found, reader)
 
 
 def _spell_out(user: ir.Node, position: int) -> None:
-    found = _dequantizer(user.inputs[position])
-    if found is None:
+    found = user.inputs[position] is not None and _dequantizer(user.inputs[position])
+    if not found:
         return
     node, between = found
     codes, scale, *zero_point = node.inputs
@@ -74,5 +114,5 @@ def _spell_out(user: ir.Node, position: int) -> None:
     for added in op.nodes:
         added.metadata_props.update(node.metadata_props)
     node.graph.insert_after(node, op.nodes)  # type: ignore[union-attr]
-    reader, index = (between[-1], 0) if between else (user, position)
+    reader, index = between or (user, position)
     reader.replace_input_with(index, values)

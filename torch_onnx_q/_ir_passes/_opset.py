@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import onnx
@@ -12,9 +13,16 @@ from onnxscript import version_converter
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._ir_passes._older_forms import OLDER_FORMS
-from torch_onnx_q._onnx_graph import MODULE, all_nodes, constant_array, rewrite
+from torch_onnx_q._onnx_graph import MODULE, all_nodes, constant_array, rewrite, settings_of
 
 OLDEST = 13
+_CHANGED_AFTER_18 = ("DFT", "GridSample", "GroupNormalization")
+# By operator and attribute value: the opset that brought the value. Schemas say so in prose only.
+_NEWER_SETTINGS = {
+    ("RoiAlign", "half_pixel"): 16,
+    **{(scatter, reduction): 18 for scatter in ("ScatterElements", "ScatterND") for reduction in ("max", "min")},
+    ("Pad", "wrap"): 19,
+}
 
 
 def newest() -> int:
@@ -29,13 +37,11 @@ def check_requested(opset: int | None) -> None:
 def convert_opset(model: ir.Model, requested: int | None) -> None:
     """Without a request: PyTorch's default, or more if the model needs it."""
     target, written = requested or _upstream.DEFAULT_OPSET, model.opset_imports[""]
-    if target < written:
-        if any(node.op_type == "CastLike" for node in all_nodes(model)):
-            common.ShapeInferencePass()(model)
-        for node in list(all_nodes(model)):
-            since, rule = OLDER_FORMS.get(node.op_type, (0, None))
-            if target < since and not node.domain and rule:
-                rewrite(node, lambda op, node=node, rule=rule: rule(op, node))  # type: ignore[misc]
+    if target < OLDER_FORMS["CastLike"][0] and any(node.op_type == "CastLike" for node in all_nodes(model)):
+        common.ShapeInferencePass()(model)
+    for node in list(all_nodes(model)):
+        if not node.domain and node.op_type in OLDER_FORMS and target < OLDER_FORMS[node.op_type][0]:
+            rewrite(node, functools.partial(OLDER_FORMS[node.op_type][1], node=node))
     needs = {node: _lowest_opset(node, target) for node in all_nodes(model) if not node.domain}
     worst = max(needs, key=needs.__getitem__, default=None)
     if worst is not None and needs[worst] > target:
@@ -61,9 +67,6 @@ def convert_opset(model: ir.Model, requested: int | None) -> None:
     )
 
 
-_CHANGED_AFTER_18 = ("DFT", "GridSample", "GroupNormalization")
-
-
 def _lowest_opset(node: ir.Node, start: int) -> int:
     lowest = next((opset for opset in range(start, newest() + 1) if _fits(node, opset)), None)
     if lowest is None:
@@ -82,18 +85,13 @@ def _fits(node: ir.Node, opset: int) -> bool:
     schema = onnx.defs.get_schema(node.op_type, opset)
     if len(node.inputs) > schema.max_input:
         return False
-    if opset < 18:
-        latest = onnx.defs.get_schema(node.op_type, max(node.version or 18, 18)).attributes
-        for name, attribute in node.attributes.items():
-            default = latest[name].default_value if name in latest else None
-            is_default = (
-                default is not None
-                and default.name
-                and attribute.value == _plain(onnx.helper.get_attribute_value(default))
-            )
-            if name not in schema.attributes and not is_default and not _is_harmless(node, name, attribute.value):
-                return False
-        if opset < 18 and node.attributes.get_string("reduction") in ("max", "min"):
+    latest = onnx.defs.get_schema(node.op_type, max(node.version or 18, 18, opset)).attributes
+    defaults = {name: _default(attribute) for name, attribute in latest.items()}
+    for name, value in (defaults | settings_of(node)).items():
+        if isinstance(value, str) and opset < _NEWER_SETTINGS.get((node.op_type, value), 0):
+            return False
+        is_lost = opset < 18 and name not in schema.attributes and value != defaults.get(name)
+        if is_lost and not _is_harmless(node, name, value):
             return False
     allowed = {constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints}
     for value, formal in zip(node.inputs, schema.inputs):
@@ -103,7 +101,8 @@ def _fits(node: ir.Node, opset: int) -> bool:
     return True
 
 
-def _plain(value: Any) -> Any:
+def _default(attribute: Any) -> Any:
+    value = onnx.helper.get_attribute_value(attribute.default_value) if attribute.default_value.name else None
     return value.decode() if isinstance(value, bytes) else value
 
 
@@ -112,4 +111,4 @@ def _is_harmless(node: ir.Node, name: str, value: Any) -> bool:
     if name == "allowzero":
         shape = constant_array(node.inputs[1])
         return shape is None or bool(shape.all())
-    return name == "dilations" and set(value) == {1}
+    return (name == "dilations" and set(value) == {1}) or value == "output_half_pixel"  # What RoiAlign did before.

@@ -13,6 +13,11 @@ from torch_onnx_q._onnx_graph import settings_of
 SMALL = 1024  # Elements. Shapes and scalars are folded, and weights never.
 
 
+def _divide(a: Any, b: Any) -> Any:
+    """Integers truncate, and must not pass through a float: the end of a slice can be 2**63 - 1."""
+    return a / b if a.dtype.kind not in "iu" else np.sign(a) * np.sign(b) * (np.abs(a) // np.abs(b))
+
+
 def _reshape(x: Any, shape: Any, allowzero: int = 0) -> Any:
     return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)])
 
@@ -27,7 +32,7 @@ _FOLDERS: dict[str, Callable[..., Any]] = {
     "Not": np.logical_not,
     "Equal": np.equal,
     "Where": np.where,
-    "Div": lambda a, b: (a / b).astype(a.dtype),
+    "Div": _divide,
     "Cast": lambda x, to, **rounding: x.astype(ir.DataType(to).numpy()),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Gather": lambda x, indices, axis=0: np.take(x, indices, axis),

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from torch_onnx_q._errors import ExportError, module_label
 from torch_onnx_q._onnx_graph import CHECKPOINTS, MODULE, Builder, all_nodes, constant_array, producer
 
-_INTEGER_OPERATORS = ("MatMulInteger", "ConvInteger", "QLinearConv", "DynamicQuantizeLinear", "BitShift", "Scan")
+_INTEGER_OPERATORS = ("MatMulInteger", "ConvInteger", "QLinearConv", "DynamicQuantizeLinear", "Scan")
 _QCONFIG = """\
     QConfig(
         activation=HistogramObserver.with_args(dtype=torch.quint8, qscheme=torch.per_tensor_symmetric),
@@ -32,13 +32,17 @@ def make_symmetric(model: ir.Model) -> None:
 
 def _convert(node: ir.Node) -> str | None:
     if node.op_type in _INTEGER_OPERATORS:
-        return "dynamic quantization, or codes of fewer than 8 bits"
+        return "dynamic quantization"
     if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
         reads_codes = any(
             value is not None and value.dtype in (ir.DataType.INT8, ir.DataType.UINT8) and _is_codes(value)
             for value in node.inputs
         )
-        return "arithmetic on integer codes" if reads_codes and node.op_type != "Shape" else None
+        return (
+            "arithmetic on integer codes, or codes of fewer than 8 bits"
+            if reads_codes and node.op_type != "Shape"
+            else None
+        )
     codes = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
     assert codes is not None
     zero_point = constant_array(node.inputs[2]) if len(node.inputs) > 2 else np.int8(0)

@@ -170,14 +170,15 @@ def quantize_state(op: Builder, x: Any, levels: int) -> tuple[Any, Any, Any]:
 
 @translates(_ops.unpack)
 def unpack(op: Builder, packed: Any, bits: int, width: int, dtype: ir.DataType) -> Any:
-    """Plain uint8 arithmetic: it works at every opset, after a Gather, and is folded when the file is loaded."""
-    shifts = np.arange(8 - bits, -1, -bits, dtype=np.uint8)
-    top = op.BitShift(op.Unsqueeze(packed, [-1]), shifts, direction="LEFT")
-    codes = op.BitShift(top, np.uint8(8 - bits), direction="RIGHT")
+    """Looks each byte up in a table. That works at every opset and after a Gather, and is folded at load.
+
+    The table is computed in float, which is exact everywhere. OpenVINO's BitShift saturates and rounds.
+    """
+    every_byte = op.Unsqueeze(op.Range(np.float32(0), np.float32(256), _ONE), [1])
+    shifted = op.Floor(op.Mul(every_byte, np.exp2(-np.arange(0, 8, bits, dtype=np.float32))))
+    table = op.Mod(shifted, np.float32(2**bits), fmod=1)
+    table = op.Cast(op.Sub(table, np.float32(2 ** (bits - 1))) if dtype == INT8 else table, to=int(dtype))
     stored = packed.shape[-1] * 8 // bits
+    codes = op.Gather(table, op.Cast(packed, to=int(ir.DataType.INT32)))
     codes = op.Reshape(codes, [0] * (len(packed.shape) - 1) + [stored])
-    if stored != width:
-        codes = op.Slice(codes, [0], [width], [-1])
-    if dtype == INT8:
-        codes = op.Cast(op.Sub(op.Cast(codes, to=int(ir.DataType.INT32)), np.int32(2 ** (bits - 1))), to=int(INT8))
-    return codes
+    return codes if stored == width else op.Slice(codes, [0], [width], [-1])

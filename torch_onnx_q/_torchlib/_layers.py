@@ -24,7 +24,7 @@ def integer_matmul(
     shared_zero = None if zero_point is None or per_row_zeros else op.cast(as_scalar(op, zero_point), codes.dtype)
     zeros = [shared_zero, weight_zero] if weight_zero is not None else [] if shared_zero is None else [shared_zero]
     sums = op.MatMulInteger(codes, weight, *zeros)
-    if per_row_zeros:  # Runtimes take one zero point only. A row of ones gives the column sums to correct with.
+    if per_row_zeros:  # ONNX Runtime takes one zero point. A row of ones gives the column sums to correct with.
         ones = op.ConstantOfShape([1, weight.shape[0]], value=ir.tensor(np.ones(1, np.uint8)))
         columns = op.MatMulInteger(ones, weight, *([] if weight_zero is None else [None, weight_zero]))
         sums = op.Sub(sums, op.Mul(op.cast(zero_point, INT32), op.Squeeze(columns, [0])))

@@ -37,13 +37,13 @@ def recurrence(op: Builder, cell: str, projected: Any, state: list[Any], weight:
 
     sizes = [4 * width] if cell == "lstm" else [2 * width, width]
     sequences = [projected] if cell == "lstm" else list(op.Split(projected, sizes, axis=-1, outputs=2))
-    weight = op.cast(weight, FLOAT) if scale is None else weight
 
     body = Builder()
     before, slices = [row(width) for _ in state], [row(size) for size in sizes]
     flags = [] if active is None else [row(1, ir.DataType.BOOL)]
     hidden = body.Where(flags[0], before[0], np.float32(0)) if flags else before[0]
     if scale is None:
+        weight = body.cast(weight, FLOAT)  # Folded at load. In OpenVINO, a body can read only constants from outside.
         from_hidden = body.MatMul(hidden, weight) if bias is None else body.Add(body.MatMul(hidden, weight), bias)
     else:
         from_hidden = integer_matmul(body, *quantize_state(body, hidden, levels), weight, scale, zero_point, bias)

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_onnx_q import _ops
 from torch_onnx_q._capture_strategies import _subclasses
+from torch_onnx_q._capture_strategies._calls import operator_name
 from torch_onnx_q._capture_strategies._operators._decomposed import choose_affine, choose_symmetric, dequantize_blocks
 from torch_onnx_q._capture_strategies._operators._fake_quantize import code_type
 from torch_onnx_q._capture_strategies._table import Check, When, operator, unchecked
@@ -103,6 +104,11 @@ def _layer(
     parts = _subclasses.take_apart(weight)
     if parts is None:
         return by_own_decomposition(func, input, weight, bias, *settings, **named)
+    if parts.drops_zero_point and operator_name(func) == "aten::linear":
+        raise Unsupported(
+            "torchao's own kernel leaves out a zero point of this layer, so the model that you validated is broken. "
+            "Quantize its weight symmetrically, and give a zero point to asymmetric activations only."
+        )
     x = input.float() if parts.input_scale is None else input.float() * parts.input_scale()
     x = x if parts.activation is None else round_trip(x, parts.activation)
     return func(x, parts.values(), None if bias is None else bias.float(), *settings, **named).to(input.dtype)

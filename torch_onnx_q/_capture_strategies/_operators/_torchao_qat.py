@@ -23,7 +23,13 @@ def intx_fake_quantize(module: Any, original: Any, x: Tensor) -> Tensor:
         return x
     config, real = module.config, current().constant(x)
     low, high = code_limits(config.dtype)
-    if real is None and config.is_dynamic and type(config.granularity).__name__ == "PerToken" and high < 128:
+    per_token = config.is_dynamic and type(config.granularity).__name__ == "PerToken"
+    if real is None and per_token and high < 128:
+        if (config.scale_precision or x.dtype).itemsize < x.dtype.itemsize:
+            current().warn(
+                "torchao rounds an activation's scales to 16 bits, and the file keeps them in float32, so the two "
+                "agree to about 45 dB. scale_precision=torch.float32 makes them equal."
+            )
         recipe = _subclasses.ActivationRecipe("ASYMMETRIC", True, low, high, config.eps)
         return round_trip(x.float(), recipe).to(x.dtype)
     if real is None:
