@@ -18,7 +18,6 @@ import warnings
 import weakref
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from torch import nn
@@ -26,7 +25,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import torch_onnx_q
 from support import Net, archived, axes, dynamic, exported, mlp, static, weight
-from torch_onnx_q import ExportError, ExportWarning, _upstream
+from torch_onnx_q import ExportError, ExportWarning
 
 X = torch.linspace(-1, 2, 96).reshape(3, 32)
 Q = torch.ops.quantized
@@ -206,6 +205,14 @@ class TestOddModels:
         file = exported(quantize(mlp()), example, **axes(0))
         assert file(X[:0])[0].shape == (0, 32) and file.db(X) > 40
 
+    @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+    @pytest.mark.parametrize("dtype, exact", [(torch.qint8, True), (torch.qint8, False), (torch.float16, True)])
+    def test_an_empty_batch_of_sequences(self, kind, dtype, exact):
+        model = dynamic(Net(lambda m, x: m.rnn(x)[0], rnn=kind(32, 8, batch_first=True)), dtype=dtype)
+        with torch_onnx_q.options(target="onnxruntime", exact=exact):
+            file = exported(model, x := torch.randn(2, 3, 32), standard=False, **axes(0))
+        assert file(x[:0])[0].shape == (0, 3, 8) and file.db(x[:1]) > (100 if exact else 28)
+
     def test_a_layer_without_outputs(self):
         packed = Q.linear_prepack(torch.quantize_per_tensor(torch.zeros(0, 32), 1.0, 0, torch.qint8))
         model = Net(lambda m, x: torch.cat([Q.linear_dynamic(x, m.packed, True), x], 1), packed=packed)
@@ -254,25 +261,3 @@ class TestOddModels:
         model = dynamic(Net(lambda m, x: [m.fc(x) for _ in range(10**8)], fc=nn.Linear(32, 4)))
         with pytest.raises(ExportError, match=r"'fc'.*unroll more than 10,000"):
             exported(model, X)
-
-
-class TestUpstream:
-    @pytest.mark.parametrize("name", _upstream.NAMES)
-    def test_each_private_name_exists(self, name):
-        assert getattr(_upstream, name) is not None
-
-    def test_private_attributes_exist(self):
-        node = torch.fx.Graph().placeholder("x")
-        assert not node._erased and torch.ones(1).untyped_storage()._cdata
-        assert _upstream.flags._is_onnx_exporting is False and _upstream.fx_config.do_not_emit_stack_traces is False
-        assert onnx.external_data_helper._get_all_tensors and nn.Module._call_impl
-
-    def test_a_missing_name_says_which_releases_work(self, monkeypatch):
-        monkeypatch.setitem(_upstream.NAMES, "gone", "torch.onnx:_gone")
-        with pytest.raises(ExportError, match=r"torch\.onnx\._gone.*2\.12 to 2\.16"):
-            _ = _upstream.gone
-
-    def test_a_newer_torch_warns_once_and_tries(self, monkeypatch, recwarn):
-        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.99.0"))
-        assert as_bytes(dynamic(mlp())) and as_bytes(dynamic(mlp()))
-        assert sum("not on 2.99.0" in str(warning.message) for warning in recwarn) == 1

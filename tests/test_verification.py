@@ -118,6 +118,17 @@ def test_another_model_of_the_same_shape():
     assert not verify(mlp(), proto_of(mlp(), X), [(X,)]).ok
 
 
+@pytest.mark.parametrize("where", ["before", "between", "after"])
+def test_a_step_that_the_file_lacks(where):
+    model, x = dynamic(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))), torch.randn(4, 32)
+    program = torch_onnx_q.export(model, x, verbose=False)
+    model.insert(len(model), nn.Identity())
+    owner = model[{"before": 0, "between": 1, "after": 2}[where]]
+    owner.register_forward_pre_hook(lambda module, inputs: inputs[0] + 0.01)
+    result = torch_onnx_q.verify(model, program, [(x,)])
+    assert not result.ok and "that the file lacks" in result.first_divergence.problem
+
+
 def test_a_silently_float_file_fails():
     model = mlp()
     assert verify(model, proto_of(model, X), [X]).ok

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from torch_onnx_q import _core, _saving, _upstream
-from torch_onnx_q._capture_strategies import has_quantized_input, holds_quantization
+from torch_onnx_q._capture_strategies import has_quantized_input, holds_quantization, restored
 from torch_onnx_q._errors import ExportError, ExportWarning
 from torch_onnx_q._isolation import isolated
 from torch_onnx_q._reporting import Reporting
@@ -87,9 +87,9 @@ def _export_without_dynamo(given: dict[str, Any]) -> None:
 
 
 def _by_old_exporter(given: dict[str, Any]) -> None:
-    """Left alone, it would overwrite the file in place, and fail beside an export in another thread."""
+    """Left alone, it would overwrite the file in place, update observers, and fail beside another thread."""
     file = given["f"]
-    with isolated(), contextlib.ExitStack() as stack:
+    with isolated(), restored(given["model"]), contextlib.ExitStack() as stack:
         if _saving.is_replaceable(file):
             _saving.check_destination(file)
             file = str(stack.enter_context(_saving.drafted(file)))

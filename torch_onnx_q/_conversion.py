@@ -110,8 +110,8 @@ class Conversion:
         else:
             _ir_passes.refine(program.model, request.options, self.findings, request.opset, request.optimize)
             _ir_passes.describe(program.model, request.options, captured.input_params, captured.output_params)
-        _ir_passes.name_values(program.model, request.input_names, request.output_names)
-        _ir_passes.name_axes(program, request.input_axes, request.output_axes)
+        _ir_passes.name_values(program.model, request.input_names, request.output_names, self.findings)
+        _ir_passes.name_axes(program, request.input_axes, request.output_axes, self.findings)
         if not request.options.source_metadata:
             _ir_passes.remove_source(program.model)
         self.program = program

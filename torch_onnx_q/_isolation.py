@@ -14,10 +14,15 @@ import numpy as np
 import torch
 
 from torch_onnx_q import _memory, _upstream
+from torch_onnx_q._errors import ExportError
 
 # torch.export patches torch's globals while it traces, so two exports cannot overlap.
 _lock = threading.RLock()
-_NOISY_LOGGERS = ("torch.onnx._internal.exporter._registration", "torch.onnx._internal.exporter._schemas")
+_NOISY_LOGGERS = (
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.onnx._internal.exporter._registration",
+    "torch.onnx._internal.exporter._schemas",
+)
 _NOISY_WARNINGS = (
     r".*isinstance\(treespec, LeafSpec\)",
     r".*torch\.quantize_per_tensor, torch\.quantize_per_channel",
@@ -46,7 +51,11 @@ def isolated() -> Iterator[None]:
             if _errors_only not in logger.filters:
                 logger.addFilter(_errors_only)
                 stack.callback(logger.removeFilter, _errors_only)
-        yield
+        try:
+            yield
+        except ExportError as error:  # On a newer torch, a private attribute may be gone.
+            error.reason = f"{error.reason} {_upstream.advice_if_untested(str(torch.__version__))}".rstrip()
+            raise
 
 
 @contextlib.contextmanager

@@ -82,8 +82,12 @@ def __getattr__(name: str) -> Any:
     return value
 
 
+def advice_if_untested(version: str) -> str:
+    is_newer = tuple(int(part) for part in version.split(".")[:2]) > NEWEST
+    return f"torch_onnx_q is tested on {_RELEASES}, not on {version}." if is_newer else ""
+
+
 @functools.cache
 def warn_if_untested(version: str) -> None:
-    if tuple(int(part) for part in version.split(".")[:2]) > NEWEST:
-        message = f"torch_onnx_q is tested on {_RELEASES}, not on {version}. Check the file with verify=True."
-        warnings.warn(message, ExportWarning, stacklevel=4)
+    if advice := advice_if_untested(version):
+        warnings.warn(f"{advice} Check the file with verify=True.", ExportWarning, stacklevel=4)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch_onnx_q import _dynamic_shapes, _memory, _upstream
 from torch_onnx_q._capture_strategies._detection import has_quantized_input, holds_quantization
 from torch_onnx_q._capture_strategies._ends import copy_inputs, flatten_outputs
 from torch_onnx_q._capture_strategies._position import failing_module
+from torch_onnx_q._capture_strategies._restoring import restored
 from torch_onnx_q._capture_strategies._script import is_script
 from torch_onnx_q._capture_strategies._stand_in import StandIn
 from torch_onnx_q._capture_strategies._tracer import Captured, Tracer
@@ -18,7 +21,15 @@ from torch_onnx_q._errors import ExportError, ModelFailure, summarize
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._isolation import in_onnx_export
 
-__all__ = ["Captured", "capture", "copy_inputs", "flatten_outputs", "has_quantized_input", "holds_quantization"]
+__all__ = [
+    "Captured",
+    "capture",
+    "copy_inputs",
+    "flatten_outputs",
+    "has_quantized_input",
+    "holds_quantization",
+    "restored",
+]
 
 
 def capture(
@@ -41,23 +52,41 @@ def capture(
         raise ExportError(f"The model must be an nn.Module, an ExportedProgram or TorchScript, not {type(model)}.")
 
     def by_us() -> Captured:
-        return _trace(Tracer(model, findings, user_operators, evaluate), args, kwargs, dynamic_shapes)
+        with _kept_apart(model, findings):
+            _run_once(model, args, kwargs, evaluate)
+            return _trace(Tracer(model, findings, user_operators, evaluate), args, kwargs, dynamic_shapes)
 
     with in_onnx_export():
         if holds_quantization(model) or _needs_stand_in(model, (args, kwargs)):
-            _run_once(model, args, kwargs, evaluate)
             return by_us()
         program, error = _by_upstream(model, args, kwargs, dynamic_shapes)
         if program is not None and not holds_quantization(program):
             return Captured(program, stock=True)
-        # It may quantize inside `forward`, with nothing to show for it in its attributes.
-        _run_once(model, args, kwargs, evaluate)
-        try:
+        try:  # It may quantize inside `forward`, with nothing to show for it in its attributes.
             return by_us()
         except ExportError as ours:
-            if error is None or isinstance(ours.__cause__, type(error)) or ours.operator:
+            is_better = isinstance(ours, ModelFailure) or ours.operator or ours.__cause__ is None
+            if error is None or is_better or isinstance(ours.__cause__, type(error)):
                 raise
             raise ExportError(f"torch.export could not trace the model. {summarize(error)}") from error
+
+
+@contextlib.contextmanager
+def _kept_apart(model: Any, findings: Findings) -> Iterator[None]:
+    """The stand-in does not see what is written to the model itself, and so may read a stale value."""
+    advice = "Reach it through `self`, or through the module that a hook is given."
+    try:
+        with restored(model) as changed:
+            yield
+    except ModelFailure as error:
+        if not changed:
+            raise
+        raise ExportError(f"The model sets '{changed[0]}' through a global or a helper object. {advice}") from error
+    for name in changed:
+        findings.warn(
+            f"The model sets an attribute through a global or a helper object. The file has its old value. {advice}",
+            name,
+        )
 
 
 def _needs_stand_in(model: Any, inputs: Any) -> bool:
@@ -105,7 +134,7 @@ def _trace(tracer: Tracer, args: Any, kwargs: Any, dynamic_shapes: Any, assuming
             if not assuming:
                 return _trace(tracer, args, kwargs, dynamic_shapes, assuming=True)
             advice = " Its control flow or shapes depend on tensor values: use torch.where, or script that part."
-        elif any(words in str(error) for words in ("onstraint", "specialized", "static shape")):
+        elif any(words in str(error) for words in ("onstraint", "specialized", "static shape", "inconsistencies")):
             advice = " The model fixes an axis that was declared dynamic: make that axis static."
         raise ExportError(
             f"torch.export could not trace the model.{advice} {summarize(error)}",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,12 +17,14 @@ pytree = _upstream.pytree
 
 
 def flatten_outputs(outputs: Any) -> Any:
-    """Replace each object that only iterates over tensors, as the caches of transformers do, by those tensors."""
+    """Open mappings of any class, and objects that iterate over tensors, as transformers' caches do. Drop text."""
 
     def flatten(leaf: Any) -> Any:
-        if isinstance(leaf, (Tensor, str, bytes)) or not isinstance(leaf, Iterable):
-            return leaf
-        return tensors_in(list(leaf))
+        if isinstance(leaf, (str, bytes)):
+            return None
+        if isinstance(leaf, Mapping):
+            return flatten_outputs(list(leaf.values()))
+        return tensors_in(list(leaf)) if isinstance(leaf, Iterable) and not isinstance(leaf, Tensor) else leaf
 
     return pytree.tree_map(flatten, outputs)
 
@@ -68,4 +70,4 @@ def copy_inputs(inputs: Any) -> Any:
     def duplicate(leaf: Any) -> Any:
         return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
 
-    return _upstream.pytree.tree_map(duplicate, inputs)
+    return pytree.tree_map(duplicate, inputs)

@@ -6,7 +6,6 @@ import collections
 import copy
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor, fx, nn
 from torch_onnx_q._capture_strategies._detection import is_fake_quantizer, is_observer, is_untraceable
 from torch_onnx_q._capture_strategies._graph_module import run_graph
 from torch_onnx_q._capture_strategies._position import MAX_UNROLLED, Position, too_long
+from torch_onnx_q._capture_strategies._rebinding import Rebinder, is_container
 from torch_onnx_q._capture_strategies._script import ScriptRunner, is_script
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
@@ -22,6 +22,7 @@ from torch_onnx_q._signatures import signature_of
 from torch_onnx_q._weights import qualified
 
 _OBSERVER_SWITCHES = ("observer_enabled", "static_enabled")
+_MODULE_TABLES = {name for name, value in vars(nn.Module()).items() if is_container(value)}
 
 
 class StandIn:
@@ -42,8 +43,9 @@ class StandIn:
         self._call_counts: collections.Counter[str] = collections.Counter()
         self._copies: dict[int, nn.Module] = {}
         self.root = self._copy(model, "")
-        for module in list(self.paths):
-            vars(module).update({key: self._rebind(value) for key, value in vars(module).items()})
+        rebind = Rebinder(self._copies, (value for module in self.paths for value in vars(module).values()))
+        for module in self.paths:
+            vars(module).update({key: rebind(value) for key, value in vars(module).items()})
         for module, path in self.paths.items():
             if module is not self.root:
                 vars(module)["_call_impl"] = functools.partial(self._call, module, path)
@@ -63,7 +65,7 @@ class StandIn:
             twin: Any = self._script_copy(module, path)
         else:
             twin = object.__new__(_plain_class(module) if isinstance(module, fx.GraphModule) else type(module))
-            vars(twin).update({k: copy.copy(v) if isinstance(v, (dict, set)) else v for k, v in vars(module).items()})
+            vars(twin).update({k: copy.copy(v) if k in _MODULE_TABLES else v for k, v in vars(module).items()})
             vars(twin).pop("_compiled_call_impl", None)
         self._copies[id(module)], self.originals[twin], self.paths[twin] = twin, module, path
         twin.training = twin.training and not self._evaluate
@@ -86,6 +88,9 @@ class StandIn:
             method = functools.partial(runner.call, name) if self._interpret else runner.real(name)
             vars(twin)[name] = _with_signature(method, signature_of(runner.real(name)))
         vars(twin).update({name: value for name, value in runner.plain_attributes() if not hasattr(twin, name)})
+        for table in _MODULE_TABLES:
+            if "forward" in table and isinstance(hooks := getattr(module, table, None), dict):
+                vars(twin)[table] = {key: runner.hook(hook, self._interpret) for key, hook in hooks.items()}
         return twin
 
     def _interpret_graph(self, twin: nn.Module, module: fx.GraphModule, path: str) -> None:
@@ -108,7 +113,8 @@ class StandIn:
                         f"'{qualified(path, name)}' is on the meta device and has no values. Load the weights first.",
                         module=path,
                     )
-                copied = settings or (not self._tracing and table is not twin._parameters)
+                may_be_written = table is not twin._parameters or vars(twin).get("max_norm") is not None
+                copied = settings or (may_be_written and not self._tracing)
                 if copied and type(value) in (Tensor, nn.Parameter):
                     value = table[name] = value.detach().clone()
                 if settings and name in _OBSERVER_SWITCHES:
@@ -126,24 +132,6 @@ class StandIn:
                 path,
             )
         switch.zero_()
-
-    def _rebind(self, value: Any) -> Any:
-        """Point bound methods, hooks and plain containers at the copies."""
-        if isinstance(value, nn.Module):
-            return self._copies.get(id(value), value)
-        if isinstance(value, types.MethodType) and id(value.__self__) in self._copies:
-            return types.MethodType(value.__func__, self._copies[id(value.__self__)])
-        if type(value) is functools.partial and any(id(argument) in self._copies for argument in value.args):
-            rebound = functools.partial(value.func, *map(self._rebind, value.args), **value.keywords)
-            vars(rebound).update(vars(value))
-            return rebound
-        if type(value) in (list, tuple):
-            return type(value)(map(self._rebind, value))
-        if isinstance(value, dict) and type(value).__module__ in ("builtins", "collections"):
-            rebound_items = copy.copy(value)
-            rebound_items.update({key: self._rebind(item) for key, item in value.items()})
-            return rebound_items
-        return value
 
 
 def _plain_class(module: fx.GraphModule) -> type:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._capture_strategies._position import Position
@@ -62,7 +63,7 @@ class Trace:
         self.opaque_calls: list[Any] = []
         self.memo: dict[Any, Any] = {}
         self.violations: list[Tensor] = []  # Each is true where an input breaks what `assume` assumed.
-        self._examples: dict[fx.Node, Tensor] = {}
+        self._examples: dict[fx.Node, Tensor] | None = None
         self._known: dict[fx.Node, Tensor] = {}
         self._constant: set[fx.Node] = set()
         self._aliases: dict[int, list[fx.Node]] = {}
@@ -109,26 +110,29 @@ class Trace:
             return tensor
         if not self.is_constant(tensor):
             return None
-        return self._evaluate(tensor, {})
+        return self._evaluate(ancestry(self._node(tensor)), {})
 
-    def allow_assuming(self, traced: Tensor, example: Tensor) -> None:
-        self._examples[self._node(traced)] = example
+    def allow_assuming(self, examples: list[tuple[Tensor, Tensor]]) -> None:
+        """Each pair is a traced input and its real value."""
+        self._examples = {self._node(traced): example for traced, example in examples}
 
     def assume(self, flag: Tensor) -> bool | None:
-        """The example's value of a flag that depends only on inputs that `allow_assuming` named, such as a mask."""
-        if not self._examples or flag.dtype != torch.bool:
+        """The example's value of a flag that depends only on sizes and on the inputs that `allow_assuming` named."""
+        if self._examples is None or flag.dtype != torch.bool:
             return None
         self.catch_up()
-        inputs = (node for node in ancestry(self._node(flag)) if node.op == "placeholder")
-        if not all(node in self._known or node in self._examples for node in inputs):
+        steps = list(ancestry(self._node(flag), lambda node: _example_number(node) is not None))
+        inputs = [node for node in steps if node.op == "placeholder" and node not in self._known]
+        if not all(node in self._examples for node in inputs):
             return None
         with untraced():
-            value = bool(self._evaluate(flag, self._examples))
+            value = bool(self._evaluate(steps, self._examples))
         self.violations.append(flag.reshape(1) != value)
-        self.warn(
-            "The model branches on the values of an integer input, such as a mask. The file holds the side that the "
-            "example takes. ONNX Runtime fails with an index error on an input that would take the other."
-        )
+        message = "The file holds the side that the example takes, and ONNX Runtime fails on the other."
+        if inputs:
+            self.warn(f"The model branches on the values of an integer input, such as a mask. {message}")
+        else:
+            self.findings.note(f"The model branches on a tensor made from sizes. {message}", self.position.module)
         return value
 
     def origin(self, tensor: Tensor) -> Tensor | None:
@@ -174,14 +178,19 @@ class Trace:
         slot = proxy_tensor.get_proxy_slot(tensor, self._tracer, None)
         return None if slot is None else slot.proxy.node
 
-    def _evaluate(self, tensor: Tensor, given: Mapping[fx.Node, Tensor]) -> Any:
+    def _evaluate(self, steps: Iterable[fx.Node], given: Mapping[fx.Node, Tensor]) -> Any:
         def stored(node: fx.Node) -> Any:
             if node.op == "get_attr":
                 return operator.attrgetter(str(node.target))(self._tracer.root)
-            return self._known.get(node, given.get(node))
+            return self._known.get(node, given.get(node, _example_number(node)))
 
         with untraced():
-            return evaluate(ancestry(self._node(tensor)), stored).detach()
+            return evaluate(steps, stored).detach()
+
+
+def _example_number(node: fx.Node) -> int | None:
+    value = node.meta.get("val")
+    return value.node.hint if isinstance(value, torch.SymInt) else None
 
 
 def changing_state(name: str, module: str) -> ExportError:
@@ -189,4 +198,13 @@ def changing_state(name: str, module: str) -> ExportError:
         f"'{name}' is state that changes between calls, which an ONNX file cannot keep. "
         "Pass it in as an input and return its new value.",
         module=module,
+    )
+
+
+def known(condition: Any) -> bool | None:
+    """The condition's value, if it is the same for all inputs."""
+    if not isinstance(condition, torch.SymBool):
+        return bool(condition)
+    return (
+        True if statically_known_true(condition) else False if statically_known_true(torch.sym_not(condition)) else None
     )

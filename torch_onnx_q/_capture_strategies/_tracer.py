@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_onnx_q import _memory, _upstream
-from torch_onnx_q._capture_strategies import _calls, _values
+from torch_onnx_q._capture_strategies import _calls, _size_decisions, _values
 from torch_onnx_q._capture_strategies._detection import is_fake_quantizer
 from torch_onnx_q._capture_strategies._ends import describe, describe_traced, flatten_outputs, tag_like, tensors_in
 from torch_onnx_q._capture_strategies._finishing import finish
@@ -20,7 +20,9 @@ from torch_onnx_q._capture_strategies._operators import MODULE_METHODS
 from torch_onnx_q._capture_strategies._packed import Packed, is_packed_object, weight_name
 from torch_onnx_q._capture_strategies._stand_in import StandIn
 from torch_onnx_q._capture_strategies._trace import Trace
+from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
+from torch_onnx_q._fx_nodes import SYMBOLS
 from torch_onnx_q._isolation import switched_on
 from torch_onnx_q._weights import qualified
 
@@ -37,6 +39,10 @@ class Captured:
     opaque_calls: list[OpaqueCall] = dataclasses.field(default_factory=list)
 
 
+class _Escape(BaseException):
+    """Carries a failure past torch.export, which would print the whole unfinished graph, even if we then recover."""
+
+
 class Tracer:
     def __init__(self, model: Any, findings: Findings, user_operators: frozenset[Any], evaluate: bool) -> None:
         self._stand_in = StandIn(model, findings, tracing=True, evaluate=evaluate)
@@ -50,13 +56,14 @@ class Tracer:
         ]
         self.mode: CaptureMode | None = None
         self._quantized_inputs: dict[int, Tensor] = {}
-        self._assumable: dict[int, Tensor] = {}
+        self._assumable: dict[int, Tensor] | None = None
         self._output_params: dict[int, dict[str, Any]] = {}
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any, assuming: bool) -> Captured:
         """`assuming` decides branches on masks and other integer inputs by the example, with a check in the file."""
         examples = enumerate(tensors_in((args, kwargs)))
-        self._assumable = {n: t for n, t in examples if assuming and not (t.is_floating_point() or t.is_quantized)}
+        integers = {n: t for n, t in examples if not (t.is_floating_point() or t.is_quantized)}
+        self._assumable = integers if assuming else None
         self._quantized_inputs = {n: t for n, t in enumerate(tensors_in((args, kwargs))) if t.is_quantized}
         if self._quantized_inputs:
             args, kwargs = pytree.tree_map_only(Tensor, lambda t: t.int_repr() if t.is_quantized else t, (args, kwargs))
@@ -69,6 +76,9 @@ class Tracer:
         vars(root)["_call_impl"] = self._run
         try:
             program = self._export(root, args, kwargs, dynamic_shapes)
+        except _Escape as escape:
+            error = escape.args[0]
+            raise error from error.__cause__
         finally:
             del vars(root)["_call_impl"]
         assert self.mode is not None
@@ -108,13 +118,17 @@ class Tracer:
             _memory.release_later(inputs)
             for position, example in self._quantized_inputs.items():
                 tag_like(inputs[position], example)
-            for position, example in self._assumable.items():
-                trace.allow_assuming(inputs[position], example)
+            if self._assumable is not None:
+                trace.allow_assuming([(inputs[position], example) for position, example in self._assumable.items()])
             try:
                 for owner, name, value, path in stand_in.hidden:
                     vars(owner)[name] = _reveal(trace, value, path, is_fake_quantizer(stand_in.originals[owner]))
-                with self.mode, stand_in.position.at(""):
+                with self.mode, stand_in.position.at(""), _size_decisions.watched(trace, inputs):
                     outputs = nn.Module._call_impl(stand_in.root, *args, **kwargs)
+            except Exception as error:
+                if isinstance(error, ExportError) or "DataDependent" in type(error).__name__:
+                    raise _Escape(error) from None
+                raise
             finally:
                 for owner, name, _, _ in stand_in.hidden:
                     vars(owner).pop(name, None)
@@ -122,6 +136,7 @@ class Tracer:
 
     def _leave(self, trace: Trace, outputs: Any) -> Any:
         outputs = pytree.tree_map(self.mode.enter, flatten_outputs(outputs))  # type: ignore[union-attr]
+        outputs = pytree.tree_map_only((int, float, *SYMBOLS), _values.scalar_tensor, outputs)
         self._output_params = {}
         for position, tensor in enumerate(tensors_in(outputs)):
             if (parameters := _values.params_of(tensor)) is not None:

@@ -177,3 +177,8 @@ def write(target: Tensor, result: Tensor) -> Tensor:
     if result is not target:
         torch.ops.aten.copy_.default(target, result)
     return tag(target, params(result))
+
+
+def scalar_tensor(value: Any) -> Tensor:
+    is_flag, is_whole = isinstance(value, (bool, torch.SymBool)), isinstance(value, (int, torch.SymInt))
+    return torch.scalar_tensor(value, dtype=torch.bool if is_flag else torch.int64 if is_whole else torch.float32)

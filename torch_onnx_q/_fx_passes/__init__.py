@@ -5,7 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._fx_passes import _attention, _codes, _dynamic, _folding, _layers, _recurrent, _storage, _tidying
+from torch_onnx_q._fx_passes import (
+    _attention,
+    _codes,
+    _dynamic,
+    _folding,
+    _layers,
+    _recurrent,
+    _repairs,
+    _storage,
+    _tidying,
+)
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
 from torch_onnx_q._options import Options
@@ -16,7 +26,8 @@ __all__ = ["decompose", "lower", "promote_types"]
 PASSES = (
     _tidying.absorb_checkpoints,  # First: markers, copies and idle casts would hide every pattern below.
     _tidying.remove_idle_calls,
-    _tidying.split_by_slicing,
+    _repairs.split_by_slicing,
+    _repairs.floor_negative_quotients,
     _tidying.fold_weight_arithmetic,
     _tidying.merge_repeated_calls,  # Q, K and V now share one quantized input.
     _codes.use_unsigned_activations,  # Before the codes get other users than dequantize.

@@ -112,6 +112,9 @@ def _expand(program: Program, node: fx.Node, registry: Any, table: dict[Any, Any
         program.replace(node, source)
     elif target in _CASTS:
         program.replace(node, program.cast(node, source, node.meta["val"].dtype))
+    elif target is aten.rsub.Scalar and source.meta["val"].dtype != node.meta["val"].dtype:
+        node.update_arg(0, program.cast(node, source, node.meta["val"].dtype))  # Type promotion fails on `1.0 - mask`.
+        _expand(program, node, registry, table)
     elif target is aten.batch_norm.default and not arguments(node)[5] and arguments(node)[3] is not None:
         x, weight, bias, mean, variance, _, momentum, eps, _ = arguments(node)
         norm = aten._native_batch_norm_legit_no_training.default

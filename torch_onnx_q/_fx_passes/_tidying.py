@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._fx_nodes import RESHAPES, ancestry, arguments, calls, is_random
+from torch_onnx_q._fx_nodes import RESHAPES, ancestry, calls, is_random
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._program import CHECKPOINTS
 from torch_onnx_q._weights import find_weight
@@ -35,18 +35,6 @@ def remove_idle_calls(context: Context) -> None:
         source: Any = node.args[0]
         if source.meta["val"].dtype == node.meta["val"].dtype:
             context.program.replace(node, source)
-
-
-def split_by_slicing(context: Context) -> None:
-    """split(x, n)[i]  ->  slice(x, i * n, (i + 1) * n), since runtimes have no sequences of integer tensors"""
-    for node in context.nodes(aten.split.Tensor, aten.unsafe_split.Tensor, aten.split_with_sizes.default):
-        x, sizes, axis = arguments(node)
-        sizes = sizes if isinstance(sizes, list) else [sizes] * len(node.meta["val"])
-        if all(isinstance(size, int) for size in sizes):
-            for item in list(node.users):
-                start = sum(sizes[: item.args[1]])  # type: ignore[index]
-                piece = context.program.call(node, aten.slice.Tensor, x, axis, start, start + sizes[item.args[1]])  # type: ignore
-                context.program.replace(item, piece)
 
 
 def fold_weight_arithmetic(context: Context) -> None:

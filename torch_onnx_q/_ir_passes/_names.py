@@ -10,11 +10,15 @@ import onnx_ir as ir
 import torch
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._findings import Findings
 from torch_onnx_q._onnx_graph import all_nodes, free_name, subgraphs
 
 
-def name_values(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str]) -> None:
+def name_values(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str], findings: Findings) -> None:
     graph = model.graph
+    for name in (name for name in input_names if name in output_names):  # As PyTorch's old exporter does.
+        findings.warn(f"An input and an output cannot both be named '{name}', so the input is '{name}.1'.")
+    input_names = [f"{name}.1" if name in output_names else name for name in input_names]
     renamed = {*graph.inputs[: len(input_names)], *graph.outputs[: len(output_names)]}
     wanted = {*input_names, *output_names}
     others = [*graph.inputs, *graph.initializers.values(), *(v for node in all_nodes(model) for v in node.outputs)]
@@ -31,12 +35,18 @@ def name_axes(
     program: torch.onnx.ONNXProgram,
     by_input: Mapping[int, Mapping[int, str]],
     by_output: Mapping[str, Mapping[int, str]],
+    findings: Findings,
 ) -> None:
     graph = program.model.graph
     renames: dict[Any, str] = {}
     for position, value in enumerate(graph.inputs):
         for axis, name in by_input.get(position, {}).items():
-            if value.shape is not None and isinstance(dim := value.shape[axis], ir.SymbolicDim) and dim.value:
+            dim = None if value.shape is None else value.shape[axis]
+            if isinstance(dim, int):
+                findings.warn(
+                    f"Axis '{name}' was declared dynamic, but the model fixes it at {dim}. The file does too."
+                )
+            elif dim is not None and dim.value:
                 renames.setdefault(dim.value, name)
     if renames:
         program.rename_axes(renames)

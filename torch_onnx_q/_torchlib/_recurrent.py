@@ -74,9 +74,15 @@ def fused_recurrence(op: Builder, cell: str, x: Any, state: list[Any], *rest: An
     def one_direction(values: list[Any]) -> list[Any]:
         return [op.Unsqueeze(value, [0]) for value in values]
 
-    inputs = [x, *one_direction(weights), None, *one_direction(state)]
+    rows, width = state[0].shape
+    may_be_empty = not isinstance(rows, int) or rows == 0
+    if may_be_empty:  # ONNX Runtime's recurrent kernels abort the process on an empty batch, so give it a row.
+        rows = op.Shape(x, start=1, end=2)
+        pads = op.Mul(op.Cast(op.Equal(rows, [0]), to=int(ir.DataType.INT64)), [0, 0, 0, 0, 1, 0])
+        x, state = op.Pad(x, pads), [op.Pad(part, pads) for part in one_direction(state)]
+    inputs = [x, *one_direction(weights), None, *(state if may_be_empty else one_direction(state))]
     settings = {
-        "hidden_size": state[0].shape[1],
+        "hidden_size": width,
         "direction": "reverse" if reverse else "forward",
         "outputs": len(state) + 1,
     }
@@ -86,4 +92,5 @@ def fused_recurrence(op: Builder, cell: str, x: Any, state: list[Any], *rest: An
         y, *last = (
             op.LSTM(*inputs, **settings) if cell == "lstm" else op.GRU(*inputs, linear_before_reset=1, **settings)
         )
-    return [op.Squeeze(y, [1]), *(op.Squeeze(part, [0]) for part in last)]
+    results = [op.Squeeze(y, [1]), *(op.Squeeze(part, [0]) for part in last)]
+    return [op.Slice(result, [0], rows, [-2]) for result in results] if may_be_empty else results

@@ -56,6 +56,7 @@ class LayerChecker:
             problem = "the file has this layer, and the model never calls it"
             self._results[point] = LayerResult(point.module, point.operator, False, 0, problem=problem)
             return
+        self._check_for_skipped_steps(sample, recording)
         actual = self._run(sample, recording)
         retries: list[tuple[Recording, dict[str, np.ndarray]]] = []
         for segment in self.segments:
@@ -69,6 +70,23 @@ class LayerChecker:
                 if sum(self._passes_retry(segment, *retry) for retry in retries) > _RETRIES // 2:
                     result.ok, result.problem = True, ""
             self._merge(key, result)
+
+    def _check_for_skipped_steps(self, sample: Sample, recording: Recording) -> None:
+        """What is one value in the file must be one in PyTorch, or else PyTorch computes something in between."""
+        outputs = _measures.comparable(recording.outputs, len(self._outputs))
+        ends = [*zip(self._inputs, _runtime.feeds(self._inputs, sample).values()), *zip(self._outputs, outputs)]
+        for segment in self.segments:
+            singles = (dataclasses.replace(segment, checkpoints=[point]) for point in segment.checkpoints)
+            found = [pair for single in singles if (pair := as_in_file(single, recording.values, "out"))]
+            arrays = [array for _, array in found] + [array for value, array in ends if value is segment.value]
+            for other in arrays[1:] if found else ():
+                agreement = _measures.sqnr(other, arrays[0]) if other.shape == arrays[0].shape else 0.0
+                if agreement < self._limits.floating:
+                    problem = (
+                        f"the model computes something next to this layer that the file lacks ({agreement:.0f} dB)"
+                    )
+                    result = LayerResult(found[0][0].module, _FLOAT, False, agreement, problem=problem)
+                    self._merge(("skipped", segment.value), result)
 
     def _run(self, sample: Sample, recording: Recording) -> dict[str, np.ndarray]:
         feeds = _runtime.feeds(self._inputs, sample)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._capture_strategies import flatten_outputs
+from torch_onnx_q._capture_strategies import flatten_outputs, restored
 from torch_onnx_q._capture_strategies._ends import copy_inputs
 from torch_onnx_q._capture_strategies._stand_in import StandIn
 from torch_onnx_q._findings import Findings
@@ -36,7 +36,7 @@ class Reference:
         args, kwargs = copy_inputs(sample)
         mode: Any = watcher(stand_in.position, amount, seed) if watcher else torch.no_grad()
         mode.recording = recording
-        with torch.no_grad(), warnings.catch_warnings():
+        with restored(self._model), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with mode:
                 outputs = stand_in.root(*args, **kwargs)

@@ -97,9 +97,12 @@ def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, len
     return padded.transpose(0, 1) if batch_first else padded, packing.active.sum(0)
 
 
+def skip_checks(module: Any, original: Any, *arguments: Any) -> None:
+    """PyTorch's checks read a packed batch's size with `int()`, which a trace cannot. The real run has passed them."""
+
+
 def forward_packed(module: Any, original: Any, sequence: PackedSequence, state: Any = None) -> Any:
     """PyTorch's method reads the batch size with `int()`, which would fix it at the example's."""
-    vars(module)["check_forward_args"] = lambda *arguments: None  # So does this. The real run has passed it.
     data, batch_sizes, order, back = sequence
     batch = Packing.of(batch_sizes, None if order is None else order.shape[0]).active.shape[1]
     output, state = module.forward_impl(data, state, batch_sizes, batch, order)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,13 +51,24 @@ class ScriptRunner:
         graphs = (self.real(method).inlined_graph for method in self.methods)
         return any(re.search(r"quantized::|aten::\w*quant|prepacked::", graph.str()) for graph in graphs)
 
+    def hook(self, hook: Any, interpret: bool) -> Any:
+        """A hook as the stand-in calls it. A scripted one needs the archive's own module."""
+        if not isinstance(hook, _upstream.ScriptFunction):
+            return hook
+        if interpret:
+            return lambda module, *values: self._run(hook.inlined_graph, values)
+        return lambda module, *values: hook(self._model, *values)
+
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         bound = signature_of(self.real(method)).bind(*args, **kwargs)
         bound.apply_defaults()
         if method not in self._graphs:
             self._graphs[method] = self.real(method).inlined_graph
+        return self._run(self._graphs[method], bound.args)
+
+    def _run(self, graph: Any, args: Sequence[Any]) -> Any:
         if self._attributes is None or not self._attributes.is_current():
             self._attributes = Attributes(tracing=self._tracing, evaluate=self._evaluate)
         owner = [ModuleRef(self._model._c, self._path)] if self._is_module else []
         interpreter = Interpreter(self._attributes, self._position, self._path)
-        return map_leaves(as_tensors, interpreter.run(self._graphs[method], [*owner, *bound.args]))
+        return map_leaves(as_tensors, interpreter.run(graph, [*owner, *args]))

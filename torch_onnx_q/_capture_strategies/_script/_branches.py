@@ -18,13 +18,14 @@ from torch_onnx_q._capture_strategies._script._control_flow import (
     differing_axes,
     growing_lists,
     is_carriable,
-    known,
     like,
     rebound,
     written_from_outside,
 )
-from torch_onnx_q._capture_strategies._script._scalars import UNINITIALIZED, as_tensors, scalar_tensor
-from torch_onnx_q._capture_strategies._trace import current, without_capture_mode
+from torch_onnx_q._capture_strategies._script._scalars import UNINITIALIZED, as_tensors
+from torch_onnx_q._capture_strategies._size_decisions import SIZE_BRANCH
+from torch_onnx_q._capture_strategies._trace import current, known, without_capture_mode
+from torch_onnx_q._capture_strategies._values import scalar_tensor
 from torch_onnx_q._errors import Unsupported
 
 
@@ -42,16 +43,14 @@ def run_if(runner: Runner, node: Any, condition: Any) -> list[Any]:
     elif decision is None and not has_free_unbacked_symbols(condition):
         decision = bool(condition)
         if node.outputsSize():
-            current().warn(
-                "A branch depends on the size of a dynamic axis. The file holds the side that the example takes."
-            )
+            current().warn(SIZE_BRANCH)
     if decision is not None:
         return runner.run_block(blocks[not decision])
 
     written, sides = written_from_outside(runner, blocks), []
     for block in blocks:
         copies = [tensor.clone() for tensor in written]
-        with rebound(runner, written, copies), growing_lists(runner, None):
+        with rebound(runner, written, copies), growing_lists(runner, block, may_grow=False):
             sides.append([runner.run_block(block), copies])
     outputs, finals = _merge(scalar_tensor(condition), sides[0], sides[1])
     for tensor, final in zip(written, finals):

@@ -7,16 +7,15 @@ An IR pass later moves them into ONNX subgraphs. Every other stage is thus spare
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
+import types
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._capture_strategies._script._scalars import scalar_tensor
+from torch_onnx_q._capture_strategies._values import scalar_tensor
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._fx_nodes import SYMBOLS
 
@@ -28,15 +27,6 @@ class Runner(Protocol):
     unrolled: int
 
     def run_block(self, block: Any, inputs: Sequence[Any] = ()) -> list[Any]: ...
-
-
-def known(condition: Any) -> bool | None:
-    """The condition's value, if it is the same for all inputs."""
-    if not isinstance(condition, torch.SymBool):
-        return bool(condition)
-    return (
-        True if statically_known_true(condition) else False if statically_known_true(torch.sym_not(condition)) else None
-    )
 
 
 def is_carriable(value: Any) -> bool:
@@ -94,30 +84,43 @@ def rebound(runner: Runner, old: Sequence[Tensor], new: Sequence[Tensor]) -> Ite
     runner.values.update(before)
 
 
+def _containers(values: Iterable[Any]) -> Iterator[Any]:
+    """Lists, dicts and the attributes of objects, at any depth."""
+    seen, pending = set(), list(values)
+    while pending:
+        value = pending.pop()
+        value = vars(value) if isinstance(value, types.SimpleNamespace) else value
+        if isinstance(value, (list, tuple, dict)) and id(value) not in seen:
+            seen.add(id(value))
+            pending += value.values() if isinstance(value, dict) else value
+            yield value
+
+
+def _contents(container: Any) -> list[tuple[Any, Any, int]]:
+    items = container.items() if isinstance(container, dict) else enumerate(container)
+    return [(key, item, item._version if isinstance(item, Tensor) else 0) for key, item in items]
+
+
 @contextlib.contextmanager
-def growing_lists(runner: Runner, body: Any) -> Iterator[list[tuple[list[Any], Tensor]]]:
+def growing_lists(runner: Runner, block: Any, may_grow: bool) -> Iterator[list[tuple[list[Any], Tensor]]]:
     """Take back the one tensor that a loop's body appended to each outer list. Refuse any other change."""
-    local = set() if body is None else {v for node in _all_nodes(body) for v in node.outputs()}
-    outer: dict[Any, Any] = {
-        key: value for key, value in runner.values.items() if isinstance(value, (list, dict)) and key not in local
-    }
-    before = {
-        key: list(value.items() if isinstance(value, dict) else zip(itertools.count(), value))
-        for key, value in outer.items()
-    }
+    nodes = list(_all_nodes(block))
+    read = {value for node in nodes for value in node.inputs()} - {value for node in nodes for value in node.outputs()}
+    outer = [(key, runner.values[key]) for key in runner.values if key in read]
+    before = [(container, _contents(container)) for container in _containers(value for _, value in outer)]
     grown: list[tuple[list[Any], Tensor]] = []
     yield grown
-    for key, container in outer.items():
-        now = list(container.items() if isinstance(container, dict) else enumerate(container))
-        kept = len(now) >= len(before[key]) and all(a[1] is b[1] for a, b in zip(before[key], now))
-        if kept and len(now) == len(before[key]):
+    for container, old in before:
+        now = _contents(container)
+        kept = len(now) >= len(old) and all(a[1] is b[1] and a[2] == b[2] for a, b in zip(old, now))
+        if kept and len(now) == len(old):
             continue
-        uses = [] if body is None else [node.kind() for node in _all_nodes(body) if key in list(node.inputs())]
-        appended = (
-            kept and len(now) == len(before[key]) + 1 and isinstance(container, list) and isinstance(now[-1][1], Tensor)
-        )
-        if body is None or not appended or any(use not in _LIST_GROWTH for use in uses):
+        keys = {key for key, value in outer if value is container}
+        uses = [node.kind() for node in nodes if keys & set(node.inputs())]
+        appended = kept and len(now) == len(old) + 1 and isinstance(container, list) and isinstance(now[-1][1], Tensor)
+        if not (may_grow and appended and uses and all(use in _LIST_GROWTH for use in uses)):
             raise Unsupported(
-                "A data-dependent branch or loop changes a list or dict. Only appending one tensor per iteration works."
+                "A data-dependent branch or loop changes a list, a dict or an object. "
+                "Only appending one tensor to a list per iteration works."
             )
         grown.append((container, container.pop()))

@@ -46,6 +46,7 @@ class Interpreter:
         self._attributes, self._path, self._depth = attributes, path, depth
 
     def run(self, graph: Any, inputs: Sequence[Any]) -> Any:
+        self._has_transformer = graph.findNode("aten::_nested_tensor_from_mask") is not None
         outputs = self.run_block(graph, inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -84,6 +85,9 @@ class Interpreter:
             return _loops.whole(inputs[0])
         if kind == "prim::ConstantChunk":
             return inputs[0].chunk(node.i("chunks"), node.i("dim"))
+        if kind in ("aten::is_grad_enabled", "prim::requires_grad"):
+            # With gradients, PyTorch's transformer layers avoid their nested tensors, as they do when exported.
+            return [self._has_transformer]
         special = getattr(self, f"_prim_{kind[6:].lower()}", None) if kind.startswith("prim::") else None
         result = special(node, *inputs) if special else _call(node, inputs)
         return [result] if node.outputsSize() == 1 else result or ()
@@ -158,6 +162,9 @@ def _call(node: Any, inputs: list[Any]) -> Any:
     if node.schema() == "(no schema)":
         raise Unsupported("The TorchScript interpreter has no rule for it.")
     overload = _overload(node.schema())
+    on_tensors = "Tensor" in node.schema()
+    if not on_tensors and any(isinstance(value, SYMBOLS) for value in leaves(inputs)):
+        raise Unsupported("It computes with the size of a dynamic axis. Do that on a tensor, or make the axis static.")
     if kind in _ARITHMETIC and isinstance(inputs[1], SYMBOLS) and overload._overloadname == "Scalar":
         overload = packet_of(kind).Tensor  # The translations of the Scalar overloads take constants only.
         return overload(*inputs[:2], **({"alpha": inputs[2]} if len(inputs) > 2 else {}))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._capture_strategies import _values
@@ -19,13 +20,13 @@ from torch_onnx_q._capture_strategies._script._control_flow import (
     differing_axes,
     growing_lists,
     is_carriable,
-    known,
     like,
     rebound,
     written_from_outside,
 )
-from torch_onnx_q._capture_strategies._script._scalars import as_tensors, scalar_tensor
-from torch_onnx_q._capture_strategies._trace import current, without_capture_mode
+from torch_onnx_q._capture_strategies._script._scalars import as_tensors
+from torch_onnx_q._capture_strategies._trace import current, known, without_capture_mode
+from torch_onnx_q._capture_strategies._values import scalar_tensor
 from torch_onnx_q._errors import Unsupported
 
 _ENDLESS = 2**62  # A `while` loop is a `for` loop with at least this many trips.
@@ -94,7 +95,7 @@ def _record_loop(runner: Runner, body: Any, done: int, trips: Any, condition: An
         if not isinstance(trips, int):
             _upstream.assume(step + done < trips)
         variables, copies = _rebuild(state, entered, initial)
-        with rebound(runner, written, copies), growing_lists(runner, body) as grown:
+        with rebound(runner, written, copies), growing_lists(runner, body, may_grow=True) as grown:
             again, *results = runner.run_block(body, [step + done, *variables])
         with without_capture_mode() as enter:
             following = [enter(as_tensor(as_tensors(value))) for value in leaves([results, copies])]
@@ -107,6 +108,11 @@ def _record_loop(runner: Runner, body: Any, done: int, trips: Any, condition: An
     if any(_grid(a) != _grid(b) for a, b in zip(initial, following)):
         raise Unsupported("A run-time loop changes the scale of a quantized tensor that it carries. Dequantize it.")
     items = [item for _, item in grown]
+    if any(free_unbacked_symbols(item.shape) & free_unbacked_symbols(step) for item in items):
+        current().warn(
+            "A loop collects tensors whose shape may differ between iterations, such as a short last chunk. "
+            "The file fails on such an input. Pad the input to whole chunks."
+        )
     length = trips - done if known(condition) and known(again) else None
     with without_capture_mode():
         bounds = [scalar_tensor(value) for value in (trips - done, condition, again)]

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_onnx_q._capture_strategies._calls import DTYPES
 from torch_onnx_q._capture_strategies._script import _fast_paths
 from torch_onnx_q._capture_strategies._trace import is_traced, untraced
+from torch_onnx_q._capture_strategies._values import scalar_tensor
 from torch_onnx_q._fx_nodes import SYMBOLS
 
 UNINITIALIZED = object()  # What one side of a branch gives for the values of a side that returned early.
@@ -24,11 +25,6 @@ class Number:
     """A size that a trace wrapped in a tensor. Keeping it a number keeps shapes symbolic."""
 
     value: Any
-
-
-def scalar_tensor(value: Any) -> Tensor:
-    is_flag, is_whole = isinstance(value, (bool, torch.SymBool)), isinstance(value, (int, torch.SymInt))
-    return torch.scalar_tensor(value, dtype=torch.bool if is_flag else torch.int64 if is_whole else torch.float32)
 
 
 def as_tensors(value: Any) -> Any:
@@ -84,6 +80,19 @@ def _tensor(data: Any, dtype: int | None = None, *placement: Any) -> Tensor:
     return tensor if dtype is None else tensor.to(DTYPES[dtype])
 
 
+def _through_a_tensor(name: str) -> Callable[[Any], Any]:
+    """Symbolic numbers have no such function, and TorchScript's own would take the example's value."""
+
+    def compute(value: Any) -> Any:
+        if not isinstance(value, SYMBOLS):
+            return getattr(torch.ops.aten, name)(value)
+        return getattr(torch, name)(scalar_tensor(value).float()).item()
+
+    return compute
+
+
+_LOG = _through_a_tensor("log")
+
 # For calls in which no argument is itself a tensor.
 ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "aten::add": lambda a, b, alpha=1: a + (b if alpha == 1 else b * alpha),
@@ -93,6 +102,8 @@ ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "aten::floor": math.floor,
     "aten::ceil": math.ceil,
     "aten::sqrt": lambda value: torch.sym_float(value) ** 0.5,
+    **{f"aten::{name}": _through_a_tensor(name) for name in ("exp", "log10", "log1p", "sin", "cos", "tanh", "round")},
+    "aten::log": lambda value, *base: _LOG(value) / _LOG(*base) if base else _LOG(value),
     "aten::floor_divide": operator.floordiv,
     "aten::remainder": operator.mod,
     "aten::__and__": operator.and_,
@@ -147,9 +158,7 @@ ALWAYS: dict[str, Callable[..., Any]] = {
     "aten::is_floating_point": lambda x: x.is_floating_point(),
     "aten::format": lambda template, *values: template.format(*("?" if is_traced(v) else v for v in values)),
     "aten::str": lambda value: "?" if is_traced(value) else str(value),
-    # With gradients, PyTorch's transformer layers avoid their nested-tensor paths, as they do when they are exported.
-    "aten::is_grad_enabled": lambda: True,
-    "prim::requires_grad": lambda x: True,
+    "aten::_nested_tensor_from_mask_left_aligned": lambda *values: False,  # Or else nested tensors would follow.
     "aten::_native_multi_head_attention": _fast_paths.multi_head_attention,
     "aten::_transformer_encoder_layer_fwd": _fast_paths.encoder_layer,
     "aten::is_autocast_enabled": lambda *device: False,

@@ -1,0 +1,99 @@
+"""Every private name of torch's that the package uses, and what happens on a release without it."""
+
+import ast
+import pathlib
+
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+import torch_onnx_q
+from support import archived, dynamic, exported, mlp
+from torch_onnx_q import ExportError, _upstream
+
+X = torch.ones(2, 32)
+
+
+def program():
+    return torch.export.export(mlp(), (X,))
+
+
+def custom_operator():
+    @torch.library.custom_op("torch_onnx_q_tests::pinned", mutates_args=())
+    def pinned(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    return pinned
+
+
+# By the attributes, something that has them.
+OWNERS = {
+    "_buffers _parameters _modules _call_impl _compiled_call_impl _forward_hooks _forward_pre_hooks": nn.Module,
+    "_schema _overloadname": lambda: torch.ops.aten.add.Tensor,
+    "_qualified_op_name": lambda: torch.ops.aten.add,
+    "_version": lambda: X,
+    "_cdata": X.untyped_storage,
+    "_erased": lambda: torch.fx.Graph().placeholder("x"),
+    "_state_dict _constants": program,
+    "_in_spec": lambda: program().module(),
+    "_c": lambda: archived(mlp()),
+    "_get_method _method_names": lambda: archived(mlp())._c,
+    "_type": lambda: dynamic(mlp())[0]._packed_params._packed_params,
+    "_orig_mod": lambda: torch.compile(mlp(), backend="eager"),
+    "_init_fn": custom_operator,
+    "_is_onnx_exporting": lambda: _upstream.flags,
+    "do_not_emit_stack_traces": lambda: _upstream.fx_config,
+    "backed_size_oblivious": lambda: _upstream.shape_config,
+    "evaluate_sym_node tracked_fakes": ShapeEnv,
+    "_get_all_tensors": lambda: onnx.external_data_helper,
+    (
+        "_to_copy _unsafe_view _int_mm _assert_tensor_metadata _native_batch_norm_legit_no_training "
+        "_weight_int4pack_mm_for_cpu"
+    ): lambda: torch.ops.aten,
+}
+PINNED = {name: owner for names, owner in OWNERS.items() for name in names.split()}
+
+
+@pytest.mark.parametrize("name", _upstream.NAMES)
+def test_each_private_import_exists(name):
+    assert getattr(_upstream, name) is not None
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_each_private_attribute_exists(name):
+    assert hasattr(PINNED[name](), name)
+
+
+def test_no_private_name_goes_unpinned():
+    used, imported = set(), set()
+    for file in pathlib.Path(torch_onnx_q.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+                used.add(node.attr)
+            elif isinstance(node, ast.ImportFrom):
+                imported |= {f"{node.module}.{alias.name}" for alias in node.names}
+            elif isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+    assert {name for name in used if name.startswith("_") and not name.endswith("__")} <= set(PINNED)
+    assert [name for name in imported if "._" in name and not name.startswith("torch_onnx_q")] == []
+
+
+def test_a_missing_name_says_which_releases_work(monkeypatch):
+    monkeypatch.setitem(_upstream.NAMES, "gone", "torch.onnx:_gone")
+    with pytest.raises(ExportError, match=r"torch\.onnx\._gone.*2\.12 to 2\.16"):
+        _ = _upstream.gone
+
+
+def test_a_newer_torch_warns_once_and_tries(monkeypatch, recwarn):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.99.0"))
+    assert all(exported(dynamic(mlp()), X).db(X) > 100 for _ in "ab")
+    assert sum("not on 2.99.0" in str(warning.message) for warning in recwarn) == 1
+
+
+def test_any_failure_on_a_newer_torch_says_which_releases_work(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.98.0"))
+    monkeypatch.delattr(ShapeEnv, "evaluate_sym_node")
+    with pytest.raises(ExportError, match=r"(?s)evaluate_sym_node.*2\.12 to 2\.16"):
+        exported(dynamic(mlp()), X)

@@ -1,0 +1,91 @@
+"""Notices where the user's Python reads a dynamic size, of which a trace keeps only the example's answer."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import linecache
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from torch_onnx_q._capture_strategies._trace import Trace, is_traced, known
+from torch_onnx_q._source_lines import is_users
+
+SIZE_BRANCH = "A branch depends on the size of a dynamic axis. The file holds the side that the example takes."
+_SIZE_AS_NUMBER = (
+    "Python computes with the size of a dynamic axis, through int(), float() or math, and the file holds the "
+    "example's result. Use tensor operators, torch.sym_int or torch.sym_float."
+)
+_ONLY_0_OR_1 = "A branch asks whether a dynamic axis has size 0 or 1. The file holds the side that the example takes."
+_READERS = ("__bool__", "__int__", "__index__", "__float__")
+
+
+@contextlib.contextmanager
+def watched(trace: Trace, inputs: list[Any]) -> Iterator[None]:
+    """Listens on this trace's own ShapeEnv, through which every such read passes."""
+    environment: Any = next((tensor.fake_mode.shape_env for tensor in inputs if is_traced(tensor)), None) or ShapeEnv()
+    evaluate = environment.evaluate_sym_node
+
+    def listen(node: Any, *args: Any, **kwargs: Any) -> Any:
+        if (frame := _reading_frame()) is not None:
+            _report(trace, node, frame)
+        return evaluate(node, *args, **kwargs)
+
+    environment.evaluate_sym_node = listen
+    try:
+        yield
+    finally:
+        del environment.evaluate_sym_node
+
+
+def _reading_frame() -> types.FrameType | None:
+    """The user's frame, if it is what turns a symbol into a Python value. Kernels do that all the time."""
+    frame: Any = inspect.currentframe()
+    for _ in range(8):
+        frame, callee = frame.f_back, frame.f_code.co_name
+        if frame is None or is_users(frame.f_code.co_filename):
+            return frame if callee in _READERS else None
+    return None
+
+
+def _report(trace: Trace, node: Any, frame: types.FrameType) -> None:
+    if node.hint is None or node.expr.is_number or _is_argument_check(frame):
+        return
+    if node.pytype is not bool:
+        if not node.expr.is_Symbol:  # That fixes the axis, which is reported as such.
+            trace.warn(_SIZE_AS_NUMBER)
+    elif known(torch.SymBool(node)) is None:
+        if _only_tells_0_and_1_apart(node.expr):
+            trace.findings.note(_ONLY_0_OR_1, trace.position.module)
+        else:
+            trace.warn(SIZE_BRANCH)
+
+
+def _only_tells_0_and_1_apart(condition: Any) -> bool:
+    """Libraries ask this to pick a shortcut, so that a warning would come with nearly every transformer."""
+    sides = getattr(condition, "args", ())
+    return condition.is_Relational and any(side in (0, 1) for side in sides) and not any(map(_is_compound, sides))
+
+
+def _is_compound(side: Any) -> bool:
+    return not side.is_polynomial() or (side.is_Add and any(term.is_negative for term in side.args))
+
+
+def _is_argument_check(frame: types.FrameType) -> bool:
+    """An `assert`, or an `if` with a side that raises. The other side of those is no result."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+    except SyntaxError:
+        return False
+    for statement in ast.walk(tree):
+        if not isinstance(statement, (ast.If, ast.Assert)):
+            continue
+        if statement.lineno <= frame.f_lineno <= (statement.test.end_lineno or 0):
+            sides = [statement.body, statement.orelse] if isinstance(statement, ast.If) else None
+            return sides is None or any(side and isinstance(side[-1], ast.Raise) for side in sides)
+    return False
