@@ -245,8 +245,9 @@ class TestOddModels:
             exported(model, X)
 
     def test_training_mode_and_changing_buffers_are_pointed_out(self):
-        with pytest.warns(ExportWarning, match="training mode"):
-            exported(dynamic(mlp()).train(), X)
+        with pytest.warns(ExportWarning, match="training mode") as caught, torch_onnx_q.patch():
+            torch.onnx.export(dynamic(mlp()).train(), (X,), verbose=False)
+        assert {warning.filename for warning in caught if warning.category is ExportWarning} == {__file__}
         model = dynamic(Net(lambda m, x: m.fc(x) + m.total.add_(1), fc=nn.Linear(32, 4)))
         model.register_buffer("total", torch.zeros(4))
         with pytest.warns(ExportWarning, match="changes a buffer.*total"):

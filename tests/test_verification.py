@@ -1,6 +1,7 @@
 """`verify()` passes right files, and finds and places what is wrong with others."""
 
 import json
+import pathlib
 
 import numpy as np
 import onnx
@@ -166,3 +167,17 @@ def test_export_warns_when_verification_fails():
         proto_of(
             dynamic(mlp()), X, verify=True, custom_translation_table={torch.ops.aten.relu.default: lambda x: op.Abs(x)}
         )
+
+
+def stored_model():
+    """The model of `data/release-0.1.0.onnx`."""
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)).eval()
+    for parameter in model.parameters():
+        parameter.data = (torch.arange(parameter.numel()) * 37 % 23 - 11).reshape(parameter.shape) / 17
+    return dynamic(model)
+
+
+def test_a_file_from_an_earlier_release_verifies_layer_by_layer():
+    path = pathlib.Path(__file__).parent / "data" / "release-0.1.0.onnx"
+    result = torch_onnx_q.verify(stored_model(), path, [(torch.randn(3, 8),)])
+    assert result.ok and [layer.module for layer in result.layers] == ["0", "2"]

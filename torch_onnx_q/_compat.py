@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 
 from torch_onnx_q import _core, _saving, _upstream
 from torch_onnx_q._capture_strategies import has_quantized_input, holds_quantization, restored
-from torch_onnx_q._errors import ExportError, ExportWarning
+from torch_onnx_q._errors import ExportError, warn
 from torch_onnx_q._isolation import isolated
 from torch_onnx_q._reporting import Reporting
 from torch_onnx_q._request import make_request
@@ -82,7 +81,7 @@ def _export_without_dynamo(given: dict[str, Any]) -> None:
     except ExportError as error:
         if error.step == "save":  # The old exporter would meet the same disk.
             raise
-        warnings.warn(f"{error}\nTrying PyTorch's old exporter instead. Check its file.", ExportWarning, stacklevel=3)
+        warn(f"{error}\nTrying PyTorch's old exporter instead. Check its file.")
         _by_old_exporter(given)
 
 
@@ -110,7 +109,7 @@ def _export(given: dict[str, Any], legacy: bool) -> torch.onnx.ONNXProgram:
     )
     if getattr(request.model, "training", False) and not request.evaluate and _is_affected_by_training(request.model):
         message = "Exporting a model while it is in training mode. Call model.eval() first, unless that is intended."
-        warnings.warn(message, ExportWarning, stacklevel=3)
+        warn(message)
     destination = _core.Destination(
         given["f"],
         external_data=given["external_data"] and not legacy,

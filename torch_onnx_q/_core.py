@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import pathlib
-import warnings
 from typing import Any
 
 import torch
 
 from torch_onnx_q import _saving
 from torch_onnx_q._conversion import Conversion
-from torch_onnx_q._errors import ExportWarning
+from torch_onnx_q._errors import warn
 from torch_onnx_q._findings import Findings, sentences
 from torch_onnx_q._isolation import isolated
 from torch_onnx_q._reporting import Reporter, Reporting
 from torch_onnx_q._request import Request
-from torch_onnx_q._verification import Verification
-from torch_onnx_q._verification._verifier import Verifier
+from torch_onnx_q._verification import Verification, Verifier
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,5 +56,5 @@ def export(request: Request, destination: Destination, reporting: Reporting, sam
             with Verifier(request.model, program, samples, evaluate=request.evaluate) as verifier:
                 reporter.verify(verifier)
     for message in sentences(conversion.findings.warnings):
-        warnings.warn(message, ExportWarning, stacklevel=4)
+        warn(message)
     return Outcome(program, reporter.verification, conversion.findings, reporter.report_path)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
+from typing import Any
+
 import torch.onnx
 
 
@@ -31,6 +35,15 @@ class ExportWarning(UserWarning):
 
 class Unsupported(Exception):
     """Raised by an operator's handler for a call that it cannot export. The message is the reason."""
+
+
+def warn(message: str) -> None:
+    """An ExportWarning at the line that called into this package."""
+    frame: Any = inspect.currentframe()
+    level = 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("torch_onnx_q.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, ExportWarning, stacklevel=level)
 
 
 def module_label(path: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch_onnx_q import (
     _signatures,
     _upstream,
 )
-from torch_onnx_q._errors import ExportWarning, ModelFailure, summarize
+from torch_onnx_q._errors import ModelFailure, summarize, warn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +76,7 @@ def make_request(
                 name: dynamic_axes[name] for name in others if legacy and isinstance(dynamic_axes[name], Mapping)
             }
             if unknown := sorted(others - set(output_names or ())):
-                warnings.warn(f"dynamic_axes names no input or output with {unknown}.", ExportWarning, stacklevel=4)
+                warn(f"dynamic_axes names no input or output with {unknown}.")
     except TypeError as error:
         raise ModelFailure(
             f"The arguments do not fit the model's forward. {summarize(error)}", step="capture"

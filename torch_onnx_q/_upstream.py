@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-import warnings
 from typing import Any
 
 import torch
 
-from torch_onnx_q._errors import ExportError, ExportWarning
+from torch_onnx_q._errors import ExportError, warn
 
 OLDEST, NEWEST = (2, 12), (2, 16)
 _RELEASES = "torch {}.{} to {}.{}".format(*OLDEST, *NEWEST)
@@ -90,4 +89,4 @@ def advice_if_untested(version: str) -> str:
 @functools.cache
 def warn_if_untested(version: str) -> None:
     if advice := advice_if_untested(version):
-        warnings.warn(f"{advice} Check the file with verify=True.", ExportWarning, stacklevel=4)
+        warn(f"{advice} Check the file with verify=True.")

@@ -19,8 +19,7 @@ from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import sentences
 from torch_onnx_q._reporting._report import STEPS, build_report
 from torch_onnx_q._reporting._terminal import Terminal
-from torch_onnx_q._verification import Verification
-from torch_onnx_q._verification._verifier import Verifier
+from torch_onnx_q._verification import Verification, Verifier
 
 
 @dataclasses.dataclass(frozen=True)
