@@ -196,10 +196,10 @@ def test_an_opset_too_low_names_the_operator_and_the_lowest_that_works():
         exported(model, *inputs, opset_version=11)
 
 
-@pytest.mark.parametrize("opset", [13, 18, 19])
-def test_circular_padding_is_written_as_its_opset_allows(opset):
+@pytest.mark.parametrize("opset, optimize", [(13, True), (18, True), (18, False), (19, True)])
+def test_circular_padding_is_written_as_its_opset_allows(opset, optimize):
     model = dynamic(Net(lambda m, x: nn.functional.pad(m.fc(x), (2, 1, 1, 0), "circular"), fc=nn.Linear(8, 8)))
-    file = exported(model, torch.randn(2, 3, 8), opset_version=opset, **axes(1))
+    file = exported(model, torch.randn(2, 3, 8), opset_version=opset, optimize=optimize, **axes(1))
     assert file.db(torch.randn(2, 5, 8)) > 100 and file.operators["Pad"] == (opset == 19)
 
 

@@ -91,3 +91,21 @@ def test_a_convolution_that_needs_a_recent_release_says_so():
     observer = tq.PerChannelMinMaxObserver.with_args(dtype=torch.qint8, qscheme=torch.per_channel_affine)
     model = static(nn.Conv2d(8, 8, 3), IMAGE, tq.default_qconfig._replace(weight=observer))
     assert any("1.27 or later" in note for note in torch_onnx_q.analyze(model, IMAGE).notes)
+
+
+@pytest.mark.parametrize("length, scale, is_fused", [(10, 0.12 / 255, False), (1, 1 / 256, False), (10, 1 / 256, True)])
+def test_a_softmax_is_fused_only_where_it_cannot_overflow(length, scale, is_fused):
+    x = torch.randn(6, length) / 20
+    file = exported(Net(lambda m, x: torch.quantize_per_tensor(on_grid(x).softmax(-1), scale, 0, torch.quint8)), x)
+    assert file.steps(x) <= 1 and file.kernels["QLinearSoftmax"] == is_fused
+
+
+def test_a_product_before_a_residual_and_a_norm_stays_on_integers():
+    x = torch.randn(8, 8)
+    file = exported(Net(lambda m, x: F.layer_norm(F.linear(on_grid(x), on_grid(x * 2)) + x, [8])), x)
+    assert file.db(x) > 100 and file.float_kernels == 0
+
+
+def test_the_indices_of_a_pool_in_ceil_mode():
+    model = Net(lambda m, x: F.max_pool1d(on_grid(x), 2, 2, 1, ceil_mode=True, return_indices=True))
+    assert exported(model, x := torch.randn(2, 3, 5)).db(x) == 200

@@ -61,7 +61,7 @@ def use_integer_kernels(context: Context) -> None:
 
 
 def _dequantized(program: Program, anchor: fx.Node, weight: Weight, axis: int) -> fx.Node:
-    if weight.zero_point is None:  # ONNX Runtime does not fuse a Gemm whose weight has none.
+    if weight.zero_point is None:  # Newer releases of ONNX Runtime fuse no Gemm whose weight has none.
         weight = dataclasses.replace(weight, zero_point=torch.zeros_like(weight.scale, dtype=weight.codes.dtype))
     return program.call(anchor, _ops.dequantize_channels, *weight.stored_as_vectors(program.constant), axis)
 

@@ -68,14 +68,13 @@ def _triangle(op: Builder, node: Any) -> Any:
 
 
 def _circular_pad(op: Builder, node: Any) -> Any:
-    pads = constant_array(node.inputs[1])
-    if node.attributes.get_string("mode") != "wrap" or pads is None or len(node.inputs) > 3:
+    x, pads, *rest = node.inputs
+    if node.attributes.get_string("mode") != "wrap" or len(rest) > 1 or x.shape is None:
         return None
-    x = node.inputs[0]
-    for axis, (before, after) in enumerate(pads.reshape(2, -1).T.tolist()):
-        if before or after:
-            size = op.Gather(op.Shape(x), axis)
-            x = op.Gather(x, op.Mod(op.Range(-before, op.Add(size, after), 1), size), axis=axis)
+    rank, known = len(x.shape), constant_array(pads)
+    for axis in (axis for axis in range(rank) if known is None or known[axis::rank].any()):
+        size, before, after = op.Gather(op.Shape(x), axis), op.Gather(pads, axis), op.Gather(pads, rank + axis)
+        x = op.Gather(x, op.Mod(op.Range(op.Neg(before), op.Add(size, after), 1), size), axis=axis)
     return x
 
 

@@ -46,17 +46,32 @@ def avoid_slow_fusions(model: ir.Model) -> None:
     """
     for node in all_nodes(model):
         add = producer(node.inputs[0], "Add") if node.op_type == "LayerNormalization" else None
-        if add and add.outputs[0].dtype == ir.DataType.FLOAT and not any(v.is_initializer() for v in add.inputs):
+        if add and add.outputs[0].dtype == ir.DataType.FLOAT and not any(map(_needs_add, add.inputs)):
             add.op_type = "Sum"
 
 
+def _needs_add(operand: Any) -> bool:
+    """A bias fuses through Add only. And a Gemm without one would absorb a Sum, and then stay float."""
+    gemm = producer(operand, "Gemm")
+    return operand.is_initializer() or (gemm is not None and len(gemm.inputs) < 3)
+
+
 def _has_faulty_kernel(node: ir.Node) -> bool:
-    """QLinearAveragePool miscounts under `ceil_mode`. Release 1.24 also fails on int8 Softmax and cubic Resize."""
+    """QLinearAveragePool miscounts under `ceil_mode`. Release 1.24 also fails on cubic Resize, and some Softmax."""
     if node.op_type == "Resize":
         return node.attributes.get_string("mode") == "cubic"
     if node.op_type == "Softmax" and (source := producer(node.inputs[0], "DequantizeLinear")):
-        return source.inputs[0].dtype == ir.DataType.INT8
+        return source.inputs[0].dtype == ir.DataType.INT8 or _overflows(node)
     return node.op_type == "AveragePool" and bool(node.attributes.get_int("ceil_mode"))
+
+
+def _overflows(softmax: Any) -> bool:
+    """QLinearSoftmax divides a table that peaks at `largest float / length / e**5` by the output's scale."""
+    shape = softmax.inputs[0].shape
+    length = shape[softmax.attributes.get_int("axis", -1)] if shape else None
+    quantizers = (user for user in softmax.outputs[0].consumers() if user.op_type == "QuantizeLinear")
+    scales = (constant_array(quantizer.inputs[1]) for quantizer in quantizers)
+    return any(s is not None and s.min() * (length if isinstance(length, int) else 1) * 128 < 1 for s in scales)
 
 
 def _takes_for_bias(product: Any, addend: Any) -> bool:

@@ -1,4 +1,4 @@
-"""`ceil_mode`, on which ONNX's shape inference and PyTorch disagree when a window would start in the padding."""
+"""`ceil_mode`: before opset 22, ONNX's shape inference counts a window that starts in the padding. PyTorch does not."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _padded(node: Any, op: Builder) -> Any:
     x, window = node.inputs[0], settings["kernel_shape"]
     rank = len(window)
     sizes = [] if x.shape is None else list(x.shape)[-rank:]
-    if not sizes or not all(isinstance(size, int) for size in sizes) or any(value.uses() for value in node.outputs[1:]):
+    if not sizes or not all(isinstance(size, int) for size in sizes):
         return None
     pads, extra = list(settings.get("pads", [0] * 2 * rank)), []
     steps = zip(settings.get("strides", [1] * rank), settings.get("dilations", [1] * rank))
@@ -36,4 +36,4 @@ def _padded(node: Any, op: Builder) -> Any:
     settings["pads"] = [*pads[:rank], *(pad + more for pad, more in zip(pads[rank:], extra))]
     if any(pad >= length for pad, length in zip(settings["pads"][rank:], window)):  # ONNX Runtime would refuse.
         return None
-    return getattr(op, node.op_type)(x, **settings)
+    return getattr(op, node.op_type)(x, outputs=len(node.outputs), **settings)

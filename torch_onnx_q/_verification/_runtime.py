@@ -23,13 +23,14 @@ INTEGER_KERNELS = {
 }
 HEAVY_KERNELS = INTEGER_KERNELS | {
     *("Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulNBits", "GRU", "LSTM"),
+    *("RNN", "DeformConv", "Einsum", "Attention", "MultiHeadAttention"),
 }
 
 
 def open_session(path: pathlib.Path, save_optimized: pathlib.Path | None = None) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    if save_optimized is not None:  # The last level only changes layouts, and renames values as it does.
+    if save_optimized is not None:  # The last level adds no integer kernel, and renames values.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         options.optimized_model_filepath = str(save_optimized)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "optimized.data")
@@ -37,11 +38,11 @@ def open_session(path: pathlib.Path, save_optimized: pathlib.Path | None = None)
 
 
 def kernels_by_value(path: pathlib.Path, folder: pathlib.Path) -> dict[str, list[str]]:
-    """For each value, the matmul and convolution kernels that produce it. Fused nodes keep their outputs' names."""
+    """For each value, the matmul and convolution kernels that produce it. Most fusions keep their outputs' names."""
     open_session(path, folder / "optimized.onnx")
 
     def kernels(node: onnx.NodeProto) -> Iterator[str]:
-        yield from [node.op_type] if node.op_type in HEAVY_KERNELS else []
+        yield from [node.op_type] if node.op_type in HEAVY_KERNELS and len(node.input) > 1 else []
         for attribute in node.attribute:
             for inner in attribute.g.node:
                 yield from kernels(inner)

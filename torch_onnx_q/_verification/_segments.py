@@ -17,6 +17,10 @@ from torch_onnx_q._verification._runtime import HEAVY_KERNELS
 _READS_CODES = ("MatMulInteger", "DequantizeLinear", "QLinearConv")
 
 
+def _is_heavy(node: ir.Node) -> bool:
+    return node.op_type in HEAVY_KERNELS and len(node.inputs) > 1  # An Einsum with one input only transposes.
+
+
 @dataclasses.dataclass
 class Segment:
     """The nodes that compute one checkpoint, or one output, from earlier checkpoints."""
@@ -30,7 +34,7 @@ class Segment:
         return [*self.nodes, *(inner for node in self.nodes for graph in subgraphs(node) for inner in graph)]
 
     def heavy_nodes(self) -> list[ir.Node]:
-        return [node for node in self._all_nodes() if node.op_type in HEAVY_KERNELS]
+        return list(filter(_is_heavy, self._all_nodes()))
 
     def weights(self) -> list[ir.Value]:
         """The 8-bit weights that its integer operators read as they are stored."""
@@ -45,7 +49,7 @@ class Segment:
             for node in self.nodes
             if any(value.is_initializer() and not str(value.name).startswith("const_") for value in values_read(node))
         ]
-        heavy = [node for node in self.nodes if node.op_type in HEAVY_KERNELS]
+        heavy = list(filter(_is_heavy, self.nodes))
         chosen = heavy if heavy and (self.weights() or not owners) else owners
         return chosen[-1].metadata_props.get(MODULE) if chosen else None
 
