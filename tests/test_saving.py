@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import shutil
+import tempfile
 
 import onnx
 import pytest
@@ -105,6 +106,20 @@ def test_links_and_permissions_stay(versions, path):
     link.symlink_to(path)
     save(versions[0][1], link, False)
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640 and File(path, versions[0][0]).db(X) > 100
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_a_temporary_file_that_is_held_open_gets_the_model(dynamo, tmp_path):
+    with tempfile.NamedTemporaryFile(dir=tmp_path) as file:
+        torch_onnx_q.export(mlp(), (X,), file.name, dynamo=dynamo, external_data=False, verbose=False)
+        assert len(onnx.load_from_string(file.read()).graph.initializer) == 4
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs paths for descriptors")
+def test_a_descriptor_without_a_name_gets_the_model(tmp_path):
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        torch_onnx_q.export(mlp(), (X,), f"/proc/self/fd/{file.fileno()}", verbose=False)
+        assert len(onnx.load_from_string(file.read()).graph.initializer) == 4 and not list(tmp_path.iterdir())
 
 
 def test_a_link_into_another_folder_loads_by_both_paths(versions, path):

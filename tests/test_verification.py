@@ -15,7 +15,7 @@ from torchao import quantization as ao
 
 import torch_onnx_q
 import zoo
-from support import Net, archived, axes, dynamic, mlp
+from support import Net, archived, axes, dynamic, exported, mlp
 from torch_onnx_q import ExportWarning, verify
 
 X = torch.randn(6, 32, generator=torch.Generator().manual_seed(1))
@@ -128,6 +128,17 @@ def test_a_step_that_the_file_lacks(where):
     owner.register_forward_pre_hook(lambda module, inputs: inputs[0] + 0.01)
     result = torch_onnx_q.verify(model, program, [(x,)])
     assert not result.ok and "that the file lacks" in result.first_divergence.problem
+
+
+def test_axes_that_only_the_file_needs_to_be_equal_grow_together():
+    def function(m, x, mask):
+        return m.fc(x) * mask if torch.onnx.is_in_onnx_export() or not mask.all() else m.fc(x)
+
+    model, inputs = dynamic(Net(function, fc=nn.Linear(32, 4))), (torch.randn(3, 32), torch.ones(3, 1))
+    proto = exported(model, *inputs, **axes(0, inputs=2)).proto
+    proto.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "rows_of_the_mask"
+    result = torch_onnx_q.verify(model, proto, [inputs])
+    assert result.ok and "x0 [4, 32], x1 [4, 1]" in result.shapes_tried and "only with its equals" in result.notes[0]
 
 
 def test_a_silently_float_file_fails():

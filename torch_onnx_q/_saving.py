@@ -56,8 +56,10 @@ def save(
 
 
 def is_replaceable(file: Any) -> bool:
-    """A path to an ordinary file or to none, and not a file object, a pipe or a device."""
-    return isinstance(file, (str, os.PathLike)) and (os.path.isfile(file) or not os.path.exists(file))
+    """A path to an ordinary file or to none. Not a file object, a pipe, a device, or a descriptor without a name."""
+    if not isinstance(file, (str, os.PathLike)):
+        return False
+    return os.path.isfile(os.path.realpath(file)) or not os.path.exists(file)
 
 
 def _links_elsewhere(file: Any) -> bool:
@@ -78,7 +80,10 @@ def drafted(file: Any) -> Iterator[pathlib.Path]:
         if path.exists():
             for written in (draft, *data):
                 shutil.copymode(path, written)
-        _publish(draft, data, path)
+        if path.exists() and not path.stat().st_size:
+            _fill(draft, data, path)
+        else:
+            _publish(draft, data, path)
 
 
 def _save_to_stream(program: torch.onnx.ONNXProgram, destination: Any, settings: dict[str, Any]) -> None:
@@ -99,6 +104,17 @@ def _move(source: pathlib.Path, destination: pathlib.Path) -> None:
     with source.open("rb+") as file:
         os.fsync(file.fileno())
     os.replace(source, destination)
+
+
+def _fill(draft: pathlib.Path, data: list[pathlib.Path], path: pathlib.Path) -> None:
+    """An empty file has nothing to lose, and is often a temporary one that the caller holds open to read."""
+    for file in data:
+        _move(file, path.with_name(file.name))
+    try:
+        shutil.copyfile(draft, path)
+    except BaseException:
+        os.truncate(path, 0)
+        raise
 
 
 def _publish(draft: pathlib.Path, data: list[pathlib.Path], path: pathlib.Path) -> None:

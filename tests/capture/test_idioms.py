@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.ao import quantization as tq
 
 import torch_onnx_q
-from support import Net, archived, axes, dynamic, exported, static
+from support import Net, archived, axes, dynamic, exported, mlp, static
 from torch_onnx_q import ExportError, ExportWarning
 
 script = torch.jit._script.script
@@ -44,6 +44,7 @@ def checked(m, x):
 def written_through_data(m, x):
     y = m.fc(x)
     y.data.clamp_(0)
+    y.data += 1
     return y
 
 
@@ -54,6 +55,13 @@ IDIOMS = {
     "broadcast_copy": lambda m, x: x.new_zeros(x.shape[0], 8).copy_(m.fc(x)[:1]),
     "one_minus_integers": lambda m, x: m.fc(x) * (1.0 - (x[:, :1] > 0).long()),
     "written_through_data": written_through_data,
+    "write_after_dropout_of_nothing": lambda m, x: (y := m.fc(x)) + F.dropout(y, 0.0).add_(1),
+    "tensor_split": lambda m, x: m.fc(x).tensor_split(3)[1],
+    "stack_of_two_types": lambda m, x: m.fc(x) + torch.stack([x[:, :8] > 0, (x[:, :8] * 2).long()]).sum(0),
+    "scattered_mean": lambda m, x: (y := m.fc(x)).scatter_reduce(1, (x[:, :8] > 0).long(), y * 2, "mean"),
+    "scattered_mean_alone": lambda m, x: (y := m.fc(x)).scatter_reduce(
+        1, (x[:, :8] > 0).long(), y * 2, "mean", include_self=False
+    ),
     "argument_checks": checked,
 }
 
@@ -71,11 +79,28 @@ def test_idiom(name, no_warnings):
         (lambda m, x: m.fc(x) * 2 if x.shape[0] > 2 else m.fc(x), "side that the example takes"),
         (lambda m, x: m.fc(x) * 2 if x.shape[0] % 3 else m.fc(x), "side that the example takes"),
         (lambda m, x: m.fc(x) * math.log(x.shape[0] + 1.0), "example's result"),
+        (lambda m, x: torch.cat(m.fc(x).split(3)[::-1]), "as many pieces as the example"),
     ],
 )
 def test_python_that_reads_a_dynamic_size_is_pointed_out(function, message):
     with pytest.warns(ExportWarning, match=message):
         assert exported(around_a_layer(function), X, **axes(0)).db(X) > 100
+
+
+def test_a_dict_whose_keys_are_layers():
+    model = around_a_layer(lambda m, x: m.fc(x) * m.gains.get(m.fc, 1.0))
+    model.gains = {model.fc: 2.0}
+    assert exported(model, X).db(X) > 100
+
+
+def test_an_assignment_to_data_is_not_dropped():
+    def function(m, x):
+        y = m.fc(x)
+        y.data = y * 2
+        return y
+
+    with pytest.raises(ExportError, match=r"assigns to `\.data`"):
+        exported(around_a_layer(function), X)
 
 
 def test_a_branch_for_size_1_is_only_noted(no_warnings, capsys):
@@ -136,46 +161,64 @@ class TestOutputs:
         assert (file.proto.graph.input[0].name, file.proto.graph.output[0].name) == ("state.1", "state")
 
 
+class Keeper:
+    def __init__(self, features):
+        self.features = features
+
+    def __call__(self, module, inputs, y):
+        self.features["first"] = y
+
+
 class Extractor(nn.Module):
     def __init__(self, reach):
         super().__init__()
-        self.body, self.features = dynamic(nn.Sequential(nn.Linear(32, 8), nn.ReLU())), {}
-        features = self.features
+        self.body, self.kept = dynamic(nn.Sequential(nn.Linear(32, 8), nn.ReLU())), {"features": {}}
+        features = self.kept["features"]
         hooks = {
-            "self": lambda module, inputs, y: self.features.update(first=y),
+            "self": lambda module, inputs, y: self.kept["features"].update(first=y),
             "dict": lambda module, inputs, y: features.update(first=y),
-            "default": lambda module, inputs, y, owner=self: owner.features.update(first=y),
-            "global": lambda module, inputs, y: LATEST[0].features.update(first=y),
+            "global": lambda module, inputs, y: LATEST[0].kept["features"].update(first=y),
+            "helper": Keeper(features),
+            "attribute": lambda module, inputs, y: setattr(self, "kept", {"features": {"first": y}}),
+            "default": lambda module, inputs, y, owner=self: setattr(owner, "kept", {"features": {"first": y}}),
+            "global_attribute": lambda module, inputs, y: setattr(LATEST[0], "kept", {"features": {"first": y}}),
         }
         self.body[0].register_forward_hook(hooks[reach])
         LATEST[:] = [self.eval()]
 
     def forward(self, x):
         self.body(x)
-        return self.features["first"] * 2
+        return self.kept["features"]["first"] * 2
 
 
 LATEST = []
 
 
 class TestHooks:
-    @pytest.mark.parametrize("reach", ["self", "dict", "default"])
+    @pytest.mark.parametrize("reach", ["self", "dict", "global", "helper", "attribute", "default"])
     @pytest.mark.parametrize("has_run", [False, True])
     def test_one_that_keeps_a_feature(self, reach, has_run, no_warnings):
         model = Extractor(reach)
-        before = {"first": model(X) is not None and model.features["first"]} if has_run else {}
+        if has_run:
+            model(X)
+        before = model.kept["features"].get("first")
         file = exported(model, X, verify=True)
-        assert model.features.keys() == before.keys() and all(model.features[key] is before[key] for key in before)
-        assert file.db(-X) > 100
+        assert model.kept["features"].get("first") is before and file.db(-X) > 100
 
-    def test_one_that_reaches_the_model_through_a_global(self):
-        model = Extractor("global")
-        with pytest.raises(ExportError, match="sets 'features' through a global"):
+    def test_one_that_sets_an_attribute_through_a_global(self):
+        model = Extractor("global_attribute")
+        with pytest.raises(ExportError, match="sets 'kept' through a global"):
             exported(model, X)
-        assert model.features == {} and model(X) is not None
-        with pytest.warns(ExportWarning, match="old value.*In: features"):
+        assert model.kept == {"features": {}} and model(X) is not None
+        with pytest.warns(ExportWarning, match="old value.*In: kept"):
             exported(model, X)
-        assert type(model.features["first"]) is Tensor
+        assert type(model.kept["features"]["first"]) is Tensor
+
+    def test_a_helper_keeps_no_tensor_of_the_trace(self):
+        model = around_a_layer(lambda m, x: (m.fc(x), m.keeper.features["first"] * 2), keeper=Keeper({}))
+        model.fc.register_forward_hook(model.keeper)
+        file = exported(model, X)
+        assert not model.keeper.features and file.db(-X) > 100
 
     @pytest.mark.parametrize("form", ["scripted", "added_later"])
     def test_on_a_script_module(self, form, no_warnings):
@@ -195,6 +238,25 @@ class TestTheModelStaysAsItWas:
         before = model.table.weight.clone()
         torch_onnx_q.analyze(model, torch.tensor([1, 2]))
         assert torch.equal(model.table.weight, before)
+
+    @pytest.mark.parametrize("dynamo", [True, False])
+    def test_odd_buffers(self, dynamo, path):
+        model = nn.Linear(32, 8).eval()
+        odd = (torch.ones(1, 3)[:, 0], torch.ones(0, 2).T, torch.ones(2, dtype=torch.cfloat).conj(), X / 0 * 0)
+        for index, buffer in enumerate(odd):
+            model.register_buffer(f"odd_{index}", buffer, persistent=False)
+        places = [buffer.data_ptr() for buffer in odd]
+        torch_onnx_q.export(nn.Sequential(dynamic(mlp()), model).eval() if dynamo else model, X, path, dynamo=dynamo)
+        assert path.stat().st_size and [buffer.data_ptr() for buffer in model.buffers()] == places
+
+    def test_a_parameter_whose_data_is_replaced(self):
+        def function(m, x):
+            m.gain.data = m.gain.data.clamp(max=0)
+            return m.fc(x) * m.gain
+
+        model = around_a_layer(function, gain=nn.Parameter(torch.ones(8)))
+        torch_onnx_q.analyze(model, X)
+        assert model.gain.min() == 1
 
     def test_a_deque(self):
         model = around_a_layer(lambda m, x: m.past.append(m.fc(x)) or m.past[-1], past=collections.deque(maxlen=4))
@@ -230,12 +292,51 @@ class TestScript:
 
         assert min(at_other_sizes(exported(script(function), X, **axes(0)))) > 100
 
-    def test_other_arithmetic_on_one_is_refused(self):
-        def function(x: Tensor):
-            return x + (x.size(0) >> 1)
+    def test_checks_on_one_pass_and_other_arithmetic_is_pointed_out(self):
+        def checks(x: Tensor):
+            assert all([size > 0 for size in x.shape])  # noqa: C419
+            return x * 2
 
-        with pytest.raises(ExportError, match=r"__rshift__.*size of a dynamic axis"):
-            exported(script(function), X, **axes(0))
+        def computes(x: Tensor):
+            return x + math.asinh(x.size(0) + 1.0)
+
+        assert exported(script(checks), X, **axes(0)).db(X[:3]) == 200
+        with pytest.warns(ExportWarning, match="example's result"):
+            exported(script(computes), X, **axes(0))
+
+    def test_a_loop_under_inference_mode(self):
+        def function(x: Tensor):
+            rows = [x[0]]
+            for index in range(x.size(0)):
+                rows.append(x[index] * 2)
+            return torch.stack(rows)
+
+        with torch.inference_mode():
+            assert exported(script(function), X, **axes(0)).db(X[:3]) == 200
+
+    def test_a_write_to_what_a_branch_may_have_passed_through(self):
+        def read_again(x: Tensor):
+            y = x + 1
+            z = y if x.sum() > 0 else y * 2
+            z += 1
+            return y
+
+        def not_read_again(x: Tensor):
+            y = x + 1
+            z = y if x.sum() > 0 else y * 2
+            z += 1
+            return z
+
+        with pytest.raises(ExportError, match="changed in place"):
+            exported(script(read_again), X)
+        assert min(map(exported(script(not_read_again), X).db, (X, -X))) == 200
+
+    @pytest.mark.parametrize("levels", [31, 32])
+    def test_the_longest_chain_of_elif_that_a_file_holds(self, levels):
+        chain = "".join(f"    {'el' * bool(n)}if x.sum() < {n}:\n        x = x + {n}\n" for n in range(levels))
+        function = torch._C.CompilationUnit(f"def f(x):\n{chain}    return x\n").f
+        with pytest.raises(ExportError, match="more than 31 deep") if levels > 31 else contextlib.nullcontext():
+            assert exported(function, X).db(X.abs() / 10) == 200
 
     def test_a_number_written_to_a_column_and_no_gradients(self):
         def function(x: Tensor):

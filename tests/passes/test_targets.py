@@ -52,6 +52,9 @@ def cnn():
 @pytest.mark.parametrize("groups", [4, 2])
 @pytest.mark.parametrize("mask", MASKS)
 def test_attention(target, groups, mask):
+    if "causal_and" in mask and torch.__version__ >= "2.14":
+        pytest.skip("PyTorch rejects a mask beside is_causal from 2.14 on")
+
     def function(m, x):
         q, k, v = (layer(x).view(*x.shape[:2], -1, 4).transpose(1, 2) for layer in (m.q, m.k, m.v))
         v = v[:, :, None].expand(-1, -1, 4 // groups, -1, -1).reshape(q.shape) if groups < 4 else v

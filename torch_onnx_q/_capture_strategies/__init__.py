@@ -16,7 +16,7 @@ from torch_onnx_q._capture_strategies._position import failing_module
 from torch_onnx_q._capture_strategies._restoring import restored
 from torch_onnx_q._capture_strategies._script import is_script
 from torch_onnx_q._capture_strategies._stand_in import StandIn
-from torch_onnx_q._capture_strategies._tracer import Captured, Tracer
+from torch_onnx_q._capture_strategies._tracer import Captured, Tracer, depends_on_values
 from torch_onnx_q._errors import ExportError, ModelFailure, summarize
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._isolation import in_onnx_export
@@ -51,10 +51,19 @@ def capture(
     if not (isinstance(model, torch.nn.Module) or is_script(model)):
         raise ExportError(f"The model must be an nn.Module, an ExportedProgram or TorchScript, not {type(model)}.")
 
-    def by_us() -> Captured:
-        with _kept_apart(model, findings):
-            _run_once(model, args, kwargs, evaluate)
-            return _trace(Tracer(model, findings, user_operators, evaluate), args, kwargs, dynamic_shapes)
+    def by_us(assuming: bool = False) -> Captured:
+        if not assuming:
+            with _kept_as_it_is(model, findings):
+                _run_once(model, args, kwargs, evaluate)
+        try:
+            with restored(model):
+                return Tracer(model, findings, user_operators, evaluate).trace(args, kwargs, dynamic_shapes, assuming)
+        except ExportError:
+            raise
+        except Exception as error:
+            if depends_on_values(error) and not assuming:
+                return by_us(assuming=True)
+            raise _explained(error) from error
 
     with in_onnx_export():
         if holds_quantization(model) or _needs_stand_in(model, (args, kwargs)):
@@ -72,9 +81,9 @@ def capture(
 
 
 @contextlib.contextmanager
-def _kept_apart(model: Any, findings: Findings) -> Iterator[None]:
+def _kept_as_it_is(model: Any, findings: Findings) -> Iterator[None]:
     """The stand-in does not see what is written to the model itself, and so may read a stale value."""
-    advice = "Reach it through `self`, or through the module that a hook is given."
+    advice = "Set it through `self` or a closure."
     try:
         with restored(model) as changed:
             yield
@@ -84,7 +93,8 @@ def _kept_apart(model: Any, findings: Findings) -> Iterator[None]:
         raise ExportError(f"The model sets '{changed[0]}' through a global or a helper object. {advice}") from error
     for name in changed:
         findings.warn(
-            f"The model sets an attribute through a global or a helper object. The file has its old value. {advice}",
+            "The model sets an attribute through a global or a helper object. "
+            f"If `forward` reads it through `self`, the file has its old value. {advice}",
             name,
         )
 
@@ -123,21 +133,14 @@ def _run_once(model: Any, args: Any, kwargs: Any, evaluate: bool) -> None:
         ) from error
 
 
-def _trace(tracer: Tracer, args: Any, kwargs: Any, dynamic_shapes: Any, assuming: bool = False) -> Captured:
-    try:
-        return tracer.trace(args, kwargs, dynamic_shapes, assuming)
-    except ExportError:
-        raise
-    except Exception as error:
-        advice = ""
-        if "DataDependent" in type(error).__name__:
-            if not assuming:
-                return _trace(tracer, args, kwargs, dynamic_shapes, assuming=True)
-            advice = " Its control flow or shapes depend on tensor values: use torch.where, or script that part."
-        elif any(words in str(error) for words in ("onstraint", "specialized", "static shape", "inconsistencies")):
-            advice = " The model fixes an axis that was declared dynamic: make that axis static."
-        raise ExportError(
-            f"torch.export could not trace the model.{advice} {summarize(error)}",
-            operator=getattr(error, "torch_onnx_q_operator", ""),
-            module=failing_module(error),
-        ) from error
+def _explained(error: Exception) -> ExportError:
+    advice = ""
+    if depends_on_values(error):
+        advice = " Its control flow or shapes depend on tensor values: use torch.where, or script that part."
+    elif any(words in str(error) for words in ("onstraint", "specialized", "static shape", "inconsistencies")):
+        advice = " The model fixes an axis that was declared dynamic: make that axis static."
+    return ExportError(
+        f"torch.export could not trace the model.{advice} {summarize(error)}",
+        operator=getattr(error, "torch_onnx_q_operator", ""),
+        module=failing_module(error),
+    )

@@ -28,7 +28,7 @@ def _name_of(func: Any) -> str:
     if isinstance(func, _upstream.OpOverloadPacket):
         return func._qualified_op_name
     name = getattr(func, "__name__", type(func).__name__)
-    return f"aten::{func.__self__.__name__ if name == '__get__' else name}"
+    return f"aten::{func.__self__.__name__ if name in ('__get__', '__set__') else name}"
 
 
 def operator_name(func: Any) -> str:

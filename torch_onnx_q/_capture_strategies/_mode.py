@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_onnx_q import _ops
 from torch_onnx_q._capture_strategies import _calls, _float_twin, _opaque, _subclasses, _values
-from torch_onnx_q._capture_strategies._operators import _sequences
+from torch_onnx_q._capture_strategies._operators import _plain_calls
 from torch_onnx_q._capture_strategies._packed import Packed, is_packed_object
 from torch_onnx_q._capture_strategies._table import REFUSED, Check, Operator, When
 from torch_onnx_q._capture_strategies._trace import Trace, is_traced, untraced
@@ -20,16 +20,6 @@ from torch_onnx_q._fx_nodes import SYMBOLS
 
 _READS_A_NUMBER = {f"aten::{name}" for name in ("__bool__", "__float__", "__index__", "__int__", "item", "tolist")}
 _GRADIENT_SWITCH = "aten::_set_grad_enabled"
-_DROPOUTS = {f"aten::{name}" for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")}
-
-
-def _is_training(args: Any, kwargs: dict[str, Any]) -> bool:
-    return not args or kwargs.get("training", kwargs.get("train", len(args) < 3 or args[2]))
-
-
-def _normalizes_by_batch(args: Any, kwargs: dict[str, Any]) -> bool:
-    """Of `functional.batch_norm`, with running statistics that it does not use."""
-    return bool(kwargs.get("training")) and len(args) > 1 and args[1] is not None
 
 
 class CaptureMode(TorchFunctionMode):
@@ -85,18 +75,7 @@ class CaptureMode(TorchFunctionMode):
             return self._on_settings(func, args, kwargs)
         if real:
             args, kwargs = _calls.map_leaves(self.enter, (args, kwargs))
-        if name == "aten::view" and not any(isinstance(value, torch.dtype) for value in values):
-            # Quantized kernels return channels-last tensors, so views that PyTorch can take may be copies here.
-            return Tensor.reshape(*args, *kwargs.values())
-        if name == "aten::data":  # Traced as it is, it would leave the graph.
-            return args[0].detach()
-        if name in _DROPOUTS and not _is_training(args, kwargs):
-            return args[0]  # The tensor itself, so that a later write reaches it. The trace would copy it.
-        if name == "aten::batch_norm" and _normalizes_by_batch(args, kwargs):
-            self.trace.warn("A batch norm is in training mode. The file uses its running statistics, as in eval mode.")
-        if name == "aten::size" and (longest := _sequences.longest_length(*args, **kwargs)) is not None:
-            return longest
-        return func(*args, **kwargs)
+        return _plain_calls.call(name, func, *args, **kwargs)
 
     def _on_settings(self, func: Any, args: Any, kwargs: Any) -> Any:
         with untraced():

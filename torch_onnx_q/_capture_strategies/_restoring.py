@@ -1,71 +1,108 @@
-"""Undoes what reaches the user's own model while it is exported: through a global, or in the old exporter."""
+"""Undoes what a run leaves in the user's model: through a shared container, a global, or the old exporter."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import copy
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from torch_onnx_q._capture_strategies._rebinding import is_container, refill
-from torch_onnx_q._program import same_tensor
+from torch_onnx_q._capture_strategies._calls import leaves
 from torch_onnx_q._weights import qualified
+
+_CONTAINERS = (dict, list, set, collections.deque)
+_MOST_ITEMS = 1000  # A larger container is data, such as a vocabulary, and is not searched for further ones.
 
 
 @contextlib.contextmanager
 def restored(model: Any) -> Iterator[list[str]]:
-    """Put back attributes, their containers, buffers and training flags. The list then names those that changed."""
-    modules = model.named_modules() if isinstance(model, nn.Module) else ()
-    snapshots = [_Snapshot(path, module) for path, module in modules if not isinstance(module, LazyModuleMixin)]
-    changed: list[str] = []
-    try:
-        yield changed
-    finally:
-        changed += [name for snapshot in snapshots for name in snapshot.restore()]
+    """Put back attributes, containers, buffers and training flags.
+
+    The list then names the attributes that were given tensors, which a stand-in would not have seen.
+    """
+    named = model.named_modules() if isinstance(model, nn.Module) else ()
+    modules = {path: module for path, module in named if not isinstance(module, LazyModuleMixin)}
+    attributes = {path: dict(vars(module)) for path, module in modules.items()}
+    assigned: list[str] = []
+    with contextlib.ExitStack() as stack:
+        for module in modules.values():
+            if hasattr(module, "training"):  # TorchScript keeps it elsewhere, or has frozen it.
+                stack.callback(_restore_flag, module, module.training)
+            for tensor in filter(_is_plain, module.parameters(recurse=False)):
+                stack.callback(_restore_data, tensor, tensor.detach())
+            for tensor in filter(_is_plain, module.buffers(recurse=False)):
+                stack.callback(_restore_values, tensor, tensor.detach().clone())
+        for container, is_helpers in _containers(map(vars, modules.values())):
+            stack.callback(_restore_contents, container, _contents(container), is_helpers)
+        try:
+            yield assigned
+        finally:
+            for path, module in modules.items():
+                new = (name for name, value in vars(module).items() if value is not attributes[path].get(name))
+                assigned += [qualified(path, name) for name in new if _holds_tensors([vars(module)[name]])]
 
 
-def _items(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+def _containers(roots: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
+    """Each container at any depth, and whether it belongs to a helper object. Helpers' own helpers are left out."""
+    seen, pending = set(), [(root, False) for root in roots]
+    while pending:
+        value, is_helpers = pending.pop()
+        if isinstance(value, (str, int, float, Tensor, nn.Module, type)) or value is None or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, (*_CONTAINERS, tuple)):
+            items = () if len(value) > _MOST_ITEMS else value.values() if isinstance(value, dict) else value
+            pending += [(item, is_helpers) for item in items]
+            yield from [(value, is_helpers)] if isinstance(value, _CONTAINERS) else []
+        elif not is_helpers and isinstance(getattr(value, "__dict__", None), dict):
+            pending.append((vars(value), True))
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    return len(a) == len(b) and all(map(operator.is_, _items(a), _items(b)))
+def _contents(container: Any) -> list[Any]:
+    return [part for pair in container.items() for part in pair] if isinstance(container, dict) else list(container)
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    """So that NaN equals itself."""
-    return tensor.detach().contiguous().flatten().view(torch.uint8)
+def _holds_tensors(values: list[Any]) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in leaves(values))
 
 
-class _Snapshot:
-    def __init__(self, path: str, module: nn.Module) -> None:
-        self._path, self._module, self._training = path, module, getattr(module, "training", None)
-        self._attributes = dict(vars(module))
-        self._contents = {name: copy.copy(value) for name, value in vars(module).items() if is_container(value)}
-        self._buffers = [
-            (name, buffer, buffer.detach().clone())
-            for name, buffer in module.named_buffers(recurse=False)
-            if type(buffer) is Tensor and buffer.is_cpu and buffer.layout == torch.strided and not buffer.is_quantized
-        ]
+def _restore_contents(container: Any, before: list[Any], is_helpers: bool) -> None:
+    """A helper, such as a logger, may change for reasons of its own. It only must not keep the run's tensors."""
+    now = _contents(container)
+    if len(now) == len(before) and all(map(operator.is_, now, before)):
+        return
+    known = set(map(id, before))
+    if is_helpers and not _holds_tensors([item for item in now if id(item) not in known]):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        container.update(dict(zip(before[::2], before[1::2])))
+    else:
+        (container.update if isinstance(container, set) else container.extend)(before)
 
-    def restore(self) -> list[str]:
-        now, before = vars(self._module), self._attributes
-        changed = [name for name in now | before if now.get(name) is not before.get(name)]
-        if changed:
-            refill(now, before)
-        for name, content in self._contents.items():
-            if not _is_same(before[name], content):
-                refill(before[name], content)
-                changed.append(name)
-        for name, buffer, values in self._buffers:
-            if not same_tensor(_bytes(buffer), _bytes(values)):
-                buffer.data = values
-                changed.append(name)
-        if getattr(self._module, "training", None) != self._training:  # TorchScript keeps it elsewhere.
-            self._module.training = bool(self._training)
-        return [qualified(self._path, name) for name in changed]
+
+def _restore_flag(module: nn.Module, training: bool) -> None:
+    if module.training != training:
+        module.training = training
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
+
+
+def _restore_data(parameter: Tensor, before: Tensor) -> None:
+    if parameter.data_ptr() != before.data_ptr():
+        parameter.data = before
+
+
+def _restore_values(buffer: Tensor, before: Tensor) -> None:
+    """Bytes are compared, so that NaN equals itself."""
+    old, new = (before.new_empty(t.numel()).copy_(t.detach().flatten()).view(torch.uint8) for t in (before, buffer))
+    if buffer.shape != before.shape or not torch.equal(old, new):
+        buffer.data = before

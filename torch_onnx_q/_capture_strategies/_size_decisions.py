@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import inspect
 import linecache
 import types
@@ -17,8 +18,8 @@ from torch_onnx_q._capture_strategies._trace import Trace, is_traced, known
 from torch_onnx_q._source_lines import is_users
 
 SIZE_BRANCH = "A branch depends on the size of a dynamic axis. The file holds the side that the example takes."
-_SIZE_AS_NUMBER = (
-    "Python computes with the size of a dynamic axis, through int(), float() or math, and the file holds the "
+SIZE_AS_NUMBER = (
+    "The model computes with the size of a dynamic axis, through int(), float() or math, and the file holds the "
     "example's result. Use tensor operators, torch.sym_int or torch.sym_float."
 )
 _ONLY_0_OR_1 = "A branch asks whether a dynamic axis has size 0 or 1. The file holds the side that the example takes."
@@ -54,16 +55,17 @@ def _reading_frame() -> types.FrameType | None:
 
 
 def _report(trace: Trace, node: Any, frame: types.FrameType) -> None:
-    if node.hint is None or node.expr.is_number or _is_argument_check(frame):
+    if node.hint is None or node.expr.is_number or (node.pytype is bool and known(torch.SymBool(node)) is not None):
+        return
+    if frame.f_lineno in _argument_checks("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))):
         return
     if node.pytype is not bool:
         if not node.expr.is_Symbol:  # That fixes the axis, which is reported as such.
-            trace.warn(_SIZE_AS_NUMBER)
-    elif known(torch.SymBool(node)) is None:
-        if _only_tells_0_and_1_apart(node.expr):
-            trace.findings.note(_ONLY_0_OR_1, trace.position.module)
-        else:
-            trace.warn(SIZE_BRANCH)
+            trace.warn(SIZE_AS_NUMBER)
+    elif _only_tells_0_and_1_apart(node.expr):
+        trace.findings.note(_ONLY_0_OR_1, trace.position.module)
+    else:
+        trace.warn(SIZE_BRANCH)
 
 
 def _only_tells_0_and_1_apart(condition: Any) -> bool:
@@ -76,16 +78,16 @@ def _is_compound(side: Any) -> bool:
     return not side.is_polynomial() or (side.is_Add and any(term.is_negative for term in side.args))
 
 
-def _is_argument_check(frame: types.FrameType) -> bool:
-    """An `assert`, or an `if` with a side that raises. The other side of those is no result."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-    except SyntaxError:
-        return False
-    for statement in ast.walk(tree):
-        if not isinstance(statement, (ast.If, ast.Assert)):
-            continue
-        if statement.lineno <= frame.f_lineno <= (statement.test.end_lineno or 0):
-            sides = [statement.body, statement.orelse] if isinstance(statement, ast.If) else None
-            return sides is None or any(side and isinstance(side[-1], ast.Raise) for side in sides)
-    return False
+@functools.lru_cache(maxsize=16)
+def _argument_checks(source: str) -> set[int]:
+    """The lines of each `assert`, and of each `if` with a side that raises. The other side of those is no result."""
+    lines: set[int] = set()
+    with contextlib.suppress(SyntaxError):
+        for statement in ast.walk(ast.parse(source)):
+            if isinstance(statement, ast.Assert) or (isinstance(statement, ast.If) and _has_raising_side(statement)):
+                lines.update(range(statement.lineno, (statement.test.end_lineno or 0) + 1))
+    return lines
+
+
+def _has_raising_side(statement: ast.If) -> bool:
+    return any(side and isinstance(side[-1], ast.Raise) for side in (statement.body, statement.orelse))

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from torch_onnx_q._capture_strategies._detection import is_fake_quantizer, is_observer, is_untraceable
 from torch_onnx_q._capture_strategies._graph_module import run_graph
 from torch_onnx_q._capture_strategies._position import MAX_UNROLLED, Position, too_long
-from torch_onnx_q._capture_strategies._rebinding import Rebinder, is_container
+from torch_onnx_q._capture_strategies._rebinding import Rebinder
 from torch_onnx_q._capture_strategies._script import ScriptRunner, is_script
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
@@ -22,14 +22,14 @@ from torch_onnx_q._signatures import signature_of
 from torch_onnx_q._weights import qualified
 
 _OBSERVER_SWITCHES = ("observer_enabled", "static_enabled")
-_MODULE_TABLES = {name for name, value in vars(nn.Module()).items() if is_container(value)}
+_MODULE_TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))}
 
 
 class StandIn:
-    """Shares the model's tensors. Observers are off, and each module reports its path while it runs.
+    """Shares the model's tensors and containers. Observers are off, and each module reports its path as it runs.
 
-    With `tracing`, what torch.export must not find is kept in `hidden`. Without, buffers are copies,
-    so that running the stand-in cannot change the model. `interpret` runs TorchScript in Python.
+    With `tracing`, what torch.export must not find is kept in `hidden`. Without, buffers are copies.
+    Run it inside `restored`. `interpret` runs TorchScript in Python.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class StandIn:
         self._call_counts: collections.Counter[str] = collections.Counter()
         self._copies: dict[int, nn.Module] = {}
         self.root = self._copy(model, "")
-        rebind = Rebinder(self._copies, (value for module in self.paths for value in vars(module).values()))
+        rebind = Rebinder(self._copies)
         for module in self.paths:
             vars(module).update({key: rebind(value) for key, value in vars(module).items()})
         for module, path in self.paths.items():
@@ -67,6 +67,7 @@ class StandIn:
             twin = object.__new__(_plain_class(module) if isinstance(module, fx.GraphModule) else type(module))
             vars(twin).update({k: copy.copy(v) if k in _MODULE_TABLES else v for k, v in vars(module).items()})
             vars(twin).pop("_compiled_call_impl", None)
+            vars(twin)["extra_repr"] = str  # A quantized layer's would unpack the weight that is hidden.
         self._copies[id(module)], self.originals[twin], self.paths[twin] = twin, module, path
         twin.training = twin.training and not self._evaluate
         for name, child in twin._modules.items():

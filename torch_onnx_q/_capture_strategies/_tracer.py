@@ -39,6 +39,10 @@ class Captured:
     opaque_calls: list[OpaqueCall] = dataclasses.field(default_factory=list)
 
 
+def depends_on_values(error: Exception) -> bool:
+    return "DataDependent" in type(error).__name__
+
+
 class _Escape(BaseException):
     """Carries a failure past torch.export, which would print the whole unfinished graph, even if we then recover."""
 
@@ -126,7 +130,7 @@ class Tracer:
                 with self.mode, stand_in.position.at(""), _size_decisions.watched(trace, inputs):
                     outputs = nn.Module._call_impl(stand_in.root, *args, **kwargs)
             except Exception as error:
-                if isinstance(error, ExportError) or "DataDependent" in type(error).__name__:
+                if isinstance(error, ExportError) or depends_on_values(error):
                     raise _Escape(error) from None
                 raise
             finally:

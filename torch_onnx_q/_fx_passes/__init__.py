@@ -28,6 +28,8 @@ PASSES = (
     _tidying.remove_idle_calls,
     _repairs.split_by_slicing,
     _repairs.floor_negative_quotients,
+    _repairs.average_scattered_values,
+    _repairs.join_in_one_type,
     _tidying.fold_weight_arithmetic,
     _tidying.merge_repeated_calls,  # Q, K and V now share one quantized input.
     _codes.use_unsigned_activations,  # Before the codes get other users than dequantize.

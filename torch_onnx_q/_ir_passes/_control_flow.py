@@ -7,7 +7,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from torch_onnx_q._onnx_graph import MARKER_DOMAIN, Builder, new_value, rewrite, values_read
+from torch_onnx_q._errors import ExportError
+from torch_onnx_q._onnx_graph import MARKER_DOMAIN, Builder, new_value, rewrite, subgraphs, values_read
+
+_DEEPEST = 31  # Protobuf reads 100 nested messages, and a subgraph takes three.
 
 
 def nest(model: ir.Model) -> None:
@@ -19,6 +22,15 @@ def nest(model: ir.Model) -> None:
             _to_if(graph, node)
         elif node.op_type == "LoopExit":
             _to_loop(graph, node, entries.get(node.attributes["key"].as_int()))
+    if markers and _depth(graph) > _DEEPEST:
+        raise ExportError(
+            f"The model nests data-dependent branches and loops more than {_DEEPEST} deep, which no ONNX file can "
+            "hold. Each `elif` is a level: use separate `if` statements, or torch.where."
+        )
+
+
+def _depth(graph: ir.Graph) -> int:
+    return max((1 + _depth(inner) for node in graph for inner in subgraphs(node)), default=0)
 
 
 def _static_part(shape: ir.Shape | None) -> ir.Shape | None:

@@ -82,8 +82,8 @@ def feeds(inputs: list[ir.Value], sample: Sample) -> dict[str, np.ndarray]:
     }
 
 
-def second_sizes(inputs: list[ir.Value], sample: Sample) -> Iterator[tuple[str, list[Sample]]]:
-    """For each dynamic axis, samples with another size there. The model may accept only some of them."""
+def second_sizes(inputs: list[ir.Value], sample: Sample) -> Iterator[tuple[str, list[Sample], list[Sample]]]:
+    """For each dynamic axis, samples with another size there alone, and there and on the axes of equal size."""
     axes = [
         (leaf, axis, str(dim.value or f"{value.name}[{axis}]"))
         for value, leaf in zip(inputs, _leaves_in_order(inputs, sample))
@@ -108,4 +108,5 @@ def second_sizes(inputs: list[ir.Value], sample: Sample) -> Iterator[tuple[str, 
 
     for name, size in sizes.items():
         equal = {other for other, other_size in sizes.items() if other_size == size}
-        yield name, [grown(names, extra) for names in ({name}, equal) for extra in (max(size // 4, 1), 1, size)]
+        extras = (max(size // 4, 1), 1, size)
+        yield name, [grown({name}, n) for n in extras], [grown(equal, n) for n in extras if len(equal) > 1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import pathlib
@@ -65,19 +66,23 @@ class Verifier:
     def run(self) -> bool:
         """ONNX Runtime must take every input that the model takes, also at a second size of each dynamic axis."""
         expected = [self._expected(sample) for sample in self._samples]
-        inputs, shapes = _runtime.user_inputs(self._model), ""
+        self._inputs, self._shapes = _runtime.user_inputs(self._model), ""
         try:
-            session = _runtime.open_session(self._path)
-            for sample, outputs in [*zip(self._samples, expected), *self._at_second_sizes(inputs)]:
-                feeds = _runtime.feeds(inputs, sample)
-                shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
-                self._runs.append((sample, outputs, session.run(None, feeds)))
-                self.result.shapes_tried += [] if shapes in self.result.shapes_tried else [shapes]
+            self._session = _runtime.open_session(self._path)
+            for sample, outputs in zip(self._samples, expected):
+                self._run_file(sample, outputs)
+            for name, alone, together in _runtime.second_sizes(self._inputs, self._samples[0]):
+                self._run_at_second_size(name, alone, together)
         except Exception as error:
-            return self._fail(
-                f"ONNX Runtime cannot run the file{f' on {shapes}' if shapes else ''}. {summarize(error)}"
-            )
+            inputs = f" on {self._shapes}" if self._shapes else ""
+            return self._fail(f"ONNX Runtime cannot run the file{inputs}. {summarize(error)}")
         return True
+
+    def _run_file(self, sample: Sample, expected: list[Any]) -> None:
+        feeds = _runtime.feeds(self._inputs, sample)
+        self._shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
+        self._runs.append((sample, expected, self._session.run(None, feeds)))
+        self.result.shapes_tried += [] if self._shapes in self.result.shapes_tried else [self._shapes]
 
     def _expected(self, sample: Sample) -> list[Any]:
         try:
@@ -85,19 +90,29 @@ class Verifier:
         except Exception as error:
             raise ModelFailure(f"The model itself fails on the inputs to verify with. {summarize(error)}") from error
 
-    def _at_second_sizes(self, inputs: list[ir.Value]) -> list[tuple[Sample, list[Any]]]:
-        found: dict[str, tuple[Sample, list[Any]]] = {}
-        for name, candidates in _runtime.second_sizes(inputs, self._samples[0]):
-            for sample in candidates:
-                shapes = str([getattr(leaf, "shape", None) for leaf in _upstream.pytree.tree_leaves(sample)])
-                try:
-                    found[shapes] = found.get(shapes) or (sample, self._reference.outputs(sample))
-                except Exception:  # Not a valid input.
-                    continue
-                break
-            else:
-                self.result.notes.append(f"No valid input with a second size of axis '{name}' could be built.")
-        return list(found.values())
+    def _first_valid(self, candidates: list[Sample]) -> tuple[Sample, list[Any]] | None:
+        for sample in candidates:
+            with contextlib.suppress(Exception):  # The model does not take it.
+                return sample, self._reference.outputs(sample)
+        return None
+
+    def _run_at_second_size(self, name: str, alone: list[Sample], together: list[Sample]) -> None:
+        """A model may overlook that a mask no longer fits its input. So axes of equal size get a try together."""
+        if found := self._first_valid(alone):
+            try:
+                return self._run_file(*found)
+            except Exception:
+                if not together or not (found := self._first_valid(together)):
+                    raise
+                self.result.notes.append(f"The file takes a second size of axis '{name}' only with its equals.")
+        elif not (found := self._first_valid(together)):
+            return self.result.notes.append(f"No valid input with a second size of axis '{name}' could be built.")
+        shapes = [
+            [getattr(leaf, "shape", None) for leaf in _upstream.pytree.tree_leaves(sample)]
+            for sample, *_ in (found, *self._runs)
+        ]
+        if shapes[0] not in shapes[1:]:
+            self._run_file(*found)
 
     def _limits(self) -> Limits:
         metadata = self._model.metadata_props

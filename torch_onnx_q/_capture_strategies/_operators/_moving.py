@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_onnx_q._capture_strategies._calls import leaves, map_leaves, operator_name
+from torch_onnx_q._capture_strategies._operators import _plain_calls
 from torch_onnx_q._capture_strategies._operators._arithmetic import on_grid
 from torch_onnx_q._capture_strategies._operators._aten import first_quantized, same_grid
 from torch_onnx_q._capture_strategies._table import DROPS_AT_RANDOM, on_quantized
@@ -34,11 +36,8 @@ def _move(func: Any, *args: Any, **kwargs: Any) -> Any:
         return x
     if name == "empty_like":
         return tag(torch.zeros_like(x), parameters.but())
-    func = {"view": lambda x, *shape, size=None: x.reshape(*shape or [size]), "view_as": Tensor.reshape_as}.get(
-        name, func
-    )
-    if name == "channel_shuffle":
-        func = _channel_shuffle
+    func = {"view_as": Tensor.reshape_as, "channel_shuffle": _channel_shuffle}.get(name, func)
+    func = functools.partial(_plain_calls.call, f"aten::{name}", func)
     if name in ("pixel_shuffle", "pixel_unshuffle", "diagonal"):  # Their translations take floats only.
         return quantize(func(*map(dequantize, args), **kwargs), parameters)
     result = func(*args, **kwargs)

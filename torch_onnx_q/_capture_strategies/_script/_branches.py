@@ -20,6 +20,7 @@ from torch_onnx_q._capture_strategies._script._control_flow import (
     is_carriable,
     like,
     rebound,
+    writes_through_an_alias,
     written_from_outside,
 )
 from torch_onnx_q._capture_strategies._script._scalars import UNINITIALIZED, as_tensors
@@ -47,6 +48,8 @@ def run_if(runner: Runner, node: Any, condition: Any) -> list[Any]:
     if decision is not None:
         return runner.run_block(blocks[not decision])
 
+    if writes_through_an_alias(node):
+        raise Unsupported("A branch may return a tensor as it is, which is then changed in place. Use clone().")
     written, sides = written_from_outside(runner, blocks), []
     for block in blocks:
         copies = [tensor.clone() for tensor in written]

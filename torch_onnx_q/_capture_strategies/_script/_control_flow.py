@@ -11,10 +11,12 @@ import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._capture_strategies._trace import untraced
 from torch_onnx_q._capture_strategies._values import scalar_tensor
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._fx_nodes import SYMBOLS
@@ -75,6 +77,18 @@ def written_from_outside(runner: Runner, blocks: Sequence[Any]) -> list[Tensor]:
     return list(written.values())
 
 
+def writes_through_an_alias(branch: Any) -> bool:
+    """Whether a result is written to, and on one side is an outer tensor that is read again under its own name."""
+    for result, *sides in zip(branch.outputs(), *(block.outputs() for block in branch.blocks())):
+        aliases = (_aliases_first_input(use.user) for use in result.uses() if use.offset == 0)
+        if isinstance(result.type(), torch.TensorType) and any(alias and alias.is_write for alias in aliases):
+            inside = {node for block in branch.blocks() for node in (*_all_nodes(block), block.returnNode())}
+            users = (use.user for side in sides if side.node() not in inside for use in side.uses())
+            if any(user not in inside and user.isAfter(branch) for user in users):
+                return True
+    return False
+
+
 @contextlib.contextmanager
 def rebound(runner: Runner, old: Sequence[Tensor], new: Sequence[Tensor]) -> Iterator[None]:
     replacement = dict(zip(map(id, old), new))
@@ -98,7 +112,8 @@ def _containers(values: Iterable[Any]) -> Iterator[Any]:
 
 def _contents(container: Any) -> list[tuple[Any, Any, int]]:
     items = container.items() if isinstance(container, dict) else enumerate(container)
-    return [(key, item, item._version if isinstance(item, Tensor) else 0) for key, item in items]
+    with untraced():
+        return [(key, x, x._version if isinstance(x, Tensor) and not x.is_inference() else 0) for key, x in items]
 
 
 @contextlib.contextmanager

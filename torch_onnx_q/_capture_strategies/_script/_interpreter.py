@@ -17,7 +17,8 @@ from torch_onnx_q._capture_strategies._operators import _sequences
 from torch_onnx_q._capture_strategies._position import Position
 from torch_onnx_q._capture_strategies._script import _branches, _loops, _scalars
 from torch_onnx_q._capture_strategies._script._attributes import Attributes, ModuleRef
-from torch_onnx_q._capture_strategies._trace import changing_state
+from torch_onnx_q._capture_strategies._size_decisions import SIZE_AS_NUMBER
+from torch_onnx_q._capture_strategies._trace import changing_state, current
 from torch_onnx_q._errors import ExportError, Unsupported
 from torch_onnx_q._fx_nodes import SYMBOLS
 from torch_onnx_q._source_lines import as_stack_trace
@@ -46,7 +47,7 @@ class Interpreter:
         self._attributes, self._path, self._depth = attributes, path, depth
 
     def run(self, graph: Any, inputs: Sequence[Any]) -> Any:
-        self._has_transformer = graph.findNode("aten::_nested_tensor_from_mask") is not None
+        self._root_kind = str(next(graph.inputs()).type()) if inputs else ""
         outputs = self.run_block(graph, inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -86,8 +87,10 @@ class Interpreter:
         if kind == "prim::ConstantChunk":
             return inputs[0].chunk(node.i("chunks"), node.i("dim"))
         if kind in ("aten::is_grad_enabled", "prim::requires_grad"):
-            # With gradients, PyTorch's transformer layers avoid their nested tensors, as they do when exported.
-            return [self._has_transformer]
+            # With gradients, PyTorch's transformer layers avoid their fast paths, as they do when exported.
+            return [
+                bool(re.search("TransformerEncoder|MultiheadAttention", node.getModuleHierarchy() or self._root_kind))
+            ]
         special = getattr(self, f"_prim_{kind[6:].lower()}", None) if kind.startswith("prim::") else None
         result = special(node, *inputs) if special else _call(node, inputs)
         return [result] if node.outputsSize() == 1 else result or ()
@@ -162,9 +165,9 @@ def _call(node: Any, inputs: list[Any]) -> Any:
     if node.schema() == "(no schema)":
         raise Unsupported("The TorchScript interpreter has no rule for it.")
     overload = _overload(node.schema())
-    on_tensors = "Tensor" in node.schema()
-    if not on_tensors and any(isinstance(value, SYMBOLS) for value in leaves(inputs)):
-        raise Unsupported("It computes with the size of a dynamic axis. Do that on a tensor, or make the axis static.")
+    gives_number = "Tensor" not in node.schema() and not node.schema().endswith("bool")
+    if gives_number and any(isinstance(value, SYMBOLS) for value in leaves(inputs)):
+        current().warn(SIZE_AS_NUMBER)
     if kind in _ARITHMETIC and isinstance(inputs[1], SYMBOLS) and overload._overloadname == "Scalar":
         overload = packet_of(kind).Tensor  # The translations of the Scalar overloads take constants only.
         return overload(*inputs[:2], **({"alpha": inputs[2]} if len(inputs) > 2 else {}))

@@ -91,6 +91,7 @@ def _through_a_tensor(name: str) -> Callable[[Any], Any]:
     return compute
 
 
+_MATH = ("exp", "expm1", "log10", "log1p", "sin", "cos", "tan", "atan", "tanh", "erf", "round")
 _LOG = _through_a_tensor("log")
 
 # For calls in which no argument is itself a tensor.
@@ -102,7 +103,7 @@ ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "aten::floor": math.floor,
     "aten::ceil": math.ceil,
     "aten::sqrt": lambda value: torch.sym_float(value) ** 0.5,
-    **{f"aten::{name}": _through_a_tensor(name) for name in ("exp", "log10", "log1p", "sin", "cos", "tanh", "round")},
+    **{f"aten::{name}": _through_a_tensor(name) for name in _MATH},
     "aten::log": lambda value, *base: _LOG(value) / _LOG(*base) if base else _LOG(value),
     "aten::floor_divide": operator.floordiv,
     "aten::remainder": operator.mod,
