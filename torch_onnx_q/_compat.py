@@ -108,8 +108,7 @@ def _export(given: dict[str, Any], legacy: bool) -> torch.onnx.ONNXProgram:
         evaluate=legacy and given["training"] in (torch.onnx.TrainingMode.EVAL, False, None),
     )
     if getattr(request.model, "training", False) and not request.evaluate and _is_affected_by_training(request.model):
-        message = "Exporting a model while it is in training mode. Call model.eval() first, unless that is intended."
-        warn(message)
+        warn("Exporting a model while it is in training mode. Call model.eval() first, unless that is intended.")
     destination = _core.Destination(
         given["f"],
         external_data=given["external_data"] and not legacy,

@@ -16,6 +16,7 @@ from torch_onnx_q._capture_strategies._calls import leaves
 from torch_onnx_q._weights import qualified
 
 _CONTAINERS = (dict, list, set, collections.deque)
+_LARGEST_STATISTIC = 2**20  # A larger buffer is a weight, and not worth a copy.
 _MOST_ITEMS = 1000  # A larger container is data, such as a vocabulary, and is not searched for further ones.
 
 
@@ -36,7 +37,8 @@ def restored(model: Any) -> Iterator[list[str]]:
             for tensor in filter(_is_plain, module.parameters(recurse=False)):
                 stack.callback(_restore_data, tensor, tensor.detach())
             for tensor in filter(_is_plain, module.buffers(recurse=False)):
-                stack.callback(_restore_values, tensor, tensor.detach().clone())
+                if tensor.numel() <= _LARGEST_STATISTIC:
+                    stack.callback(_restore_values, tensor, tensor.detach().clone())
         for container, is_helpers in _containers(map(vars, modules.values())):
             stack.callback(_restore_contents, container, _contents(container), is_helpers)
         try:
