@@ -115,6 +115,15 @@ def test_a_temporary_file_that_is_held_open_gets_the_model(dynamo, tmp_path):
         assert len(onnx.load_from_string(file.read()).graph.initializer) == 4
 
 
+@pytest.mark.parametrize("fault", [disk_full, ctrl_c])
+def test_an_empty_file_is_emptied_again_if_filling_it_fails(fault, versions, path, monkeypatch):
+    path.touch()
+    monkeypatch.setattr(shutil, "copyfile", lambda source, target: (target.write_bytes(b"half"), fault()))
+    with pytest.raises((ExportError, KeyboardInterrupt)):
+        save(versions[0][1], path, False)
+    assert path.read_bytes() == b"" and list(path.parent.iterdir()) == [path]
+
+
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs paths for descriptors")
 def test_a_descriptor_without_a_name_gets_the_model(tmp_path):
     with tempfile.TemporaryFile(dir=tmp_path) as file:
