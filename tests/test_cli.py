@@ -116,7 +116,7 @@ def test_each_kind_of_model_and_of_samples(folder, capsys):
         "verify pickle.onnx2 pickle.onnx --allow-pickle --inputs c.pt --report",
         "export program.zip",
         "export my_models:build --inputs b.npy --input n=1,32 --engine qnnpack --no-verify --uint8-weights",
-        "analyze my_models:build --input 1,32",
+        "analyze my_models:build --input 1,32 --int8-weights",
     ):
         assert main(arguments.split()) == 0, capsys.readouterr()
     assert File("program.onnx", quantized).db(X[:2]) > 40 and File("build.onnx")(X[:1])[0].shape == (1, 4)

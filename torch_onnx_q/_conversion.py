@@ -76,7 +76,8 @@ class Conversion:
                 self._warn_of_state(program)
             _dispatching.note_decompositions(self.operators_before, program, registry, self.findings)
             if not captured.stock:
-                _fx_passes.lower(program, request.options, self.findings, frozenset(request.translations))
+                translated, saturating = frozenset(request.translations), captured.saturating_weights
+                _fx_passes.lower(_fx_passes.Context(program, request.options, self.findings, translated, saturating))
             if _dispatching.fall_back(program, registry, captured.opaque_calls, self.findings) or not captured.stock:
                 _fx_passes.promote_types(program)
                 program.finish()

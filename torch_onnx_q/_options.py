@@ -15,7 +15,7 @@ TARGETS = ("onnx", "onnxruntime", "openvino", "tensorrt")
 class Options:
     target: str = "onnx"
     exact: bool = True
-    uint8_weights: bool = False
+    uint8_weights: bool | None = None
     source_metadata: bool = False
 
 
@@ -29,7 +29,7 @@ def validate(settings: Mapping[str, Any]) -> None:
             raise TypeError(f"Unknown option {name!r}. The options are: {', '.join(names)}.")
         if name == "target" and value not in TARGETS:
             raise ValueError(f"Unknown target {value!r}. The targets are: {', '.join(map(repr, TARGETS))}.")
-        if name != "target" and not isinstance(value, bool):
+        if name != "target" and not isinstance(value, bool) and (name, value) != ("uint8_weights", None):
             raise ValueError(f"Option {name!r} must be True or False, not {value!r}.")
 
 
@@ -39,7 +39,8 @@ def options(**settings: Any) -> contextlib.AbstractContextManager[None]:
     Args:
         target: "onnx" (standard operators only, the default), "onnxruntime", "openvino" or "tensorrt".
         exact: False lets the runtime quantize activations its own way, which is faster.
-        uint8_weights: Store weights as uint8, so that x86 CPUs without VNNI cannot saturate.
+        uint8_weights: Store weights as uint8, so that x86 CPUs without VNNI cannot saturate. The default, None,
+            does so where the file would otherwise differ from the model on this machine.
         source_metadata: Keep stack traces, with their local paths and source lines, in the file.
     """
     validate(settings)

@@ -15,6 +15,7 @@ import torch_onnx_q
 import zoo
 from support import DYNAMIC, Net, axes, exported, mlp
 from torch_onnx_q import ExportError
+from torch_onnx_q._cpu import runtime_saturates
 
 D = torch.ops.quantized_decomposed
 I8, F32 = (-128, 127, torch.int8), torch.float32
@@ -79,7 +80,9 @@ def test_static_pt2e(name, is_qat, path):
     model = zoo.pt2e(Residual(), x, zoo.quantizer(name, is_qat=is_qat), qat=is_qat)
     file = exported(model, x, dynamic_shapes=({0: DYNAMIC},))
     assert file.median_db(lambda n: (torch.randn(1 + n, 3, 12, 12),)) > 38
-    assert file.float_kernels == 0 and file.tensors["conv.weight"].dtype == np.int8
+    assert file.float_kernels == 0 and file.tensors["conv.weight"].dtype == (
+        np.uint8 if runtime_saturates() else np.int8
+    )
 
 
 @pytest.mark.parametrize("name", ["x86", "arm", "xnnpack"])

@@ -1,10 +1,5 @@
-"""Targets, attention, and CPUs without VNNI."""
+"""Targets and attention."""
 
-import subprocess
-import sys
-
-import numpy as np
-import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,7 +16,10 @@ from torch_onnx_q import ExportError
 IMAGE = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 SYMMETRIC = tq.QConfig(
     activation=tq.HistogramObserver.with_args(dtype=torch.quint8, qscheme=torch.per_tensor_symmetric),
-    weight=tq.PerChannelMinMaxObserver.with_args(dtype=torch.qint8, qscheme=torch.per_channel_symmetric),
+    # With 7 bits, neither PyTorch's kernels nor ONNX Runtime's saturate on a CPU without VNNI.
+    weight=tq.PerChannelMinMaxObserver.with_args(
+        dtype=torch.qint8, qscheme=torch.per_channel_symmetric, quant_min=-64, quant_max=63
+    ),
 )
 MASKS = {
     "none": lambda keep: {},
@@ -124,6 +122,11 @@ class TestOpenVINO:
         agreement, precisions = self.run(static(cnn(), IMAGE), IMAGE, path)
         assert agreement > 35 and len(precisions) == 3 and set(precisions) <= {"u8", "i8"}
 
+    @pytest.mark.parametrize("uint8_weights", [None, True])
+    def test_full_range_codes_do_not_saturate(self, uint8_weights, path):
+        model = zoo.pt2e(cnn(), IMAGE, zoo.quantizer("xnnpack"))
+        assert self.run(model, IMAGE, path, uint8_weights=uint8_weights)[0] > 35
+
     def test_a_dynamic_transformer(self, path):
         model, x = dynamic(nn.TransformerEncoderLayer(32, 2, 64)), torch.randn(4, 2, 32)
         assert self.run(model, x, path)[0] > 100 and self.run(model, x, path, exact=False)[0] > 35
@@ -142,39 +145,3 @@ class TestOpenVINO:
     def test_the_speech_model(self, path):
         x = torch.randn(1, 3840)
         assert self.run(zoo.fx_dynamic(zoo.SpeechModel().eval(), (x,)), x, path)[0] > 37
-
-
-def exposed_model():
-    """Full-range activations and weights, all near their largest."""
-    torch.backends.quantized.engine = "qnnpack"
-    model = nn.Sequential(nn.Linear(64, 64, bias=False))
-    nn.init.uniform_(model[0].weight, 0.9, 1)
-    return dynamic(model), torch.rand(4, 64) / 10 + 0.9
-
-
-def test_layers_that_can_saturate_are_flagged_and_can_be_made_safe():
-    assert not torch_onnx_q.analyze(dynamic(mlp()), torch.randn(2, 32)).notes  # 7-bit activations cannot.
-    model, x = exposed_model()
-    assert "without VNNI" in torch_onnx_q.analyze(model, x).notes[0]
-    with torch_onnx_q.options(uint8_weights=True):
-        file, convolutional = exported(model, x), exported(static(cnn(), IMAGE), IMAGE)
-        assert not torch_onnx_q.analyze(model, x).notes
-    assert file.tensors["0.weight"].dtype == convolutional.tensors["module.0.weight"].dtype == np.uint8
-    assert file.db(x) > 100 and convolutional.db(IMAGE) > 35 and file.float_kernels == convolutional.float_kernels == 0
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("safe", [False, True])
-def test_on_a_cpu_without_vnni(safe, path):
-    """valgrind presents such a CPU."""
-    model, x = exposed_model()
-    with torch_onnx_q.options(uint8_weights=safe):
-        onnx.save(exported(model, x).proto, path)
-    np.save(path.with_name("x.npy"), x.numpy())
-    script = (
-        "import numpy, onnxruntime; session = onnxruntime.InferenceSession('model.onnx');"
-        "numpy.save('y', session.run(None, {'input': numpy.load('x.npy')})[0])"
-    )
-    subprocess.run(["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=path.parent, check=True)
-    agreement = measuring.sqnr(model(x).numpy(), np.load(path.with_name("y.npy")))
-    assert agreement > 100 if safe else agreement < 20

@@ -69,9 +69,15 @@ class Packed:
         bias = self.weight_and_bias[1]
         return None if bias is None else current().store(bias, bias_name(self.name))
 
+    def meets_all_codes(self) -> None:
+        """Note that codes up to 255 reach its kernel. Without VNNI, every engine but qnnpack can then saturate."""
+        if torch.backends.quantized.engine != "qnnpack":
+            current().saturating_weights.add(self.name)
+
     def levels(self, reduce_range: bool, kernel: Callable[..., Tensor], shape: list[int]) -> int:
         """127 or 255. The engine that packed the weight decides, and only running its kernel tells which it was."""
         if not reduce_range:
+            self.meets_all_codes()
             return 255
         if "levels" not in self.memo:
             with untraced():

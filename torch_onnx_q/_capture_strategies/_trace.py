@@ -61,6 +61,7 @@ class Trace:
         self.folded_names: dict[int, str] = {}  # Of real tensors computed from those.
         self.settings: set[int] = set()  # Real tensors, ours to change, on which operators run at once.
         self.opaque_calls: list[Any] = []
+        self.saturating_weights: set[str] = set()
         self.memo: dict[Any, Any] = {}
         self.violations: list[Tensor] = []  # Each is true where an input breaks what `assume` assumed.
         self._examples: dict[fx.Node, Tensor] | None = None

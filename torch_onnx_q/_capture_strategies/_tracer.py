@@ -37,6 +37,7 @@ class Captured:
     input_params: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
     output_params: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
     opaque_calls: list[OpaqueCall] = dataclasses.field(default_factory=list)
+    saturating_weights: frozenset[str] = frozenset()
 
 
 def depends_on_values(error: Exception) -> bool:
@@ -91,6 +92,7 @@ class Tracer:
             input_params={position: describe(tensor) for position, tensor in self._quantized_inputs.items()},
             output_params=self._output_params,
             opaque_calls=self.mode.trace.opaque_calls,
+            saturating_weights=frozenset(self.mode.trace.saturating_weights),
         )
 
     @staticmethod

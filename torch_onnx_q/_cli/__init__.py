@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
 import sys
 from collections.abc import Sequence
@@ -52,7 +53,11 @@ def _parser() -> argparse.ArgumentParser:
         if name != "verify":
             add("--target", choices=TARGETS, default="onnx", help="default: onnx")
             add("--inexact", action="store_true", help="let the runtime quantize activations its own way")
-            add("--uint8-weights", action="store_true", help="make the file safe on x86 CPUs without VNNI")
+            storage = functools.partial(
+                command.add_mutually_exclusive_group().add_argument, dest="uint8_weights", default=None
+            )
+            storage("--uint8-weights", action="store_true", help="make the file safe on x86 CPUs without VNNI")
+            storage("--int8-weights", action="store_false", help="keep int8 weights, even if this CPU lacks VNNI")
             add("--opset", type=int, help="the ONNX opset (default: PyTorch's)")
         add(
             "--report",

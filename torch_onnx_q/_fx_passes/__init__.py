@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from torch_onnx_q._findings import Findings
 from torch_onnx_q._fx_passes import (
     _attention,
     _codes,
@@ -18,10 +15,8 @@ from torch_onnx_q._fx_passes import (
 )
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
-from torch_onnx_q._options import Options
-from torch_onnx_q._program import Program
 
-__all__ = ["decompose", "lower", "promote_types"]
+__all__ = ["Context", "decompose", "lower", "promote_types"]
 
 PASSES = (
     _tidying.absorb_checkpoints,  # First: markers, copies and idle casts would hide every pattern below.
@@ -47,8 +42,7 @@ PASSES = (
 )
 
 
-def lower(program: Program, options: Options, findings: Findings, user_operators: frozenset[Any]) -> None:
-    context = Context(program, options, findings, user_operators)
+def lower(context: Context) -> None:
     for rewrite in PASSES:
         rewrite(context)
-    program.drop_unused()
+    context.program.drop_unused()

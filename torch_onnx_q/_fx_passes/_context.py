@@ -19,6 +19,7 @@ class Context:
     options: Options
     findings: Findings
     user_operators: frozenset[Any]
+    saturating_weights: frozenset[str]  # Those whose kernel in PyTorch saturates too on a CPU without VNNI.
 
     def nodes(self, *targets: Any) -> Iterator[fx.Node]:
         """The calls that a pass may rewrite: those that the user does not translate."""

@@ -12,7 +12,7 @@ from torch import fx
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_nodes import arguments, module_path
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._fx_passes._storage import highest_dynamic_code, storable
+from torch_onnx_q._fx_passes._saturation import highest_dynamic_code, storable
 from torch_onnx_q._program import Program
 from torch_onnx_q._weights import Weight
 

@@ -13,7 +13,7 @@ from torch_onnx_q import _ops
 from torch_onnx_q._fx_nodes import arguments, calls, module_path, only_user
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._folding import constant_value
-from torch_onnx_q._fx_passes._storage import for_any_cpu, highest_dynamic_code, storable
+from torch_onnx_q._fx_passes._saturation import for_any_cpu, highest_dynamic_code, storable
 from torch_onnx_q._program import Program
 from torch_onnx_q._weights import CONVOLUTIONS, Weight, along, find_weight, is_transposed
 
@@ -43,7 +43,7 @@ def use_integer_kernels(context: Context) -> None:
             continue
         is_linear, following = node.target is aten.linear.default, only_user(node)
         if x.target is _ops.dequantize and context.options.target == "openvino":  # It fuses any QDQ layer.
-            node.update_arg(1, _dequantized(program, node, weight, axis))
+            node.update_arg(1, _dequantized(program, node, for_any_cpu(context, weight, node, _highest_code(x)), axis))
         elif (
             x.target is _ops.dequantize
             and not axis

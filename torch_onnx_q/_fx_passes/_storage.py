@@ -1,12 +1,11 @@
-"""How codes are stored: signed or not, packed or not, and read whole or by row."""
+"""How codes are stored: packed or not, and read whole or by row."""
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_nodes import arguments, calls, module_path
@@ -15,35 +14,8 @@ from torch_onnx_q._ops._affine import pack
 from torch_onnx_q._weights import Weight, find_weight, narrowest_bits
 
 aten = torch.ops.aten
-SATURATION = (
-    "On x86 CPUs without VNNI, uint8 by int8 kernels can saturate and give wrong results. "
-    "options(uint8_weights=True) makes the file safe there."
-)
 _BLOCK_SIZES = (256, 128, 64, 32, 16)  # Those that ONNX Runtime's block kernels take.
 _WORTH_PACKING = 256
-
-
-def for_any_cpu(context: Context, weight: Weight, layer: fx.Node, highest_code: int) -> Weight:
-    """Such CPUs add pairs of products in int16. Flag a layer where that can overflow, or store it unsigned."""
-    if weight.codes.dtype != torch.int8 or not weight.codes.numel():
-        return weight
-    low, high = map(int, torch.aminmax(weight.codes))
-    if low * highest_code * 2 >= -(2**15) and high * highest_code * 2 < 2**15:
-        return weight
-    if not context.options.uint8_weights:
-        context.findings.note(SATURATION, module_path(layer))
-        return weight
-    zero_point = torch.zeros_like(weight.scale, dtype=torch.int8) if weight.zero_point is None else weight.zero_point
-    return dataclasses.replace(weight, codes=pack(weight.codes, 8), zero_point=pack(zero_point, 8))
-
-
-def highest_dynamic_code(levels: int) -> int:
-    """PyTorch clamps at 255 even under `reduce_range`, where rounding can reach 128."""
-    return 128 if levels == 127 else 255
-
-
-def storable(context: Context, weight: Weight, layer: fx.Node, highest_code: int) -> list[Any]:
-    return for_any_cpu(context, weight, layer, highest_code).stored_as_vectors(context.program.constant)
 
 
 def _cast_source(node: Any) -> Any:

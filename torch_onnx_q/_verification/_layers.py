@@ -41,7 +41,7 @@ class LayerChecker:
             self._stored = {v: _measures.fingerprint(v.const_value.numpy()) for s in self.segments for v in s.weights()}  # type: ignore
             cut(self._model, self.segments)
             ir.save(self._model, folder / "cut.onnx", external_data="cut.data")
-            self._session = _runtime.open_session(folder / "cut.onnx")
+            self._session = _runtime.open_session(folder / "cut.onnx", _runtime.is_for_gpu(self._model))
 
     def results(self) -> list[LayerResult]:
         """Every quantized layer, and the float stretches between them that disagree."""

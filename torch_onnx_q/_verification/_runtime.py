@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import pathlib
 import re
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import onnx_ir as ir
 import onnxruntime
 import torch
 
-from torch_onnx_q import _upstream
+from torch_onnx_q import _onnx_graph, _upstream
 from torch_onnx_q._verification._measures import to_array
 from torch_onnx_q._verification._reference import Sample
 
@@ -27,9 +28,21 @@ HEAVY_KERNELS = INTEGER_KERNELS | {
 }
 
 
-def open_session(path: pathlib.Path, save_optimized: pathlib.Path | None = None) -> onnxruntime.InferenceSession:
+def export_options(model: ir.Model) -> dict[str, Any]:
+    return json.loads(model.metadata_props.get(_onnx_graph.OPTIONS, "{}"))
+
+
+def is_for_gpu(model: ir.Model) -> bool:
+    return export_options(model).get("target") == "tensorrt"
+
+
+def open_session(
+    path: pathlib.Path, for_gpu: bool = False, save_optimized: pathlib.Path | None = None
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
+    if for_gpu:  # Then it must not matter that this CPU saturates.
+        options.add_session_config_entry("session.x64quantprecision", "1")
     if save_optimized is not None:  # The last level adds no integer kernel, and renames values.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         options.optimized_model_filepath = str(save_optimized)
@@ -39,7 +52,7 @@ def open_session(path: pathlib.Path, save_optimized: pathlib.Path | None = None)
 
 def kernels_by_value(path: pathlib.Path, folder: pathlib.Path) -> dict[str, list[str]]:
     """For each value, the matmul and convolution kernels that produce it. Most fusions keep their outputs' names."""
-    open_session(path, folder / "optimized.onnx")
+    open_session(path, save_optimized=folder / "optimized.onnx")
 
     def kernels(node: onnx.NodeProto) -> Iterator[str]:
         yield from [node.op_type] if node.op_type in HEAVY_KERNELS and len(node.input) > 1 else []

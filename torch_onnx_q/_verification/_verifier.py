@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import pathlib
 import tempfile
@@ -14,7 +13,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from torch_onnx_q import _onnx_graph, _upstream
+from torch_onnx_q import _cpu, _onnx_graph, _upstream
 from torch_onnx_q._errors import ModelFailure, summarize
 from torch_onnx_q._verification import _measures, _runtime
 from torch_onnx_q._verification._layers import LayerChecker, Limits
@@ -22,6 +21,10 @@ from torch_onnx_q._verification._reference import Reference, Sample
 from torch_onnx_q._verification._result import OutputResult, Verification
 
 _NOISE = 1e-6  # A few units in the last place: what two correct float kernels differ by.
+_SATURATION = (
+    "The cause may be this CPU, which lacks VNNI. Here int8 weights can saturate in ONNX Runtime, unless you export "
+    "with uint8_weights=True, and in PyTorch, unless you quantize with reduce_range or under qnnpack."
+)
 
 
 class Verifier:
@@ -68,7 +71,7 @@ class Verifier:
         expected = [self._expected(sample) for sample in self._samples]
         self._inputs, self._shapes = _runtime.user_inputs(self._model), ""
         try:
-            self._session = _runtime.open_session(self._path)
+            self._session = _runtime.open_session(self._path, _runtime.is_for_gpu(self._model))
             for sample, outputs in zip(self._samples, expected):
                 self._run_file(sample, outputs)
             for name, alone, together in _runtime.second_sizes(self._inputs, self._samples[0]):
@@ -121,7 +124,7 @@ class Verifier:
         if _onnx_graph.WIDENED in metadata or ir.DataType.FLOAT16 in types:
             self.result.notes.append("PyTorch rounds to 16 bits at each step, so 25 dB count as agreement.")
             limits = Limits(25, 25)
-        if not json.loads(metadata.get(_onnx_graph.OPTIONS, "{}")).get("exact", True):
+        if not _runtime.export_options(self._model).get("exact", True):
             self.result.notes.append("The file was exported with exact=False, so 12 dB count as agreement.")
             limits = Limits(12, limits.floating)
         return limits
@@ -146,7 +149,8 @@ class Verifier:
         if not layered and self._is_silently_float():
             self._fail("The model is quantized, and the file holds nothing but float weights and arithmetic.")
         if (first := self.result.first_divergence) is not None:
-            self._fail(f"The first layer that differs is {first}.")
+            hint = _SATURATION if first.on_integer_kernel and _cpu.runtime_saturates() else ""
+            self._fail(f"The first layer that differs is {first}. {hint}".rstrip())
         # Once each layer agrees, the end only has to be free of gross errors: deep quantized networks are chaotic.
         wanted = min(20.0 if layered else limits.floating, limits.quantized)
         self._compare_ends(names, None if layered and limits != Limits() else wanted, layered)

@@ -31,6 +31,8 @@ def _convolve(x: Tensor, packed: Packed, dynamic: bool = False) -> Tensor:
     if weight.codes.dim() > x.dim():  # A 1-D convolution is packed as a 2-D one.
         with untraced():
             weight = packed.memo.setdefault("1d", weight.map(lambda tensor: tensor.squeeze(2)))
+    if not dynamic:
+        packed.meets_all_codes()
     transposed = bool(packed.transpose())
     stride, padding, dilation = packed.stride()[-axes:], packed.padding()[-axes:], packed.dilation()[-axes:]
     settings = (

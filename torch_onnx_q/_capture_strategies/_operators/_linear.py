@@ -103,6 +103,7 @@ def _static_linear(x: Tensor, packed: Packed, scale: Any, zero_point: Any, *, th
 
 
 def _float_linear(x: Tensor, packed: Packed) -> Tensor:
+    packed.meets_all_codes()
     return functional.linear(dequantize(x), dequantize_weight(integer_weight(packed)), packed.stored_bias())
 
 

@@ -1,0 +1,140 @@
+"""x86 CPUs without VNNI. These tests hold on CPUs with it too."""
+
+import pathlib
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.ao import quantization as tq
+
+import measuring
+import torch_onnx_q
+import zoo
+from support import Net, dynamic, exported, mlp, static, weight
+from torch_onnx_q import _cpu
+
+X = torch.rand(4, 64, generator=torch.Generator().manual_seed(0)) / 10 + 0.9
+IMAGE = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+
+def large_weights():
+    """With `X`, all codes are near their largest."""
+    model = nn.Sequential(nn.Linear(64, 64, bias=False))
+    nn.init.uniform_(model[0].weight, 0.9, 1)
+    return model
+
+
+def on_qnnpack(quantize, *arguments):
+    torch.backends.quantized.engine = "qnnpack"
+    return quantize(large_weights(), *arguments)
+
+
+def packed_on_qnnpack():
+    model = on_qnnpack(dynamic)
+    torch.backends.quantized.engine = "x86"
+    return model
+
+
+def without_reduce_range():
+    codes = weight(64, 64).int_repr() * 2
+    packed = torch.ops.quantized.linear_prepack(torch.quantize_per_tensor(codes.float(), 1, 0, torch.qint8), None)
+    return Net(lambda m, x: torch.ops.quantized.linear_dynamic(x, m.packed, False), packed=packed)
+
+
+def weight_type(file):
+    return max(file.tensors.values(), key=np.size).dtype
+
+
+@pytest.fixture
+def old_cpu(monkeypatch):
+    monkeypatch.setattr(_cpu, "runtime_saturates", lambda: True)
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="reads Linux's x86 flags")
+def test_the_probe_agrees_with_the_cpus_flags():
+    flags = set(pathlib.Path("/proc/cpuinfo").read_text().split())
+    assert _cpu.runtime_saturates() == flags.isdisjoint({"avx512_vnni", "avx_vnni"})
+
+
+@pytest.mark.parametrize(
+    "build, options",
+    [
+        (lambda: on_qnnpack(dynamic), {}),
+        (packed_on_qnnpack, {}),
+        (lambda: on_qnnpack(static, X, tq.get_default_qconfig("qnnpack")), {}),
+        (lambda: zoo.pt2e(large_weights(), X, zoo.quantizer("xnnpack")), {"target": "onnxruntime"}),
+        (lambda: zoo.pt2e(large_weights(), X, zoo.quantizer("x86")), {"target": "openvino"}),
+        (lambda: dynamic(large_weights()), {"exact": False}),
+    ],
+)
+def test_weights_are_unsigned_where_only_the_file_would_saturate(build, options, old_cpu):
+    model = build()
+    with torch_onnx_q.options(**options):
+        file, notes = exported(model, X), torch_onnx_q.analyze(model, X).notes
+    assert weight_type(file) == np.uint8 and file.db(X) > 40
+    assert file.float_kernels == 0 or options == {"target": "openvino"}
+    assert sum("stored as uint8" in note for note in notes) == 1
+
+
+@pytest.mark.parametrize(
+    "build, options",
+    [
+        (lambda: static(large_weights(), X), {}),
+        (without_reduce_range, {}),
+        (lambda: on_qnnpack(dynamic), {"uint8_weights": False}),
+    ],
+)
+def test_they_stay_signed_where_pytorch_saturates_too_or_on_request(build, options, old_cpu):
+    model = build()
+    with torch_onnx_q.options(**options):
+        assert weight_type(exported(model, X)) == np.int8
+        assert "uint8_weights=True" in torch_onnx_q.analyze(model, X).notes[0]
+
+
+def test_on_a_newer_cpu_exposed_layers_are_flagged_and_can_be_made_safe(monkeypatch):
+    monkeypatch.setattr(_cpu, "runtime_saturates", lambda: False)
+    assert not torch_onnx_q.analyze(dynamic(mlp()), torch.randn(2, 32)).notes  # 7-bit activations cannot saturate.
+    cnn, model = static(nn.Sequential(nn.Conv2d(3, 8, 3)), IMAGE), on_qnnpack(dynamic)
+    assert weight_type(exported(model, X)) == np.int8 and "without VNNI" in torch_onnx_q.analyze(model, X).notes[0]
+    with torch_onnx_q.options(uint8_weights=True):
+        file, convolutional = exported(model, X), exported(cnn, IMAGE)
+        assert not torch_onnx_q.analyze(model, X).notes
+    assert file.tensors["0.weight"].dtype == convolutional.tensors["module.0.weight"].dtype == np.uint8
+    assert file.db(X) > 100 and convolutional.db(IMAGE) > 35 and file.float_kernels == convolutional.float_kernels == 0
+
+
+def test_verify_names_the_cpu_when_a_signed_file_saturates():
+    model = on_qnnpack(dynamic)
+    with torch_onnx_q.options(uint8_weights=False):
+        result = torch_onnx_q.verify(model, exported(model, X).proto, [(X,)])
+    assert "lacks VNNI" in result.verdict() if _cpu.runtime_saturates() else result.ok
+
+
+def test_a_file_for_tensorrt_stays_signed_and_is_verified_without_saturation(old_cpu):
+    observer = tq.MinMaxObserver.with_args(qscheme=torch.per_tensor_symmetric)
+    model = on_qnnpack(static, X, tq.QConfig(observer, tq.default_weight_observer))
+    with torch_onnx_q.options(target="tensorrt"):
+        file = exported(model, X)
+    assert weight_type(file) == np.int8 and torch_onnx_q.verify(model, file.proto, [(X,)]).ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("safe", [False, True])
+def test_on_a_cpu_without_vnni(safe, path):
+    """valgrind presents such a CPU."""
+    model = on_qnnpack(dynamic)
+    with torch_onnx_q.options(uint8_weights=safe):
+        onnx.save(exported(model, X).proto, path)
+    np.save(path.with_name("x.npy"), X.numpy())
+    script = (
+        "import numpy, onnxruntime; session = onnxruntime.InferenceSession('model.onnx');"
+        "numpy.save('y', session.run(None, {'input': numpy.load('x.npy')})[0])"
+    )
+    subprocess.run(["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=path.parent, check=True)
+    agreement = measuring.sqnr(model(X).numpy(), np.load(path.with_name("y.npy")))
+    assert agreement > 100 if safe else agreement < 20
