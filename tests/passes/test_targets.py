@@ -80,6 +80,7 @@ def test_attention(target, groups, mask):
 
 class TestTensorRT:
     def test_a_symmetric_model_follows_its_rules(self):
+        torch.backends.quantized.engine = "qnnpack"  # It rounds biases as ONNX Runtime does, so no code flips.
         model = static(cnn(), IMAGE, SYMMETRIC)
         with torch_onnx_q.options(target="tensorrt"):
             file = exported(model, IMAGE)
