@@ -5,9 +5,12 @@ import contextlib
 import math
 import warnings
 
+import onnx
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
+from packaging.version import Version
 from torch import Tensor, nn
 from torch.ao import quantization as tq
 
@@ -331,12 +334,21 @@ class TestScript:
             exported(script(read_again), X)
         assert min(map(exported(script(not_read_again), X).db, (X, -X))) == 200
 
-    @pytest.mark.parametrize("levels", [31, 32])
-    def test_the_longest_chain_of_elif_that_a_file_holds(self, levels):
+    @staticmethod
+    def chain_of_elif(levels):
         chain = "".join(f"    {'el' * bool(n)}if x.sum() < {n}:\n        x = x + {n}\n" for n in range(levels))
-        function = torch._C.CompilationUnit(f"def f(x):\n{chain}    return x\n").f
-        with pytest.raises(ExportError, match="more than 31 deep") if levels > 31 else contextlib.nullcontext():
-            assert exported(function, X).db(X.abs() / 10) == 200
+        return torch._C.CompilationUnit(f"def f(x):\n{chain}    return x\n").f
+
+    def test_the_longest_chain_of_elif_that_a_file_holds(self, path, capsys):
+        torch_onnx_q.export(self.chain_of_elif(31), (X,), path, verbose=True)
+        onnx.checker.check_model(path)
+        assert "ONNX Runtime 1.29 or later" in capsys.readouterr().out
+        with pytest.raises(ExportError, match="more than 31 deep"):
+            exported(self.chain_of_elif(32), X)
+
+    def test_a_long_chain_of_elif_runs(self):
+        loads_quickly = Version(onnxruntime.__version__) >= Version("1.29")
+        assert exported(self.chain_of_elif(31 if loads_quickly else 10), X).db(X.abs() / 10) == 200
 
     def test_a_number_written_to_a_column_and_no_gradients(self):
         def function(x: Tensor):

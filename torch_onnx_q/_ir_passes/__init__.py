@@ -18,7 +18,7 @@ def refine(model: ir.Model, options: Options, findings: Findings, opset: int | N
     """Takes the place of upstream's optimizer, which is slow and folds small integer weights into float."""
     keep_checkpoints(model)  # First, while each node still knows its FX node.
     make_names_unique(model)
-    _control_flow.nest(model)  # Before anything is shared between the sides of a branch.
+    _control_flow.nest(model, findings)  # Before anything is shared between the sides of a branch.
     _cleanup.inline_functions(model)
     _precision.widen_bfloat16(model, findings)
     _cleanup.simplify(model, thorough=optimize)

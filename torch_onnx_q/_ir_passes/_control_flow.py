@@ -8,12 +8,14 @@ from typing import Any
 import onnx_ir as ir
 
 from torch_onnx_q._errors import ExportError
+from torch_onnx_q._findings import Findings
 from torch_onnx_q._onnx_graph import MARKER_DOMAIN, Builder, new_value, rewrite, subgraphs, values_read
 
 _DEEPEST = 31  # Protobuf reads 100 nested messages, and a subgraph takes three.
+_SLOW_TO_LOAD = 12  # Older releases of ONNX Runtime take about a second here, and twice as long for each further level.
 
 
-def nest(model: ir.Model) -> None:
+def nest(model: ir.Model, findings: Findings) -> None:
     graph = model.graph
     markers = [node for node in graph if node.domain == MARKER_DOMAIN]
     entries = {node.attributes["key"].as_int(): node for node in markers if node.op_type == "LoopEnter"}
@@ -22,10 +24,16 @@ def nest(model: ir.Model) -> None:
             _to_if(graph, node)
         elif node.op_type == "LoopExit":
             _to_loop(graph, node, entries.get(node.attributes["key"].as_int()))
-    if markers and _depth(graph) > _DEEPEST:
+    depth = _depth(graph) if markers else 0
+    if depth > _DEEPEST:
         raise ExportError(
             f"The model nests data-dependent branches and loops more than {_DEEPEST} deep, which no ONNX file can "
             "hold. Each `elif` is a level: use separate `if` statements, or torch.where."
+        )
+    if depth > _SLOW_TO_LOAD:
+        findings.note(
+            f"Branches and loops nest {depth} deep. Use ONNX Runtime 1.29 or later: in earlier releases, each level "
+            "doubles the time to load the file."
         )
 
 
