@@ -37,7 +37,7 @@ def test_random_network(seed):
     check(seed)
 
 
-@pytest.mark.parametrize("seed", [16, 67, 111, 119, 342, 349, 353, 706, 923, 937, 1243, 1258, 1278])
+@pytest.mark.parametrize("seed", [16, 67, 111, 119, 342, 349, 353, 706, 875, 923, 937, 1243, 1258, 1278])
 def test_networks_that_once_differed(seed):
     check(seed)
 

@@ -1,6 +1,7 @@
 """Static quantization: one row per operator, compared code for code with PyTorch's kernel."""
 
 import json
+import types
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch.ao import quantization as tq
 import zoo
 from support import ENGINES, Net, axes, exported, quantized, static, weight
 from torch_onnx_q import ExportError, ExportWarning
+from torch_onnx_q._capture_strategies._operators import _convolution
 
 Q, aten = torch.ops.quantized, torch.ops.aten
 OUT = (0.04, 100)
@@ -284,6 +286,24 @@ def test_transposed_convolutions(rank):
         quantized(2, 4, *[4] * rank),
     )
     assert file.steps(quantized(2, 4, *[4] * rank)) <= 1 and file.largest_float() == 6
+
+
+@pytest.mark.parametrize("batch, fault", [(2, "second sample"), (1, "second call")])
+def test_a_transposed_kernel_that_is_right_only_at_first_is_refused(batch, fault, monkeypatch):
+    calls = []
+
+    def kernel(*args):
+        calls.append(y := Q.conv_transpose2d(*args))
+        wrong = y.dequantize()
+        wrong[1 if fault == "second sample" else 2 - len(calls) :] = 0
+        return torch.quantize_per_tensor(wrong, y.q_scale(), y.q_zero_point(), y.dtype)
+
+    packed = Q.conv_transpose2d_prepack(weight(4, 3, 3, 3), None, [2, 2], [1, 1], [1, 1], [1, 1], 2)
+    model, x = Net(lambda m, x: Q.conv_transpose2d(x, m.packed, *OUT), packed=packed), quantized(batch, 4, 4, 4)
+    assert exported(model, x).steps(x) <= 1
+    monkeypatch.setattr(_convolution, "quantized", types.SimpleNamespace(conv_transpose2d=kernel))
+    with pytest.raises(ExportError, match="own kernel returns wrong values"):
+        exported(model, x)
 
 
 LINEAR_FORMS = {

@@ -11,7 +11,7 @@ from torch_onnx_q import _ops
 from torch_onnx_q._capture_strategies._operators._linear import Activation, identity, integer_weight
 from torch_onnx_q._capture_strategies._packed import Packed
 from torch_onnx_q._capture_strategies._table import Check, operator
-from torch_onnx_q._capture_strategies._trace import current, untraced
+from torch_onnx_q._capture_strategies._trace import current, known, untraced
 from torch_onnx_q._capture_strategies._values import (
     dequantize,
     dequantize_weight,
@@ -44,7 +44,8 @@ def _convolve(x: Tensor, packed: Packed, dynamic: bool = False) -> Tensor:
         packed.groups(),
     )
     if transposed:
-        _refuse_if_kernel_is_wrong([1, *map(example_size, x.shape[1:])], packed, weight, settings, dynamic)
+        batch = 1 if known(x.shape[0] == 1) else 2  # Some kernels get only the first sample right.
+        _refuse_if_kernel_is_wrong([batch, *map(example_size, x.shape[1:])], packed, weight, settings, dynamic)
     return torch.ops.aten.convolution(x, dequantize_weight(weight), packed.stored_bias(), *settings)
 
 
@@ -59,17 +60,24 @@ def _refuse_if_kernel_is_wrong(shape: list[int], packed: Packed, weight: Weight,
             x, _ops.dequantize_blocks(weight.codes, *weight.parameters), bias, *settings
         )
         if dynamic:
-            step, actual = 1 / 32, getattr(quantized, f"{name}_dynamic")(x, packed.real, True)
+            step, actual = 1 / 32, _second_call(f"{name}_dynamic", x, packed.real, True)
             actual, expected = actual.clamp(-1.9, 1.9), expected.clamp(-1.9, 1.9)
         else:
             step = float(expected.abs().max()) / 120 or 1.0
             probe = torch.quantize_per_tensor(x, 1 / 32, 64, torch.quint8)
-            actual = getattr(quantized, name)(probe, packed.real, step, 128).dequantize()
+            actual = _second_call(name, probe, packed.real, step, 128).dequantize()
         if actual.shape != expected.shape or (actual - expected).abs().max() > 4 * step:
             raise Unsupported(
                 f"PyTorch's own kernel returns wrong values for this layer under the {torch.backends.quantized.engine} "
                 "engine, so the model that you validated is broken. Quantize under another engine."
             )
+
+
+def _second_call(name: str, *args: Any) -> Tensor:
+    """Some kernels read memory that they never set. That can hold zeros at first, and then the last call's sums."""
+    kernel = getattr(quantized, name)
+    kernel(*args)
+    return kernel(*args)
 
 
 @operator("quantized::conv1d conv2d conv3d _quantized::conv2d", _STATIC_CONV)
