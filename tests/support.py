@@ -41,6 +41,19 @@ def mlp(width=32):
     return nn.Sequential(nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width)).eval()
 
 
+def cnn():
+    layers = (
+        nn.Conv2d(3, 16, 3),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.ZeroPad2d(1),
+        nn.Conv2d(16, 16, 3),
+        nn.Flatten(),
+        nn.Linear(784, 8),
+    )
+    return nn.Sequential(*layers).eval()
+
+
 def dynamic(model, qconfig=None, **settings):
     kinds = (nn.Linear, nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.RNNCell)
     return tq.quantize_dynamic(model.eval(), qconfig and dict.fromkeys(kinds, qconfig), **settings)

@@ -15,7 +15,7 @@ from torch.ao import quantization as tq
 import measuring
 import torch_onnx_q
 import zoo
-from support import Net, dynamic, exported, mlp, static, weight
+from support import Net, cnn, dynamic, exported, mlp, static, weight
 from torch_onnx_q import _cpu
 
 X = torch.rand(4, 64, generator=torch.Generator().manual_seed(0)) / 10 + 0.9
@@ -99,10 +99,10 @@ def test_they_stay_signed_where_pytorch_saturates_too_or_on_request(build, optio
 def test_on_a_newer_cpu_exposed_layers_are_flagged_and_can_be_made_safe(monkeypatch):
     monkeypatch.setattr(_cpu, "runtime_saturates", lambda: False)
     assert not torch_onnx_q.analyze(dynamic(mlp()), torch.randn(2, 32)).notes  # 7-bit activations cannot saturate.
-    cnn, model = static(nn.Sequential(nn.Conv2d(3, 8, 3)), IMAGE), on_qnnpack(dynamic)
+    network, model = static(cnn(), IMAGE), on_qnnpack(dynamic)
     assert weight_type(exported(model, X)) == np.int8 and "without VNNI" in torch_onnx_q.analyze(model, X).notes[0]
     with torch_onnx_q.options(uint8_weights=True):
-        file, convolutional = exported(model, X), exported(cnn, IMAGE)
+        file, convolutional = exported(model, X), exported(network, IMAGE)
         assert not torch_onnx_q.analyze(model, X).notes
     assert file.tensors["0.weight"].dtype == convolutional.tensors["module.0.weight"].dtype == np.uint8
     assert file.db(X) > 100 and convolutional.db(IMAGE) > 35 and file.float_kernels == convolutional.float_kernels == 0

@@ -10,7 +10,7 @@ from torchao import quantization as ao
 import measuring
 import torch_onnx_q
 import zoo
-from support import Net, axes, dynamic, exported, mlp, static
+from support import Net, axes, cnn, dynamic, exported, mlp, static
 from torch_onnx_q import ExportError
 
 IMAGE = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -31,19 +31,6 @@ MASKS = {
     "empty_rows": lambda keep: {"attn_mask": keep[:, None, None] & keep[:, None, :, None]},
     "additive": lambda keep: {"attn_mask": torch.where(keep[:, None, None] & keep[:, None, :, None], 0.5, -torch.inf)},
 }
-
-
-def cnn():
-    layers = (
-        nn.Conv2d(3, 16, 3),
-        nn.ReLU(),
-        nn.MaxPool2d(2),
-        nn.ZeroPad2d(1),
-        nn.Conv2d(16, 16, 3),
-        nn.Flatten(),
-        nn.Linear(784, 8),
-    )
-    return nn.Sequential(*layers).eval()
 
 
 @pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
