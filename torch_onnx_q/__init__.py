@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from torch_onnx_q._version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from torch_onnx_q._analysis import Analysis, analyze
-    from torch_onnx_q._compat import export
+    from torch_onnx_q._analysis import Analysis
+    from torch_onnx_q._compat import analyze, export
     from torch_onnx_q._errors import ExportError, ExportWarning
     from torch_onnx_q._options import options
     from torch_onnx_q._patch import patch, unpatch
@@ -36,7 +36,7 @@ _HOMES = {
     "ExportError": "_errors",
     "ExportWarning": "_errors",
     "Verification": "_verification",
-    "analyze": "_analysis",
+    "analyze": "_compat",
     "export": "_compat",
     "options": "_options",
     "patch": "_patch",

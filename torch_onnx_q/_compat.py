@@ -1,4 +1,4 @@
-"""`export()`: the signature of `torch.onnx.export`, and the handling of its arguments."""
+"""`export()` and `analyze()`: the signature of `torch.onnx.export`, and the handling of its arguments."""
 
 from __future__ import annotations
 
@@ -10,14 +10,20 @@ from typing import Any
 
 import torch
 
-from torch_onnx_q import _core, _saving, _upstream
+from torch_onnx_q import _analysis, _core, _saving, _suspicions, _symbolics, _upstream
 from torch_onnx_q._capture_strategies import has_quantized_input, holds_quantization, restored
-from torch_onnx_q._errors import ExportError, warn
+from torch_onnx_q._errors import ExportError, summarize, warn
+from torch_onnx_q._findings import sentences
 from torch_onnx_q._isolation import isolated
 from torch_onnx_q._reporting import Reporting
-from torch_onnx_q._request import make_request
+from torch_onnx_q._request import Request, make_request
 
 stock_export = torch.onnx.export
+_ONLY_WITHOUT_DYNAMO = ("training", "operator_export_type", "custom_opsets", "export_modules_as_functions")
+_LOOKS_QUANTIZED = (
+    "The model looks quantized, in a way that is not recognised. PyTorch's old exporter wrote the file, which runs no "
+    "integer kernel and may hold the weights as floats. Export with dynamo=True to keep them packed."
+)
 
 
 def export(
@@ -61,10 +67,40 @@ def export(
         ExportError: It names the step, the operator and the module.
     """
     given = dict(locals())
-    if dynamo or isinstance(model, (torch.export.ExportedProgram, _upstream.ExportableModule)):
+    if not _is_legacy(given):
         return _export(given, legacy=False)
     _export_without_dynamo(given)
     return None
+
+
+def analyze(
+    model_or_exported_program: Any = None,
+    args: Any = (),
+    f: Any = None,
+    *,
+    kwargs: dict[str, Any] | None = None,
+    **settings: Any,
+) -> _analysis.Analysis:
+    """Describe a model and list its unsupported operators. It writes no file, and does not raise on such a model.
+
+    It takes the arguments of `export`, and leaves `f` alone. A dict in the place of `f` is `kwargs`.
+    """
+    if model_or_exported_program is not None:
+        settings["model"] = model_or_exported_program
+    bound = inspect.signature(export).bind(args=args, kwargs=f if isinstance(f, Mapping) else kwargs, **settings)
+    bound.apply_defaults()
+    given = dict(bound.arguments)
+    try:
+        request = _request_for(given, _is_legacy(given))
+    except ExportError as error:
+        return _analysis.of_failure(Request(given["model"]), error)
+    return _analysis.analyze_request(request)
+
+
+def _is_legacy(given: dict[str, Any]) -> bool:
+    return not (
+        given["dynamo"] or isinstance(given["model"], (torch.export.ExportedProgram, _upstream.ExportableModule))
+    )
 
 
 def _export_without_dynamo(given: dict[str, Any]) -> None:
@@ -75,14 +111,37 @@ def _export_without_dynamo(given: dict[str, Any]) -> None:
             if isinstance(error, ExportError) or "quantiz" not in str(error):
                 raise
             _export(given, legacy=True)  # It quantizes inside `forward`.
+        else:
+            if modules := _suspicions.for_old_exporter(given["model"]):
+                warn(sentences({_LOOKS_QUANTIZED: modules})[0])
         return
     try:
         _export(given, legacy=True)
     except ExportError as error:
         if error.step == "save":  # The old exporter would meet the same disk.
             raise
-        warn(f"{error}\nTrying PyTorch's old exporter instead. Check its file.")
-        _by_old_exporter(given)
+        try:
+            _by_old_exporter(given)
+        except Exception as second:
+            error.reason += f"\nPyTorch's old exporter fails too. {summarize(second)}"
+            raise error from second
+        warn(f"{error}\nPyTorch's old exporter wrote the file instead. Check it: that exporter may change the model.")
+
+
+def _refuse_what_only_the_old_exporter_does(given: dict[str, Any]) -> None:
+    """The other export types say what to do with an unsupported operator, so a file without one honours them."""
+    modes = torch.onnx.TrainingMode
+    modules = given["model"].modules() if isinstance(given["model"], torch.nn.Module) else ()
+    is_training = given["training"] in (modes.TRAINING, True) or (
+        given["training"] == modes.PRESERVE and any(getattr(module, "training", False) for module in modules)
+    )
+    wanted = {
+        "training": is_training,
+        "operator_export_type": given["operator_export_type"] == torch.onnx.OperatorExportTypes.ONNX_ATEN,
+        "export_modules_as_functions": bool(given["export_modules_as_functions"]),
+    }
+    if names := [name for name, is_wanted in wanted.items() if is_wanted]:
+        raise ExportError(f"A quantized model cannot be exported with this {' and '.join(names)}. Leave it out.")
 
 
 def _by_old_exporter(given: dict[str, Any]) -> None:
@@ -95,18 +154,31 @@ def _by_old_exporter(given: dict[str, Any]) -> None:
         stock_export(**{**given, "f": file})
 
 
-def _export(given: dict[str, Any], legacy: bool) -> torch.onnx.ONNXProgram:
-    request = make_request(
+def _request_for(given: dict[str, Any], legacy: bool) -> Request:
+    """`given` has every parameter of `export`."""
+    translations = given["custom_translation_table"] or {}
+    if legacy:
+        _refuse_what_only_the_old_exporter_does(given)
+        translations = {**_symbolics.registered(given["opset_version"] or _upstream.DEFAULT_OPSET), **translations}
+    defaults = export.__kwdefaults__ or {}
+    return make_request(
         given["model"],
         given["args"],
         given["kwargs"],
         **{name: given[name] for name in ("input_names", "output_names", "dynamic_shapes", "dynamic_axes")},
         legacy=legacy,
         opset=given["opset_version"],
-        translations=given["custom_translation_table"] or {},
+        translations=translations,
         optimize=given["optimize"],
-        evaluate=legacy and given["training"] in (torch.onnx.TrainingMode.EVAL, False, None),
+        evaluate=legacy,
+        uses_symbolics=legacy,
+        custom_opsets=(legacy and given["custom_opsets"]) or {},
+        ignored=[name for name in _ONLY_WITHOUT_DYNAMO if not legacy and given[name] != defaults[name]],
     )
+
+
+def _export(given: dict[str, Any], legacy: bool) -> torch.onnx.ONNXProgram:
+    request = _request_for(given, legacy)
     if getattr(request.model, "training", False) and not request.evaluate and _is_affected_by_training(request.model):
         warn("Exporting a model while it is in training mode. Call model.eval() first, unless that is intended.")
     destination = _core.Destination(

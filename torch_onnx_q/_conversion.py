@@ -5,24 +5,31 @@ from __future__ import annotations
 import collections
 import re
 
+import onnx_ir as ir
 import torch
 
 from torch_onnx_q import (
     _capture_strategies,
     _dispatching,
+    _dynamic_shapes,
     _fx_passes,
     _ir_passes,
     _memory,
     _ops,
+    _suspicions,
     _upstream,
 )
+from torch_onnx_q._dynamic_shapes import Openness
 from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import Findings, Gap
 from torch_onnx_q._fx_nodes import module_path
 from torch_onnx_q._isolation import in_onnx_export
+from torch_onnx_q._onnx_graph import RUNTIME_DOMAIN
+from torch_onnx_q._options import Options
 from torch_onnx_q._program import Program
 from torch_onnx_q._request import Request
-from torch_onnx_q._schemes import Layer, StoredTensor, find_layers, find_tensors
+from torch_onnx_q._schemes import UNPACKED, Layer, StoredTensor, find_layers, find_tensors
+from torch_onnx_q._sizes import Axes, fixed_size
 from torch_onnx_q._torchlib import TRANSLATIONS
 
 
@@ -41,17 +48,7 @@ class Conversion:
         self.operators_after: collections.Counter[str] = collections.Counter()
 
     def capture(self) -> None:
-        request = self.request
-        shapes = _upstream.convert_str_to_export_dim(request.dynamic_shapes)[0]
-        self.captured = _capture_strategies.capture(
-            request.model,
-            request.args,
-            request.kwargs,
-            shapes,
-            self.findings,
-            frozenset(request.translations),
-            request.evaluate,
-        )
+        self.captured = _capture_strategies.capture(self.request, self.findings)
         self.exported = self.captured.program
         self.operators_before = _count_operators(self.exported)
         program = Program(self.exported)
@@ -66,23 +63,45 @@ class Conversion:
         self._registry = registry = _dispatching.build_registry(
             opset, {} if captured.stock else ours, request.translations
         )
+        inputs = _dynamic_shapes.tensor_inputs(captured.program)
+        axes = Axes(inputs, request.axis_label)
+        required = [place for place, openness in request.open_axes().items() if openness is not Openness.IF_POSSIBLE]
+        still_open = [
+            (position, axis) for position, axis in required if fixed_size(inputs[position].shape[axis]) is None
+        ]
+        table = _dispatching.decompositions(registry)
+        expander = _fx_passes.Expander(registry, table, frozenset(request.translations), axes, self.findings)
         # An example of size 1 must not make any pass take a dynamic axis for 1.
         with in_onnx_export(), torch.no_grad(), _upstream.shape_config.patch(backed_size_oblivious=True):
             if captured.stock:
-                program = Program(_upstream.prepare_program(captured.program, registry=registry))
+                program = _fx_passes.decompose_as_stock(captured.program, expander)
             else:
                 _ir_passes.check_requested(request.opset)
-                program = _fx_passes.decompose(captured.program, registry, _dispatching.decompositions(registry))
+                program = _fx_passes.decompose(captured.program, expander)
                 self._warn_of_state(program)
             _dispatching.note_decompositions(self.operators_before, program, registry, self.findings)
             if not captured.stock:
                 translated, saturating = frozenset(request.translations), captured.saturating_weights
                 _fx_passes.lower(_fx_passes.Context(program, request.options, self.findings, translated, saturating))
-            if _dispatching.fall_back(program, registry, captured.opaque_calls, self.findings) or not captured.stock:
+            if has_fallbacks := _dispatching.fall_back(program, registry, captured.opaque_calls, self.findings):
+                expander.repair_all(program)
+            if has_fallbacks or not captured.stock:
                 _fx_passes.promote_types(program)
                 program.finish()
         self.exported = program.exported
         self.operators_after = _count_operators(self.exported)
+        if not captured.stock:
+            axes.refuse_if_fixed(still_open)
+        # The body of a custom operator shows only now.
+        self._warn_of_float_layers([*self.layers, *(find_layers(program) if has_fallbacks else ())])
+
+    def _warn_of_float_layers(self, layers: list[Layer]) -> None:
+        suspicions = {layer.module: layer.suspicion for layer in reversed(layers) if layer.suspicion}
+        for module, suspicion in reversed(suspicions.items()):
+            self.findings.warn(suspicion, module or "(root)")
+        if not suspicions and not any(layer.is_quantized for layer in layers):
+            modules = [layer.module or "(root)" for layer in layers]
+            _suspicions.warn_of_configuration(self.request.model, modules, self.findings)
 
     def _warn_of_state(self, program: Program) -> None:
         for name in program.exported.graph_signature.buffers_to_mutate.values():
@@ -106,16 +125,35 @@ class Conversion:
                 self.findings.warn(
                     f"The model could not be converted to opset {request.opset}. The file has opset {actual}."
                 )
-            if request.optimize:
+            if request.optimize and any(layer.suspicion == UNPACKED for layer in self.layers):
+                _ir_passes.tidy(program.model)  # PyTorch's optimizer would fold the codes into floats.
+            elif request.optimize:
                 program.optimize()
+            _ir_passes.avoid_crashes(program.model)
         else:
             _ir_passes.refine(program.model, request.options, self.findings, request.opset, request.optimize)
             _ir_passes.describe(program.model, request.options, captured.input_params, captured.output_params)
+            _ir_passes.set_custom_opsets(program.model, request.custom_opsets)
         _ir_passes.name_values(program.model, request.input_names, request.output_names, self.findings)
         _ir_passes.name_axes(program, request.input_axes, request.output_axes, self.findings)
         if not request.options.source_metadata:
             _ir_passes.remove_source(program.model)
         self.program = program
+        if not captured.stock:
+            _ir_passes.check(program.model)
+        _suspicions.warn_if_larger(request.model, sum(t.bytes for t in self.tensors), program.model, self.findings)
+        self._note_idle_options(program.model)
+
+    def _note_idle_options(self, model: ir.Model) -> None:
+        assert self.captured is not None
+        options, used = self.request.options, set(self.findings.options_used)
+        is_tuned = options.target != "onnxruntime" or RUNTIME_DOMAIN in model.opset_imports
+        used |= {"source_metadata", *(["target"] if is_tuned and not self.captured.stock else [])}
+        for name, value in vars(options).items():
+            if value != getattr(Options(), name) and name not in used:
+                self.findings.note(f"The option {name}={value!r} had no effect: no layer of this model needs it.")
+        for name in self.request.ignored:
+            self.findings.note(f"The argument {name} had no effect on this export.")
 
     def _translate_nodes(self) -> torch.onnx.ONNXProgram:
         assert self.exported is not None

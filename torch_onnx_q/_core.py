@@ -53,7 +53,7 @@ def export(request: Request, destination: Destination, reporting: Reporting, sam
             with reporter.step("save"):
                 _saving.save(program, **vars(destination))
         if samples is not None:
-            with Verifier(request.model, program, samples, evaluate=request.evaluate) as verifier:
+            with Verifier(request.model, program, samples, request.evaluate, conversion) as verifier:
                 reporter.verify(verifier)
     for message in sentences(conversion.findings.warnings):
         warn(message)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import enum
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -65,10 +66,9 @@ def dynamic_axes_of(program: torch.export.ExportedProgram) -> list[list[int]]:
         [
             axis
             for axis, size in enumerate(value.shape)
-            if isinstance(size, torch.SymInt) and not size.node.is_constant()
+            if isinstance(size, torch.SymInt) and not size.node.expr.is_number
         ]
-        for value in _input_values(program)
-        if isinstance(value, torch.Tensor)
+        for value in tensor_inputs(program)
     ]
 
 
@@ -92,27 +92,75 @@ def example_inputs(program: torch.export.ExportedProgram) -> tuple[tuple[Any, ..
 def dynamic_shapes_of(program: torch.export.ExportedProgram, args: Any, kwargs: Mapping[str, Any]) -> Any:
     """`dynamic_shapes` that trace the program's module again with the same axes open."""
     axes = iter(dynamic_axes_of(program))
+    return with_open_axes(args, kwargs, lambda tensor: next(axes), torch.export.Dim.DYNAMIC)
+
+
+def with_open_axes(
+    args: Any, kwargs: Mapping[str, Any], axes_of: Callable[[torch.Tensor], Sequence[int]], dim: object
+) -> Any:
+    """`dynamic_shapes` that give these axes `dim`."""
 
     def convert(leaf: Any) -> dict[int, Any] | None:
-        return dict.fromkeys(next(axes), torch.export.Dim.AUTO) if isinstance(leaf, torch.Tensor) else None
+        return dict.fromkeys(axes_of(leaf), dim) if isinstance(leaf, torch.Tensor) else None
 
     return tuple(_mirror(value, convert) for value in (*args, *kwargs.values()))
 
 
-def axis_names(dynamic_shapes: Any, args: Any, kwargs: Mapping[str, Any], model: Any) -> dict[int, dict[int, str]]:
-    """The names that `dynamic_shapes` gives to axes, by position of the file's input."""
-    if isinstance(dynamic_shapes, dict):
-        order = [*list(signature_of(model).parameters)[: len(args)], *kwargs] if model is not None else dynamic_shapes
-        dynamic_shapes = [dynamic_shapes.get(name) for name in order]
+def _by_place(dynamic_shapes: Any, args: Any, kwargs: Mapping[str, Any], model: Any) -> list[dict[int, Any]]:
+    """What `dynamic_shapes` says of each axis, for each of the file's inputs."""
+    if isinstance(dynamic_shapes, dict) and model is None:
+        dynamic_shapes = list(dynamic_shapes.values())
+    elif isinstance(dynamic_shapes, dict):
+        parameters = signature_of(model).parameters.values()
+        extra = next((dynamic_shapes.get(p.name) for p in parameters if p.kind == p.VAR_KEYWORD), None) or {}
+        positional = [p.name for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+        dynamic_shapes = [dynamic_shapes.get(name, extra.get(name)) for name in (*positional[: len(args)], *kwargs)]
     # The marker keeps a list of nothing but None from being taken for one tensor's axes.
     flat = _upstream.flatten_dynamic_shapes([*dynamic_shapes, {}])[0][:-1]
     leaves = _upstream.pytree.tree_leaves((args, kwargs))
     if len(leaves) == len(flat):
-        pairs = zip(flat, leaves)
-        flat = [axes for axes, leaf in pairs if isinstance(leaf, torch.Tensor) or axes is not None]
+        flat = [axes for axes, leaf in zip(flat, leaves) if isinstance(leaf, torch.Tensor) or axes is not None]
+    return [
+        axes if isinstance(axes, dict) else dict(enumerate(axes if isinstance(axes, (list, tuple)) else ()))
+        for axes in flat
+    ]
+
+
+def axis_names(dynamic_shapes: Any, args: Any, kwargs: Mapping[str, Any], model: Any) -> dict[int, dict[int, str]]:
+    """The names that `dynamic_shapes` gives to axes, by position of the file's input."""
     names = {}
-    for position, axes in enumerate(flat):
-        dims = axes.items() if isinstance(axes, dict) else enumerate(axes if isinstance(axes, (list, tuple)) else ())
-        named = {axis: dim.__name__ if isinstance(dim, torch.export.Dim) else dim for axis, dim in dims}
+    for position, axes in enumerate(_by_place(dynamic_shapes, args, kwargs, model)):
+        named = {axis: dim.__name__ if isinstance(dim, torch.export.Dim) else dim for axis, dim in axes.items()}
         names[position] = {axis: name for axis, name in named.items() if isinstance(name, str)}
     return names
+
+
+class Openness(enum.Enum):
+    REQUIRED = enum.auto()  # `Dim.DYNAMIC`, a name, or `dynamic_axes`.
+    RANGED = enum.auto()  # A `Dim`. As PyTorch's exporter does, we narrow it to what the model needs.
+    IF_POSSIBLE = enum.auto()  # `Dim.AUTO`.
+
+
+def open_axes(dynamic_shapes: Any, args: Any, kwargs: Mapping[str, Any], model: Any) -> dict[tuple[int, int], Openness]:
+    """By an input's position among the tensors, and its axis."""
+    tensors = [leaf for leaf in _upstream.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    declared = [] if dynamic_shapes is None else _by_place(dynamic_shapes, args, kwargs, model)
+    return {
+        (position, axis % tensor.dim()): openness
+        for position, (tensor, axes) in enumerate(zip(tensors, declared) if len(tensors) == len(declared) else ())
+        for axis, dim in axes.items()
+        if isinstance(axis, int) and -tensor.dim() <= axis < tensor.dim() and (openness := _openness(dim)) is not None
+    }
+
+
+def _openness(dim: Any) -> Openness | None:
+    if isinstance(dim, torch.export.Dim):
+        return Openness.RANGED if dim.max > dim.min and not hasattr(dim, "root") else None
+    kind = getattr(dim, "type", None)
+    if isinstance(dim, str) or kind == torch.export.Dim.DYNAMIC.type:
+        return Openness.REQUIRED
+    return Openness.IF_POSSIBLE if kind == torch.export.Dim.AUTO.type else None
+
+
+def tensor_inputs(program: torch.export.ExportedProgram) -> list[torch.Tensor]:
+    return [value for value in _input_values(program) if isinstance(value, torch.Tensor)]

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch.onnx
 
+from torch_onnx_q._markdown import printable
+
 
 class ExportError(torch.onnx.OnnxExporterError):
     """An export stopped. `step`, `operator` and `module` say where, when that is known."""
@@ -22,7 +24,7 @@ class ExportError(torch.onnx.OnnxExporterError):
             place.append(f"on {self.operator}")
         if self.module is not None:
             place.append(f"in {module_label(self.module)}")
-        return f"{' '.join(['Export failed', *place])}: {self.reason}"
+        return printable(f"{' '.join(['Export failed', *place])}: {self.reason}")
 
 
 class ModelFailure(ExportError):
@@ -43,7 +45,7 @@ def warn(message: str) -> None:
     level = 1
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("torch_onnx_q.", "contextlib")):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, ExportWarning, stacklevel=level)
+    warnings.warn(printable(message), ExportWarning, stacklevel=level)
 
 
 def module_label(path: str) -> str:

@@ -37,9 +37,16 @@ class Findings:
     notes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     fallbacks: dict[str, str] = dataclasses.field(default_factory=dict)  # Operator -> what stood in.
     gaps: list[Gap] = dataclasses.field(default_factory=list)
+    options_used: set[str] = dataclasses.field(default_factory=set)  # Those that changed the file.
 
     def warn(self, message: str, module: str = "") -> None:
         self.warnings.setdefault(message, []).append(module)
+
+    def add(self, other: Findings) -> None:
+        for own, more in ((self.warnings, other.warnings), (self.notes, other.notes)):
+            for message, modules in more.items():
+                own.setdefault(message, []).extend(modules)
+        self.fallbacks.update(other.fallbacks)
 
     def note(self, message: str, module: str = "") -> None:
         self.notes.setdefault(message, []).append(module)

@@ -62,6 +62,11 @@ def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def holds_codes(tensor: Tensor) -> bool:
+    """Whether a stored tensor can be a quantized weight: integers, booleans or 8-bit floats."""
+    return tensor.element_size() == 1 or not (tensor.is_floating_point() or tensor.is_complex())
+
+
 def is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 

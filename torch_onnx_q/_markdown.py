@@ -1,4 +1,4 @@
-"""Markdown in which users' text stays text."""
+"""Markdown and terminal text, in which users' text stays text."""
 
 from __future__ import annotations
 
@@ -9,8 +9,17 @@ from typing import Any
 _ENTITIES = {character: f"&#{ord(character)};" for character in "\\`*[]|#~$"} | {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 
 
+def printable(text: str) -> str:
+    """Users' names may hold escape codes, which a terminal would obey."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _one_line(value: Any) -> str:
+    return printable(" ".join(str(value).split()))
+
+
 def text(value: Any) -> str:
-    escaped = "".join(_ENTITIES.get(character, character) for character in " ".join(str(value).split()))
+    escaped = "".join(_ENTITIES.get(character, character) for character in _one_line(value))
     # An underscore inside a word is no markup, and module names are full of them.
     return re.sub(r"(?<![^\W_])_|_(?![^\W_])", "&#95;", escaped)
 
@@ -26,7 +35,7 @@ def bullets(items: Iterable[str]) -> str:
 
 def code(content: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
-    return f"{fence}text\n{content.strip(chr(10))}\n{fence}"
+    return f"{fence}text\n{printable(content.strip(chr(10)))}\n{fence}"
 
 
 def folded(title: str, content: str) -> str:
@@ -35,7 +44,7 @@ def folded(title: str, content: str) -> str:
 
 def plain_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """The same table for a terminal."""
-    lines = [list(header), *([" ".join(str(cell).split()) for cell in row] for row in rows)]
+    lines = [list(header), *(list(map(_one_line, row)) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines)]
     return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 

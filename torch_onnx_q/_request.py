@@ -34,6 +34,20 @@ class Request:
     optimize: bool = True
     evaluate: bool = False
     options: _options.Options = dataclasses.field(default_factory=_options.current)
+    uses_symbolics: bool = False  # As the old exporter does.
+    custom_opsets: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    ignored: Sequence[str] = ()  # Arguments that were given, and that mean nothing to this export.
+
+    def open_axes(self) -> dict[tuple[int, int], _dynamic_shapes.Openness]:
+        if isinstance(self.model, torch.export.ExportedProgram):
+            axes = enumerate(_dynamic_shapes.dynamic_axes_of(self.model))
+            return {(position, axis): _dynamic_shapes.Openness.REQUIRED for position, each in axes for axis in each}
+        return _dynamic_shapes.open_axes(self.dynamic_shapes, self.args, self.kwargs, self.model)
+
+    def axis_label(self, position: int, axis: int) -> str:
+        own = self.input_axes.get(position, {}).get(axis)
+        owner = f"'{self.input_names[position]}'" if position < len(self.input_names) else position
+        return f"axis {axis}{f' ({own})' if own else ''} of input {owner}"
 
     def example(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if isinstance(self.model, torch.export.ExportedProgram) and not (self.args or self.kwargs):
@@ -87,4 +101,7 @@ def make_request(
     for target, function in settings.get("translations", {}).items():
         if isinstance(target, _upstream.OpOverloadPacket) or not callable(function):
             raise TypeError(f"custom_translation_table maps an overload, such as {target}.default, to one function.")
+    if is_program:
+        given = {"dynamic_shapes": dynamic_shapes, "dynamic_axes": dynamic_axes}
+        settings["ignored"] = [*settings.get("ignored", ()), *(name for name, value in given.items() if value)]
     return Request(model, args, kwargs, dynamic_shapes, *names, input_axes, output_axes, **settings)

@@ -80,10 +80,24 @@ def drafted(file: Any) -> Iterator[pathlib.Path]:
         if path.exists():
             for written in (draft, *data):
                 shutil.copymode(path, written)
-        if path.exists() and not path.stat().st_size:
-            _fill(draft, data, path)
-        else:
-            _publish(draft, data, path)
+        with _alone_in(path.parent):
+            if path.exists() and not path.stat().st_size:
+                _fill(draft, data, path)
+            else:
+                _publish(draft, data, path)
+
+
+@contextlib.contextmanager
+def _alone_in(folder: pathlib.Path) -> Iterator[None]:
+    """Two processes could leave one's graph with the other's data. A lock file would stay behind."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):  # Windows, and some network file systems, lock no folder.
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _save_to_stream(program: torch.onnx.ONNXProgram, destination: Any, settings: dict[str, Any]) -> None:

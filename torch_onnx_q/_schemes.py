@@ -3,18 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
+import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from torch_onnx_q import _ops
-from torch_onnx_q._fx_nodes import calls, module_path
+from torch_onnx_q import _ops, _upstream
+from torch_onnx_q._fx_nodes import ancestry, calls, example_size, holds_codes, module_path
 from torch_onnx_q._program import Program
 from torch_onnx_q._weights import CONVOLUTIONS, narrowest_bits
 
 aten = torch.ops.aten
 _KEEP_THE_GRID = ("to", "view", "reshape", "flatten", "permute", "transpose", "relu", "max_pool2d", "dropout")
+_DEQUANTIZERS = (_ops.dequantize, _ops.dequantize_blocks, _ops.dequantize_channels)
+_ROUNDINGS = {f"aten::{name}{end}" for name in ("round", "floor", "ceil", "trunc", "sign") for end in ("", "_")}
+_ROUNDED_TO = (torch.int8, torch.uint8, torch.int16, torch.int32)
+_LONGEST_QUANTIZER = 16  # Calls between a rounding and the layer.
+
+_ADVICE = "docs/flows.md lists the ways to quantize that are recognised."
+UNPACKED = (
+    "A layer makes its weight from stored integers or 8-bit floats, in a way that is not recognised as quantization. "
+    f"The file keeps them as they are, but unpacks them to float and runs no integer kernel. {_ADVICE}"
+)
+ROUNDED_WEIGHT = (
+    "A layer rounds its weight, in a way that is not recognised as quantization. The file stores and multiplies "
+    f"floats. {_ADVICE}"
+)
+ROUNDED_INPUT = (
+    "A layer rounds its input, in a way that is not recognised as quantization. The file multiplies floats. " + _ADVICE
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,10 +46,8 @@ class Layer:
     weights: str
     activations: str
     parameters: int
-
-    @property
-    def is_quantized(self) -> bool:
-        return self.weights not in ("float32", "float64", "bfloat16")
+    is_quantized: bool = False
+    suspicion: str = ""  # Why it looks quantized, if it is not.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +57,7 @@ class StoredTensor:
     elements: int
     bytes: int
     float_bytes: int  # What it takes in the float model: nothing, if it is a scale or a zero point.
+    holds_codes: bool
 
 
 def find_tensors(program: Program) -> list[StoredTensor]:
@@ -50,58 +69,153 @@ def find_tensors(program: Program) -> list[StoredTensor]:
         is_parameter_of_codes = any(word in name.rpartition(".")[2] for word in ("_scale", "zero_point", "_offset"))
         bits = narrowest_bits(tensor) if tensor.dim() > 1 and not tensor.is_meta else 8 * tensor.element_size()
         dtype = str(tensor.dtype).removeprefix("torch.").replace("int8", f"int{bits}")
-        float_bytes = 0 if is_parameter_of_codes else elements * max(4, tensor.element_size())
-        stored = StoredTensor(name in buffers, dtype, elements, -(-elements * bits // 8), float_bytes)
+        in_float = 0 if is_parameter_of_codes else elements * max(4, tensor.element_size())
+        stored = StoredTensor(name in buffers, dtype, elements, -(-elements * bits // 8), in_float, holds_codes(tensor))
         found[tensor.data_ptr() or name, elements] = stored  # Tied weights count once.
     return list(found.values())
 
 
-_LAYER_WEIGHTS = {
-    **dict.fromkeys((aten.linear.default, aten.matmul.default, aten.mm.default, _ops.dynamic_linear), ("linear", 1)),
-    **dict.fromkeys(CONVOLUTIONS, ("convolution", 1)),
-    **dict.fromkeys((aten.embedding.default, aten.embedding_bag.padding_idx), ("embedding", 0)),
-    **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), ("recurrent", 2)),
-    aten.addmm.default: ("linear", 2),
-    _ops.recurrence: ("recurrent", 3),
+# By operator: the kind of layer, and where its input and its weight stand. A product may have them either way round.
+_LAYERS: dict[Any, tuple[str, int, int]] = {
+    **dict.fromkeys((aten.linear.default, _ops.dynamic_linear, aten._int_mm.default), ("linear", 0, 1)),
+    **dict.fromkeys(
+        (aten.matmul.default, aten.mm.default, aten.bmm.default, aten._scaled_mm.default), ("linear", 0, 1)
+    ),
+    **dict.fromkeys((aten.addmm.default, aten.baddbmm.default), ("linear", 1, 2)),
+    **dict.fromkeys(
+        (*CONVOLUTIONS, aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding), ("convolution", 0, 1)
+    ),
+    **dict.fromkeys((aten.embedding.default, aten.embedding_bag.padding_idx), ("embedding", 1, 0)),
+    **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), ("recurrent", 0, 2)),
+    _ops.recurrence: ("recurrent", 1, 3),
 }
 
 
 def find_layers(program: Program) -> list[Layer]:
     """Of a captured program. A layer that is called twice is listed once."""
+    constant = _constant_nodes(program)
     layers: dict[tuple[str, str], Layer] = {}
-    for node in program.nodes(*_LAYER_WEIGHTS):
-        kind, position = _LAYER_WEIGHTS[node.target]
-        sources = _stored_sources(program, node.args[position])
-        if not sources:
+    for node in program.nodes():
+        if node in constant or (operands := _operands(program, node, constant)) is None:
             continue
-        largest = max(sources, key=lambda source: program.tensor(source).numel())
-        tensor = program.tensor(largest)
-        scales = [program.tensor(s) for s in sources if s is not largest and program.tensor(s).is_floating_point()]
-        if node.target in (_ops.dynamic_linear, _ops.recurrence) and node.args[position + 1] is not None:
-            scales = [program.tensor(node.args[position + 1])]  # type: ignore[arg-type]
-        weights = _scheme(tensor, max((scale.numel() for scale in scales), default=1))
-        layer = Layer(module_path(node), kind, weights, _activations(node, kind), tensor.numel())
-        layers.setdefault((layer.module, program.name(largest)), layer)
+        kind, x, weight = operands
+        steps = list(ancestry(weight))
+        stored = {step: tensor for step in steps if (tensor := program.value(step)) is not None}
+        if stored:
+            largest = max(stored, key=lambda source: stored[source].numel())
+            layer = _describe(program, node, kind, x, steps, stored, stored[largest])
+            layers.setdefault((layer.module, program.name(largest)), layer)
     return list(layers.values())
 
 
-def _stored_sources(program: Program, argument: Any, depth: int = 10) -> list[torch.fx.Node]:
-    """The constants that an argument is computed from, or nothing if it depends on the inputs."""
-    if isinstance(argument, torch.fx.Node) and argument.op == "placeholder":
-        return [argument] if program.value(argument) is not None else []
-    inputs = argument if isinstance(argument, (list, tuple)) else argument.all_input_nodes if depth else []
-    found: list[torch.fx.Node] = []
-    for source in inputs:
-        if not (sources := _stored_sources(program, source, depth - 1)):
-            return []
-        found += sources
-    return found
+def _constant_nodes(program: Program) -> set[fx.Node]:
+    constant: set[fx.Node] = set()
+    for node in program.graph.nodes:
+        is_computed = node.op == "call_function" and all(source in constant for source in node.all_input_nodes)
+        if is_computed or program.value(node) is not None:
+            constant.add(node)
+    return constant
+
+
+def _operands(program: Program, node: fx.Node, constant: set[fx.Node]) -> tuple[str, Any, fx.Node] | None:
+    """The kind of layer, its input and its weight, or its largest weight."""
+    if node.target in _LAYERS:
+        kind, *positions = _LAYERS[node.target]
+        candidates = _upstream.pytree.tree_leaves([node.args[position] for position in positions])
+    elif node.target is aten.einsum.default:
+        kind, candidates = "linear", list(node.args[1])  # type: ignore[arg-type]
+    elif getattr(node.target, "namespace", "aten") not in ("aten", "prims", "torch_onnx_q", "higher_order"):
+        # A library's own operator is a layer if it is given a packed weight.
+        kind = str(node.target)
+        candidates = [source for source in node.all_input_nodes if source not in constant or _is_packed(source)]
+    else:
+        return None
+    weights = [source for source in candidates if source in constant and isinstance(source.meta.get("val"), Tensor)]
+    inputs = [source for source in candidates if source not in constant]
+    if not weights or (kind == "embedding" and node.args[0] not in constant):
+        return None
+    return kind, inputs[0] if inputs else None, max(weights, key=_elements)
+
+
+def _elements(node: fx.Node) -> int:
+    return math.prod(map(example_size, node.meta["val"].shape))
+
+
+def _is_packed(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and holds_codes(value) and value.dtype != torch.int64 and _elements(node) >= 64
+
+
+def _describe(
+    program: Program,
+    node: fx.Node,
+    kind: str,
+    x: Any,
+    steps: list[fx.Node],
+    stored: dict[fx.Node, Tensor],
+    codes: Tensor,
+) -> Layer:
+    size, dtype = _elements(steps[-1]), str(codes.dtype).removeprefix("torch.")
+    layer = functools.partial(Layer, module_path(node), kind, activations=_activations(node, kind))
+    is_ours = node.target in (_ops.dynamic_linear, _ops.recurrence, aten._int_mm.default)
+    if holds_codes(codes) and (is_ours or any(calls(step, *_DEQUANTIZERS) for step in steps)):
+        scales = [tensor for tensor in stored.values() if tensor is not codes and tensor.is_floating_point()]
+        if node.target in (_ops.dynamic_linear, _ops.recurrence):
+            scales = [program.tensor(node.args[_LAYERS[node.target][2] + 1])]  # type: ignore[arg-type]
+        scheme = _scheme(codes, max((scale.numel() for scale in scales), default=1))
+        return layer(scheme, parameters=codes.numel(), is_quantized=True)
+    has_floats = any(not holds_codes(tensor) and tensor.numel() >= size for tensor in stored.values())
+    packed = [tensor for tensor in stored.values() if holds_codes(tensor) and tensor.nbytes * 8 >= size > 1]
+    if packed and not has_floats:  # A pruning mask or a permutation has the floats beside it.
+        dtype = str(max(packed, key=Tensor.numel).dtype).removeprefix("torch.")
+        return layer(f"{dtype}, not recognised", parameters=size, suspicion=UNPACKED)
+    if any(_rounds(step) and _elements(step) >= size for step in steps):
+        return layer(dtype, parameters=size, suspicion=ROUNDED_WEIGHT)
+    if kind != "embedding" and _is_rounded(x):
+        return layer(dtype, parameters=size, suspicion=ROUNDED_INPUT)
+    result = _upstream.pytree.tree_leaves(node.meta["val"])[0]
+    is_stored_narrower = codes.dtype == torch.float16 and result.dtype == torch.float32
+    return layer(dtype, parameters=codes.numel(), is_quantized=is_stored_narrower)
+
+
+def _rounds(node: fx.Node) -> bool:
+    schema, value = getattr(node.target, "_schema", None), node.meta.get("val")
+    source = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], fx.Node) else None
+    if schema is None or not isinstance(value, Tensor) or not isinstance(source, Tensor) or holds_codes(source):
+        return False
+    is_narrow = value.dtype in _ROUNDED_TO or (value.is_floating_point() and holds_codes(value))
+    return schema.name in _ROUNDINGS or (schema.name in ("aten::to", "aten::_to_copy") and is_narrow)
+
+
+def _is_rounded(x: Any) -> bool:
+    """Whether a value is a rounding, scaled and moved about."""
+    level = [x] if isinstance(x, fx.Node) else []
+    for _ in range(_LONGEST_QUANTIZER):
+        if any(map(_rounds, level)):
+            return True
+        level = list({source for node in level if _scales_or_moves(node) for source in node.all_input_nodes})
+    return False
+
+
+def _scales_or_moves(node: fx.Node) -> bool:
+    name = str(node.target).removeprefix("aten.").partition(".")[0].rstrip("_")
+    return name in (
+        *_KEEP_THE_GRID,
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "clamp",
+        "clip",
+        "where",
+        "detach",
+        "_to_copy",
+        "clone",
+    )
 
 
 def _scheme(codes: Tensor, scales: int) -> str:
     name = str(codes.dtype).removeprefix("torch.")
-    if codes.is_floating_point() and codes.element_size() > 1:
-        return name
     name = name if codes.is_floating_point() else f"{name.rstrip('0123456789')}{narrowest_bits(codes)}"
     if scales == 1 or scales in codes.shape[:2]:
         return f"{name} per {'tensor' if scales == 1 else 'channel'}"
@@ -121,3 +235,10 @@ def _activations(layer: torch.fx.Node, kind: str) -> str:
 
 def _only_moves(node: torch.fx.Node) -> bool:
     return str(node.target).removeprefix("aten.").partition(".")[0] in _KEEP_THE_GRID
+
+
+def float_bytes(tensors: list[StoredTensor], layers: list[Layer]) -> int:
+    """What the model would take in float32. Tensors alone do not tell how many weights are packed in them."""
+    unpacked = sum(4 * layer.parameters for layer in layers if layer.suspicion == UNPACKED)
+    is_counted = (not (unpacked and tensor.holds_codes) for tensor in tensors)
+    return unpacked + sum(tensor.float_bytes for tensor in itertools.compress(tensors, is_counted))

@@ -40,6 +40,7 @@ NAMES = {
     "TypePromotionInterpreter": "torch.onnx._internal.fx.passes.type_promotion:_TypePromotionInterpreter",
     "type_promotion_rule": "torch.onnx._internal.fx.passes.type_promotion:get_type_promotion_rule",
     "onnxscript_apis": "torch.onnx._internal._lazy_import:onnxscript_apis",
+    "symbolic_registry": "torch.onnx._internal.torchscript_exporter.registration:registry",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",

@@ -16,7 +16,7 @@ from torch_onnx_q._analysis._repro import repro_script
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import Gap, by_operator, sentences
-from torch_onnx_q._schemes import Layer
+from torch_onnx_q._schemes import Layer, float_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Analysis:
 
     def __str__(self) -> str:
         tables = (f"{title}\n{_markdown.plain_table(header, rows)}" for title, header, rows in self._tables() if rows)
-        return "\n\n".join([self._verdict(), "\n".join(self._summary()), *tables])
+        return _markdown.printable("\n\n".join([self._verdict(), "\n".join(self._summary()), *tables]))
 
     __repr__ = __str__
 
@@ -140,7 +140,7 @@ def from_conversion(conversion: Conversion, error: BaseException | None) -> Anal
         parameters=dict(counts[False]),
         buffers=dict(counts[True]),
         bytes=sum(tensor.bytes for tensor in conversion.tensors),
-        float_bytes=sum(tensor.float_bytes for tensor in conversion.tensors),
+        float_bytes=float_bytes(conversion.tensors, conversion.layers),
         inputs=inputs,
         outputs=outputs,
         operators_before=dict(conversion.operators_before),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -10,19 +11,25 @@ from typing import Any
 import torch
 
 from torch_onnx_q import _dynamic_shapes, _memory, _upstream
+from torch_onnx_q._capture_strategies import _examples
 from torch_onnx_q._capture_strategies._detection import has_quantized_input, holds_quantization
-from torch_onnx_q._capture_strategies._ends import copy_inputs, flatten_outputs
+from torch_onnx_q._capture_strategies._ends import copy_inputs, flatten_outputs, tensors_in
+from torch_onnx_q._capture_strategies._examples import Example
 from torch_onnx_q._capture_strategies._position import failing_module
 from torch_onnx_q._capture_strategies._restoring import restored
 from torch_onnx_q._capture_strategies._script import is_script
 from torch_onnx_q._capture_strategies._stand_in import StandIn
 from torch_onnx_q._capture_strategies._tracer import Captured, Tracer, depends_on_values
+from torch_onnx_q._capture_strategies._write_guard import WriteGuard
 from torch_onnx_q._errors import ExportError, ModelFailure, summarize
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._isolation import in_onnx_export
+from torch_onnx_q._request import Request
+from torch_onnx_q._sizes import Axes, FixedSize, pins_a_size
 
 __all__ = [
     "Captured",
+    "WriteGuard",
     "capture",
     "copy_inputs",
     "flatten_outputs",
@@ -32,47 +39,27 @@ __all__ = [
 ]
 
 
-def capture(
-    model: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    dynamic_shapes: Any,
-    findings: Findings,
-    user_operators: frozenset[Any] = frozenset(),
-    evaluate: bool = False,
-) -> Captured:
-    """`evaluate` captures the model in eval mode, whatever mode it is in."""
+def capture(request: Request, findings: Findings) -> Captured:
+    model = request.model
     if isinstance(model, torch.export.ExportedProgram):
         if not holds_quantization(model):
             return Captured(model, stock=True)
         args, kwargs = _dynamic_shapes.example_inputs(model)
-        dynamic_shapes = _dynamic_shapes.dynamic_shapes_of(model, args, kwargs)
-        model = model.module()
-    if not (isinstance(model, torch.nn.Module) or is_script(model)):
+        shapes = _dynamic_shapes.dynamic_shapes_of(model, args, kwargs)
+        request = dataclasses.replace(request, model=model.module(), args=args, kwargs=kwargs, dynamic_shapes=shapes)
+    elif isinstance(model, torch.nn.Module) or is_script(model):
+        shapes = _upstream.convert_str_to_export_dim(request.dynamic_shapes)[0]
+        request = dataclasses.replace(request, dynamic_shapes=shapes)
+    else:
         raise ExportError(f"The model must be an nn.Module, an ExportedProgram or TorchScript, not {type(model)}.")
-
-    def by_us(assuming: bool = False) -> Captured:
-        if not assuming:
-            with _kept_as_it_is(model, findings):
-                _run_once(model, args, kwargs, evaluate)
-        try:
-            with restored(model):
-                return Tracer(model, findings, user_operators, evaluate).trace(args, kwargs, dynamic_shapes, assuming)
-        except ExportError:
-            raise
-        except Exception as error:
-            if depends_on_values(error) and not assuming:
-                return by_us(assuming=True)
-            raise _explained(error) from error
-
     with in_onnx_export():
-        if holds_quantization(model) or _needs_stand_in(model, (args, kwargs)):
-            return by_us()
-        program, error = _by_upstream(model, args, kwargs, dynamic_shapes)
-        if program is not None and not holds_quantization(program):
-            return Captured(program, stock=True)
+        if holds_quantization(request.model) or _needs_stand_in(request.model, (request.args, request.kwargs)):
+            return _by_us(request, findings)
+        program, error = _by_upstream(request.model, request.args, request.kwargs, request.dynamic_shapes)
+        if program is not None and not holds_quantization(program) and not request.uses_symbolics:
+            return _unless_a_size_was_kept(Captured(program, stock=True), request, findings)
         try:  # It may quantize inside `forward`, with nothing to show for it in its attributes.
-            return by_us()
+            return _by_us(request, findings)
         except ExportError as ours:
             is_better = isinstance(ours, ModelFailure) or ours.operator or ours.__cause__ is None
             if error is None or is_better or isinstance(ours.__cause__, type(error)):
@@ -80,12 +67,73 @@ def capture(
             raise ExportError(f"torch.export could not trace the model. {summarize(error)}") from error
 
 
+def _by_us(request: Request, findings: Findings) -> Captured:
+    given = _examples.as_given(request)
+    with _kept_as_it_is(request.model, findings):
+        ranks = _run_once(request, given)
+    if (larger := _examples.enlarged(request)) is not None and _gives_the_same_ranks(request, larger, ranks):
+        own = Findings()
+        try:
+            captured = _trace(request, larger, own)
+        except FixedSize:
+            if set(larger.enlarged) <= set(given.must_stay_open):
+                raise
+        except ExportError:  # The example as it is may work, and otherwise has the truer message.
+            pass
+        else:
+            findings.add(own)
+            return captured
+    return _trace(request, given, findings)
+
+
+def _gives_the_same_ranks(request: Request, example: Example, ranks: list[int]) -> bool:
+    try:
+        with _kept_as_it_is(request.model, Findings()):
+            return _run_once(request, example) == ranks
+    except ExportError:
+        return False
+
+
+def _trace(request: Request, example: Example, findings: Findings, assuming: bool = False) -> Captured:
+    try:
+        with restored(request.model):
+            return Tracer(request, example, findings).trace(assuming)
+    except ExportError:
+        raise
+    except Exception as error:
+        if depends_on_values(error) and not assuming:
+            return _trace(request, example, findings, assuming=True)
+        raise _explained(error) from error
+
+
+def _unless_a_size_was_kept(stock: Captured, request: Request, findings: Findings) -> Captured:
+    """If PyTorch's trace has tied a dynamic size to a number, ours tells whether that was a check or a fault."""
+
+    def ties(captured: Captured) -> list[Any]:
+        return Axes(_dynamic_shapes.tensor_inputs(captured.program), request.axis_label).ties()
+
+    if not (tied := ties(stock)):
+        return stock
+    own = Findings()
+    try:
+        ours = _by_us(request, own)
+    except FixedSize as error:
+        findings.warn(f"The file is wrong at other sizes. {error.reason}", error.module or "")
+    except ExportError:
+        pass
+    else:
+        if own.warnings or (any(map(pins_a_size, tied)) and not any(map(pins_a_size, ties(ours)))):
+            findings.add(own)
+            return stock if own.warnings else ours
+    return stock
+
+
 @contextlib.contextmanager
 def _kept_as_it_is(model: Any, findings: Findings) -> Iterator[None]:
     """The stand-in does not see what is written to the model itself, and so may read a stale value."""
     advice = "Set it through `self` or a closure."
     try:
-        with restored(model) as changed:
+        with restored(model) as changed, WriteGuard(model).watching():
             yield
     except ModelFailure as error:
         if not changed:
@@ -116,14 +164,14 @@ def _by_upstream(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> tup
     return None, errors[0]
 
 
-def _run_once(model: Any, args: Any, kwargs: Any, evaluate: bool) -> None:
-    """Tracing computes no values, so it would accept inputs that the model's kernels reject."""
-    stand_in = StandIn(model, Findings(), tracing=False, evaluate=evaluate)
-    args, kwargs = copy_inputs((args, kwargs))
+def _run_once(request: Request, example: Example) -> list[int]:
+    """Gives the outputs' ranks. Tracing computes no values, so it would accept inputs that the kernels reject."""
+    stand_in = StandIn(request.model, Findings(), tracing=False, evaluate=request.evaluate)
+    args, kwargs = copy_inputs((example.args, example.kwargs))
     try:
         with torch.no_grad(), warnings.catch_warnings(), stand_in.position.at(""):
             warnings.simplefilter("ignore")
-            stand_in.root(*args, **kwargs)
+            return [tensor.dim() for tensor in tensors_in(flatten_outputs(stand_in.root(*args, **kwargs)))]
     except ExportError:
         raise
     except Exception as error:

@@ -18,8 +18,10 @@ def is_fake_quantizer(module: nn.Module) -> bool:
     return "fake_quant_enabled" in module._buffers
 
 
-def is_observer(module: nn.Module) -> bool:
-    return any(kind.__name__ == "ObserverBase" for kind in type(module).__mro__)
+def waits_for_convert(module: nn.Module) -> bool:
+    """An observer that gathers statistics. Those that only mark a value as float do not."""
+    kinds = {kind.__name__ for kind in type(module).__mro__}
+    return "ObserverBase" in kinds and kinds.isdisjoint({"NoopObserver", "ReuseInputObserver"})
 
 
 def is_untraceable(value: Any) -> bool:
@@ -43,7 +45,8 @@ def holds_quantization(model: Any) -> bool:
     own = [value for key, value in vars(model).items() if key != "_modules"]
     return (
         is_fake_quantizer(model)
-        or is_observer(model)
+        or waits_for_convert(model)
+        or type(model).__name__ == "UnwrapTensorSubclass"
         or _is_quantized_layer(type(model))
         or is_untraceable(own)
         or (isinstance(model, fx.GraphModule) and any(map(_is_quantizing_node, model.graph.nodes)))

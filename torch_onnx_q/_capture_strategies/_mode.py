@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_onnx_q import _ops
-from torch_onnx_q._capture_strategies import _calls, _float_twin, _opaque, _subclasses, _values
+from torch_onnx_q._capture_strategies import _calls, _float_twin, _opaque, _plain_layers, _subclasses, _values
+from torch_onnx_q._capture_strategies._labels import mark
 from torch_onnx_q._capture_strategies._operators import _plain_calls
 from torch_onnx_q._capture_strategies._packed import Packed, is_packed_object
 from torch_onnx_q._capture_strategies._table import REFUSED, Check, Operator, When
@@ -75,7 +74,13 @@ class CaptureMode(TorchFunctionMode):
             return self._on_settings(func, args, kwargs)
         if real:
             args, kwargs = _calls.map_leaves(self.enter, (args, kwargs))
-        return _plain_calls.call(name, func, *args, **kwargs)
+        operands = _plain_layers.count_call(self.trace.position, name, args)
+        sides = _plain_layers.labelled_sides(args[operands.input], args[operands.weight]) if operands else ()
+        if operands and "in" in sides:
+            args = list(args)
+            (args[operands.input],) = mark([args[operands.input]], "in", _calls.is_float_input)
+        result = _plain_calls.call(name, func, *args, **kwargs)
+        return mark([result], "out", torch.is_tensor)[0] if "out" in sides else result
 
     def _on_settings(self, func: Any, args: Any, kwargs: Any) -> Any:
         with untraced():
@@ -129,7 +134,7 @@ class CaptureMode(TorchFunctionMode):
 
     def _record(self, row: Operator, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if row.check is Check.BOTH_ENDS:
-            args = self._mark(args, "in", _calls.is_float_input)
+            args = mark(args, "in", _calls.is_float_input)
         needs_overload = row.when is When.ALWAYS or self.trace.user_operators
         overload, ordered = (_calls.bind(func, args, kwargs) if needs_overload else None) or (None, [])
         if overload is not None and overload.name() in REFUSED:
@@ -146,21 +151,7 @@ class CaptureMode(TorchFunctionMode):
         except Unsupported as reason:
             return _opaque.leave_gap(func, args, kwargs, str(reason))
         if row.check in (Check.OUTPUTS, Check.BOTH_ENDS):
-            (result,) = self._mark([result], "out", lambda value: isinstance(value, Tensor))
+            (result,) = mark([result], "out", torch.is_tensor)
         if _values.params_of(result) and _calls.is_in_place(row.name, ordered, kwargs):
             return _values.write(args[0], result)
         return result
-
-    def _mark(self, values: Any, side: str, wanted: Any) -> Any:
-        count = itertools.count()
-
-        def mark(value: Any) -> Any:
-            if not wanted(value):
-                return value
-            label = self.trace.position.checkpoint(f"{side}{next(count)}").label()
-            if self.trace.is_constant(value):
-                return value
-            marked, parameters = _ops.checkpoint(value, label), _values.params_of(value)
-            return marked if parameters is None else _values.tag(marked, parameters)
-
-        return _calls.map_leaves(mark, values)

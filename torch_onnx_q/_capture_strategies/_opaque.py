@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ class OpaqueCall:
     operator: str
     overload: Any
     arguments: Any
-    reason: str = ""  # Empty if the user's table has it.
+    reason: str = ""  # Empty if the user's table has it, or `translate` is set.
+    translate: Callable[..., Any] | None = None
 
 
 def leave_gap(func: Any, args: Any, kwargs: Any, reason: str) -> Any:

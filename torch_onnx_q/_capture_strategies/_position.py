@@ -12,6 +12,7 @@ from typing import Any
 from torch_onnx_q._errors import ExportError
 
 MAX_UNROLLED = 10_000
+MODULE_CALL = "forward"  # The operator in the label of a module that quantizes in float operators.
 
 
 def too_long(module: str | None = None) -> ExportError:

@@ -34,12 +34,14 @@ def restored(model: Any) -> Iterator[list[str]]:
         for module in modules.values():
             if hasattr(module, "training"):  # TorchScript keeps it elsewhere, or has frozen it.
                 stack.callback(_restore_flag, module, module.training)
-            for tensor in filter(_is_plain, module.parameters(recurse=False)):
-                stack.callback(_restore_data, tensor, tensor.detach())
-            for tensor in filter(_is_plain, module.buffers(recurse=False)):
-                if tensor.numel() <= _LARGEST_STATISTIC:
+            for tensor in filter(has_own_storage, module.buffers(recurse=False)):
+                if type(tensor) is Tensor and tensor.numel() <= _LARGEST_STATISTIC:
                     stack.callback(_restore_values, tensor, tensor.detach().clone())
-        for container, is_helpers in _containers(map(vars, modules.values())):
+        # Libraries keep scales on the parameter object, and move them or repack its data on the first call.
+        tensors = [t for m in modules.values() for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))]
+        for tensor in filter(has_own_storage, tensors):
+            stack.callback(_restore_data, tensor, tensor.data)
+        for container, is_helpers in _containers(map(vars, [*modules.values(), *tensors])):
             stack.callback(_restore_contents, container, _contents(container), is_helpers)
         try:
             yield assigned
@@ -74,12 +76,12 @@ def _holds_tensors(values: list[Any]) -> bool:
 
 
 def _restore_contents(container: Any, before: list[Any], is_helpers: bool) -> None:
-    """A helper, such as a logger, may change for reasons of its own. It only must not keep the run's tensors."""
+    """A helper, such as a logger, may change for reasons of its own. It only must keep the tensors that it had."""
     now = _contents(container)
     if len(now) == len(before) and all(map(operator.is_, now, before)):
         return
-    known = set(map(id, before))
-    if is_helpers and not _holds_tensors([item for item in now if id(item) not in known]):
+    kept = set(map(id, before)) & set(map(id, now))
+    if is_helpers and not _holds_tensors([item for item in (*before, *now) if id(item) not in kept]):
         return
     container.clear()
     if isinstance(container, dict):
@@ -93,18 +95,18 @@ def _restore_flag(module: nn.Module, training: bool) -> None:
         module.training = training
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
+def has_own_storage(tensor: Tensor) -> bool:
+    is_dense = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout == torch.strided
+    return is_dense and not (nn.parameter.is_lazy(tensor) or tensor.is_quantized or tensor.is_meta or tensor.is_nested)
 
 
-def _restore_data(parameter: Tensor, before: Tensor) -> None:
-    if parameter.data_ptr() != before.data_ptr():
-        parameter.data = before
+def _restore_data(tensor: Tensor, before: Tensor) -> None:
+    if (tensor.data_ptr(), tensor.dtype, tensor.shape) != (before.data_ptr(), before.dtype, before.shape):
+        tensor.data = before
 
 
 def _restore_values(buffer: Tensor, before: Tensor) -> None:
     """Bytes are compared, so that NaN equals itself."""
     old, new = (before.new_empty(t.numel()).copy_(t.detach().flatten()).view(torch.uint8) for t in (before, buffer))
-    if buffer.shape != before.shape or not torch.equal(old, new):
-        buffer.data = before
+    if not torch.equal(old, new):
+        buffer.data.copy_(before)

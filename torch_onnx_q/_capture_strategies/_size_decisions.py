@@ -15,6 +15,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_onnx_q._capture_strategies._trace import Trace, is_traced, known
+from torch_onnx_q._sizes import fixed_axis
 from torch_onnx_q._source_lines import is_users
 
 SIZE_BRANCH = "A branch depends on the size of a dynamic axis. The file holds the side that the example takes."
@@ -22,7 +23,7 @@ SIZE_AS_NUMBER = (
     "The model computes with the size of a dynamic axis, through int(), float() or math, and the file holds the "
     "example's result. Use tensor operators, torch.sym_int or torch.sym_float."
 )
-_ONLY_0_OR_1 = "A branch asks whether a dynamic axis has size 0 or 1. The file holds the side that the example takes."
+_ONLY_0_OR_1 = "A branch asks whether a dynamic axis has size 0 or 1. The file holds the side for larger sizes."
 _READERS = ("__bool__", "__int__", "__index__", "__float__")
 
 
@@ -61,11 +62,21 @@ def _report(trace: Trace, node: Any, frame: types.FrameType) -> None:
         return
     if node.pytype is not bool:
         if not node.expr.is_Symbol:  # That fixes the axis, which is reported as such.
-            trace.warn(SIZE_AS_NUMBER)
+            trace.warn_of_size(SIZE_AS_NUMBER, [node])
+        elif node.hint == 1:  # PyTorch overlooks it at this size.
+            raise fixed_axis(trace.axes.label([node.expr]))
     elif _only_tells_0_and_1_apart(node.expr):
-        trace.findings.note(_ONLY_0_OR_1, trace.position.module)
+        tell_of_size_1(trace, _ONLY_0_OR_1, node)
     else:
-        trace.warn(SIZE_BRANCH)
+        trace.warn_of_size(SIZE_BRANCH, [node])
+
+
+def tell_of_size_1(trace: Trace, message: str, node: Any) -> None:
+    """It matters more to a user whose own example has that size."""
+    if trace.axes.example_has_size_1(node.expr):
+        trace.warn_of_size(f"{message} Check it at size 1 with verify=True.", [node])
+    else:
+        trace.findings.note(message, trace.position.module)
 
 
 def _only_tells_0_and_1_apart(condition: Any) -> bool:

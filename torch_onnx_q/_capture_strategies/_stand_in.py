@@ -9,9 +9,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
+from torch.nn.utils import parametrize
 
-from torch_onnx_q._capture_strategies._detection import is_fake_quantizer, is_observer, is_untraceable
+from torch_onnx_q._capture_strategies._detection import is_fake_quantizer, is_untraceable, waits_for_convert
 from torch_onnx_q._capture_strategies._graph_module import run_graph
 from torch_onnx_q._capture_strategies._position import MAX_UNROLLED, Position, too_long
 from torch_onnx_q._capture_strategies._rebinding import Rebinder
@@ -67,6 +69,7 @@ class StandIn:
             twin = object.__new__(_plain_class(module) if isinstance(module, fx.GraphModule) else type(module))
             vars(twin).update({k: copy.copy(v) if k in _MODULE_TABLES else v for k, v in vars(module).items()})
             vars(twin).pop("_compiled_call_impl", None)
+            _wrap_subclasses_again(twin, module)
             vars(twin)["extra_repr"] = str  # A quantized layer's would unpack the weight that is hidden.
         self._copies[id(module)], self.originals[twin], self.paths[twin] = twin, module, path
         twin.training = twin.training and not self._evaluate
@@ -75,7 +78,7 @@ class StandIn:
                 twin._modules[name] = self._copy(child, qualified(path, name), is_fake_quantizer(twin))
         if isinstance(module, fx.GraphModule):
             self._interpret_graph(twin, module, path)
-        if is_observer(twin) and not in_fake_quantizer:
+        if waits_for_convert(twin) and not in_fake_quantizer:
             self._findings.warn("An observer was never converted, so its layer is float. Call convert() first.", path)
             vars(twin)["forward"] = lambda x: x
         self._separate_tensors(twin, path)
@@ -133,6 +136,18 @@ class StandIn:
                 path,
             )
         switch.zero_()
+
+
+def _wrap_subclasses_again(twin: nn.Module, module: nn.Module) -> None:
+    """torchao's `unwrap_tensor_subclass` leaves a weight in parts, behind a parametrization that joins them."""
+    if not parametrize.is_parametrized(module):
+        return
+    chains: Any = module.parametrizations
+    if all([type(step).__name__ for step in chain] == ["UnwrapTensorSubclass"] for chain in chains.values()):
+        twin.__class__ = parametrize.type_before_parametrizations(module)
+        del twin._modules["parametrizations"]
+        with torch.no_grad():
+            twin._parameters.update({name: getattr(module, name) for name in chains})
 
 
 def _plain_class(module: fx.GraphModule) -> type:

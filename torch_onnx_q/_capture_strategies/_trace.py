@@ -17,7 +17,8 @@ from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._capture_strategies._position import Position
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._fx_nodes import ancestry, evaluate, is_random, storage_of, writes_in_place
+from torch_onnx_q._fx_nodes import SYMBOLS, ancestry, evaluate, holds_codes, is_random, storage_of, writes_in_place
+from torch_onnx_q._sizes import Axes, Trial, pins_a_size
 from torch_onnx_q._source_lines import user_frame
 
 _current: contextvars.ContextVar[Trace] = contextvars.ContextVar("torch_onnx_q.trace")
@@ -54,8 +55,9 @@ def without_capture_mode() -> Iterator[Callable[[Any], Any]]:
 
 
 class Trace:
-    def __init__(self, position: Position, findings: Findings, user_operators: frozenset[Any]) -> None:
+    def __init__(self, position: Position, findings: Findings, user_operators: frozenset[Any], axes: Axes) -> None:
         self.position, self.findings, self.user_operators = position, findings, user_operators
+        self.axes = axes
         self.stored: list[tuple[Tensor, str]] = []
         self.names: dict[int, str] = {}  # Of real tensors that the model owns and torch.export does not see.
         self.folded_names: dict[int, str] = {}  # Of real tensors computed from those.
@@ -84,6 +86,12 @@ class Trace:
 
     def warn(self, message: str) -> None:
         self.findings.warn(message, self.position.module)
+
+    def warn_of_size(self, message: str, values: Iterable[Any]) -> None:
+        """Names the axes that the symbolic ones among `values` come from."""
+        nodes = (getattr(value, "node", value) for value in values)
+        symbols = [symbol for node in nodes if hasattr(node, "expr") for symbol in node.expr.free_symbols]
+        self.warn(f"{message} This concerns {self.axes.label(symbols)}.")
 
     def know(self, traced: Tensor, real: Tensor) -> None:
         if (node := self._node(traced)) is not None:
@@ -142,6 +150,64 @@ class Trace:
             return tensor
         found = (self._known[node] for node in ancestry(self._node(tensor)) if node in self._known)
         return max(found, key=lambda real: real.shape.numel(), default=None)
+
+    def is_made_from_codes(self, tensor: Tensor) -> bool:
+        if not is_traced(tensor) or not self.is_constant(tensor):
+            return False
+        return any(holds_codes(self._known[node]) for node in ancestry(self._node(tensor)) if node in self._known)
+
+    def depends_on(self, tensor: Tensor, sources: Iterable[Tensor]) -> bool:
+        """Whether it is computed from the values of one of these, and not just from their shapes."""
+
+        def reads_no_values(node: fx.Node) -> bool:
+            name = getattr(getattr(node.target, "_schema", None), "name", "")
+            return name == "aten::sym_size" or name.startswith("aten::new_") or name.endswith("_like")
+
+        return not set(map(self._node, sources)).isdisjoint(ancestry(self._node(tensor), reads_no_values))
+
+    def last_quantizer(self, tensor: Tensor) -> Any:
+        """The dequantizing primitive that a value comes from through operators of one tensor, or None."""
+        node = self._node(tensor)
+        while node is not None and node.target not in (_ops.dequantize, _ops.dequantize_blocks):
+            sources = [source for source in node.all_input_nodes if isinstance(source.meta.get("val"), Tensor)]
+            node = sources[0] if len(sources) == 1 and node.target is not _ops.checkpoint else None
+        return None if node is None else node.target
+
+    def call_at_any_size(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        """Trace a call, and refuse it if what that records holds only for sizes like the example's."""
+        self.axes.new_conditions()
+        result = func(*args, **kwargs)
+        if conditions := self.axes.new_conditions():
+            self.axes.refuse_false_conditions(conditions, name, self.position.module)
+            # The node has the call's own arguments, unless one was made a number. Then values must be compared.
+            by_value = any(map(pins_a_size, conditions))
+            with untraced():
+                for trial in self.axes.trials(conditions):
+                    if self._differs(trial, func, (args, kwargs), result, by_value):
+                        raise self.axes.refusal(trial, name, self.position.module)
+        return result
+
+    def _differs(self, trial: Trial, func: Any, arguments: Any, result: Any, by_value: bool) -> bool:
+        tensors = {self._node(leaf): leaf for leaf in _upstream.pytree.tree_leaves(arguments) if is_traced(leaf)}
+
+        def sample(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return trial.number(value)
+            return trial.tensor(value, self._node(value) or id(value), "cpu" if by_value else "meta")
+
+        def original() -> Any:
+            args, kwargs = _upstream.pytree.tree_map(sample, arguments)
+            return func(*args, **kwargs)
+
+        def given(node: fx.Node) -> Any:
+            value = tensors.get(node, node.meta.get("val"))
+            return sample(value) if node in tensors or isinstance(value, SYMBOLS) else None
+
+        def recorded() -> list[Tensor]:
+            nodes = [self._node(leaf) for leaf in _upstream.pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+            return [evaluate(ancestry(node, lambda step: given(step) is not None), given) for node in nodes]
+
+        return trial.finds_fault(original, result, recorded if by_value else None)
 
     def catch_up(self) -> None:
         """Note the origin and constness of the nodes added since the last call."""

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from torch_onnx_q import _memory, _upstream
-from torch_onnx_q._capture_strategies import _calls, _size_decisions, _values
+from torch_onnx_q._capture_strategies import _calls, _functions, _size_decisions, _values
 from torch_onnx_q._capture_strategies._detection import is_fake_quantizer
 from torch_onnx_q._capture_strategies._ends import describe, describe_traced, flatten_outputs, tag_like, tensors_in
+from torch_onnx_q._capture_strategies._examples import Example
 from torch_onnx_q._capture_strategies._finishing import finish
 from torch_onnx_q._capture_strategies._mode import CaptureMode
 from torch_onnx_q._capture_strategies._opaque import OpaqueCall
@@ -24,6 +25,8 @@ from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._fx_nodes import SYMBOLS
 from torch_onnx_q._isolation import switched_on
+from torch_onnx_q._request import Request
+from torch_onnx_q._sizes import Axes
 from torch_onnx_q._weights import qualified
 
 pytree = _upstream.pytree
@@ -49,9 +52,9 @@ class _Escape(BaseException):
 
 
 class Tracer:
-    def __init__(self, model: Any, findings: Findings, user_operators: frozenset[Any], evaluate: bool) -> None:
-        self._stand_in = StandIn(model, findings, tracing=True, evaluate=evaluate)
-        self._findings, self._user_operators = findings, user_operators
+    def __init__(self, request: Request, example: Example, findings: Findings) -> None:
+        self._stand_in = StandIn(request.model, findings, tracing=True, evaluate=request.evaluate)
+        self._request, self._example, self._findings = request, example, findings
         self._real = [
             (module, table, name, tensor, qualified(path, name))
             for module, path in self._stand_in.paths.items()
@@ -64,8 +67,9 @@ class Tracer:
         self._assumable: dict[int, Tensor] | None = None
         self._output_params: dict[int, dict[str, Any]] = {}
 
-    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any, assuming: bool) -> Captured:
+    def trace(self, assuming: bool) -> Captured:
         """`assuming` decides branches on masks and other integer inputs by the example, with a check in the file."""
+        args, kwargs = self._example.args, self._example.kwargs
         examples = enumerate(tensors_in((args, kwargs)))
         integers = {n: t for n, t in examples if not (t.is_floating_point() or t.is_quantized)}
         self._assumable = integers if assuming else None
@@ -80,7 +84,7 @@ class Tracer:
         root = self._stand_in.root
         vars(root)["_call_impl"] = self._run
         try:
-            program = self._export(root, args, kwargs, dynamic_shapes)
+            program = self._export(root, args, kwargs, self._request.dynamic_shapes)
         except _Escape as escape:
             error = escape.args[0]
             raise error from error.__cause__
@@ -95,12 +99,12 @@ class Tracer:
             saturating_weights=frozenset(self.mode.trace.saturating_weights),
         )
 
-    @staticmethod
-    def _export(root: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> torch.export.ExportedProgram:
+    def _export(self, root: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> torch.export.ExportedProgram:
         export = functools.partial(torch.export.export, root, args, kwargs, strict=False)
         export = functools.partial(export, prefer_deferred_runtime_asserts_over_guards=True)
         no_stack_traces = switched_on(_upstream.fx_config, "do_not_emit_stack_traces")
-        with torch.no_grad(), _upstream.shape_config.patch(backed_size_oblivious=True), no_stack_traces:
+        size_1 = _upstream.shape_config.patch(backed_size_oblivious=self._example.keeps_size_1_open)
+        with torch.no_grad(), size_1, no_stack_traces:
             try:
                 return export(dynamic_shapes=dynamic_shapes)
             except _upstream.UserError as error:
@@ -114,13 +118,14 @@ class Tracer:
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         stand_in = self._stand_in
         stand_in.position.forget_calls()
-        trace = Trace(stand_in.position, self._findings, self._user_operators)
+        inputs = tensors_in((args, kwargs))
+        axes = Axes(inputs, self._request.axis_label, self._example.enlarged)
+        trace = Trace(stand_in.position, self._findings, frozenset(self._request.translations), axes)
         self.mode = CaptureMode(trace)
         with trace.active():
             for module, table, name, real, path in self._real:
                 trace.know(vars(module)[table][name], real)
                 trace.names.setdefault(id(real), path)
-            inputs = tensors_in((args, kwargs))
             _memory.release_later(inputs)
             for position, example in self._quantized_inputs.items():
                 tag_like(inputs[position], example)
@@ -129,8 +134,10 @@ class Tracer:
             try:
                 for owner, name, value, path in stand_in.hidden:
                     vars(owner)[name] = _reveal(trace, value, path, is_fake_quantizer(stand_in.originals[owner]))
-                with self.mode, stand_in.position.at(""), _size_decisions.watched(trace, inputs):
+                functions = _functions.intercepted(self._request.uses_symbolics)
+                with self.mode, stand_in.position.at(""), _size_decisions.watched(trace, inputs), functions:
                     outputs = nn.Module._call_impl(stand_in.root, *args, **kwargs)
+                axes.refuse_if_fixed(self._example.must_stay_open)
             except Exception as error:
                 if isinstance(error, ExportError) or depends_on_values(error):
                     raise _Escape(error) from None

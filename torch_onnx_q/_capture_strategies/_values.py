@@ -90,7 +90,7 @@ def as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
 
 def to_codes(x: Tensor, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype) -> Tensor:
     x = x if x.dtype == torch.float32 else x.float()
-    if isinstance(scale, Tensor) or isinstance(zero_point, Tensor):
+    if not _is_whole_grid(scale, zero_point):
         return _ops.quantize_blocks(x, *_as_tensors(scale, zero_point, dtype), low, high, dtype)
     if not (math.isfinite(scale) and scale > 0):
         raise Unsupported(f"Its scale is {scale}. Calibrate on finite data that is not constant, and convert again.")
@@ -98,14 +98,19 @@ def to_codes(x: Tensor, scale: Any, zero_point: Any, low: int, high: int, dtype:
 
 
 def from_codes(codes: Tensor, scale: Any, zero_point: Any) -> Tensor:
-    if isinstance(scale, Tensor) or isinstance(zero_point, Tensor):
+    if not _is_whole_grid(scale, zero_point):
         return _ops.dequantize_blocks(codes, *_as_tensors(scale, zero_point, codes.dtype), None)
     return _ops.dequantize(codes, scale, int(zero_point))
 
 
+def _is_whole_grid(scale: Any, zero_point: Any) -> bool:
+    """Whether both are numbers, and the zero point a whole one."""
+    return not isinstance(scale, Tensor) and not isinstance(zero_point, Tensor) and zero_point % 1 == 0
+
+
 def _as_tensors(scale: Any, zero_point: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     if not isinstance(zero_point, Tensor):
-        zero_point = as_tensor(zero_point, dtype) if zero_point else None
+        zero_point = as_tensor(zero_point, torch.float32 if zero_point % 1 else dtype) if zero_point else None
     return scale if isinstance(scale, Tensor) else as_tensor(scale, torch.float32), zero_point
 
 

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from torch_onnx_q._cli._failure import USAGE, Failure
 from torch_onnx_q._cli._input_spec import parse_input
+from torch_onnx_q._markdown import printable
 from torch_onnx_q._options import TARGETS
 from torch_onnx_q._version import VERSION
 
@@ -79,7 +80,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         request.specs = [parse_input(text) for text in request.specs]
         return importlib.import_module("torch_onnx_q._cli._commands").run(request)
     except Failure as failure:
-        print(f"torch-onnx-q: {failure}", file=sys.stderr)
+        print(printable(f"torch-onnx-q: {failure}"), file=sys.stderr)
         return failure.status
     except KeyboardInterrupt:
         print("torch-onnx-q: interrupted.", file=sys.stderr)

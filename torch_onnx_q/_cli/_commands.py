@@ -17,10 +17,11 @@ import torch
 from torch_onnx_q import _core, _options, _saving
 from torch_onnx_q._analysis import analyze_request
 from torch_onnx_q._cli._failure import EXPORT_FAILED, MISMATCH, PASSED, USAGE, Failure
-from torch_onnx_q._cli._models import load_model, read_start
+from torch_onnx_q._cli._models import load_model, read_start, source_files
 from torch_onnx_q._cli._samples import examples
 from torch_onnx_q._errors import ExportError, ModelFailure
 from torch_onnx_q._findings import sentences
+from torch_onnx_q._markdown import printable
 from torch_onnx_q._reporting import Reporting
 from torch_onnx_q._request import make_request
 from torch_onnx_q._verification import verify_samples
@@ -40,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print(json.dumps({"ok": False, "error": str(failure)}, indent=2))
         raise failure from None
-    print(json.dumps({**data, "ok": status == PASSED}, indent=2) if arguments.json else text)
+    print(json.dumps({**data, "ok": status == PASSED}, indent=2) if arguments.json else printable(text))
     return status
 
 
@@ -79,14 +80,14 @@ def _export(arguments: argparse.Namespace) -> Result:
         pathlib.Path(source).with_suffix(".onnx") if os.path.isfile(source) else source.rpartition(":")[2] + ".onnx"
     )
     output = pathlib.Path(arguments.output or default)
-    if os.path.isfile(source) and output.exists() and output.samefile(source):
-        load_model(source, arguments.allow_pickle)  # It has a better message if this is an ONNX file.
-        raise Failure(f"{output}: the output would overwrite the model. Choose another with -o.")
     try:
         _saving.check_destination(output)
     except ExportError as error:
         raise Failure(error.reason) from None
     request, samples = _request(arguments)
+    _refuse_to_overwrite(
+        output, {"model": source_files(source), "samples": [arguments.inputs] if arguments.inputs else []}
+    )
     reporting = Reporting(report=arguments.report is not None, artifacts_dir=arguments.report or output.parent)
     destination = _core.Destination(output, external_data=False)
     outcome = _core.export(request, destination, reporting, None if arguments.no_verify else samples)
@@ -98,9 +99,19 @@ def _export(arguments: argparse.Namespace) -> Result:
         "notes": sentences(findings.notes),
         "verification": None if verification is None else json.loads(verification.to_json()),
     }
+    if verification is not None and not verification.is_complete:
+        return USAGE, data, f"{verification}\n\nWrote {output}, which is not verified."
     if verification is not None and not verification.ok:
         return MISMATCH, data, f"{verification}\n\nWrote {output}, which differs from the model."
     return EXPORT_FAILED if reporting.report and not outcome.report else PASSED, data, f"Wrote {output}"
+
+
+def _refuse_to_overwrite(output: pathlib.Path, read: dict[str, list[str]]) -> None:
+    """A large model gets a second file, for its data."""
+    for written in filter(os.path.isfile, (output, f"{output}.data")):
+        for role, files in read.items():
+            if any(os.path.isfile(file) and os.path.samefile(file, written) for file in files):
+                raise Failure(f"{written}: the output would overwrite the {role}. Choose another with -o.")
 
 
 def _write_report(arguments: argparse.Namespace, title: str, markdown: str) -> None:
@@ -111,7 +122,7 @@ def _write_report(arguments: argparse.Namespace, title: str, markdown: str) -> N
             path.write_text(f"# {title}\n\n{markdown}\n", encoding="utf-8")
         except OSError as error:
             raise Failure(f"{path}: it cannot be written ({error.strerror}). Give --report another folder.") from None
-        print(f"Report: {path}")
+        print(printable(f"Report: {path}"))
 
 
 def _analyze(arguments: argparse.Namespace) -> Result:
@@ -125,4 +136,5 @@ def _verify(arguments: argparse.Namespace) -> Result:
     model, samples, _ = _load(arguments)
     verification = verify_samples(model, arguments.onnx_file, samples, evaluate=True)
     _write_report(arguments, "Verification", verification.to_markdown())
-    return PASSED if verification.ok else MISMATCH, json.loads(verification.to_json()), str(verification)
+    failed = MISMATCH if verification.is_complete else USAGE
+    return PASSED if verification.ok else failed, json.loads(verification.to_json()), str(verification)

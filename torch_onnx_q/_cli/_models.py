@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import io
+import json
 import os
 import pathlib
 import pickle
@@ -10,6 +13,7 @@ import pickletools
 import re
 import sys
 import zipfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +23,11 @@ from torch_onnx_q._cli._failure import Failure
 from torch_onnx_q._errors import summarize
 
 _RUNS_CODE = "and loading one runs its code. If you trust it, add --allow-pickle."
+_RAW_TENSOR = r"(weight|tensor)_\d+"
+_RAW_MEMBERS = re.compile(
+    rf"archive_format|archive_version|byteorder|version|\.data/\w+|models/[^/]+\.json|extra/.+|.*/|"
+    rf"data/(weights|constants)/{_RAW_TENSOR}"
+)
 _NO_MODEL = "Write a function that builds the model and loads these weights, and pass package.module:function."
 
 
@@ -70,6 +79,14 @@ def _import_from_here() -> None:
         sys.path.insert(0, os.getcwd())
 
 
+def source_files(source: str) -> list[str]:
+    """The files that a model comes from, once it is loaded. A function may import further ones."""
+    if os.path.exists(source):
+        return [source]
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return [file for file in files if isinstance(file, str)]
+
+
 def _from_function(source: str) -> Any:
     module, _, name = source.partition(":")
     _import_from_here()
@@ -105,13 +122,11 @@ def _from_script(path: pathlib.Path) -> Any:
 
 
 def _from_exported_program(path: pathlib.Path, allow_pickle: bool) -> Any:
-    """A .pt2 file may hold pickles too, and PyTorch loads them without asking."""
+    """A .pt2 file may hold pickles and compiled code too, and PyTorch loads them without asking."""
     with zipfile.ZipFile(path) as archive:
         texts = {name: archive.read(name) for name in archive.namelist() if name.endswith(".json")}
-        samples = [name for name in archive.namelist() if name.endswith(".pt") and archive.getinfo(name).file_size]
-        pickled = any(re.search(rb'"use_pickle":\s*true', text) for text in texts.values())
-        if not allow_pickle and (pickled or not all(_is_plain_data(archive.open(name)) for name in samples)):
-            raise Failure(f"{path}: this .pt2 file holds pickles, {_RUNS_CODE}")
+        if not allow_pickle and (member := _first_unsafe_member(archive)) is not None:
+            raise Failure(f"{path}: '{member}' in this .pt2 file is not plain data. It may be a pickle, {_RUNS_CODE}")
     importlib.import_module("torch.ao.quantization.fx._decomposed")  # Registers PT2E's operators.
     try:
         if any(b"torch.ops.torchao." in text for text in texts.values()):
@@ -122,6 +137,32 @@ def _from_exported_program(path: pathlib.Path, allow_pickle: bool) -> Any:
         raise Failure(
             f"{path}: PyTorch cannot load this .pt2 file ({summarize(error)}). Use the torch release that saved it."
         ) from None
+
+
+def _first_unsafe_member(archive: zipfile.ZipFile) -> str | None:
+    """Allows only what is known to be read as data."""
+    seen = set()
+    for member in archive.infolist():
+        name = member.filename.partition("/")[2]
+        is_repeated = name.lower() in seen  # PyTorch may read the one that we do not.
+        seen.add(name.lower())
+        if is_repeated or not _is_safe(name, functools.partial(archive.read, member)):
+            return member.filename
+    return None
+
+
+def _is_safe(name: str, read: Callable[[], bytes]) -> bool:
+    if _RAW_MEMBERS.fullmatch(name):
+        return True
+    if re.fullmatch(r"data/sample_inputs/[^/]+\.pt", name):
+        return not read() or _is_plain_data(io.BytesIO(read()))
+    if not re.fullmatch(r"data/(weights|constants)/[^/]+_config\.json", name):
+        return False
+    try:
+        entries = json.loads(read())["config"].values()
+        return all(entry["use_pickle"] is False and re.fullmatch(_RAW_TENSOR, entry["path_name"]) for entry in entries)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return False
 
 
 def _is_plain_data(file: Any) -> bool:

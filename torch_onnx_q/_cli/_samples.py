@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pathlib
+import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,7 +34,10 @@ def _read(path: pathlib.Path, allow_pickle: bool) -> list[Named]:
             return [[(None, _tensor(np.load(path, allow_pickle=allow_pickle)))]]
         if start.startswith(b"PK") and all(name.endswith(".npy") for name in zipfile.ZipFile(path).namelist()):
             with np.load(path, allow_pickle=allow_pickle) as arrays:
-                return [[(None if name.startswith("arr_") else name, _tensor(array)) for name, array in arrays.items()]]
+                # NumPy writes the arrays that were given by position after the named ones.
+                positional = sorted((n for n in arrays if re.fullmatch(r"arr_\d+", n)), key=lambda n: int(n[4:]))
+                named = [(name, _tensor(arrays[name])) for name in arrays if name not in positional]
+                return [[*((None, _tensor(arrays[name])) for name in positional), *named]]
         content = torch.load(path, map_location="cpu", weights_only=not allow_pickle)
     except Exception as error:
         raise Failure(
@@ -60,6 +64,35 @@ def _in_model_order(model: Any, named: Named) -> Named:
     return sorted(named, key=lambda item: parameters.index(str(item[0]))) if known else named
 
 
+def _misplaced(model: Any, named: Named) -> str | None:
+    """A name of the model's own at another position, among inputs that go by position because one name is not."""
+    parameters = list(_signatures.signature_of(model).parameters)
+    if all(name in parameters for name, _ in named):
+        return None
+    return next((name for n, (name, _) in enumerate(named) if name in parameters and parameters.index(name) != n), None)
+
+
+def _matched(file: str, model: Any, sample: Named, specs: Sequence[InputSpec]) -> Named:
+    """Samples in the model's order. Their order in the file counts only where it cannot swap two inputs."""
+    parameters = _signatures.signature_of(model).parameters
+    names, given = [name for name, _ in sample], [spec.name for spec in specs]
+    if len(sample) < 2 or all(name is None for name in names) or all(name in parameters for name in names):
+        return _in_model_order(model, sample)
+    if set(names) == set(given) and len(names) == len(given):
+        return sorted(sample, key=lambda item: given.index(item[0]))
+    unknown = [name for name in names if name not in parameters]
+    if (
+        _misplaced(model, sample) is None
+        and (len(unknown) == 1 or set(unknown) == {None})
+        and len(names) == len(parameters)
+    ):
+        return sample  # The others leave one place for it.
+    raise Failure(
+        f"{file}: the model has no input named {', '.join(repr(name) for name in unknown)}. Name the samples after its "
+        f"inputs ({', '.join(parameters)}), or list their names in the model's order with --input."
+    )
+
+
 def _as_call(model: Any, named: Named) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """By position, except that names of the model's own parameters may skip some."""
     parameters = list(_signatures.signature_of(model).parameters)
@@ -79,8 +112,12 @@ def examples(
     runnable = _signatures.runnable(model)
     generator = torch.Generator().manual_seed(0)
     described = _in_model_order(runnable, [(spec.name, spec) for spec in specs])
+    if (moved := _misplaced(runnable, described)) is not None:
+        raise Failure(
+            f"--input '{moved}' is not at the place of the model's input of that name. Give them in its order."
+        )
     if file is not None:
-        samples = [_in_model_order(runnable, sample) for sample in _read(pathlib.Path(file), allow_pickle)]
+        samples = [_matched(file, runnable, sample, specs) for sample in _read(pathlib.Path(file), allow_pickle)]
         samples = [_typed(sample, [spec for _, spec in described]) for sample in samples]
     elif specs or not any(p.default is p.empty for p in _signatures.signature_of(runnable).parameters.values()):
         samples = [[(name, _random(spec, generator)) for name, spec in described]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,14 +12,15 @@ from torch import Tensor, fx
 
 from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._dispatching._gaps import gap_of, opaque_gap
-from torch_onnx_q._dispatching._python_kernels import python_kernels
+from torch_onnx_q._dispatching._python_kernels import check_traceable, python_kernels
 from torch_onnx_q._dispatching._registry import decompositions
 from torch_onnx_q._errors import summarize
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._fx_nodes import example_size, is_random
+from torch_onnx_q._fx_nodes import ancestry, example_size, holds_codes, is_random
 from torch_onnx_q._program import Program, inline, trace_call
 
 _DEEPEST_BODY = 8  # Custom operators that call custom operators.
+_SMALLEST_WEIGHT = 64
 
 
 def note_decompositions(before: Mapping[str, int], program: Program, registry: Any, findings: Findings) -> None:
@@ -56,7 +58,9 @@ def fall_back(program: Program, registry: Any, opaque_calls: Sequence[Any], find
                 findings.fallbacks[name], changed = "its Python body, traced", True
                 pending += [(inner, depth + 1) for inner in reversed(added)]
                 continue
-        if _fold(program, node):
+        if _unpacks_a_weight(program, node):
+            findings.gaps.append(gap_of(node, f"{reason} Its value would store a packed tensor as a larger one."))
+        elif _fold(program, node):
             findings.fallbacks[name], changed = "its value, computed at export from constant inputs", True
         else:
             findings.gaps.append(gap_of(node, reason))
@@ -74,6 +78,7 @@ def _inline_python_body(program: Program, node: fx.Node, registry: Any) -> list[
     failure: Exception = LookupError("its kernel is not Python")
     for body in python_kernels(node.target, run):
         try:
+            check_traceable(body, args, kwargs)
             graph, inputs = trace_call(program, node, torch.func.functionalize(body), decompositions(registry))
             if not any(map(is_random, graph.graph.nodes)):  # It may compute outside torch, unseen by tracing.
                 torch.testing.assert_close(graph(*samples.values()), run(), equal_nan=True)
@@ -90,6 +95,15 @@ def _sample(program: Program, source: fx.Node) -> Any:
         return example_size(fake) if known is None else known
     shape = [example_size(size) for size in fake.shape]
     return (torch.rand(shape) + 0.5 if fake.is_floating_point() else torch.zeros(shape)).to(fake.dtype)
+
+
+def _unpacks_a_weight(program: Program, node: fx.Node) -> bool:
+    stored = [tensor for step in ancestry(node) if (tensor := program.value(step)) is not None]
+    results = [value for value in _upstream.pytree.tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
+    size = sum(math.prod(map(example_size, result.shape)) * result.element_size() for result in results)
+    is_packed = any(holds_codes(tensor) and tensor.numel() >= _SMALLEST_WEIGHT for tensor in stored)
+    is_constant = all(step.op != "placeholder" or program.value(step) is not None for step in ancestry(node))
+    return is_constant and is_packed and size > sum(tensor.nbytes for tensor in stored)
 
 
 def _fold(program: Program, node: fx.Node) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the Python function behind a custom operator."""
+"""Finds the Python function behind a custom operator, and whether it is safe to trace."""
 
 from __future__ import annotations
 
@@ -9,7 +9,13 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+
 from torch_onnx_q import _upstream
+from torch_onnx_q._fx_nodes import is_random
 from torch_onnx_q._source_lines import is_users
 
 
@@ -34,3 +40,38 @@ def _first_code_run_by(call: Callable[[], Any]) -> types.CodeType | None:
     finally:
         sys.setprofile(None)
     return next((code for code in seen if is_users(code.co_filename)), None)
+
+
+class _NoAddresses(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in (
+            "data_ptr",
+            "untyped_storage",
+            "storage",
+            "numpy",
+            "__array__",
+            "__dlpack__",
+        ):
+            raise TypeError("it hands a tensor's memory to code outside PyTorch")
+        return func(*args, **(kwargs or {}))
+
+
+def check_traceable(body: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """Raise unless all of its work shows in a trace of real tensors. C code would crash on the fake ones."""
+    pytree = _upstream.pytree
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+
+    def run(*tensors: Tensor) -> Any:
+        given = iter(tensors)
+        filled = [next(given).clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        args, kwargs = pytree.tree_unflatten(filled, structure)
+        return body(*args, **kwargs)
+
+    samples = [leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)]
+    with _NoAddresses():
+        run(*samples)
+    graph = make_fx(run)(*samples)
+    # A compiled extension fills an `empty` tensor unseen. On other values, stale memory cannot pass for its result.
+    others = [sample * 0.75 if sample.dtype == torch.float32 else sample for sample in samples]
+    if not any(map(is_random, graph.graph.nodes)):
+        torch.testing.assert_close(graph(*others), run(*others), equal_nan=True)

@@ -48,6 +48,6 @@ def translate_opaque(calls: Sequence[Any], users: Table) -> Callable[..., Any]:
     def translate(operator: str, key: int, tensors: list[Any], shape: Any, dtype: Any) -> Any:
         remaining = iter(tensors)
         ordered = _upstream.pytree.tree_map(lambda leaf: next(remaining) if leaf is ... else leaf, calls[key].arguments)
-        return users[calls[key].overload](*ordered)
+        return (calls[key].translate or users[calls[key].overload])(*ordered)
 
     return translate

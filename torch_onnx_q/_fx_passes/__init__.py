@@ -9,22 +9,22 @@ from torch_onnx_q._fx_passes import (
     _folding,
     _layers,
     _recurrent,
-    _repairs,
+    _size_arithmetic,
     _storage,
     _tidying,
 )
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
+from torch_onnx_q._fx_passes._expansion import Expander
+from torch_onnx_q._fx_passes._stock import decompose_as_stock
 
-__all__ = ["Context", "decompose", "lower", "promote_types"]
+__all__ = ["Context", "Expander", "decompose", "decompose_as_stock", "lower", "promote_types"]
 
 PASSES = (
     _tidying.absorb_checkpoints,  # First: markers, copies and idle casts would hide every pattern below.
     _tidying.remove_idle_calls,
-    _repairs.split_by_slicing,
-    _repairs.floor_negative_quotients,
-    _repairs.average_scattered_values,
-    _repairs.join_in_one_type,
+    _size_arithmetic.split_by_slicing,
+    _size_arithmetic.floor_negative_quotients,
     _tidying.fold_weight_arithmetic,
     _tidying.merge_repeated_calls,  # Q, K and V now share one quantized input.
     _codes.use_unsigned_activations,  # Before the codes get other users than dequantize.

@@ -37,6 +37,8 @@ def use_unsigned_activations(context: Context) -> None:
         users = [user for user in node.users if user.target is not aten.sym_size.int]
         if dtype != torch.int8 or not all(user.target is inverse and user.args[0] is node for user in users):
             continue
+        if _may_be_fractional(zero_point):  # Its sum is truncated towards zero, which a shift would move.
+            continue
         node.args = (x, scale, _shifted(program, node, zero_point), low + 128, high + 128, torch.uint8)
         with program.fake_mode:
             node.meta["val"] = torch.empty(node.meta["val"].shape, dtype=torch.uint8)
@@ -49,8 +51,12 @@ def _shifted(program: Program, anchor: fx.Node, zero_point: Any) -> Any:
         return zero_point + 128
     if zero_point is None:
         return program.constant(torch.tensor(128, dtype=torch.uint8), "zero_point_128")
-    wide = program.call(anchor, aten._to_copy.default, zero_point, dtype=torch.int32)
+    wide = program.cast(anchor, zero_point, torch.float32 if _may_be_fractional(zero_point) else torch.int32)
     return program.call(anchor, aten.add.Tensor, wide, 128)
+
+
+def _may_be_fractional(zero_point: Any) -> bool:
+    return isinstance(zero_point, fx.Node) and zero_point.meta["val"].is_floating_point()
 
 
 def keep_codes(context: Context) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 
 from torch_onnx_q._findings import Findings
+from torch_onnx_q._fx_nodes import module_path
 from torch_onnx_q._options import Options
 from torch_onnx_q._program import Program
 
@@ -24,3 +25,7 @@ class Context:
     def nodes(self, *targets: Any) -> Iterator[fx.Node]:
         """The calls that a pass may rewrite: those that the user does not translate."""
         return (node for node in self.program.nodes(*targets) if node.target not in self.user_operators)
+
+    def note_inexact(self, layer: fx.Node, how: str) -> None:
+        self.findings.note(how, module_path(layer))
+        self.findings.options_used.add("exact")

@@ -3,42 +3,40 @@
 from __future__ import annotations
 
 import collections
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._fx_nodes import arguments, same_sizes, storage_of, writes_in_place
-from torch_onnx_q._program import Program, inline, trace_call
+from torch_onnx_q._fx_nodes import same_sizes, storage_of, writes_in_place
+from torch_onnx_q._fx_passes._expansion import Expander, is_idle
+from torch_onnx_q._program import Program
 
 aten = torch.ops.aten
-_CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default)
-_DROPOUTS = (aten.dropout.default, aten.dropout_.default, aten.feature_dropout.default, aten.alpha_dropout.default)
-_COPIES = (aten.contiguous.default, aten.detach.default, aten.detach_.default, aten.lift_fresh_copy.default)
-_FLATTENS = (aten.flatten.using_ints, aten.unflatten.int, aten.reshape_as.default, aten.view_as.default)
 _ASSERTIONS = (aten._assert_tensor_metadata.default,)
 
 
-def decompose(exported: torch.export.ExportedProgram, registry: Any, table: dict[Any, Any]) -> Program:
+def decompose(exported: torch.export.ExportedProgram, expander: Expander) -> Program:
     """PyTorch's own decomposition, which traces the whole graph again, is the way out for whatever is left."""
     program = Program(exported)
     for node in program.nodes(*_ASSERTIONS):
         program.graph.erase_node(node)
-    if not _has_subgraphs(program) and _remove_mutation(program):
-        try:
-            for node in program.nodes():
-                _expand(program, node, registry, table)
-        except Exception:  # Such as a guard on a size known only at run time.
-            pass
-        else:
-            if _remove_mutation(program):
-                _upstream.remove_assertions(exported.graph_module)
-                return program
-    exported = program.finish().run_decompositions(table)
+    if not _remove_mutation(program):
+        program = Program(program.finish().run_decompositions({}))
+    failure = expander.expand_all(program)
+    if failure is None and not _has_subgraphs(program) and _remove_mutation(program):
+        _upstream.remove_assertions(program.exported.graph_module)
+        return program
+    try:
+        exported = program.finish().run_decompositions(expander.table)
+    except Exception as error:
+        raise failure or error from error
     _upstream.remove_assertions(exported.graph_module)
-    return Program(exported)
+    program = Program(exported)
+    expander.repair_all(program)
+    expander.refuse_faults_in_subgraphs(program)
+    return program
 
 
 def _has_subgraphs(program: Program) -> bool:
@@ -62,7 +60,7 @@ def _remove_mutation(program: Program) -> bool:
         if not isinstance(target, fx.Node) or not isinstance(target.meta.get("val"), Tensor):
             return False
         twins[node] = _functional_twin(node)
-        if _is_idle(node):
+        if is_idle(node):
             continue
         earlier = [other for other in aliases[storage_of(target.meta["val"])] if order[other] < order[node]]
         readers = (user for other in earlier for user in other.users if user.target is not aten.sym_size.int)
@@ -73,7 +71,7 @@ def _remove_mutation(program: Program) -> bool:
         ):
             return False
     for node, twin in twins.items():
-        if _is_idle(node):
+        if is_idle(node):
             result: Any = node.args[0]
         elif twin is aten.copy.default and _same_type(node.args[1], node):
             result = node.args[1]
@@ -97,47 +95,6 @@ def _functional_twin(node: fx.Node) -> Any:
     kinds = [(str(argument.type), argument.name) for argument in schema.arguments]
     overloads = (getattr(packet, name) for name in packet.overloads())
     return next((o for o in overloads if [(str(a.type), a.name) for a in o._schema.arguments] == kinds), None)
-
-
-def _is_idle(node: fx.Node) -> bool:
-    return node.target in _COPIES or (node.target in _DROPOUTS and not (node.args[1] and node.args[2]))
-
-
-def _expand(program: Program, node: fx.Node, registry: Any, table: dict[Any, Any]) -> None:
-    target: Any = node.target
-    if not isinstance(target, _upstream.OpOverload) or any(meta.is_custom for meta in registry.get_decomps(target)):
-        return
-    source: Any = node.args[0] if node.args else None
-    if _is_idle(node):
-        program.replace(node, source)
-    elif target in _CASTS:
-        program.replace(node, program.cast(node, source, node.meta["val"].dtype))
-    elif target is aten.rsub.Scalar and source.meta["val"].dtype != node.meta["val"].dtype:
-        node.update_arg(0, program.cast(node, source, node.meta["val"].dtype))  # Type promotion fails on `1.0 - mask`.
-        _expand(program, node, registry, table)
-    elif target is aten.batch_norm.default and not arguments(node)[5] and arguments(node)[3] is not None:
-        x, weight, bias, mean, variance, _, momentum, eps, _ = arguments(node)
-        norm = aten._native_batch_norm_legit_no_training.default
-        results = program.call(node, norm, x, weight, bias, mean, variance, momentum, eps)
-        program.replace(node, program.call(node, operator.getitem, results, 0))
-    elif target in _FLATTENS and (shape := _mostly_static(node.meta["val"].shape)) is not None:
-        program.replace(node, program.call(node, aten.reshape.default, source, shape))
-    elif target is not aten.reshape.default and _needs_decomposition(target, registry, table):
-        inline(program, node, *trace_call(program, node, target, table))
-
-
-def _mostly_static(shape: Any) -> list[int] | None:
-    sizes = [size if isinstance(size, int) else -1 for size in shape]
-    return sizes if sizes.count(-1) <= 1 and 0 not in sizes else None
-
-
-def _needs_decomposition(target: Any, registry: Any, table: dict[Any, Any]) -> bool:
-    is_composite = _upstream.has_kernel(target.name(), "CompositeImplicitAutograd")
-    if not registry.is_registered(target):
-        return is_composite or target in table
-    # PyTorch always expands a composite that may return its input, so its translation is rarely exercised.
-    aliases = any(argument.alias_info is not None for argument in target._schema.arguments)
-    return is_composite and (aliases or torch.Tag.maybe_aliasing_or_mutating in target.tags)
 
 
 def promote_types(program: Program) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._fx_nodes import arguments, module_path
+from torch_onnx_q._fx_nodes import arguments
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._saturation import highest_dynamic_code, storable
 from torch_onnx_q._program import Program
@@ -50,7 +50,7 @@ def lower_dynamic_linear(context: Context) -> None:
             stored = storable(context, weight.permute((1, 0)), node, highest_dynamic_code(key[1]))
             program.replace(node, program.call(node, _ops.integer_matmul, *quantized[key], *stored, bias))
         if not exact:
-            context.findings.note(INEXACT, module_path(node))
+            context.note_inexact(node, INEXACT)
     for node in context.nodes(_ops.recurrence):
         if node.args[4] is not None:
             levels = arguments(node)[7] if exact else 0

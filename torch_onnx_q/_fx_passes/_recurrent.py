@@ -46,7 +46,7 @@ def use_native_kernels(context: Context) -> None:
                 weights, parameters = [program.call(node, _ops.dequantize_blocks, *each) for each in stored], []
             else:
                 continue
-            context.findings.note(INEXACT, module_path(node))
+            context.note_inexact(node, INEXACT)
         else:
             continue
         gates = projected.meta["val"].shape[-1]

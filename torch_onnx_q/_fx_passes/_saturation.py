@@ -31,6 +31,7 @@ def for_any_cpu(context: Context, weight: Weight, layer: fx.Node, highest_code: 
     low, high = map(int, torch.aminmax(weight.codes))
     if low * highest_code * 2 >= -(2**15) and high * highest_code * 2 < 2**15:
         return weight
+    context.findings.options_used.add("uint8_weights")
     if context.options.uint8_weights is None and _would_differ_here(context, weight):
         context.findings.note(_MADE_SAFE, module_path(layer))
     elif not context.options.uint8_weights:

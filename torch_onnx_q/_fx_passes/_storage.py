@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _ops
-from torch_onnx_q._fx_nodes import arguments, calls, module_path
+from torch_onnx_q._fx_nodes import arguments, calls
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._ops._affine import pack
 from torch_onnx_q._weights import Weight, find_weight, narrowest_bits
@@ -41,7 +41,7 @@ def use_block_kernels(context: Context) -> None:
             x, _, bias = (program.cast(node, value, torch.float32) for value in arguments(node))
             result = program.call(node, _ops.block_matmul, x, packed, scale, zero_point, bias, bits, exact)
             if not exact:
-                context.findings.note("exact=False: MatMulNBits quantizes its input to int8.", module_path(node))
+                context.note_inexact(node, "exact=False: MatMulNBits quantizes its input to int8.")
         else:
             result = program.call(node, _ops.block_gather, packed, node.args[1], scale, zero_point, bits)
         program.replace(node, program.cast(node, result, node.meta["val"].dtype))

@@ -47,7 +47,10 @@ def fold_weight_arithmetic(context: Context) -> None:
     for node in context.nodes(_ops.dequantize_blocks, _ops.quantize_blocks):
         for source in filter(changes_shape, node.all_input_nodes):
             if (value := program.computed(source, changes_shape)) is not None:
-                node.replace_input_with(source, program.constant(value, program.name(next(ancestry(source)))))
+                stored = next(ancestry(source))
+                if source is node.args[0] and value.nbytes > program.tensor(stored).nbytes:
+                    continue  # The codes must stay as small as the model has them.
+                node.replace_input_with(source, program.constant(value, program.name(stored)))
                 program.prune(source)
     for node in context.nodes(_ops.dequantize_blocks):  # Compact parameters, and a name after the module.
         if node.users and (weight := find_weight(program, node, next(iter(node.users)))) is not None:

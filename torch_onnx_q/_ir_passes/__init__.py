@@ -8,10 +8,23 @@ from torch_onnx_q._findings import Findings
 from torch_onnx_q._ir_passes import _cleanup, _control_flow, _onnxruntime, _opset, _pooling, _precision, _qdq, _tensorrt
 from torch_onnx_q._ir_passes._metadata import describe, keep_checkpoints, remove_source
 from torch_onnx_q._ir_passes._names import make_names_unique, name_axes, name_values
-from torch_onnx_q._ir_passes._opset import check_requested
+from torch_onnx_q._ir_passes._onnxruntime import avoid_crashes
+from torch_onnx_q._ir_passes._opset import check_requested, set_custom_opsets
+from torch_onnx_q._ir_passes._validity import check
 from torch_onnx_q._options import Options
 
-__all__ = ["check_requested", "describe", "name_axes", "name_values", "refine", "remove_source"]
+__all__ = [
+    "avoid_crashes",
+    "check",
+    "check_requested",
+    "describe",
+    "name_axes",
+    "name_values",
+    "refine",
+    "remove_source",
+    "set_custom_opsets",
+    "tidy",
+]
 
 
 def refine(model: ir.Model, options: Options, findings: Findings, opset: int | None, optimize: bool) -> None:
@@ -30,6 +43,15 @@ def refine(model: ir.Model, options: Options, findings: Findings, opset: int | N
     elif options.target != "openvino":
         _onnxruntime.prevent_unfaithful_rewrites(model)
         _onnxruntime.avoid_slow_fusions(model)
+    avoid_crashes(model)  # Whatever the target, verification opens the file in ONNX Runtime.
     _opset.convert_opset(model, opset)  # After every pass that adds nodes, which are written for opset 18.
     _cleanup.simplify(model, thorough=False)
+    make_names_unique(model)
+
+
+def tidy(model: ir.Model) -> None:
+    """Only the clean-up, for a graph that PyTorch's exporter made."""
+    make_names_unique(model)
+    _cleanup.inline_functions(model)
+    _cleanup.simplify(model, thorough=True)
     make_names_unique(model)

@@ -40,6 +40,9 @@ def name_axes(
     graph = program.model.graph
     renames: dict[Any, str] = {}
     for position, value in enumerate(graph.inputs):
+        if value.shape is not None and any(str(dim).isdigit() and not isinstance(dim, int) for dim in value.shape):
+            # A size that a late step fixed has its number for a name, and would pass for dynamic.
+            value.shape = ir.Shape([int(str(dim)) if str(dim).isdigit() else dim for dim in value.shape])
         for axis, name in by_input.get(position, {}).items():
             dim = None if value.shape is None else value.shape[axis]
             if isinstance(dim, int):

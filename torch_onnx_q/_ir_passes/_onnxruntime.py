@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -36,7 +37,7 @@ def prevent_unfaithful_rewrites(model: ir.Model) -> None:
         elif node.op_type == "Add" and any(_takes_for_bias(*pair) for pair in (node.inputs, node.inputs[::-1])):
             node.op_type = "Sum"
         if node.op_type == "MaxPool" and producer(node.inputs[0], "Pad"):
-            _keep_padding(node)
+            _set_apart(node, 0)  # Release 1.24 hands a Pad's zeros to the pool, whose own padding is not zero.
 
 
 def avoid_slow_fusions(model: ir.Model) -> None:
@@ -85,11 +86,46 @@ def _takes_for_bias(product: Any, addend: Any) -> bool:
     return len(addend.shape) > len(product.shape) or product.shape[-1] == 1 != addend.shape[-1]
 
 
-def _keep_padding(pool: ir.Node) -> None:
-    """Release 1.24 hands a Pad's zeros to the pool after it, whose own padding is not zero. Concat parts them."""
-    op = Builder()
-    pool.replace_input_with(0, op.Concat(pool.inputs[0], axis=0))
-    pool.graph.insert_before(pool, op.nodes)  # type: ignore[union-attr]
+def _set_apart(node: ir.Node, position: int) -> None:
+    """No fusion looks through a Concat, and one of a single tensor changes nothing."""
+    op, source = Builder(), node.inputs[position]
+    assert source is not None
+    joined = op.Concat(source, axis=0)
+    joined.type, joined.shape = source.type, source.shape
+    node.replace_input_with(position, joined)
+    node.graph.insert_before(node, op.nodes)  # type: ignore[union-attr]
+
+
+def avoid_crashes(model: ir.Model) -> None:
+    """Transpose -> Cast -> MatMul  ->  Transpose -> Cast -> Concat -> MatMul, if the batch axis moves
+
+    ONNX Runtime ends the process as it fuses the three. It sees through scalings between them.
+    """
+    for node in [node for node in all_nodes(model) if node.op_type == "MatMul"]:
+        for position, value in enumerate(node.inputs):
+            casts = [step for step in _steps_back(value) if step.op_type == "Cast"]
+            if casts and any(map(_moves_the_batch, _steps_back(casts[0].inputs[0]))):
+                _set_apart(node, position)
+
+
+def _steps_back(value: ir.Value | None) -> Iterator[ir.Node]:
+    """The nodes behind a value that ONNX Runtime may remove, merge or fold into a MatMul."""
+    while (node := producer(value, "Cast", "Transpose", "Identity", "Dropout", "Expand", *_NEUTRAL)) is not None:
+        yield node
+        sources = node.inputs if node.op_type in _NEUTRAL else node.inputs[:1]
+        varying = [source for source in sources if not _is_number(source)]
+        value = varying[0] if len(varying) == 1 else None
+
+
+def _is_number(value: ir.Value | None) -> bool:
+    cast = producer(value, "Cast")
+    tensor = value and ir.convenience.get_const_tensor(cast.inputs[0] if cast else value)
+    return tensor is not None and tensor.size == 1
+
+
+def _moves_the_batch(node: ir.Node) -> bool:
+    order = node.attributes.get_ints("perm") if node.op_type == "Transpose" else None
+    return order is not None and len(order) > 2 and order[0] != 0
 
 
 def _passed_through(node: ir.Node) -> int | None:

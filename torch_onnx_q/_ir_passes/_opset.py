@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
@@ -64,6 +65,12 @@ def convert_opset(model: ir.Model, requested: int | None) -> None:
     model.opset_imports[""] = target
     model.ir_version = max(
         model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", target)])
+    )
+
+
+def set_custom_opsets(model: ir.Model, versions: Mapping[str, int]) -> None:
+    model.opset_imports.update(
+        {domain: n for domain, n in versions.items() if domain and domain in model.opset_imports}
     )
 
 

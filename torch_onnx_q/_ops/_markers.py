@@ -29,9 +29,16 @@ def checkpoint(x: Tensor, label: str) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-@primitive(lambda operator, key, tensors, shape, dtype: empty(shape, dtype))
+def _opaque_result(
+    operator: str, key: int, tensors: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    new_size = torch.library.get_ctx().new_dynamic_size
+    return empty([new_size() if isinstance(size, int) and size == -1 else size for size in shape], dtype)
+
+
+@primitive(_opaque_result)
 def opaque(operator: str, key: int, tensors: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A quantized call that the user translates, or that nobody can."""
+    """A quantized call that the user translates, or that nobody can. A size of -1 is known only at run time."""
     raise NotImplementedError(f"{operator} was captured by name only, and cannot run")
 
 

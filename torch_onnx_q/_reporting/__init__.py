@@ -19,6 +19,7 @@ from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import sentences
 from torch_onnx_q._reporting._report import STEPS, build_report
 from torch_onnx_q._reporting._terminal import Terminal
+from torch_onnx_q._schemes import float_bytes
 from torch_onnx_q._verification import Verification, Verifier
 
 
@@ -114,11 +115,7 @@ class Reporter:
 
     def verify(self, verifier: Verifier) -> None:
         self.verification = verifier.result
-        for name, check in (
-            ("ONNX checker", verifier.check_file),
-            ("ONNX Runtime", verifier.run),
-            ("accuracy", verifier.compare),
-        ):
+        for name, check in verifier.steps().items():
             with self.step(name):
                 self._passed[name] = check()
             if not self._passed[name]:
@@ -131,8 +128,8 @@ class Reporter:
         stored = conversion.program.model.graph.initializers.values()
         size = sum(value.const_value.nbytes for value in stored if value.const_value is not None)
         quantized = sum(layer.is_quantized for layer in conversion.layers)
-        float_bytes = sum(tensor.float_bytes for tensor in conversion.tensors)
-        share = f" ({size / float_bytes:.2f} of float)" if quantized and float_bytes else ""
+        in_float = float_bytes(conversion.tensors, conversion.layers)
+        share = f" ({size / in_float:.2f} of float)" if quantized and in_float else ""
         warnings = sentences(conversion.findings.warnings)
         self._terminal.say(
             f"{_markdown.byte_size(size)} of tensors{share}, {quantized} of {len(conversion.layers)} layers quantized, "

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.metadata
 import platform
 import traceback
 from collections.abc import Mapping
 
 import onnx
-import onnxruntime
 import onnxscript
 import torch
 
@@ -41,9 +41,12 @@ def build_report(
     parts += [f"**{_markdown.text(cause)}**", "## Analysis", from_conversion(conversion, error).to_markdown()]
     if verification is not None:
         parts += ["## Verification", verification.to_markdown()]
+    runtimes = sorted(set(importlib.metadata.packages_distributions().get("onnxruntime", ())))
     versions = [
         ("torch_onnx_q", VERSION),
-        *((m.__name__, m.__version__) for m in (torch, onnx, onnxscript, onnxruntime)),
+        *((m.__name__, m.__version__) for m in (torch, onnx, onnxscript)),
+        # Whichever build is installed. Importing it would start its telemetry in the user's process.
+        *((name, importlib.metadata.version(name)) for name in runtimes),
     ]
     versions += [("Python", platform.python_version()), ("quantized engine", torch.backends.quantized.engine)]
     versions += dataclasses.asdict(conversion.request.options).items()

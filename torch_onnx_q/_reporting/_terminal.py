@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from torch_onnx_q._markdown import printable
+
 
 class Terminal:
     def __init__(self, verbose: bool) -> None:
@@ -33,8 +35,8 @@ class Terminal:
 
     def say(self, message: str) -> None:
         encoding = getattr(sys.stdout, "encoding", None) or "ascii"
-        printable = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message)
-        self._console.print(Text("[torch_onnx_q] " + printable.encode(encoding, "backslashreplace").decode(encoding)))
+        text = printable(message).encode(encoding, "backslashreplace").decode(encoding)
+        self._console.print(Text(f"[torch_onnx_q] {text}"))
 
     def close(self) -> None:
         if self._progress is not None:

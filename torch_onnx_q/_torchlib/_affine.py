@@ -40,7 +40,8 @@ def _round_and_cast(op: Builder, steps: Any, zero_point: Any, low: int, high: in
     codes = op.Round(steps) if wide == FLOAT else op.Cast(op.Round(steps), to=int(wide))
     if zero_point is not None:
         codes = op.Add(codes, op.cast(op.value(zero_point), wide))
-    if dtype in (UINT8, INT8):  # One pass that clips and casts.
+    is_fractional = isinstance(zero_point, ir.Value) and not zero_point.dtype.is_integer()  # type: ignore[union-attr]
+    if dtype in (UINT8, INT8) and not is_fractional:  # One pass that clips and casts. It rounds, where Cast truncates.
         return _narrow(op, op.QuantizeLinear(codes, _ONE, dtype.numpy().type(0)), low, high, dtype)
     return op.Cast(op.Clip(codes, wide.numpy().type(low), wide.numpy().type(high)), to=int(dtype))
 

@@ -35,7 +35,7 @@ def verify(model: Any, onnx_file_or_program: Any, inputs: Sequence[Any]) -> Veri
 
 def verify_samples(model: Any, source: Any, samples: list[Sample], evaluate: bool = False) -> Verification:
     with isolated(), Verifier(model, source, samples, evaluate) as verifier:
-        for step in (verifier.check_file, verifier.run, verifier.compare):
+        for step in verifier.steps().values():
             if not step():
                 break
         return verifier.result

@@ -3,164 +3,274 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import pathlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q._verification import _measures, _runtime
+from torch_onnx_q import _cpu, _onnx_graph, _upstream
+from torch_onnx_q._capture_strategies._calls import is_float_input
+from torch_onnx_q._capture_strategies._position import Checkpoint
+from torch_onnx_q._runtime import Runtime, Session
+from torch_onnx_q._verification import _inputs, _measures, _tolerances, _watchers
+from torch_onnx_q._verification._file import File
+from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Kernels
 from torch_onnx_q._verification._reference import Reference, Sample
 from torch_onnx_q._verification._result import LayerResult
-from torch_onnx_q._verification._segments import Segment, as_in_file, cut, find_segments
+from torch_onnx_q._verification._segments import Segment, as_in_file, cut
+from torch_onnx_q._verification._tolerances import Tolerance
 from torch_onnx_q._verification._watchers import Recording
 
-_RETRIES = 5
-_FLOAT = "float operators"
-# The share of codes that may be one step off. Averages land on ties often, and a flat region repeats one flip.
-_SHARE_A_STEP_OFF = 0.4
+_FLOAT, _UNLABELLED = "float operators", "quantized operators"
+_RETRIES, _RETRY_NOISE = 5, 0.02  # Enough to move every value to another place between two codes.
+_RECURRENT = ("Scan", "LSTM", "GRU", "DynamicQuantizeLSTM")
+_RUNTIME_SATURATES = (
+    "The cause is this CPU, which lacks VNNI: ONNX Runtime's sums saturate in this layer. Export with "
+    "uint8_weights=True. If PyTorch's saturate too, quantize with reduce_range or under qnnpack."
+)
+_PYTORCH_SATURATES = (
+    "The cause may be this CPU, which lacks VNNI: this layer's codes are large enough for PyTorch's own sums to "
+    "saturate. Quantize with reduce_range or under qnnpack."
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class Limits:
-    """The least SQNR, in dB, of a layer with a float output."""
+class _Run:
+    """PyTorch's values, and what the pieces make of them."""
 
-    quantized: float = 80
-    floating: float = 60
+    feeds: dict[str, np.ndarray]
+    recording: Recording
+    results: dict[str, np.ndarray]
 
 
 class LayerChecker:
-    def __init__(self, path: pathlib.Path, folder: pathlib.Path, reference: Reference, limits: Limits) -> None:
-        self._reference, self._limits = reference, limits
-        self._model = ir.load(path)
-        self._inputs, self._outputs = _runtime.user_inputs(self._model), list(self._model.graph.outputs)
-        self.segments = find_segments(self._model)
-        self._results: dict[Any, LayerResult] = {}
-        if self.segments:
-            self._kernels = _runtime.kernels_by_value(path, folder)
-            self._stored = {v: _measures.fingerprint(v.const_value.numpy()) for s in self.segments for v in s.weights()}  # type: ignore
-            cut(self._model, self.segments)
-            ir.save(self._model, folder / "cut.onnx", external_data="cut.data")
-            self._session = _runtime.open_session(folder / "cut.onnx", _runtime.is_for_gpu(self._model))
+    def __init__(
+        self,
+        file: File,
+        runtime: Runtime,
+        folder: pathlib.Path,
+        reference: Reference,
+        kernels: Kernels | None,
+        wrong_tensors: Mapping[ir.Node, str],
+        noise_floor: Callable[[], float],
+    ) -> None:
+        """It cuts `file.model`."""
+        self._file, self._runtime, self._reference, self._kernels = file, runtime, reference, kernels
+        self._wrong_tensors, self._noise_floor = wrong_tensors, functools.cache(noise_floor)
+        self._wanted = {point for segment in file.segments for point in segment.checkpoints}
+        self._results: dict[Checkpoint | ir.Value | tuple[str, ir.Value], LayerResult] = {}
+        self._first_failure: tuple[Segment, _Run] | None = None
+        self._compared_codes: set[Checkpoint] = set()
+        self._stored = {
+            v: _measures.fingerprint(_onnx_graph.constant_array(v)) for s in file.segments for v in s.weights()
+        }
+        cut(file.model, file.segments)
+        self._path = folder / "cut.onnx"
+        ir.save(file.model, self._path, external_data="cut.data")
+        self._session: Session = runtime.open(self._path, may_saturate=not file.is_for_gpu)
 
     def results(self) -> list[LayerResult]:
         """Every quantized layer, and the float stretches between them that disagree."""
         return [result for result in self._results.values() if not result.ok or result.operator != _FLOAT]
 
     def check(self, sample: Sample) -> None:
-        recording = self._reference.record(sample)
-        if absent := next(
-            (s for s in self.segments if s.checkpoints and not as_in_file(s, recording.values, "in")), None
-        ):
-            point = absent.checkpoints[0]
-            problem = "the file has this layer, and the model never calls it"
-            self._results[point] = LayerResult(point.module, point.operator, False, 0, problem=problem)
-            return
+        recording = self._reference.record(sample, self._wanted)
+        for segment in self._file.segments:
+            if segment.checkpoints and not as_in_file(segment, recording.values, "in"):
+                point = segment.checkpoints[0]
+                problem = "the file has this layer, and the model never calls it"
+                self._results[point] = LayerResult(point.module, point.operator, False, 0, problem=problem)
+                return
         self._check_for_skipped_steps(sample, recording)
-        actual = self._run(sample, recording)
-        retries: list[tuple[Recording, dict[str, np.ndarray]]] = []
-        for segment in self.segments:
+        run = self._run(sample, recording)
+        retries = functools.cache(functools.partial(self._retries, sample))
+        probe = functools.cache(
+            lambda: self._run(sample, self._reference.record(sample, self._wanted, _watchers.to_two_levels))
+        )
+        for segment in self._file.segments:
             if segment.value.is_graph_input():
                 continue
-            key, result = self._judge(segment, recording, actual[str(segment.value.name)])
-            if not result.ok and result.steps is None and result.operator != _FLOAT and "dB" in result.problem:
-                retries = retries or [
-                    (r, self._run(sample, r)) for r in (self._reference.record(sample, n + 1) for n in range(_RETRIES))
-                ]
-                if sum(self._passes_retry(segment, *retry) for retry in retries) > _RETRIES // 2:
-                    result.ok, result.problem = True, ""
-            self._merge(key, result)
+            call, result = self._describe(segment, recording)
+            result.problem = self._wrong_tensor(segment, result, call, recording)
+            disagreement = self._compare(segment, result, run, retries, probe)
+            result.problem = result.problem or disagreement
+            result.ok = not result.problem
+            if not result.ok and not self._first_failure:
+                self._first_failure = segment, run
+            self._merge(call or segment.value, result)
 
     def _check_for_skipped_steps(self, sample: Sample, recording: Recording) -> None:
         """What is one value in the file must be one in PyTorch, or else PyTorch computes something in between."""
-        outputs = _measures.comparable(recording.outputs, len(self._outputs))
-        ends = [*zip(self._inputs, _runtime.feeds(self._inputs, sample).values()), *zip(self._outputs, outputs)]
-        for segment in self.segments:
+        file = self._file
+        outputs = _measures.comparable(recording.outputs, len(file.outputs))
+        ends = [*zip(file.inputs, _inputs.feeds(file.inputs, sample).values()), *zip(file.outputs, outputs)]
+        for segment in file.segments:
             singles = (dataclasses.replace(segment, checkpoints=[point]) for point in segment.checkpoints)
             found = [pair for single in singles if (pair := as_in_file(single, recording.values, "out"))]
             arrays = [array for _, array in found] + [array for value, array in ends if value is segment.value]
             for other in arrays[1:] if found else ():
                 agreement = _measures.sqnr(other, arrays[0]) if other.shape == arrays[0].shape else 0.0
-                if agreement < self._limits.floating:
+                if agreement < file.rounding_of(segment).or_looser(_tolerances.FLOAT_OPERATORS).decibels:
                     problem = (
                         f"the model computes something next to this layer that the file lacks ({agreement:.0f} dB)"
                     )
                     result = LayerResult(found[0][0].module, _FLOAT, False, agreement, problem=problem)
                     self._merge(("skipped", segment.value), result)
 
-    def _run(self, sample: Sample, recording: Recording) -> dict[str, np.ndarray]:
-        feeds = _runtime.feeds(self._inputs, sample)
-        feeds |= {s.fed_as: as_in_file(s, recording.values, "in")[1] for s in self.segments if s.fed_as}  # type: ignore[index]
-        return dict(zip((output.name for output in self._session.get_outputs()), self._session.run(None, feeds)))
+    def _run(self, sample: Sample, recording: Recording) -> _Run:
+        feeds = _inputs.feeds(self._file.inputs, sample)
+        for segment in self._file.segments:
+            if segment.fed_as and (found := as_in_file(segment, recording.values, "in")):
+                feeds[segment.fed_as] = found[1]
+        return _Run(feeds, recording, self._session.run(feeds))
 
-    def _passes_retry(self, segment: Segment, recording: Recording, actual: dict[str, np.ndarray]) -> bool:
-        """A code that flipped on a tie does not flip again on other inputs, while a fault stays.
+    def _retries(self, sample: Sample, at_layers: bool, nudge: float) -> list[_Run]:
+        """Runs on slightly other inputs. With `at_layers` each layer's are changed too, which spoils other pieces."""
+        runs = []
+        for seed in range(_RETRIES):
+            shake = _watchers.shaking(_RETRY_NOISE, seed)
+            other = _upstream.pytree.tree_map_only(is_float_input, shake, sample)
+            changes = (shake if at_layers else None, _watchers.shaking(nudge, seed + _RETRIES) if nudge else None)
+            try:
+                runs.append(self._run(other, self._reference.record(other, self._wanted, *changes)))
+            except Exception:  # The model took another path, or does not take this input.
+                continue
+        return runs
 
-        Over a long recurrence some code always flips. There PyTorch's own sensitivity is the measure.
-        """
-        point, expected = as_in_file(segment, recording.values, "out")  # type: ignore[misc]
-        nudged = recording.nudged.get(point)
-        floor = _measures.IDENTICAL if nudged is None else _measures.typical_row_sqnr(expected, nudged)
-        return _measures.typical_row_sqnr(expected, actual[str(segment.value.name)]) >= min(
-            self._limits.quantized, floor - 10
-        )
+    def _expected(self, segment: Segment, recording: Recording) -> np.ndarray:
+        if found := as_in_file(segment, recording.values, "out"):
+            return found[1]
+        return _measures.comparable(recording.outputs, len(self._file.outputs))[self._file.outputs.index(segment.value)]
 
-    def _judge(self, segment: Segment, recording: Recording, actual: np.ndarray) -> tuple[Any, LayerResult]:
-        point, expected = as_in_file(segment, recording.values, "out") or (None, None)
-        if expected is None:
-            expected = _measures.comparable(recording.outputs, len(self._outputs))[self._outputs.index(segment.value)]
-        is_layer = point is not None and point.role.startswith("out")
-        call = point and dataclasses.replace(point, role="")
-        own_weights = recording.weights.get(call) if call and is_layer else None
-        module = point.module if point and own_weights else segment.module()
-        module = module if module is not None else point.module if point else ""
-        result = LayerResult(module, point.operator if point and is_layer else _FLOAT, True, 0)
-        self._note_kernel(segment, result)
+    def _describe(self, segment: Segment, recording: Recording) -> tuple[Checkpoint | None, LayerResult]:
+        """The call that a piece ends with, if it ends with one, and a result without figures."""
+        point = (as_in_file(segment, recording.values, "out") or (None,))[0]
+        call = dataclasses.replace(point, role="") if point and point.role.startswith("out") else None
+        module = call.module if call and recording.calls.get(call) else segment.module()
+        if module is None:
+            module = point.module if point else ""
+        operator = call.operator if call else _UNLABELLED if self._file.is_quantized(segment) else _FLOAT
+        result = LayerResult(module, operator, True, 0)
+        if (heavy := segment.heavy_nodes()) and self._kernels is not None:
+            found = self._kernels.of(segment.nodes) or [node.op_type for node in heavy]
+            result.kernel, result.on_integer_kernel = ", ".join(dict.fromkeys(found)), set(found) <= INTEGER_KERNELS
+        return call, result
+
+    def _wrong_tensor(
+        self, segment: Segment, result: LayerResult, call: Checkpoint | None, recording: Recording
+    ) -> str:
+        for node in segment.all_nodes():
+            if node in self._wrong_tensors:
+                result.module = node.metadata_props.get(_onnx_graph.MODULE, result.module)
+                return self._wrong_tensors[node]
+        if call is None or call in self._compared_codes:
+            return ""
+        self._compared_codes.add(call)
+        # This does not go through the exporter. A matmul has the weight transposed, with its channels last.
+        weights = [codes for packed in recording.calls.get(call, ()) for codes in _watchers.packed_codes(packed)]
+        layouts = (layout for w in weights for layout in (w, np.moveaxis(w, 1, -1).reshape(len(w), -1).T))
+        own = set(map(_measures.fingerprint, layouts))
+        for value in segment.weights() if own else ():
+            if self._stored[value] not in own and not str(value.name).endswith("_coarsened"):
+                return f"the integers of '{value.name}' are not the model's"
+        return ""
+
+    def _compare(
+        self,
+        segment: Segment,
+        result: LayerResult,
+        run: _Run,
+        retries: Callable[[bool, float], list[_Run]],
+        probe: Callable[[], _Run],
+    ) -> str:
+        """Fill in the figures, and say what is wrong."""
+        expected, actual = self._pair(segment, run)
         if expected.shape != actual.shape:
-            result.problem = f"its shape is {list(actual.shape)}, and PyTorch's {list(expected.shape)}"
-        elif point is not None and actual.dtype.kind in "iu" and actual.itemsize == 1:
-            result.sqnr = (
-                _measures.sqnr(expected - expected.mean(), actual - expected.mean())
-                if expected.size
-                else _measures.IDENTICAL
-            )
-            result.steps, result.problem = _compare_codes(expected, actual, point.operator)
+            return f"its shape is {list(actual.shape)}, and PyTorch's {list(expected.shape)}"
+        if segment.checkpoints and actual.dtype.kind in "iu" and actual.itemsize == 1:
+            centre = expected.mean() if expected.size else 0
+            result.sqnr = _measures.sqnr(expected - centre, actual - centre)
+            result.steps, problem = _tolerances.compare_codes(expected, actual, result.operator)
+            return problem
+        result.sqnr = _measures.sqnr(expected, actual)
+        error = _measures.error_of(expected, actual)
+        is_call = result.operator not in (_FLOAT, _UNLABELLED)
+        is_inexact, rounding = self._file.is_inexact(segment, result.operator), self._file.rounding_of(segment)
+        if is_inexact and not (is_call and segment.has(*_RECURRENT)):
+            problem = _tolerances.INEXACT.breach(expected, error)
+            return problem or (self._breach_on_probe(segment, probe(), rounding) if is_call else "")
+        strict = _tolerances.QUANTIZED_LAYER if is_call and segment.heavy_nodes() else _tolerances.FLOAT_OPERATORS
+        tolerance = strict.or_looser(rounding)
+        if not (problem := tolerance.breach(expected, error)):
+            return ""
+        if is_call and segment.has(*_RECURRENT):
+            runs = retries(True, _RETRY_NOISE if is_inexact else 1e-6)
+            tolerance = tolerance.or_looser(self._sensitivity(segment, runs, margin=0 if is_inexact else 10))
         else:
-            result.sqnr = _measures.sqnr(expected, actual)
-            limit = self._limits.quantized if is_layer and segment.heavy_nodes() else self._limits.floating
-            if _measures.typical_row_sqnr(expected, actual) < limit or result.sqnr < min(limit, 20):
-                result.problem = f"{result.sqnr:.0f} dB, where {limit:.0f} are needed"
-        changed = [
-            v.name
-            for v in segment.weights()
-            if own_weights and self._stored[v] not in own_weights and "coarsened" not in str(v.name)
+            runs = retries(is_call, 0)
+            if not is_call and self._file.rounds_activations(segment):
+                tolerance = tolerance.or_looser(Tolerance(max(self._noise_floor() - 10, _tolerances.INEXACT.decibels)))
+        # A code that flipped on a tie does not flip again on other inputs, while a fault stays where it is.
+        errors = [
+            _measures.error_of(*pair)
+            for r in runs
+            if (pair := self._pair(segment, r))[0].shape == pair[1].shape == error.shape
         ]
-        if changed:
-            result.problem = f"the integers of '{changed[0]}' are not the model's"
-        result.ok = not result.problem
-        return call if is_layer else segment.value, result
+        if len(errors) <= _RETRIES // 2:
+            return problem
+        return _tolerances.INEXACT.breach(expected, error) or tolerance.breach(expected, np.median(errors, axis=0))
 
-    def _note_kernel(self, segment: Segment, result: LayerResult) -> None:
-        if heavy := segment.heavy_nodes():
-            produced = (str(value.name) for node in segment.nodes for value in node.outputs)
-            found = [kernel for name in produced for kernel in self._kernels.get(name, ())] or [
-                n.op_type for n in heavy
-            ]
-            result.kernel = ", ".join(dict.fromkeys(found))
-            result.on_integer_kernel = set(found) <= _runtime.INTEGER_KERNELS
+    def _pair(self, segment: Segment, run: _Run) -> tuple[np.ndarray, np.ndarray]:
+        return self._expected(segment, run.recording), run.results[str(segment.value.name)]
+
+    def _breach_on_probe(self, segment: Segment, probe: _Run, rounding: Tolerance) -> str:
+        expected, actual = self._pair(segment, probe)
+        problem = _tolerances.ON_TWO_LEVELS.or_looser(rounding).breach(expected, _measures.error_of(expected, actual))
+        return problem and f"on an input of zeros and ones, {problem}"
+
+    def _sensitivity(self, segment: Segment, runs: list[_Run], margin: float) -> Tolerance:
+        """Over a long recurrence some code always flips. There the measure is how far PyTorch is from itself."""
+        worst = _measures.IDENTICAL
+        for run in runs:
+            point, expected = as_in_file(segment, run.recording.values, "out") or (None, None)
+            if expected is not None and point in run.recording.nudged:
+                worst = min(worst, _measures.sqnr(expected, run.recording.nudged[point]))
+        is_steady = worst - margin >= _tolerances.QUANTIZED_LAYER.decibels
+        return (
+            _tolerances.QUANTIZED_LAYER if is_steady else Tolerance(max(worst - margin, _tolerances.INEXACT.decibels))
+        )
 
     def _merge(self, key: Any, new: LayerResult) -> None:
         old = self._results.setdefault(key, new)
         old.sqnr, old.ok, old.problem = min(old.sqnr, new.sqnr), old.ok and new.ok, old.problem or new.problem
         old.steps = max((steps for steps in (old.steps, new.steps) if steps is not None), default=None)
 
+    def saturation_hint(self) -> str:
+        """For the first layer that differs, if its tensors are right and its sums overflow on this CPU."""
+        if self._first_failure is None or self._wrong_tensors or not _cpu.runtime_saturates():
+            return ""
+        segment, run = self._first_failure
+        name = str(segment.value.name)
+        unsaturated = self._runtime.open(self._path, may_saturate=False).run(run.feeds)[name]
+        if np.abs(_measures.error_of(unsaturated, run.results[name])).max(initial=0) > _least_change(unsaturated):
+            return _RUNTIME_SATURATES
+        call, _ = self._describe(segment, run.recording)
+        fed = (run.feeds.get(str(value.name)) for node in segment.nodes for value in node.inputs if value is not None)
+        highest = max(
+            (int(codes.max(initial=0)) for codes in fed if codes is not None and codes.dtype == np.uint8), default=0
+        )
+        is_unsigned = all(value.dtype == ir.DataType.UINT8 for value in segment.weights())
+        for packed in run.recording.calls.get(call, ()) if call and is_unsigned else ():
+            if any(
+                2 * highest * int(np.abs(w.astype(np.int16)).max()) >= 2**15 for w in _watchers.packed_codes(packed)
+            ):
+                return _PYTORCH_SATURATES
+        return ""
 
-def _compare_codes(expected: np.ndarray, actual: np.ndarray, operator: str) -> tuple[int, str]:
-    off = np.abs(expected.astype(np.int32) - actual)
-    steps, count = int(off.max(initial=0)), int(np.count_nonzero(off))
-    if steps > 1:
-        return steps, f"up to {steps} steps off"
-    if operator in ("aten::interpolate", "aten::upsample_bilinear2d"):  # PyTorch truncates some layouts' results.
-        return steps, ""
-    allowed = 2 + off.size * _SHARE_A_STEP_OFF
-    return steps, f"{count / off.size:.0%} of its outputs are a step off" if count > allowed else ""
+
+def _least_change(values: np.ndarray) -> float:
+    """More than two kernels differ by in rounding."""
+    return 1.0 if values.dtype.kind in "iu" else 1e-4 * float(np.abs(values).max(initial=0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -22,35 +23,32 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy().copy(order="C")
 
 
-def _signal_and_error(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Matching infinities and NaNs agree, and any other is a huge error. Masks' huge values are no signal."""
+def signal_of(expected: np.ndarray) -> np.ndarray:
+    """Infinities, NaNs and the huge values of masks are no signal."""
+    values = expected.astype(np.float64)
+    largest = 6e4 if expected.dtype == np.float16 else 1e30
+    return np.where(np.abs(values) < largest, values, 0)
+
+
+def error_of(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Matching infinities and NaNs agree, and any other is a huge error. Masks that both hide a value agree too."""
     expected, actual = expected.astype(np.float64), actual.astype(np.float64)
-    same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
+    same = (expected == actual) | (np.isnan(expected) & np.isnan(actual)) | (np.maximum(expected, actual) < -1e30)
     with np.errstate(invalid="ignore"):
-        error = np.where(same, 0, np.nan_to_num(expected - actual, nan=1e100, posinf=1e100, neginf=1e100))
-    return np.where(np.isfinite(expected) & ~(same & (np.abs(expected) > 1e30)), expected, 0), error
+        return np.where(same, 0, np.nan_to_num(actual - expected, nan=1e100, posinf=1e100, neginf=-1e100))
 
 
-def _decibels(signal: np.ndarray, noise: np.ndarray) -> np.ndarray:
+def decibels(signal: np.ndarray, noise: np.ndarray) -> np.ndarray:
     ratio = 10 * (np.log10(np.maximum(signal, 1e-300)) - np.log10(np.maximum(noise, 1e-300)))
     return np.where(noise == 0, IDENTICAL, np.clip(ratio, -IDENTICAL, IDENTICAL))
 
 
 def sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
-    signal, error = _signal_and_error(expected, actual)
-    return float(_decibels(np.square(signal).sum(), np.square(error).sum()))
-
-
-def typical_row_sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
-    """A flipped input code spoils one row, and a wrong weight every row. The median row tells them apart."""
-    if expected.ndim < 2 or not expected.size:
-        return sqnr(expected, actual)
-    signal, error = _signal_and_error(expected, actual)
-    return float(_decibels(np.square(signal).sum(-1).mean(), np.median(np.square(error).sum(-1))))
+    return float(decibels(np.square(signal_of(expected)).sum(), np.square(error_of(expected, actual)).sum()))
 
 
 def largest_error(expected: np.ndarray, actual: np.ndarray) -> float:
-    return float(np.abs(_signal_and_error(expected, actual)[1]).max(initial=0))
+    return float(np.abs(error_of(expected, actual)).max(initial=0))
 
 
 def top1_agreement(expected: np.ndarray, actual: np.ndarray) -> float | None:
@@ -59,10 +57,14 @@ def top1_agreement(expected: np.ndarray, actual: np.ndarray) -> float | None:
     return float((expected.argmax(-1) == actual.argmax(-1)).mean())
 
 
+def unsigned(array: np.ndarray) -> np.ndarray:
+    """Signed codes moved up by 128, as files may store them."""
+    return (array.astype(np.int16) + 128).astype(np.uint8) if array.dtype == np.int8 else array
+
+
 def fingerprint(codes: np.ndarray) -> bytes:
-    """How often each code occurs, whatever the layout and whether or not it was shifted to unsigned."""
-    unsigned = codes.view(np.uint8) ^ np.uint8(128) if codes.dtype == np.int8 else codes
-    return torch.bincount(torch.from_numpy(unsigned.flatten()), minlength=256).numpy().tobytes()
+    """Of the codes in their order, whether or not they were shifted to unsigned."""
+    return hashlib.sha256(unsigned(codes).tobytes()).digest()
 
 
 def comparable(outputs: list[Any], count: int) -> list[np.ndarray]:

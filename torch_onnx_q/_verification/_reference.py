@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._capture_strategies import flatten_outputs, restored
+from torch_onnx_q._capture_strategies import WriteGuard, flatten_outputs, restored
 from torch_onnx_q._capture_strategies._ends import copy_inputs
+from torch_onnx_q._capture_strategies._position import MODULE_CALL, Checkpoint
 from torch_onnx_q._capture_strategies._stand_in import StandIn
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._signatures import runnable
 from torch_onnx_q._verification._measures import to_array
-from torch_onnx_q._verification._watchers import Noise, Recorder, Recording, Watcher
+from torch_onnx_q._verification._watchers import Change, Noise, Recorder, Recording, Watcher
 
 Sample = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -26,32 +29,42 @@ class Reference:
     def __init__(self, model: Any, evaluate: bool) -> None:
         self._model = runnable(model)
         self._evaluate = evaluate
+        self._guard: WriteGuard | None = None
 
-    def _run(
-        self, sample: Sample, watcher: type[Watcher] | None, amount: float, seed: int, recording: Recording
-    ) -> Recording:
+    def _run(self, sample: Sample, watcher: Watcher | None, quantizers: Collection[str] = ()) -> list[Any]:
         stand_in = StandIn(
             self._model, Findings(), tracing=False, evaluate=self._evaluate, interpret=watcher is not None
         )
         args, kwargs = copy_inputs(sample)
-        mode: Any = watcher(stand_in.position, amount, seed) if watcher else torch.no_grad()
-        mode.recording = recording
-        with restored(self._model), torch.no_grad(), warnings.catch_warnings():
+        with restored(self._model), torch.no_grad(), warnings.catch_warnings(), contextlib.ExitStack() as stack:
             warnings.simplefilter("ignore")
-            with mode:
-                outputs = stand_in.root(*args, **kwargs)
+            if self._guard is not None:
+                stack.callback(self._guard.restore)
+            if watcher is not None:
+                watcher.position = stand_in.position
+                stack.enter_context(watcher)
+                for module in (module for module, path in stand_in.paths.items() if path in quantizers):
+                    module.register_forward_pre_hook(lambda module, inputs: watcher.module_call(inputs))
+            outputs = stand_in.root(*args, **kwargs)
         leaves = _upstream.pytree.tree_leaves(flatten_outputs(outputs))
-        recording.outputs = [
-            to_array(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves if leaf is not None
-        ]
-        return recording
+        return [to_array(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves if leaf is not None]
 
     def outputs(self, sample: Sample) -> list[Any]:
         """Of the model itself: nothing is intercepted, and TorchScript runs in PyTorch's own interpreter."""
-        return self._run(sample, None, 0, 0, Recording()).outputs
+        if self._guard is None:  # A mode would keep PyTorch from its fast paths, so the guard gets a run of its own.
+            guard = WriteGuard(self._model)
+            with guard.watching():
+                self._run(sample, None)
+            self._guard = guard
+        return self._run(sample, None)
 
-    def record(self, sample: Sample, attempt: int = 0) -> Recording:
-        return self._run(sample, Recorder, 1e-3 if attempt else 0, attempt, Recording())
+    def record(
+        self, sample: Sample, wanted: Collection[Checkpoint], change: Change | None = None, nudge: Change | None = None
+    ) -> Recording:
+        recorder = Recorder(wanted, change, nudge)
+        quantizers = {point.module for point in wanted if point.operator == MODULE_CALL}
+        recorder.recording.outputs = self._run(sample, recorder, quantizers)
+        return recorder.recording
 
-    def noisy_outputs(self, sample: Sample, amount: float, seed: int) -> list[Any]:
-        return self._run(sample, Noise, amount, seed * 100_000, Recording()).outputs
+    def noisy_outputs(self, sample: Sample, amount: float, flipped_share: float, seed: int) -> list[Any]:
+        return self._run(sample, Noise(amount, flipped_share, seed * 100_000))

@@ -25,7 +25,7 @@ class LayerResult:
     problem: str = ""
 
     def __str__(self) -> str:
-        return f"{self.module or '(root)'} ({self.operator}): {self.problem or 'agrees'}"
+        return _markdown.printable(f"{self.module or '(root)'} ({self.operator}): {self.problem or 'agrees'}")
 
 
 @dataclasses.dataclass
@@ -48,6 +48,9 @@ class Verification:
     problems: list[str] = dataclasses.field(default_factory=list)
     shapes_tried: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    quantized_kernels: int = 0  # Matmuls and convolutions on a quantized weight.
+    integer_kernels: int = 0  # Those of them that ONNX Runtime runs on integers.
+    is_complete: bool = True  # False if this machine, and not the file, stopped the verification.
 
     @property
     def ok(self) -> bool:
@@ -62,9 +65,10 @@ class Verification:
 
     def verdict(self) -> str:
         if not self.ok:
-            return f"Verification failed. {self.problems[0]}"
-        heavy = [layer.on_integer_kernel for layer in self.layers if layer.kernel]
-        kernels = f" {sum(map(bool, heavy))} of {len(heavy)} run on integer kernels." if heavy else ""
+            return f"Verification {'failed' if self.is_complete else 'could not finish'}. {self.problems[0]}"
+        kernels = ""
+        if self.quantized_kernels:
+            kernels = f" {self.integer_kernels} of {self.quantized_kernels} run on integer kernels."
         layers = (
             f"All {len(self.layers)} layers agree with PyTorch." if self.layers else "The outputs agree with PyTorch."
         )
@@ -107,7 +111,7 @@ class Verification:
 
     def __str__(self) -> str:
         tables = (_markdown.plain_table(*table) for table in self._tables("#"))
-        return "\n\n".join(filter(None, [self.verdict(), *tables, "\n".join(self._remarks())]))
+        return _markdown.printable("\n\n".join(filter(None, [self.verdict(), *tables, "\n".join(self._remarks())])))
 
     def to_markdown(self) -> str:
         tables = (_markdown.table(*table) for table in self._tables("█"))

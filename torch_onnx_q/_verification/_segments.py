@@ -11,14 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q._capture_strategies._position import Checkpoint
-from torch_onnx_q._onnx_graph import CHECKPOINTS, MODULE, subgraphs, values_read
-from torch_onnx_q._verification._runtime import HEAVY_KERNELS
+from torch_onnx_q._onnx_graph import CHECKPOINTS, MODULE, values_read
+from torch_onnx_q._verification._kernels import is_heavy, with_inner_nodes
 
 _READS_CODES = ("MatMulInteger", "DequantizeLinear", "QLinearConv")
-
-
-def _is_heavy(node: ir.Node) -> bool:
-    return node.op_type in HEAVY_KERNELS and len(node.inputs) > 1  # An Einsum with one input only transposes.
 
 
 @dataclasses.dataclass
@@ -30,15 +26,23 @@ class Segment:
     nodes: list[ir.Node]
     fed_as: str = ""
 
-    def _all_nodes(self) -> list[ir.Node]:
-        return [*self.nodes, *(inner for node in self.nodes for graph in subgraphs(node) for inner in graph)]
+    def all_nodes(self) -> list[ir.Node]:
+        return with_inner_nodes(self.nodes)
+
+    def has(self, *op_types: str) -> bool:
+        return any(node.op_type in op_types for node in self.all_nodes())
+
+    def hides_checkpoints(self) -> bool:
+        """Whether it has labelled layers inside an If or a Loop, where no cut can reach them."""
+        inner = (node for node in self.all_nodes() if node.graph is not self.value.graph)
+        return any(CHECKPOINTS in value.metadata_props for node in inner for value in node.outputs)
 
     def heavy_nodes(self) -> list[ir.Node]:
-        return list(filter(_is_heavy, self._all_nodes()))
+        return list(filter(is_heavy, self.all_nodes()))
 
     def weights(self) -> list[ir.Value]:
         """The 8-bit weights that its integer operators read as they are stored."""
-        read = (value for node in self._all_nodes() if node.op_type in _READS_CODES for value in node.inputs)
+        read = (value for node in self.all_nodes() if node.op_type in _READS_CODES for value in node.inputs)
         stored = (value for value in read if value is not None and value.is_initializer() and value.shape is not None)
         return [v for v in stored if v.dtype in (ir.DataType.INT8, ir.DataType.UINT8) and len(v.shape) > 1]  # type: ignore
 
@@ -49,7 +53,7 @@ class Segment:
             for node in self.nodes
             if any(value.is_initializer() and not str(value.name).startswith("const_") for value in values_read(node))
         ]
-        heavy = list(filter(_is_heavy, self.nodes))
+        heavy = self.heavy_nodes()
         chosen = heavy if heavy and (self.weights() or not owners) else owners
         return chosen[-1].metadata_props.get(MODULE) if chosen else None
 
@@ -63,8 +67,6 @@ def find_segments(model: ir.Model) -> list[Segment]:
         for value in values
         if CHECKPOINTS in value.metadata_props and value.dtype is not None
     }
-    if not marked:
-        return []
 
     def nodes_behind(value: ir.Value) -> list[ir.Node]:
         found, pending = set(), [value]

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_onnx_q._capture_strategies._calls import leaves, map_leaves
+from torch_onnx_q._capture_strategies._calls import leaves, map_leaves, operator_name
 from torch_onnx_q._capture_strategies._kernel_samples import matches_kernel
+from torch_onnx_q._capture_strategies._operators import _plain_calls
 from torch_onnx_q._capture_strategies._table import WRITES_TO_OUT, on_quantized, unchecked_on_quantized
 from torch_onnx_q._capture_strategies._values import dequantize, params, params_of, quantize
 from torch_onnx_q._errors import Unsupported
@@ -46,7 +47,7 @@ def same_grid(func: Any, *args: Any, qnnpack: bool = False, **kwargs: Any) -> An
         check_against_qnnpack(func, func, args, kwargs)
     grid = params(first_quantized(args, kwargs))
     float_args, float_kwargs = map_leaves(dequantize, (args, kwargs))
-    result = func(*float_args, **float_kwargs)
+    result = _plain_calls.call(operator_name(func), func, *float_args, **float_kwargs)
     return map_leaves(lambda y: quantize(y, grid) if isinstance(y, Tensor) and y.is_floating_point() else y, result)
 
 

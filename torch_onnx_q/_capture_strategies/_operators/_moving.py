@@ -32,6 +32,8 @@ _MOVES = "The same operator on the codes"
 def _move(func: Any, *args: Any, **kwargs: Any) -> Any:
     x = first_quantized(args, kwargs)
     parameters, name = params(x), operator_name(func).removeprefix("aten::")
+    if args and isinstance(args[0], Tensor) and not params_of(args[0]):  # The quantized tensor only lends its shape.
+        return func(*args, **kwargs)
     if name in ("to", "type_as", "cpu"):
         return x
     if name == "empty_like":

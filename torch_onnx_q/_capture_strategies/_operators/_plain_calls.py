@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_onnx_q._capture_strategies._operators import _sequences
-from torch_onnx_q._capture_strategies._trace import current, is_traced
+from torch_onnx_q._capture_strategies._calls import bind, leaves
+from torch_onnx_q._capture_strategies._operators import _open_windows, _sequences
+from torch_onnx_q._capture_strategies._size_decisions import tell_of_size_1
+from torch_onnx_q._capture_strategies._trace import current, is_traced, known
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._fx_nodes import storage_of
+from torch_onnx_q._sizes import FixedSize
 
 
 def _view(x: Tensor, *shape: Any, **named: Any) -> Any:
@@ -43,17 +46,21 @@ def _dropout(input: Tensor, p: float = 0.5, train: bool = True, **flags: Any) ->
     return NotImplemented if p and flags.get("training", train) else input
 
 
-def _batch_norm(input: Tensor, running_mean: Any = None, *rest: Any, training: bool = False, **named: Any) -> Any:
-    if training and running_mean is not None:
+def _batch_norm(func: Any, args: Any, kwargs: Any) -> None:
+    bound = bind(getattr(func, "overloadpacket", func), args, kwargs) if "training" not in kwargs else None
+    named = kwargs if bound is None else dict(zip((a.name for a in bound[0]._schema.arguments), bound[1]))
+    running_mean = args[1] if bound is None and len(args) > 1 else named.get("running_mean")
+    if named.get("training") and running_mean is not None:
         current().warn("A batch norm is in training mode. The file uses its running statistics, as in eval mode.")
-    return NotImplemented
 
 
-def _split(x: Tensor, size: Any = None, dim: int = 0, **named: Any) -> Any:
-    if isinstance(size or named.get("split_size"), int) and not isinstance(x.shape[dim], int):
-        current().warn(
-            "A dynamic axis is split into pieces of a fixed size. The file holds as many pieces as the example has."
-        )
+def _squeeze(input: Tensor, dim: Any = None, *more: int, **named: Any) -> Any:
+    axes = leaves([dim, more]) if dim is not None else range(input.dim())
+    for size in (input.shape[axis] for axis in axes if isinstance(axis, int) and input.dim()):
+        if not isinstance(size, int) and size.node.hint is not None and known(size == 1) is None:
+            tell_of_size_1(
+                current(), "A dynamic axis is squeezed. The file is made for the sizes that keep it.", size.node
+            )
     return NotImplemented
 
 
@@ -70,13 +77,32 @@ _RULES: dict[str, Callable[..., Any]] = {
     "aten::view": _view,
     "aten::size": _size,
     "aten::data": _data,
-    "aten::batch_norm": _batch_norm,
-    "aten::split": _split,
+    "aten::squeeze": _squeeze,
+    "aten::squeeze_": _squeeze,
     "aten::tensor_split": _tensor_split,
     **{f"aten::{name}": _dropout for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")},
+    **_open_windows.RULES,
 }
+_BATCH_NORMS = ("aten::batch_norm", "aten::native_batch_norm", "aten::_native_batch_norm_legit")
+_SPLITS = ("aten::split", "aten::chunk")
 
 
 def call(name: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if name in _BATCH_NORMS:
+        _batch_norm(func, args, kwargs)
     result = _RULES[name](*args, **kwargs) if args and name in _RULES else NotImplemented
-    return func(*args, **kwargs) if result is NotImplemented else result
+    if result is not NotImplemented:
+        return result
+    return (_split if name in _SPLITS else current().call_at_any_size)(name, func, args, kwargs)
+
+
+def _split(name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    """The pieces are right wherever there are as many, which is often all sizes that a model gets."""
+    try:
+        return current().call_at_any_size(name, func, args, kwargs)
+    except FixedSize:
+        sizes = next(value for value in leaves((args, kwargs)) if isinstance(value, Tensor)).shape
+        axis = args[2] if len(args) > 2 else kwargs.get("dim", 0)
+        message = "A dynamic axis is split into a number of pieces that depends on its size."
+        current().warn_of_size(f"{message} The file holds as many pieces as the example has.", [sizes[axis]])
+        return func(*args, **kwargs)

@@ -56,7 +56,7 @@ def _average_pool(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     if torch.backends.quantized.engine != "qnnpack":
         _refuse_if_scrambled(func, x, *window, ceil_mode, count_padding, divisor)
     if torch.backends.quantized.engine == "qnnpack" and x.dtype == torch.uint8 and not ceil_mode:
-        if divisor is not None or (not count_padding and np.any(window[2])):
+        if divisor is not None or (not count_padding and any(leaves([window[2]]))):
             current().warn("qnnpack's avg_pool2d ignores count_include_pad and divisor_override. The file does too.")
         count_padding, divisor = True, None
     if divisor is None:

@@ -10,8 +10,11 @@ from torch import Tensor
 
 from torch_onnx_q import _ops
 from torch_onnx_q._capture_strategies import _subclasses
+from torch_onnx_q._capture_strategies._calls import is_float_input
+from torch_onnx_q._capture_strategies._labels import mark
 from torch_onnx_q._capture_strategies._operators._fake_quantize import code_type
 from torch_onnx_q._capture_strategies._operators._torchao import code_limits, round_trip
+from torch_onnx_q._capture_strategies._position import MODULE_CALL
 from torch_onnx_q._capture_strategies._trace import current, untraced
 from torch_onnx_q._capture_strategies._values import dequantize_weight, name_of
 from torch_onnx_q._weights import Weight
@@ -23,6 +26,9 @@ def intx_fake_quantize(module: Any, original: Any, x: Tensor) -> Tensor:
         return x
     config, real = module.config, current().constant(x)
     low, high = code_limits(config.dtype)
+    if real is None:
+        current().position.count_call(MODULE_CALL)
+        (x,) = mark([x], "in", is_float_input)
     per_token = config.is_dynamic and type(config.granularity).__name__ == "PerToken"
     if real is None and per_token and high < 128:
         if (config.scale_precision or x.dtype).itemsize < x.dtype.itemsize:

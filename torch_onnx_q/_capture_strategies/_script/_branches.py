@@ -44,7 +44,7 @@ def run_if(runner: Runner, node: Any, condition: Any) -> list[Any]:
     elif decision is None and not has_free_unbacked_symbols(condition):
         decision = bool(condition)
         if node.outputsSize():
-            current().warn(SIZE_BRANCH)
+            current().warn_of_size(SIZE_BRANCH, [condition])
     if decision is not None:
         return runner.run_block(blocks[not decision])
 

@@ -17,7 +17,7 @@ from torch_onnx_q._capture_strategies._operators import _sequences
 from torch_onnx_q._capture_strategies._position import Position
 from torch_onnx_q._capture_strategies._script import _branches, _loops, _scalars
 from torch_onnx_q._capture_strategies._script._attributes import Attributes, ModuleRef
-from torch_onnx_q._capture_strategies._size_decisions import SIZE_AS_NUMBER
+from torch_onnx_q._capture_strategies._size_decisions import SIZE_AS_NUMBER, SIZE_BRANCH
 from torch_onnx_q._capture_strategies._trace import changing_state, current
 from torch_onnx_q._errors import ExportError, Unsupported
 from torch_onnx_q._fx_nodes import SYMBOLS
@@ -146,6 +146,16 @@ def _overload(schema: str) -> Any:
     return getattr(packet_of(parsed.name), parsed.overload_name or "default")
 
 
+@functools.lru_cache(maxsize=4096)
+def _changes_a_container(schema: str) -> bool:
+    """PyTorch's operator would get a copy of it, and the change would be lost."""
+    written = (
+        a for a in _upstream.parse_schema(schema).arguments if a.alias_info is not None and a.alias_info.is_write
+    )
+    writes_to_items = re.search(r"Tensor\(\w+!\)\[\]", schema)
+    return not writes_to_items and any(str(argument.type) not in ("Tensor", "Optional[Tensor]") for argument in written)
+
+
 def _call(node: Any, inputs: list[Any]) -> Any:
     kind = node.kind()
     if kind == "aten::wait":
@@ -154,20 +164,28 @@ def _call(node: Any, inputs: list[Any]) -> Any:
         return _scalars.Number(batch)
     if any(isinstance(value, _loops.Collected) for value in leaves(inputs)):
         return _loops.use_collected(kind, inputs)
+    if kind in _scalars.COMPARE_ITEMS and isinstance(inputs[0], list):
+        if any(isinstance(value, SYMBOLS) for value in leaves(inputs)):
+            current().warn_of_size(SIZE_BRANCH, leaves(inputs))
+        return _scalars.COMPARE_ITEMS[kind](*inputs)
     if kind in _scalars.ALWAYS:
         wants_tensor = kind.startswith("prim::d") or kind in ("aten::size", "aten::dim", "aten::numel")
         return _scalars.ALWAYS[kind](*(map(_scalars.as_tensors, inputs) if wants_tensor else inputs))
     if (number := _scalars.on_wrapped_numbers(kind, inputs)) is not None:
         return number
+    if kind in _scalars.ON_LISTS and isinstance(inputs[0], list):
+        return _scalars.ON_LISTS[kind](*inputs)
     inputs = map_leaves(_scalars.as_tensors, inputs)
     if kind in _scalars.ON_NUMBERS and not any(isinstance(value, Tensor) for value in inputs):
         return _scalars.ON_NUMBERS[kind](*inputs)
     if node.schema() == "(no schema)":
         raise Unsupported("The TorchScript interpreter has no rule for it.")
+    if _changes_a_container(node.schema()):
+        raise Unsupported("It changes a list or a dict in place, and has no rule. Build a new one instead.")
     overload = _overload(node.schema())
     gives_number = "Tensor" not in node.schema() and not node.schema().endswith("bool")
     if gives_number and any(isinstance(value, SYMBOLS) for value in leaves(inputs)):
-        current().warn(SIZE_AS_NUMBER)
+        current().warn_of_size(SIZE_AS_NUMBER, leaves(inputs))
     if kind in _ARITHMETIC and isinstance(inputs[1], SYMBOLS) and overload._overloadname == "Scalar":
         overload = packet_of(kind).Tensor  # The translations of the Scalar overloads take constants only.
         return overload(*inputs[:2], **({"alpha": inputs[2]} if len(inputs) > 2 else {}))

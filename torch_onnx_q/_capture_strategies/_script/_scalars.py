@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_onnx_q._capture_strategies._calls import DTYPES
+from torch_onnx_q._capture_strategies._calls import DTYPES, leaves
 from torch_onnx_q._capture_strategies._script import _fast_paths
-from torch_onnx_q._capture_strategies._trace import is_traced, untraced
+from torch_onnx_q._capture_strategies._trace import is_traced, known, untraced
 from torch_onnx_q._capture_strategies._values import scalar_tensor
+from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._fx_nodes import SYMBOLS
 
 UNINITIALIZED = object()  # What one side of a branch gives for the values of a side that returned early.
@@ -50,7 +51,20 @@ def _int(value: Any) -> Any:
 def _divide(a: Any, b: Any, rounding: str | None = None) -> Any:
     if rounding is None:
         return a / b
-    return a // b if rounding == "floor" or isinstance(a, torch.SymInt) else math.trunc(a / b)
+    if rounding == "floor":
+        return a // b
+    if not all(isinstance(value, (int, torch.SymInt)) for value in (a, b)):
+        return torch.sym_float(math.trunc(a / b))
+    return _truncating_quotient(a, b)
+
+
+def _truncating_quotient(a: Any, b: Any) -> Any:
+    """Without asking for a sign, which would keep the example's."""
+    if known(b < 0):
+        return -_truncating_quotient(a, -b)
+    if not known(b >= 0):
+        return torch.div(scalar_tensor(a), scalar_tensor(b), rounding_mode="trunc").item()
+    return a // b if known(a >= 0) else torch.sym_max(a, 0) // b - torch.sym_max(-a, 0) // b
 
 
 def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -69,6 +83,12 @@ def _in_place(method: str) -> Callable[..., Any]:
         return container
 
     return change
+
+
+def _sort(items: list[Any], reverse: bool) -> None:
+    if not all(isinstance(leaf, (int, float, str, *SYMBOLS)) for leaf in leaves(items)):
+        raise Unsupported("It sorts a list of tensors or objects. Stack them, and use torch.sort.")
+    items.sort(reverse=reverse)
 
 
 def _range_length(start: Any, stop: Any, step: int) -> Any:
@@ -128,6 +148,16 @@ ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "aten::items": lambda mapping: list(mapping.items()),
     "aten::tensor": _tensor,
     "aten::as_tensor": _tensor,
+}
+
+# For calls on a list. These change that very list.
+ON_LISTS: dict[str, Callable[..., Any]] = {"aten::add_": operator.iadd, "aten::mul_": operator.imul}
+
+# For calls on a list, whose items they compare.
+COMPARE_ITEMS: dict[str, Callable[..., Any]] = {
+    "aten::sort": _sort,
+    "aten::remove": list.remove,
+    "aten::__contains__": operator.contains,
 }
 
 # For any arguments.

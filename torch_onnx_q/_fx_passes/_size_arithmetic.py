@@ -1,8 +1,7 @@
-"""Rewrites the calls that PyTorch's translations would get wrong, or that runtimes could not load."""
+"""Rewrites of arithmetic on sizes, which is no aten operator and so has no row in the table of repairs."""
 
 from __future__ import annotations
 
-import functools
 import operator
 from typing import Any
 
@@ -39,22 +38,3 @@ def floor_negative_quotients(context: Context) -> None:
         if are_whole and not (statically_known_true(a >= 0) and statically_known_true(b >= 0)):
             remainder = program.call(node, operator.mod, *node.args)
             node.update_arg(0, program.call(node, operator.sub, node.args[0], remainder))
-
-
-def average_scattered_values(context: Context) -> None:
-    """scatter_reduce(mean)  ->  scatter_reduce(sum) / count. PyTorch's translation would keep the last value."""
-    for node in context.nodes(aten.scatter_reduce.two):
-        x, axis, index, source, reduction, include_self = arguments(node)
-        if reduction == "mean":
-            call: Any = functools.partial(context.program.call, node)
-            total = call(aten.scatter_reduce.two, x, axis, index, source, "sum", include_self=include_self)
-            own = call(aten.full_like.default, x, int(include_self))
-            count = call(aten.scatter_add.default, own, axis, index, call(aten.ones_like.default, source))
-            divide = aten.div.Tensor if node.meta["val"].is_floating_point() else aten.floor_divide.default
-            context.program.replace(node, call(divide, total, call(aten.clamp_min.default, count, 1)))
-
-
-def join_in_one_type(context: Context) -> None:
-    """cat([bool, int])  ->  cat([int, int]). PyTorch's type promotion leaves lists alone."""
-    for node in context.nodes(aten.cat.default, aten.stack.default):
-        node.update_arg(0, [context.program.cast(node, part, node.meta["val"].dtype) for part in arguments(node)[0]])

@@ -1,0 +1,56 @@
+"""An example of size 1 hides whatever treats that size apart, so such an axis is traced at size 2."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._capture_strategies._ends import tensors_in
+from torch_onnx_q._dynamic_shapes import Openness
+from torch_onnx_q._request import Request
+
+Place = tuple[int, int]  # An input's position among the tensors, and an axis.
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """What is traced."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    must_stay_open: Collection[Place]
+    enlarged: Collection[Place] = ()
+    keeps_size_1_open: bool = True
+
+
+def as_given(request: Request) -> Example:
+    axes, ones = request.open_axes(), _of_size_1(request)
+    required = {place for place in ones if axes[place] is not Openness.IF_POSSIBLE}
+    strict = {place for place, openness in axes.items() if openness is Openness.REQUIRED}
+    return Example(request.args, request.kwargs, strict | required, keeps_size_1_open=bool(required) or not ones)
+
+
+def enlarged(request: Request) -> Example | None:
+    if not (ones := _of_size_1(request)):
+        return None
+    positions = itertools.count()
+
+    def enlarge(tensor: Tensor) -> Tensor:
+        position = next(positions)
+        for axis in (axis for owner, axis in ones if owner == position):
+            tensor = tensor.index_select(axis, torch.zeros(2, dtype=torch.int64))
+        return tensor
+
+    args, kwargs = _upstream.pytree.tree_map_only(Tensor, enlarge, (request.args, request.kwargs))
+    return Example(args, kwargs, {*as_given(request).must_stay_open, *ones}, ones)
+
+
+def _of_size_1(request: Request) -> list[Place]:
+    tensors = tensors_in((request.args, request.kwargs))
+    return [(position, axis) for position, axis in request.open_axes() if tensors[position].shape[axis] == 1]

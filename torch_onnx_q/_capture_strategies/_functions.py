@@ -1,0 +1,85 @@
+"""An `autograd.Function` with a `symbolic` method, whose `forward` may be no more than a placeholder."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_onnx_q import _ops, _symbolics
+from torch_onnx_q._capture_strategies import _calls, _values
+from torch_onnx_q._capture_strategies._opaque import OpaqueCall
+from torch_onnx_q._capture_strategies._trace import current, is_traced, without_capture_mode
+from torch_onnx_q._fx_nodes import same_sizes
+
+
+@contextlib.contextmanager
+def intercepted(use_symbolic: bool) -> Iterator[None]:
+    """No mode sees `apply`, and callers may hold it already, so each such class gets another `forward` meanwhile."""
+    with contextlib.ExitStack() as stack:
+        for function in _subclasses(torch.autograd.Function):
+            if hasattr(function, "symbolic") and not function.__module__.startswith("torch."):
+                stack.callback(_put_back, function, vars(function).get("forward"))
+                function.forward = staticmethod(_wrapped(function, use_symbolic))  # type: ignore[method-assign]
+        yield
+
+
+def _subclasses(kind: type[torch.autograd.Function]) -> list[type[torch.autograd.Function]]:
+    """Children before their parents, so that none inherits a `forward` that is wrapped already."""
+    return list(dict.fromkeys(inner for child in kind.__subclasses__() for inner in (*_subclasses(child), child)))
+
+
+def _put_back(function: type[torch.autograd.Function], own: object) -> None:
+    if own is None:
+        del function.forward
+    else:
+        function.forward = own  # type: ignore[assignment, method-assign]
+
+
+def _wrapped(function: Any, use_symbolic: bool) -> Callable[..., Any]:
+    forward, thread = function.forward, threading.get_ident()
+    takes_context = function.setup_context is torch.autograd.Function.setup_context
+
+    @functools.wraps(forward)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        arguments = [*args[takes_context:], *kwargs.values()]
+        if threading.get_ident() != thread or not any(map(is_traced, _calls.leaves([arguments, result]))):
+            return result
+        if use_symbolic:
+            return _through_symbolic(function, arguments, result)
+        if not all(_reads_values(output, arguments) for output in _calls.leaves([result]) if is_traced(output)):
+            current().warn(
+                f"{function.__name__}.forward looks like a placeholder for its `symbolic`, and the file holds "
+                "that placeholder. Export with dynamo=False to use `symbolic`."
+            )
+        return result
+
+    return wrapper
+
+
+def _reads_values(output: Tensor, arguments: list[Any]) -> bool:
+    return current().depends_on(output, list(filter(is_traced, _calls.leaves(arguments))))
+
+
+def _through_symbolic(function: Any, arguments: list[Any], result: Any) -> Any:
+    calls = current().opaque_calls
+    with without_capture_mode() as enter:
+        arguments = _calls.map_leaves(enter, arguments)
+        tensors = [_values.dequantize(value) for value in _calls.leaves(arguments) if isinstance(value, Tensor)]
+        holes = _calls.map_leaves(lambda value: ... if isinstance(value, Tensor) else value, arguments)
+        translate = _symbolics.once(function.symbolic)
+        outputs = [output for output in _calls.leaves([result]) if isinstance(output, Tensor)]
+        replacements = {}
+        for index, output in enumerate(outputs):
+            # A placeholder's sizes are made up, unless they are an input's.
+            is_known = _reads_values(output, arguments) or any(same_sizes(output.shape, t.shape) for t in tensors)
+            shape = [size if is_known or not isinstance(size, int) else -1 for size in output.shape]
+            calls.append(OpaqueCall(function.__name__, None, holes, translate=functools.partial(translate, index)))
+            replacements[id(output)] = _ops.opaque(function.__name__, len(calls) - 1, tensors, shape, output.dtype)
+    return _calls.map_leaves(lambda output: replacements.get(id(output), output), result)

@@ -1,0 +1,28 @@
+"""Labels the values that verification compares with PyTorch's."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from torch_onnx_q import _ops
+from torch_onnx_q._capture_strategies import _values
+from torch_onnx_q._capture_strategies._calls import map_leaves
+from torch_onnx_q._capture_strategies._trace import current
+
+
+def mark(values: Any, side: str, is_wanted: Callable[[Any], bool]) -> Any:
+    """`values`, with the wanted ones labelled as inputs or outputs of the call that was counted last."""
+    trace, count = current(), itertools.count()
+
+    def mark_one(value: Any) -> Any:
+        if not is_wanted(value):
+            return value
+        label = trace.position.checkpoint(f"{side}{next(count)}").label()
+        if trace.is_constant(value):
+            return value
+        marked, parameters = _ops.checkpoint(value, label), _values.params_of(value)
+        return marked if parameters is None else _values.tag(marked, parameters)
+
+    return map_leaves(mark_one, values)

@@ -1,0 +1,65 @@
+"""Undoes writes to the values of a model's parameters, which are too large to copy in advance."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torch_onnx_q._capture_strategies._calls import leaves, operator_name
+from torch_onnx_q._capture_strategies._restoring import has_own_storage
+from torch_onnx_q._fx_nodes import storage_of
+
+_WRITING_METHODS = {
+    f"aten::__{name}__"
+    for name in (
+        "setitem",
+        "iadd",
+        "isub",
+        "imul",
+        "idiv",
+        "itruediv",
+        "ifloordiv",
+        "ipow",
+        "imod",
+        "iand",
+        "ior",
+        "ixor",
+    )
+}
+
+
+class WriteGuard(TorchFunctionMode):
+    """Copies a parameter just before the first write to it."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+        self._storages = {storage_of(tensor): tensor.untyped_storage() for tensor in filter(has_own_storage, tensors)}
+        self._copies: dict[int, torch.UntypedStorage] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            with self:
+                yield
+        finally:
+            self.restore()
+
+    def restore(self) -> None:
+        for key, copy in self._copies.items():
+            self._storages[key].copy_(copy)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, operator_name(func)
+        writes_first = (name.endswith("_") and not name.endswith("__")) or name in _WRITING_METHODS
+        written = [args[:1] if writes_first or kwargs.get("inplace") else (), kwargs.get("out"), kwargs.get("tensor")]
+        for tensor in leaves(written):
+            key = storage_of(tensor) if isinstance(tensor, Tensor) and has_own_storage(tensor) else None
+            if key in self._storages and key not in self._copies:
+                self._copies[key] = self._storages[key].clone()
+        return func(*args, **kwargs)

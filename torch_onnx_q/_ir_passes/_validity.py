@@ -1,0 +1,27 @@
+"""An export that succeeds is valid ONNX."""
+
+from __future__ import annotations
+
+import re
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from torch_onnx_q._errors import ExportError
+from torch_onnx_q._onnx_graph import MODULE, all_nodes
+
+
+def check(model: ir.Model) -> None:
+    """ONNX's checker, with its type and shape inference. The pass leaves the weights out of what it hands over."""
+    try:
+        common.CheckerPass(full_check=True)(model)
+    except Exception as error:
+        cause = " ".join(str(error.__cause__ or error).split())
+        named = re.search(r"(?:node name|Name): (\w+)", cause)
+        node = next((node for node in all_nodes(model) if named and node.name == named[1]), None)
+        source = None if node is None else node.meta.get("node")
+        raise ExportError(
+            f"Its translation is not valid ONNX. Replace it through custom_translation_table. {cause[:500]}",
+            operator="" if node is None else node.op_type if source is None else str(source.target),
+            module=None if node is None else node.metadata_props.get(MODULE),
+        ) from error

@@ -1,0 +1,105 @@
+"""Pointwise operators, ranges and reductions."""
+
+from __future__ import annotations
+
+import math
+import operator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from torch_onnx_q._repairs._table import Call, always, is_empty, repairs, size_as_tensor
+
+aten = torch.ops.aten
+
+
+@repairs("atan2 arctan2", "It takes the wrong side of zero", always)
+def _atan2(call: Call) -> Tensor:
+    dtype = torch.result_type(call.x, call.other)
+    y, x = (part.to(dtype if dtype.is_floating_point else torch.float32) for part in (call.x, call.other))
+    is_below, is_left = ((part < 0) | (1 / part < 0) for part in (y, x))  # The reciprocal shows the sign of a zero.
+    angle = torch.where(y == 0, 0, torch.atan((y / x).abs()))
+    angle = torch.where(x.isinf() & y.isinf(), math.pi / 4, angle)
+    angle = torch.where(is_left, math.pi - angle, angle)
+    return torch.where(is_below, -angle, angle)
+
+
+@repairs("special_log_ndtr", "Its lower tail underflows", always)
+def _log_ndtr(call: Call) -> Tensor:
+    x = call.x if call.x.is_floating_point() else call.x.float()
+    depth = (-x).clamp(min=2)
+    fraction = depth
+    for term in range(24, 0, -1):  # Laplace's continued fraction for the tail over the density.
+        fraction = depth + term / fraction
+    tail = -depth * depth / 2 - math.log(2 * math.pi) / 2 - fraction.log()
+    return torch.where(x < -2, tail, torch.log((1 + torch.erf(x / math.sqrt(2))) / 2))
+
+
+def _mixes_types(call: Call) -> bool:
+    operands = [value for value in (call.x, call.other) if isinstance(value, Tensor)]
+    return any(operand.dtype != call.result.dtype for operand in operands) or len(operands) < 2
+
+
+def _compares_types(call: Call) -> bool:
+    return not isinstance(call.other, Tensor) or call.other.dtype != call.x.dtype
+
+
+_UNPROMOTED = "PyTorch's type promotion does not know this name"
+for _alias, _name in (("divide", "div"), ("true_divide", "div"), ("multiply", "mul"), ("subtract", "sub")):
+    repairs(_alias, _UNPROMOTED, _mixes_types)(operator.methodcaller("again", getattr(aten, _name)))
+for _alias, _name in (
+    ("greater", "gt"),
+    ("greater_equal", "ge"),
+    ("less", "lt"),
+    ("less_equal", "le"),
+    ("not_equal", "ne"),
+):
+    repairs(_alias, _UNPROMOTED, _compares_types)(operator.methodcaller("again", getattr(aten, _name)))
+
+
+def _counts_another_way(call: Call) -> bool:
+    bounds = (getattr(call, "start", 0), call.end, getattr(call, "step", 1))
+    if not all(isinstance(bound, (int, float)) for bound in bounds) or not call.result.is_floating_point():
+        return False
+    start, end, step = map(np.float32, bounds)
+    counts = {math.ceil((end - start) / step), math.ceil((float(end) - float(start)) / float(step))}
+    return {max(count, 0) for count in counts} != {call.result.shape[0]}
+
+
+@repairs("arange", "In float32 it has another length", _counts_another_way)
+def _arange(call: Call) -> Tensor:
+    start, step = getattr(call, "start", 0), getattr(call, "step", 1)
+    count = math.ceil((call.end - start) / step)
+    return (torch.arange(count).double() * step + start).to(call.given.get("dtype") or torch.float32)
+
+
+def _lacks_axes(call: Call) -> bool:
+    return not call.dim and call.x.dim() > 0 and (call.keepdim or "norm" not in call.operator._schema.name)
+
+
+@repairs("amax amin linalg_vector_norm", "It needs its axes spelled out", _lacks_axes)
+def _over_all_axes(call: Call) -> Tensor:
+    return call.again(dim=list(range(call.x.dim())))
+
+
+def _averaged_sizes(call: Call) -> list[int | torch.SymInt]:
+    return [call.x.shape[axis] for axis in getattr(call, "dim", None) or range(call.x.dim())] if call.x.dim() else []
+
+
+def _may_average_nothing(call: Call) -> bool:
+    return is_empty(call.x) or has_free_unbacked_symbols(_averaged_sizes(call))
+
+
+@repairs("mean", "The mean of nothing is 0, and not NaN", _may_average_nothing)
+def _mean(call: Call) -> Tensor:
+    total = call.x.sum(getattr(call, "dim", None), getattr(call, "keepdim", False), dtype=call.given.get("dtype"))
+    return total / size_as_tensor(math.prod(_averaged_sizes(call)), total.dtype)
+
+
+@repairs("scatter_reduce", "It keeps the last value", lambda call: call.reduce == "mean")
+def _scattered_mean(call: Call) -> Tensor:
+    total = call.again(reduce="sum")
+    count = torch.full_like(call.x, int(call.include_self)).scatter_add(call.dim, call.index, torch.ones_like(call.src))
+    return total / count.clamp(min=1) if total.is_floating_point() else total // count.clamp(min=1)

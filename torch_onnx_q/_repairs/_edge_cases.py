@@ -1,0 +1,52 @@
+"""Tensors without axes, and tensors without values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._repairs._table import Call, is_empty, repairs
+
+pytree = _upstream.pytree
+
+
+@repairs(
+    "amax amin aminmax all any linalg_vector_norm topk sort argsort scatter scatter_add scatter_reduce take bucketize",
+    "It fails on a tensor without axes",
+    lambda call: isinstance(call.x, Tensor) and call.x.dim() == 0 and getattr(call, "dim", 0) is not None,
+)
+def _with_an_axis(call: Call) -> Any:
+    scalars = {
+        name: value.reshape(1) for name, value in call.given.items() if isinstance(value, Tensor) and not value.dim()
+    }
+    results = call.again(**scalars)
+    shape = call.index.shape if call.operator is torch.ops.aten.take.default else ()
+    return pytree.tree_map_only(Tensor, lambda result: result.reshape(shape), results)
+
+
+@repairs("nonzero", "It gives a scalar an axis", lambda call: call.x.dim() == 0)
+def _nonzero_of_a_scalar(call: Call) -> Tensor:
+    return call.x.reshape(1).nonzero()[:, :0]
+
+
+def _gives_nothing(call: Call) -> bool:
+    return is_empty(pytree.tree_leaves(call.result)[0])
+
+
+def _zeros_like(fake: Tensor) -> Tensor:
+    return torch.zeros(fake.shape, dtype=fake.dtype)
+
+
+@repairs(
+    "group_norm native_group_norm im2col pixel_shuffle pixel_unshuffle pad sort argsort topk gather cat unflatten",
+    "It fails on an empty tensor",
+    _gives_nothing,
+)
+def _nothing(call: Call) -> Any:
+    with disable_proxy_modes_tracing():  # Only its shapes are wanted.
+        shapes = call.again()
+    return pytree.tree_map_only(Tensor, _zeros_like, shapes)

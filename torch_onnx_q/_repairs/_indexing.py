@@ -1,0 +1,63 @@
+"""Indexing, joining and reshaping."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from torch_onnx_q._repairs._table import Call, is_static, repairs
+
+
+def _is_narrow(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.int32, torch.uint8)
+
+
+@repairs(
+    "index index_put _unsafe_index", "It takes int64 indices only", lambda call: any(map(_is_narrow, call.indices))
+)
+def _with_wide_indices(call: Call) -> Tensor:
+    def widen(index: Tensor) -> Tensor:
+        return index.long() if index.dtype == torch.int32 else index.bool()
+
+    return call.again(indices=[widen(index) if _is_narrow(index) else index for index in call.indices])
+
+
+def _squeezed_axes(call: Call) -> list[int]:
+    return call.dim if isinstance(call.dim, list) else [call.dim]
+
+
+def _is_one(size: int | torch.SymInt) -> bool:
+    return is_static(size) and size == 1
+
+
+def _squeezes_a_longer_axis(call: Call) -> bool:
+    return hasattr(call, "dim") and call.x.dim() and not all(_is_one(call.x.shape[a]) for a in _squeezed_axes(call))
+
+
+@repairs("squeeze squeeze_copy", "It fails on an axis that PyTorch leaves alone", _squeezes_a_longer_axis)
+def _squeeze(call: Call) -> Tensor:
+    y = call.x.clone()
+    for axis in sorted((axis % y.dim() for axis in _squeezed_axes(call)), reverse=True):
+        y = y.squeeze(axis) if _is_one(y.shape[axis]) else y
+    return y
+
+
+@repairs(
+    "cat concat concatenate stack",
+    "PyTorch's type promotion leaves lists alone",
+    lambda call: len({part.dtype for part in call.tensors}) > 1,
+)
+def _join_in_one_type(call: Call) -> Tensor:
+    dtype = functools.reduce(torch.promote_types, (part.dtype for part in call.tensors))
+    return call.again(x=[part.to(dtype) for part in call.tensors])
+
+
+@repairs(
+    "select unsqueeze expand reshape repeat tile index index_select gather constant_pad_nd diagonal tril triu cumsum",
+    "It takes no complex numbers",
+    lambda call: call.x.is_complex() and not getattr(call, "value", 0),
+)
+def _on_both_parts(call: Call) -> Tensor:
+    return torch.complex(*(call.again(x=part) for part in torch.view_as_real(call.x).unbind(-1)))

@@ -1,0 +1,167 @@
+"""Resizing and padding."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_onnx_q._repairs._table import Call, is_static, repairs, size_as_tensor
+
+_RANKS = (1, 2, 3)
+
+
+def _axes(call: Call) -> list[tuple[Any, Any, float | None]]:
+    """Along each resized axis: the size before, the size after, and the factor if one was given."""
+    before = call.x.shape[2:]
+    if hasattr(call, "scale_factors"):
+        factors = call.scale_factors or [None] * len(before)
+        after = call.output_size or [torch.sym_int(size * factor) for size, factor in zip(before, factors)]
+    else:
+        factors = [value for name, value in vars(call).items() if name.startswith("scales")]
+        after = call.output_size
+    return list(zip(before, after, factors))
+
+
+def _is_plain(factor: float | None) -> bool:
+    """Whether float32 holds it with room to spare, so that ONNX and PyTorch round alike."""
+    return isinstance(factor, (int, float)) and factor * 64 % 1 == 0
+
+
+def _is_multiple(before: Any, after: Any) -> bool:
+    return any(str(before * times) == str(after) or str(after * times) == str(before) for times in (1, 2, 3, 4, 8))
+
+
+def _picks_other_pixels(call: Call) -> bool:
+    """ONNX divides by a float32 factor, where PyTorch multiplies by its reciprocal."""
+    for before, after, factor in _axes(call):
+        if not is_static(before, after):
+            if not (_is_multiple(before, after) if factor is None else _is_plain(factor) and not 1 < factor < 1.5):
+                return True
+            continue
+        ratio = np.float32(factor) if factor else np.float32(after) / np.float32(before)
+        in_onnx = np.floor(np.arange(after, dtype=np.float32) / ratio).clip(max=before - 1)
+        if (factor and math.floor(float(ratio) * before) != after) or (in_onnx != _pixels(before, after, factor)).any():
+            return True
+    return False
+
+
+def _pixels(before: int, after: int, factor: float | None) -> np.ndarray:
+    step = np.float32(1 / factor) if factor else np.float32(before) / np.float32(after)
+    return np.floor(np.arange(after, dtype=np.float32) * step).clip(max=before - 1)
+
+
+def _step(before: Any, after: Any, factor: float | None) -> Tensor:
+    """How far apart two output pixels lie in the input."""
+    return size_as_tensor(1 / factor) if factor else size_as_tensor(before) / size_as_tensor(after)
+
+
+def _nearest(call: Call, offset: float) -> Tensor:
+    y = call.x
+    for axis, (before, after, factor) in enumerate(_axes(call), 2):
+        step = _step(before, after, factor)
+        if factor and call.x.dim() == 4 and not offset:  # This kernel goes by the sizes where they are alike.
+            for times in (1, 2):
+                step = torch.where(size_as_tensor(after) == size_as_tensor(before) * times, 1 / times, step)
+        source = ((torch.arange(after).float() + offset) * step).floor().long()
+        y = y.index_select(axis, torch.minimum(source, size_as_tensor(before - 1, torch.int64)))
+    return y
+
+
+_OTHER_PIXELS = "It rounds a size or a position another way"
+repairs(" ".join(f"upsample_nearest{rank}d" for rank in _RANKS), _OTHER_PIXELS, _picks_other_pixels)(
+    lambda call: _nearest(call, 0)
+)
+
+
+def _loses_a_factor(call: Call) -> bool:
+    """Resize gets sizes or float32 factors, where PyTorch uses both."""
+    takes_factors = hasattr(call, "scale_factors") and call.x.dim() > 3 and not _is_antialiased(call)
+    for before, after, factor in _axes(call):
+        if factor is None:
+            continue
+        if is_static(before, after):
+            is_lost = math.floor(float(np.float32(factor)) * before) != after if takes_factors else False
+            if is_lost or (not (takes_factors or call.align_corners) and before * factor != after):
+                return True
+        elif not (_is_plain(factor) if takes_factors else call.align_corners or _is_multiple(before, after)):
+            return True
+    return False
+
+
+def _is_antialiased(call: Call) -> bool:
+    return call.operator._schema.name.endswith("_aa")
+
+
+def _cubic(distance: Tensor, a: float) -> Tensor:
+    near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, (((distance - 5) * distance + 8) * distance - 4) * a
+    return torch.where(distance < 1, near, torch.where(distance < 2, far, 0))
+
+
+def _corner_step(before: Any, after: Any) -> Tensor:
+    intervals = size_as_tensor(after - 1)
+    return torch.where(intervals > 0, size_as_tensor(before - 1) / intervals, 0)
+
+
+@repairs(
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d",
+    "It drops the factor, or rounds it to another size",
+    _loses_a_factor,
+)
+def _interpolate(call: Call) -> Tensor:
+    y, is_cubic = call.x, "cubic" in call.operator._schema.name
+    for axis, (before, after, factor) in enumerate(_axes(call), 2):
+        index, shape = torch.arange(after).float(), [after, *[1] * (y.dim() - axis - 1)]
+        if call.align_corners:
+            source = index * _corner_step(before, after)
+        else:
+            source = (index + 0.5) * _step(before, after, factor) - 0.5
+        if not is_cubic:  # These kernels copy an axis that keeps its size.
+            source = torch.where(size_as_tensor(before) == size_as_tensor(after), index, source.clamp(min=0))
+        terms = []
+        for tap in (-1, 0, 1, 2) if is_cubic else (0, 1):
+            pixel = source.floor() + tap
+            weight = _cubic((source - pixel).abs(), -0.75) if is_cubic else 1 - (source - pixel).abs()
+            inside = torch.minimum(pixel.clamp(min=0), size_as_tensor(before - 1)).long()
+            terms.append(y.index_select(axis, inside) * weight.reshape(shape).to(y.dtype))
+        y = sum(terms[1:], terms[0])
+    return y
+
+
+@repairs(
+    "_upsample_bilinear2d_aa _upsample_bicubic2d_aa",
+    "It drops the factor, and reads `align_corners` another way",
+    lambda call: call.align_corners or _loses_a_factor(call),
+)
+def _antialias(call: Call) -> Tensor:
+    y = call.x
+    for axis, (before, after, factor) in reversed(list(enumerate(_axes(call), 2))):
+        step = _corner_step(before, after) if call.align_corners else _step(before, after, factor)
+        step = torch.where(size_as_tensor(before) == size_as_tensor(after), 1, step)
+        centres = (torch.arange(after).float() + 0.5) * step
+        distance = ((torch.arange(before).float() + 0.5).unsqueeze(1) - centres).abs() / step.clamp(min=1)
+        weights = _cubic(distance, -0.5) if "cubic" in call.operator._schema.name else (1 - distance).clamp(min=0)
+        y = (y.transpose(axis, 3) @ (weights / weights.sum(0)).to(y.dtype)).transpose(axis, 3)
+    return y
+
+
+def _pads(call: Call) -> list[Any]:
+    return call.pad if hasattr(call, "pad") else call.padding
+
+
+def _crops_and_pads(call: Call) -> bool:
+    pads = _pads(call)
+    return getattr(call, "mode", "") != "constant" and is_static(*pads) and min(pads, default=0) < 0
+
+
+@repairs(
+    " ".join(["pad", *(f"{mode}_pad{rank}d" for mode in ("replication", "reflection") for rank in _RANKS)]),
+    "It crops before it pads, where PyTorch pads from the whole input",
+    lambda call: _crops_and_pads(call) and getattr(call, "mode", "") != "circular",
+)
+def _pad_then_crop(call: Call) -> Tensor:
+    growth = {"pad" if hasattr(call, "pad") else "padding": [max(pad, 0) for pad in _pads(call)]}
+    return torch.constant_pad_nd(call.again(**growth), [min(pad, 0) for pad in _pads(call)])

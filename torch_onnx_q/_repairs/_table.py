@@ -1,0 +1,91 @@
+"""The one table of repairs."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torch_onnx_q._fx_nodes import fake_values
+
+
+class Call(types.SimpleNamespace):
+    """One call, with each argument of the schema as an attribute. The first is `x` too."""
+
+    def __init__(self, operator: Any, args: Any, kwargs: Any) -> None:
+        parameters = operator._schema.arguments
+        given = dict(zip((parameter.name for parameter in parameters), args)) | dict(kwargs)
+        super().__init__(**{p.name: given.get(p.name, p.default_value) for p in parameters})
+        self.operator, self.given = operator, given
+        self.x = given.get(parameters[0].name) if parameters else None
+        self.node: fx.Node  # Set while it is decided whether a repair applies.
+
+    @property
+    def result(self) -> Any:
+        return self.node.meta["val"]
+
+    def again(self, operator: Any = None, **changes: Any) -> Any:
+        """The same call with other arguments, or of another operator with the same ones."""
+        first = self.operator._schema.arguments[0].name
+        given = self.given | {first if name == "x" else name: value for name, value in changes.items()}
+        return (operator or self.operator)(given.pop(first), **given)
+
+
+@dataclasses.dataclass(frozen=True)
+class Repair:
+    fault: str
+    applies: Callable[[Call], Any]
+    rewrite: Callable[[Call], Any]  # It may raise Unsupported.
+
+    def for_tracing(self, operator: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.rewrite(Call(operator, args, kwargs))
+
+
+REPAIRS: dict[str, list[Repair]] = {}  # By the name of an aten operator, for all its overloads.
+Rewrite = Callable[[Call], Any]
+
+
+def repairs(names: str, fault: str, when: Callable[[Call], Any]) -> Callable[[Rewrite], Rewrite]:
+    """`when` must be false for the calls that the rewrite makes, and must not compare symbolic sizes."""
+
+    def register(rewrite: Rewrite) -> Rewrite:
+        for name in names.split():
+            REPAIRS.setdefault(f"aten::{name}", []).append(Repair(fault, when, rewrite))
+        return rewrite
+
+    return register
+
+
+def find_repair(node: fx.Node) -> Repair | None:
+    schema = getattr(node.target, "_schema", None)
+    if node.op != "call_function" or schema is None or schema.name not in REPAIRS or schema.is_mutable:
+        return None
+    call = Call(node.target, *fake_values((node.args, node.kwargs)))
+    call.node = node
+    return next((repair for repair in REPAIRS[schema.name] if repair.applies(call)), None)
+
+
+def always(call: Call) -> bool:
+    return True
+
+
+def is_static(*sizes: Any) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def is_empty(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and any(isinstance(size, int) and size == 0 for size in tensor.shape)
+
+
+def per_axis(setting: Any, rank: int) -> list[Any]:
+    """A window, stride or padding, which may be given once for all axes."""
+    values = list(setting) if isinstance(setting, (list, tuple)) else [setting]
+    return values * (rank // len(values))
+
+
+def size_as_tensor(size: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.scalar_tensor(size, dtype=dtype)

@@ -1,0 +1,57 @@
+"""The child process. It runs as a script, so that it loads neither torch nor this package."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class Worker:
+    def __init__(self) -> None:
+        import onnxruntime
+
+        self._onnxruntime = onnxruntime
+        self._sessions: list[onnxruntime.InferenceSession] = []
+
+    def open(self, model: str | bytes, may_saturate: bool) -> int:
+        options = self._onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # PyTorch runs between our calls.
+        if not may_saturate:
+            options.add_session_config_entry("session.x64quantprecision", "1")
+        self._sessions.append(self._onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]))
+        return len(self._sessions) - 1
+
+    def save_optimized(self, model: str, destination: str) -> None:
+        options = self._onnxruntime.SessionOptions()
+        # The last level adds no integer kernel, and renames values.
+        options.graph_optimization_level = self._onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = destination
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "optimized.data")
+        self._onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+    def run(self, number: int, feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        session = self._sessions[number]
+        return dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever the runtime prints must not be taken for a reply.
+    worker = Worker()
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        request, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            reply = "", getattr(worker, request)(*arguments)
+        except Exception as error:
+            reply = f"{type(error).__name__}: {error}", None
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,212 @@
+"""Finds where a trace relied on the example's sizes, by trying what it recorded at sizes that break its assumptions."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._errors import ExportError
+from torch_onnx_q._fx_nodes import SYMBOLS
+
+AxisLabel = Callable[[int, int], str]  # From an input's position and an axis to words for the user.
+Sizes = Mapping[sympy.Symbol, int]
+_MOST_TRIALS = 4
+
+
+class FixedSize(ExportError):
+    """A file would be right only at some sizes of an axis that was declared dynamic."""
+
+
+def fixed_axis(label: str) -> FixedSize:
+    return FixedSize(
+        f"The model fixes an axis that was declared dynamic: {label}. A loop over that axis, len() or int() of its "
+        "size, or a size written into the model does that. Make the axis static, or script the loop."
+    )
+
+
+class Axes:
+    """The dynamic axes of one trace, and the conditions that it has put on them."""
+
+    def __init__(self, inputs: Sequence[Any], label: AxisLabel, enlarged: Collection[tuple[int, int]] = ()) -> None:
+        """`enlarged` are the inputs and axes that have size 1 in the user's example, and 2 in this trace."""
+        self._inputs, self._label = inputs, label
+        self._of_size_1: set[sympy.Symbol] = set()
+        self._labels: dict[sympy.Symbol, str] = {}
+        self._environment: ShapeEnv | None = None
+        for position, tensor in enumerate(inputs):
+            for axis, size in enumerate(tensor.shape if isinstance(tensor, Tensor) else ()):
+                if isinstance(size, torch.SymInt):
+                    self._environment = size.node.shape_env
+                    for symbol in size.node.expr.free_symbols:
+                        self._labels.setdefault(symbol, label(position, axis))
+                        self._of_size_1.update([symbol] if size.node.hint == 1 or (position, axis) in enlarged else [])
+        self._seen = set(self.conditions())
+        self._count = self._count_conditions()
+
+    def label(self, symbols: Iterable[sympy.Symbol]) -> str:
+        wanted = set(symbols)
+        return " and ".join(label for symbol, label in self._labels.items() if symbol in wanted) or "a dynamic axis"
+
+    def example_has_size_1(self, expression: sympy.Basic) -> bool:
+        return not self._of_size_1.isdisjoint(expression.free_symbols)
+
+    def refuse_if_fixed(self, places: Iterable[tuple[int, int]]) -> None:
+        for position, axis in sorted(places):
+            if fixed_size(self._inputs[position].shape[axis]) is not None:
+                raise fixed_axis(self._label(position, axis))
+
+    def refuse_false_conditions(self, conditions: Iterable[sympy.Basic], operator: str, module: str) -> None:
+        """A trace takes two dynamic sizes that meet for equal, even where the example broadcasts one of them."""
+        for condition in conditions:
+            if self.example_has_size_1(condition) and _breaks(condition, self._example()):
+                raise FixedSize(
+                    f"The example has size 1 on {self.label(condition.free_symbols & self._of_size_1)}, and this call "
+                    "broadcasts it. Make that axis static, or give it its full size in the example.",
+                    operator=operator,
+                    module=module,
+                )
+
+    def ties(self) -> list[sympy.Basic]:
+        """The conditions that tie a size to a number, on an axis that the file leaves dynamic."""
+        equations = (c for c in self.conditions() if pins_a_size(c) or (c.is_Equality and 1 in c.args))
+        return [condition for condition in equations if any(map(self._is_open, condition.free_symbols))]
+
+    def _is_open(self, symbol: sympy.Symbol) -> bool:
+        return self._environment is not None and not self._environment.replace(symbol).is_number
+
+    def _example(self) -> Sizes:
+        sizes = {} if self._environment is None else self._environment.backed_var_to_val
+        return {symbol: int(size) for symbol, size in sizes.items() if size.is_Integer}
+
+    def _count_conditions(self) -> int:
+        environment = self._environment
+        return 0 if environment is None else len(environment.guards) + environment.num_deferred_runtime_asserts
+
+    def conditions(self) -> list[sympy.Basic]:
+        """On the sizes of inputs. Those on sizes that are computed from values cannot be tried."""
+        if self._environment is None:
+            return []
+        records = itertools.chain(self._environment.guards, *self._environment.deferred_runtime_asserts.values())
+        return [r.expr for r in records if r.expr.free_symbols and r.expr.free_symbols <= self._labels.keys()]
+
+    def new_conditions(self) -> list[sympy.Basic]:
+        """Since the last call."""
+        if self._count == self._count_conditions():
+            return []
+        new = [condition for condition in self.conditions() if condition not in self._seen]
+        self._seen.update(new)
+        self._count = self._count_conditions()
+        return new
+
+    def trials(self, conditions: Sequence[sympy.Basic]) -> Iterator[Trial]:
+        """Sizes near the example's that break a condition. Size 1 is left out: every layout test breaks there."""
+        example = self._example() if conditions else {}
+        found: list[Sizes] = []
+        for condition in conditions:
+            symbols = sorted(filter(self._is_open, condition.free_symbols), key=str)
+            groups = [*([symbol] for symbol in symbols), *([symbols] if len(symbols) > 1 else [])]
+            for group in groups:
+                candidates = ({symbol: change(example[symbol]) for symbol in group} for change in _CHANGES)
+                breaking = (c for c in candidates if min(c.values()) > 1 and _breaks(condition, {**example, **c}))
+                found += [sizes for sizes in itertools.islice(breaking, 2) if sizes not in found]
+        for changed in found[:_MOST_TRIALS]:
+            yield Trial({**example, **changed}, changed)
+
+    def refusal(self, trial: Trial, operator: str, module: str) -> FixedSize:
+        return FixedSize(
+            f"It would keep what it chose for the example's size of {self.label(trial.changed)}, and so be wrong at "
+            f"size {next(iter(trial.changed.values()))}. Make that axis static, or write this step without it.",
+            operator=operator,
+            module=module,
+        )
+
+
+_CHANGES: list[Callable[[int], int]] = [
+    *(lambda size, step=step: size + step for step in (1, 2, 3, 5)),  # type: ignore[misc]
+    lambda size: size + size // 2 + 1,
+    lambda size: 2 * size,
+    lambda size: size - 1,
+    lambda size: size // 2,
+    lambda size: 2,
+]
+
+
+def _breaks(condition: sympy.Basic, sizes: Sizes) -> bool:
+    try:
+        return not _at(condition, sizes)
+    except (ZeroDivisionError, AssertionError, TypeError):  # A size in it has become zero or negative.
+        return False
+
+
+def _at(expression: sympy.Basic, sizes: Sizes) -> Any:
+    return expression.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes.items()})
+
+
+def pins_a_size(condition: sympy.Basic) -> bool:
+    """Whether it says that a size is a certain number."""
+    is_equation = isinstance(condition, sympy.Eq) and any(side.is_number and side > 1 for side in condition.args)
+    return is_equation and not any(type(part).__name__.endswith("Mod") for part in condition.args)
+
+
+@dataclasses.dataclass
+class Trial:
+    """Real values for traced ones, at other sizes."""
+
+    sizes: Sizes
+    changed: Sizes
+    _tensors: dict[object, Tensor] = dataclasses.field(default_factory=dict)
+
+    def number(self, value: Any) -> Any:
+        if not isinstance(value, SYMBOLS):
+            return value
+        return value.node.pytype(_at(value.node._expr, self.sizes))  # `expr` has the example's number once it is fixed.
+
+    def tensor(self, fake: Tensor, key: object, device: str = "cpu") -> Tensor:
+        """The same for the same key."""
+        if key not in self._tensors:
+            shape = list(map(self.number, fake.shape))
+            if device == "meta" or not (fake.is_floating_point() or fake.is_complex()):
+                # Zero is a valid index.
+                sample = torch.zeros(shape, dtype=fake.dtype, device=device)
+            else:
+                sample = torch.randn(shape, generator=torch.Generator().manual_seed(len(self._tensors))).to(fake.dtype)
+            self._tensors[key] = sample
+        return self._tensors[key].clone()
+
+    def finds_fault(self, original: Callable[[], Any], traced: Any, recorded: Callable[[], Any] | None = None) -> bool:
+        """Whether PyTorch takes these sizes, and gives other shapes than `traced` or other values than `recorded`."""
+        try:
+            expected = _tensors_in(original())
+            shapes = [list(map(self.number, tensor.shape)) for tensor in _tensors_in(traced)]
+        except Exception:  # The condition was a check of the arguments, or a size depends on values.
+            return False
+        if shapes != [list(tensor.shape) for tensor in expected]:
+            return True
+        if recorded is None:
+            return False
+        try:
+            torch.testing.assert_close(_tensors_in(recorded()), expected, rtol=1e-2, atol=1e-2, equal_nan=True)
+        except Exception:
+            return True
+        return False
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    return [leaf for leaf in _upstream.pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def fixed_size(size: int | torch.SymInt) -> int | None:
+    """The one size that a trace has left for an axis. 0 beside 1 is no second size."""
+    if isinstance(size, int):
+        return size
+    if size.node.expr.is_number or (size.node.hint == 1 and size.node.shape_env.bound_sympy(size.node.expr).upper == 1):
+        return size.node.hint
+    return None

@@ -1,0 +1,83 @@
+"""Warns where a model looks quantized and its file is not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from torch_onnx_q import _markdown, _upstream
+from torch_onnx_q._findings import Findings
+from torch_onnx_q._fx_nodes import holds_codes, module_path
+
+_LARGER, _SMALL_CONSTANTS = 1.25, 4096  # A file may repeat scales, and adds shapes and numbers.
+_ADVICE = "docs/flows.md lists the ways to quantize that are recognised."
+
+
+def warn_of_configuration(model: Any, float_layers: Sequence[str], findings: Findings) -> None:
+    """For a model in which no layer was found to be quantized."""
+    for layer in float_layers if _has_configuration(model) else ():
+        findings.warn(
+            "The model has a quantization_config, but its layers compute with float weights, and so does the file. "
+            f"Its library may have dequantized them as it loaded or ran. {_ADVICE}",
+            layer,
+        )
+
+
+def _has_configuration(model: Any) -> bool:
+    owners = (owner for module in _modules(model) for owner in (module, vars(module).get("config")))
+    return any(getattr(owner, "quantization_config", None) is not None for owner in owners)
+
+
+def _modules(model: Any) -> Iterable[nn.Module]:
+    return model.modules() if isinstance(model, nn.Module) else ()
+
+
+def _own_tensors(module: nn.Module) -> Iterator[Any]:
+    """Plain tensors, with subclasses taken apart, and packed weights."""
+    pending = _upstream.pytree.tree_leaves([value for name, value in vars(module).items() if name != "_modules"])
+    while pending:
+        value = pending.pop()
+        if hasattr(value, "__tensor_flatten__") and isinstance(value, Tensor):
+            pending += [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+        elif isinstance(value, (Tensor, torch.ScriptObject, torch.ScriptModule)):
+            yield value
+
+
+def warn_if_larger(model: Any, captured_bytes: int, file: ir.Model, findings: Findings) -> None:
+    """`captured_bytes` stands in for what cannot be weighed from outside: packed weights, archives and programs."""
+    own = {id(value): value for module in _modules(model) for value in _own_tensors(module)}.values()
+    tensors = [value for value in own if isinstance(value, Tensor)]
+    size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    is_opaque = len(tensors) < len(own) or not isinstance(model, nn.Module)
+    size = max(size, captured_bytes) if is_opaque else size
+    stored = [value for value in file.graph.initializers.values() if value.const_value is not None]
+    floats = [v for v in stored if v.dtype is not None and v.dtype.is_floating_point() and v.dtype.bitwidth > 8]
+    float_size = sum(value.const_value.nbytes for value in floats)  # type: ignore[union-attr]
+    if float_size <= _LARGER * size + _SMALL_CONSTANTS or not any(t.dim() > 1 and holds_codes(t) for t in tensors):
+        return
+    message = (
+        f"The file holds {_markdown.byte_size(float_size)} of floats, and the model only {_markdown.byte_size(size)} "
+        f"of tensors: quantized weights were expanded. {_ADVICE}"
+    )
+    for value in sorted(floats, key=lambda value: -value.const_value.nbytes):  # type: ignore[union-attr]
+        sources = (node.meta.get("node") for node in value.consumers())
+        if value.shape is not None and len(value.shape) > 1:
+            findings.warn(message, next((module_path(source) for source in sources if source), str(value.name)))
+
+
+def for_old_exporter(model: Any) -> list[str]:
+    """The modules that look quantized from outside, for an export that we do not trace."""
+    named = model.named_modules() if isinstance(model, nn.Module) else ()
+    found = [path or "(root)" for path, module in named if any(map(_is_packed_weight, _own_tensors(module)))]
+    return found or (["(root)"] if _has_configuration(model) else [])
+
+
+def _is_packed_weight(tensor: Any) -> bool:
+    """Not a mask, and not a list of positions."""
+    if not isinstance(tensor, Tensor) or tensor.dtype in (torch.bool, torch.int64):
+        return False
+    return holds_codes(tensor) and tensor.dim() > 1 and tensor.numel() >= 256

@@ -1,0 +1,72 @@
+"""What verification reads from a file without running it."""
+
+from __future__ import annotations
+
+import json
+import pathlib
+
+import onnx_ir as ir
+
+from torch_onnx_q import _onnx_graph
+from torch_onnx_q._verification import _inputs, _tolerances
+from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Weights
+from torch_onnx_q._verification._segments import Segment, find_segments
+from torch_onnx_q._verification._tolerances import Tolerance
+
+# With `exact=False` these take the runtime's own range, or none.
+_DYNAMIC_OPERATORS = {
+    *("quantized::linear_dynamic", "quantized::linear_relu_dynamic", "_quantized::linear_dynamic"),
+    *("aten::quantized_lstm", "aten::quantized_gru"),
+    *(f"quantized::quantized_{cell}_cell_dynamic" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")),
+}
+_ROUNDS = ("QuantizeLinear", "DynamicQuantizeLinear", "Round")
+
+
+class File:
+    def __init__(self, path: pathlib.Path) -> None:
+        self.path, self.model = path, ir.load(path)
+        self.inputs, self.outputs = _inputs.user_inputs(self.model), list(self.model.graph.outputs)
+        self.is_ours = _onnx_graph.OPTIONS in self.model.metadata_props  # A float model's file is PyTorch's.
+        self.options = json.loads(self.model.metadata_props.get(_onnx_graph.OPTIONS, "{}"))
+        self.is_for_gpu = self.options.get("target") == "tensorrt"  # Then it must not matter that this CPU saturates.
+        self.segments = find_segments(self.model)
+        self.has_labels = any(segment.checkpoints or segment.hides_checkpoints() for segment in self.segments)
+        self._weights = Weights(self.model)
+        self.quantized_layers = sum(map(self._weights.is_quantized_layer, _onnx_graph.all_nodes(self.model)))
+
+    def is_all_float(self) -> bool:
+        narrow = any(value.dtype and value.dtype.bitwidth <= 16 for value in self.model.graph.initializers.values())
+        operators = {node.op_type for node in _onnx_graph.all_nodes(self.model)}
+        return not narrow and not any("Quantize" in name or name in INTEGER_KERNELS for name in operators)
+
+    def is_quantized(self, segment: Segment) -> bool:
+        return self.rounds_activations(segment) or any(map(self._weights.is_quantized_layer, segment.all_nodes()))
+
+    def rounds_activations(self, segment: Segment) -> bool:
+        rounded = (node.outputs[0] for node in segment.all_nodes() if node.op_type in _ROUNDS)
+        return segment.hides_checkpoints() or not all(map(self._weights.is_constant, rounded))
+
+    def is_inexact(self, segment: Segment, operator: str) -> bool:
+        if self.options.get("exact", True):
+            return False
+        if operator in _DYNAMIC_OPERATORS:  # They take float16 weights too, and then quantize nothing.
+            return self.is_quantized(segment)
+        return segment.has("MatMulNBits", "DynamicQuantizeLinear") or segment.hides_checkpoints()
+
+    def rounding_of(self, segment: Segment) -> Tolerance:
+        """What PyTorch's own rounding to 16 bits allows a piece. The file does not round at each step."""
+        if _onnx_graph.WIDENED in self.model.metadata_props:
+            return _tolerances.BFLOAT16
+        values = (value for node in segment.all_nodes() for value in (*node.inputs, *node.outputs) if value is not None)
+        if any(value.dtype == ir.DataType.FLOAT16 and not self._weights.is_constant(value) for value in values):
+            return _tolerances.FLOAT16
+        return _tolerances.QUANTIZED_LAYER
+
+    def noise(self) -> float:
+        """The relative error that its layers have when they are right."""
+        if not self.options.get("exact", True):
+            return 0.02
+        roundings = {self.rounding_of(segment) for segment in self.segments}
+        if _tolerances.BFLOAT16 in roundings:
+            return 2**-8
+        return 2**-11 if _tolerances.FLOAT16 in roundings else 1e-6  # A few units in the last place.

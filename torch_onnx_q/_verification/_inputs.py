@@ -1,0 +1,98 @@
+"""A file's inputs: how a sample feeds them, and samples of other sizes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._verification._measures import to_array
+from torch_onnx_q._verification._reference import Sample
+
+
+def user_inputs(model: ir.Model) -> list[ir.Value]:
+    return [value for value in model.graph.inputs if value.name not in model.graph.initializers]
+
+
+def _leaves_in_order(inputs: list[ir.Value], sample: Sample) -> list[Any]:
+    args, kwargs = sample
+    names = [value.name for value in inputs]
+    if all(name in names for name, value in kwargs.items() if isinstance(value, torch.Tensor)):
+        kwargs = dict(sorted(kwargs.items(), key=lambda item: names.index(item[0]) if item[0] in names else len(names)))
+    leaves = _upstream.pytree.tree_leaves((args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    chosen = (
+        tensors
+        if len(tensors) == len(inputs)
+        else [leaf for leaf in leaves if isinstance(leaf, (torch.Tensor, int, float))]
+    )
+    if len(chosen) != len(inputs):
+        raise ValueError(f"The file takes {len(inputs)} inputs {names}, and the example has {len(tensors)} tensors")
+    return chosen
+
+
+def feeds(inputs: list[ir.Value], sample: Sample) -> dict[str, np.ndarray]:
+    leaves = _leaves_in_order(inputs, sample)
+    return {
+        str(value.name): to_array(leaf)
+        if isinstance(leaf, torch.Tensor)
+        else np.array(leaf, None if value.dtype is None else value.dtype.numpy())
+        for value, leaf in zip(inputs, leaves)
+    }
+
+
+def open_axes(inputs: list[ir.Value], sample: Sample) -> list[tuple[torch.Tensor, int, str]]:
+    """Each tensor and axis that the file leaves dynamic, with the axis's name."""
+    return [
+        (leaf, axis, str(dim.value or f"{value.name}[{axis}]"))
+        for value, leaf in zip(inputs, _leaves_in_order(inputs, sample))
+        if isinstance(leaf, torch.Tensor) and value.shape is not None and len(value.shape) == leaf.dim()
+        for axis, dim in enumerate(value.shape)
+        if isinstance(dim, ir.SymbolicDim)
+    ]
+
+
+def second_sizes(inputs: list[ir.Value], sample: Sample) -> Iterator[tuple[str, list[Sample], list[Sample]]]:
+    """For each dynamic axis, samples with another size there alone, and there and on the axes of equal size."""
+    axes = open_axes(inputs, sample)
+    sizes = {name: leaf.shape[axis] for leaf, axis, name in axes if not re.search(r"[-+*/(]", name)}
+
+    def grown(names: set[str], extra: int) -> Sample:
+        changed: dict[int, torch.Tensor] = {}
+        for leaf, axis, name in axes:  # An axis named "a + b" grows with each of its terms.
+            terms = sum(term.strip() in names for term in name.split("+"))
+            if terms and leaf.shape[axis]:
+                changed[id(leaf)] = _longer(changed.get(id(leaf), leaf), axis, terms * extra)
+        return _upstream.pytree.tree_map(lambda leaf: changed.get(id(leaf), leaf), sample)
+
+    for name, size in sizes.items():
+        equal = {other for other, other_size in sizes.items() if other_size == size}
+        extras = _extras(max(size, 1))
+        yield name, [grown({name}, n) for n in extras], [grown(equal, n) for n in extras if len(equal) > 1]
+
+
+def _extras(size: int) -> list[int]:
+    """Amounts to add, best first. A size that shares no factor with the example's fits no window that was kept from it.
+
+    Models that need a multiple of some stride get the smallest step that they take, and twice the size last.
+    """
+    coprime = next(extra for extra in itertools.count(max(size // 4, 1)) if math.gcd(size, extra) == 1)
+    strides = [2**power for power in range(size.bit_length()) if 2**power < size]
+    return list(dict.fromkeys([2 if size == 1 else coprime, *strides, size]))
+
+
+def _longer(tensor: torch.Tensor, axis: int, extra: int) -> torch.Tensor:
+    size = tensor.shape[axis]
+    if not tensor.is_floating_point():  # Repeating the last keeps offsets and sorted lengths in order.
+        return tensor.index_select(axis, torch.arange(size + extra).clamp(max=size - 1))
+    more = tensor.index_select(axis, torch.arange(extra) % size)
+    if more.isfinite().all():  # Copies would hide a file that mixes rows up. A mask's infinities stay in place.
+        more = more.flip(list(range(more.dim())))
+    return torch.cat([tensor, more], axis)

@@ -1,0 +1,88 @@
+"""Which kernels ONNX Runtime chooses for a file's layers."""
+
+from __future__ import annotations
+
+import pathlib
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from torch_onnx_q._onnx_graph import all_nodes, subgraphs
+from torch_onnx_q._runtime import Runtime
+
+INTEGER_KERNELS = {
+    *("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QGemm", "QLinearMatMul"),
+    *("QLinearConv", "ConvInteger", "QLinearConvTranspose", "DynamicQuantizeLSTM"),
+}
+_HEAVY_KERNELS = INTEGER_KERNELS | {
+    *("Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulNBits", "GRU", "LSTM"),
+    *("RNN", "DeformConv", "Einsum", "Attention", "MultiHeadAttention"),
+}
+# Where the second factor stands, if not second.
+_WEIGHT_POSITIONS = {"QGemm": 3, "QLinearMatMul": 3, "QLinearConv": 3}
+
+
+def is_heavy(node: ir.Node) -> bool:
+    return node.op_type in _HEAVY_KERNELS and len(node.inputs) > 1  # An Einsum with one input only transposes.
+
+
+def with_inner_nodes(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    found = []
+    for node in nodes:
+        found += [node, *(inner for graph in subgraphs(node) for inner in with_inner_nodes(graph))]
+    return found
+
+
+class Weights:
+    """Which values of a graph are constant, and which of those are made from stored codes."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._from_codes = {
+            value: _holds_codes(value) for graph in model.graphs() for value in graph.initializers.values()
+        }
+        for node in all_nodes(model):
+            sources = [value for value in node.inputs if value is not None]
+            if not subgraphs(node) and all(value in self._from_codes for value in sources):
+                is_from_codes = any(self._from_codes[value] for value in sources)
+                self._from_codes.update(dict.fromkeys(node.outputs, is_from_codes))
+
+    def _factors(self, node: ir.Node) -> list[ir.Value]:
+        """The constant factor of a matmul or convolution, if exactly one is."""
+        if not is_heavy(node):
+            return []
+        factors = (node.inputs[0], node.inputs[_WEIGHT_POSITIONS.get(node.op_type, 1)])
+        constant = [value for value in factors if value is not None and value in self._from_codes]
+        return constant if len(constant) == 1 else []
+
+    def is_layer(self, node: ir.Node) -> bool:
+        return bool(self._factors(node))
+
+    def is_quantized_layer(self, node: ir.Node) -> bool:
+        return any(self._from_codes[value] for value in self._factors(node))
+
+    def is_constant(self, value: ir.Value) -> bool:
+        return value in self._from_codes
+
+
+def _holds_codes(value: ir.Value) -> bool:
+    is_narrow = value.dtype is not None and (value.dtype.bitwidth <= 8 or value.dtype == ir.DataType.INT32)
+    return is_narrow and value.shape is not None and len(value.shape) > 1
+
+
+class Kernels:
+    """The file as ONNX Runtime optimizes it. Most fusions keep their outputs' names."""
+
+    def __init__(self, runtime: Runtime, path: pathlib.Path, folder: pathlib.Path) -> None:
+        runtime.save_optimized(path, folder / "optimized.onnx")
+        model = ir.load(folder / "optimized.onnx")
+        self._weights = Weights(model)
+        self._by_value = {str(value.name): node for node in model.graph for value in node.outputs}
+        layers = filter(self._weights.is_layer, all_nodes(model))
+        self.integer_layers = sum(node.op_type in INTEGER_KERNELS for node in layers)
+
+    def of(self, nodes: Iterable[ir.Node]) -> list[str]:
+        """The kernels that stand for these nodes of the file. Beside a layer, a product of activations is left out."""
+        names = (str(value.name) for node in nodes for value in node.outputs)
+        producers = dict.fromkeys(self._by_value[name] for name in names if name in self._by_value)
+        heavy = list(filter(is_heavy, with_inner_nodes(producers)))
+        return [node.op_type for node in list(filter(self._weights.is_layer, heavy)) or heavy]

@@ -1,0 +1,91 @@
+"""How far a piece of the file may be from PyTorch, and where it is further."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+
+from torch_onnx_q._verification import _measures
+
+_SLICE_MARGIN = 15  # dB. The worst of many short rows is well below their average.
+# The share of codes that may be one step off. Averages land on ties often, and a flat region repeats one flip.
+_SHARE_A_STEP_OFF = 0.4
+_TRUNCATING = ("aten::interpolate", "aten::upsample_bilinear2d")  # PyTorch truncates some layouts' results.
+_DISTINCT_CODES = 8  # A channel with fewer may lie on one tie, and so flip as a whole.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    decibels: float
+    share_of_spread: float = math.inf  # The largest error of one value, over the standard deviation of all.
+    rounding: float = 1e-4  # What is allowed on top of that, over the value itself.
+
+    def or_looser(self, other: Tolerance) -> Tolerance:
+        return Tolerance(
+            min(self.decibels, other.decibels),
+            max(self.share_of_spread, other.share_of_spread),
+            max(self.rounding, other.rounding),
+        )
+
+    def breach(self, expected: np.ndarray, error: np.ndarray) -> str:
+        """What is out of tolerance: the whole, the worst row or channel, or one value. Empty if nothing is."""
+        if not error.any():
+            return ""
+        signal = _measures.signal_of(expected)
+        power, noise = np.square(signal), np.square(error)
+        if (whole := float(_measures.decibels(power.sum(), noise.sum()))) < self.decibels:
+            return f"{whole:.0f} dB, where {self.decibels:.0f} are needed"
+        for kind, axes in _slices(signal.ndim):
+            # A quiet row has the rounding errors of the others.
+            figures = _measures.decibels(np.maximum(power.mean(axes), power.mean()), noise.mean(axes))
+            if figures.min() < (needed := self.decibels - _SLICE_MARGIN):
+                place = _place(figures.argmin(), figures)
+                return f"{kind} {place} has {figures.min():.0f} dB, where {needed:.0f} are needed"
+        if self.share_of_spread == math.inf:
+            return ""
+        excess = np.abs(error) - self.rounding * np.abs(signal) - self.share_of_spread * signal.std()
+        if excess.max() > 0 and signal.std() > 0:
+            share = abs(error.flat[excess.argmax()]) / signal.std()
+            return f"the value at {_place(excess.argmax(), excess)} is off by {share:.0%} of the spread"
+        return ""
+
+
+QUANTIZED_LAYER = Tolerance(80, 0.01)
+FLOAT_OPERATORS = Tolerance(60, 0.02)
+FLOAT16 = Tolerance(40, 0.04, 2**-8)
+BFLOAT16 = Tolerance(28, 0.2, 2**-5)
+INEXACT = Tolerance(12)
+ON_TWO_LEVELS = Tolerance(40, 0.04)  # An inexact layer, on an input that every quantizer keeps.
+
+
+def _slices(rank: int) -> list[tuple[str, tuple[int, ...]]]:
+    """The axes to average over. Channels are the last axis of a linear layer, and the second of a convolution."""
+    if rank < 2:
+        return []
+    channels = [("channel", tuple(axis for axis in range(rank) if axis != kept)) for kept in sorted({1, rank - 1})]
+    return [("row", (rank - 1,)), *channels]
+
+
+def _place(flat_index: np.intp, array: np.ndarray) -> list[int]:
+    return [int(index) for index in np.unravel_index(flat_index, array.shape)]
+
+
+def compare_codes(expected: np.ndarray, actual: np.ndarray, operator: str) -> tuple[int, str]:
+    """The largest difference in steps, and what is wrong."""
+    off = actual.astype(np.int32) - expected
+    steps, count = int(np.abs(off).max(initial=0)), int(np.count_nonzero(off))
+    if steps > 1:
+        return steps, f"up to {steps} steps off"
+    if not steps or operator in _TRUNCATING:
+        return steps, ""
+    if count > 2 + off.size * _SHARE_A_STEP_OFF:
+        return steps, f"{count / off.size:.0%} of its outputs are a step off"
+    for kind, axes in _slices(off.ndim):
+        for place in np.argwhere(np.abs(off.mean(axes)) > 0.95):
+            kept = iter(place)
+            codes = expected[tuple(slice(None) if axis in axes else next(kept) for axis in range(off.ndim))]
+            if len(np.unique(codes)) >= _DISTINCT_CODES and "pool" not in operator:
+                return steps, f"all of {kind} {place.tolist()} is a step off"
+    return steps, ""
