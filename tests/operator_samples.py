@@ -14,12 +14,13 @@ from torch_onnx_q import ExportError, ExportWarning
 
 ROW = torch.linspace(-1, 2, 8)[None]
 PER_FILE = 6  # Samples that share one export. They get one each if anything goes wrong.
-# Their values are random or unset, so only shapes and types are compared.
+# Their values are random, unset or widened, so only shapes and types are compared.
 UNPREDICTABLE = re.compile(
-    r"empty|rand|dropout|rrelu|fractional|^(bernoulli|normal|multinomial|uniform|cauchy|exponential|geometric|log_normal)\b"
+    r"bfloat16|empty|rand|dropout|rrelu|fractional|^(bernoulli|normal|multinomial|uniform|cauchy|exponential|geometric|log_normal)\b"
 )
 
 
+NEED_SORTED_INPUT = (torch.bucketize, torch.searchsorted)
 WARNED = "dynamic axis|training mode|file is wrong"
 
 
@@ -66,7 +67,8 @@ def calls_of(info, dtype=torch.float32, most=24):
         call = Call(info.op, leaves, structure)
         results = outcome(call, call.tensors)
         if results and all(t.layout == torch.strided for t in (*call.tensors, *results)):
-            if any(tensor.isnan().any() for tensor in call.tensors):  # ONNX leaves open what a maximum makes of NaN.
+            # ONNX leaves open what a maximum makes of NaN, and dropout is random.
+            if any(tensor.isnan().any() for tensor in call.tensors) or sample.kwargs.get("dropout_p"):
                 continue
             call.leaves = [x.clone().contiguous() if isinstance(x, torch.Tensor) else x for x in leaves]
             calls += [call] if outcome(call, call.tensors) else []
@@ -106,6 +108,8 @@ def other_sizes(call, declared):
             grown(tensor, [axis for axis in axes if tensor.shape[axis] == size], extra)
             for tensor, axes in zip(call.tensors, open_axes)
         ]
+        if call.function in NEED_SORTED_INPUT:
+            tensors = [tensor.sort()[0] for tensor in tensors]
         if outcome(call, tensors):
             yield tensors
 

@@ -138,6 +138,10 @@ class File:
         """The largest difference of the outputs, which are codes."""
         return max(int(np.abs(e.astype(np.int64) - a).max(initial=0)) for e, a in self.pairs(*inputs))
 
+    def share_off(self, *inputs):
+        """Of the codes of the worst output. One flip in a small output does not count."""
+        return max(max(np.count_nonzero(e != a) - 1, 0) / max(e.size, 1) for e, a in self.pairs(*inputs))
+
     def largest_float(self):
         return max((tensor.size for tensor in self.tensors.values() if tensor.dtype == np.float32), default=0)
 

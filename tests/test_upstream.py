@@ -46,11 +46,15 @@ OWNERS = {
     "_is_onnx_exporting": lambda: _upstream.flags,
     "do_not_emit_stack_traces": lambda: _upstream.fx_config,
     "backed_size_oblivious": lambda: _upstream.shape_config,
-    "evaluate_sym_node tracked_fakes": ShapeEnv,
+    "evaluate_sym_node tracked_fakes backed_var_to_val deferred_runtime_asserts num_deferred_runtime_asserts": ShapeEnv,
+    "_expr": lambda: ShapeEnv().create_unbacked_symint().node,
+    "_registry": lambda: _upstream.symbolic_registry,
+    "_functions": lambda: _upstream.symbolic_registry.get_function_group("aten::relu"),
+    "_overrides": lambda: _upstream.symbolic_registry.get_function_group("aten::relu")._functions,
     "_get_all_tensors": lambda: onnx.external_data_helper,
     (
         "_to_copy _unsafe_view _int_mm _assert_tensor_metadata _native_batch_norm_legit_no_training "
-        "_weight_int4pack_mm_for_cpu"
+        "_weight_int4pack_mm_for_cpu _scaled_mm"
     ): lambda: torch.ops.aten,
 }
 PINNED = {name: owner for names, owner in OWNERS.items() for name in names.split()}
@@ -92,6 +96,7 @@ def test_a_newer_torch_warns_once_and_tries(monkeypatch, recwarn):
     assert sum("not on 2.99.0" in str(warning.message) for warning in recwarn) == 1
 
 
+@pytest.mark.filterwarnings("ignore:torch_onnx_q is tested on")
 def test_any_failure_on_a_newer_torch_says_which_releases_work(monkeypatch):
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.98.0"))
     monkeypatch.delattr(ShapeEnv, "evaluate_sym_node")

@@ -29,7 +29,7 @@ from torch_onnx_q._options import Options
 from torch_onnx_q._program import Program
 from torch_onnx_q._request import Request
 from torch_onnx_q._schemes import UNPACKED, Layer, StoredTensor, find_layers, find_tensors
-from torch_onnx_q._sizes import Axes, fixed_size
+from torch_onnx_q._sizes import Axes, FixedSize, fixed_size
 from torch_onnx_q._torchlib import TRANSLATIONS
 
 
@@ -52,7 +52,7 @@ class Conversion:
         self.exported = self.captured.program
         self.operators_before = _count_operators(self.exported)
         program = Program(self.exported)
-        self.layers, self.tensors = find_layers(program), find_tensors(program)
+        self.layers, self.tensors = find_layers(program, self.captured.decomposed_layers), find_tensors(program)
         _memory.count_garbage(sum(tensor.bytes for tensor in self.tensors))
 
     def decompose(self) -> None:
@@ -90,10 +90,16 @@ class Conversion:
                 program.finish()
         self.exported = program.exported
         self.operators_after = _count_operators(self.exported)
-        if not captured.stock:
+        try:
             axes.refuse_if_fixed(still_open)
+        except FixedSize as error:
+            if not captured.stock:
+                raise
+            self.findings.warn(f"{error.reason} The file has that axis fixed.")
         # The body of a custom operator shows only now.
-        self._warn_of_float_layers([*self.layers, *(find_layers(program) if has_fallbacks else ())])
+        self._warn_of_float_layers(
+            [*self.layers, *(find_layers(program, captured.decomposed_layers) if has_fallbacks else ())]
+        )
 
     def _warn_of_float_layers(self, layers: list[Layer]) -> None:
         suspicions = {layer.module: layer.suspicion for layer in reversed(layers) if layer.suspicion}
@@ -134,6 +140,7 @@ class Conversion:
             _ir_passes.refine(program.model, request.options, self.findings, request.opset, request.optimize)
             _ir_passes.describe(program.model, request.options, captured.input_params, captured.output_params)
             _ir_passes.set_custom_opsets(program.model, request.custom_opsets)
+        _ir_passes.declare_fixed_axes(program.model, self._fixed_axes())
         _ir_passes.name_values(program.model, request.input_names, request.output_names, self.findings)
         _ir_passes.name_axes(program, request.input_axes, request.output_axes, self.findings)
         if not request.options.source_metadata:
@@ -143,6 +150,17 @@ class Conversion:
             _ir_passes.check(program.model)
         _suspicions.warn_if_larger(request.model, sum(t.bytes for t in self.tensors), program.model, self.findings)
         self._note_idle_options(program.model)
+
+    def _fixed_axes(self) -> dict[tuple[int, int], int]:
+        """By an input's position among those that have axes."""
+        assert self.exported is not None
+        tensors = [tensor for tensor in _dynamic_shapes.tensor_inputs(self.exported) if tensor.dim()]
+        return {
+            (position, axis): fixed
+            for position, tensor in enumerate(tensors)
+            for axis, size in enumerate(tensor.shape)
+            if not isinstance(size, int) and (fixed := fixed_size(size)) is not None
+        }
 
     def _note_idle_options(self, model: ir.Model) -> None:
         assert self.captured is not None

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -91,8 +92,11 @@ _LAYERS: dict[Any, tuple[str, int, int]] = {
 }
 
 
-def find_layers(program: Program) -> list[Layer]:
-    """Of a captured program. A layer that is called twice is listed once."""
+def find_layers(program: Program, decomposed: Collection[str]) -> list[Layer]:
+    """Of a captured program. A layer that is called twice is listed once.
+
+    The modules in `decomposed` are known to be quantized, although they use no primitive.
+    """
     constant = _constant_nodes(program)
     layers: dict[tuple[str, str], Layer] = {}
     for node in program.nodes():
@@ -103,7 +107,7 @@ def find_layers(program: Program) -> list[Layer]:
         stored = {step: tensor for step in steps if (tensor := program.value(step)) is not None}
         if stored:
             largest = max(stored, key=lambda source: stored[source].numel())
-            layer = _describe(program, node, kind, x, steps, stored, stored[largest])
+            layer = _describe(program, node, kind, x, steps, stored, module_path(node) in decomposed)
             layers.setdefault((layer.module, program.name(largest)), layer)
     return list(layers.values())
 
@@ -153,11 +157,12 @@ def _describe(
     x: Any,
     steps: list[fx.Node],
     stored: dict[fx.Node, Tensor],
-    codes: Tensor,
+    is_known: bool,
 ) -> Layer:
+    codes = max(stored.values(), key=Tensor.numel)
     size, dtype = _elements(steps[-1]), str(codes.dtype).removeprefix("torch.")
     layer = functools.partial(Layer, module_path(node), kind, activations=_activations(node, kind))
-    is_ours = node.target in (_ops.dynamic_linear, _ops.recurrence, aten._int_mm.default)
+    is_ours = is_known or node.target in (_ops.dynamic_linear, _ops.recurrence, aten._int_mm.default)
     if holds_codes(codes) and (is_ours or any(calls(step, *_DEQUANTIZERS) for step in steps)):
         scales = [tensor for tensor in stored.values() if tensor is not codes and tensor.is_floating_point()]
         if node.target in (_ops.dynamic_linear, _ops.recurrence):

@@ -14,11 +14,13 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
-from torch_onnx_q._fx_nodes import SYMBOLS
+from torch_onnx_q._fx_nodes import SYMBOLS, example_size
 
 AxisLabel = Callable[[int, int], str]  # From an input's position and an axis to words for the user.
 Sizes = Mapping[sympy.Symbol, int]
-_MOST_TRIALS = 4
+_MOST_TRIALS = 12
+_LARGEST_TRIAL = 4096
+_ENDLESS = 2**62
 
 
 class FixedSize(ExportError):
@@ -36,7 +38,7 @@ class Axes:
     """The dynamic axes of one trace, and the conditions that it has put on them."""
 
     def __init__(self, inputs: Sequence[Any], label: AxisLabel, enlarged: Collection[tuple[int, int]] = ()) -> None:
-        """`enlarged` are the inputs and axes that have size 1 in the user's example, and 2 in this trace."""
+        """`enlarged` are the inputs and axes that have size 1 in the user's example, and more in this trace."""
         self._inputs, self._label = inputs, label
         self._of_size_1: set[sympy.Symbol] = set()
         self._labels: dict[sympy.Symbol, str] = {}
@@ -49,7 +51,7 @@ class Axes:
                         self._labels.setdefault(symbol, label(position, axis))
                         self._of_size_1.update([symbol] if size.node.hint == 1 or (position, axis) in enlarged else [])
         self._seen = set(self.conditions())
-        self._count = self._count_conditions()
+        self._last_state = self._state()
 
     def label(self, symbols: Iterable[sympy.Symbol]) -> str:
         wanted = set(symbols)
@@ -80,42 +82,66 @@ class Axes:
         return [condition for condition in equations if any(map(self._is_open, condition.free_symbols))]
 
     def _is_open(self, symbol: sympy.Symbol) -> bool:
-        return self._environment is not None and not self._environment.replace(symbol).is_number
+        environment = self._environment
+        return environment is not None and not environment.bound_sympy(environment.replace(symbol)).is_singleton()
 
     def _example(self) -> Sizes:
         sizes = {} if self._environment is None else self._environment.backed_var_to_val
         return {symbol: int(size) for symbol, size in sizes.items() if size.is_Integer}
 
-    def _count_conditions(self) -> int:
-        environment = self._environment
-        return 0 if environment is None else len(environment.guards) + environment.num_deferred_runtime_asserts
+    def _state(self) -> object:
+        """Changes whenever the conditions do, and is much cheaper to read."""
+        if (environment := self._environment) is None:
+            return None
+        counts = len(environment.guards), environment.num_deferred_runtime_asserts, len(environment.replacements)
+        return counts, [environment.var_to_range[symbol] for symbol in self._labels]
+
+    def _bounds(self) -> list[sympy.Basic]:
+        """A condition that a range can express narrows that range, and is not listed anywhere else."""
+        bounds = []
+        for symbol in self._labels if self._environment is not None else ():
+            lower, upper = (limits := self._environment.var_to_range[symbol]).lower, limits.upper
+            bounds += [sympy.Ge(symbol, lower)] if lower > (1 if symbol in self._of_size_1 else 2) else []
+            bounds += [sympy.Le(symbol, upper)] if upper < _ENDLESS else []
+        return bounds
 
     def conditions(self) -> list[sympy.Basic]:
         """On the sizes of inputs. Those on sizes that are computed from values cannot be tried."""
-        if self._environment is None:
+        if (environment := self._environment) is None:
             return []
-        records = itertools.chain(self._environment.guards, *self._environment.deferred_runtime_asserts.values())
-        return [r.expr for r in records if r.expr.free_symbols and r.expr.free_symbols <= self._labels.keys()]
+        records = itertools.chain(environment.guards, *environment.deferred_runtime_asserts.values())
+        equations = (sympy.Eq(symbol, other) for symbol, other in environment.replacements.items())
+        found = [*(record.expr for record in records), *equations, *self._bounds()]
+        return [condition for condition in found if set() < condition.free_symbols <= self._labels.keys()]
 
     def new_conditions(self) -> list[sympy.Basic]:
         """Since the last call."""
-        if self._count == self._count_conditions():
+        if self._last_state == (state := self._state()):
             return []
-        new = [condition for condition in self.conditions() if condition not in self._seen]
+        new = [condition for condition in dict.fromkeys(self.conditions()) if condition not in self._seen]
         self._seen.update(new)
-        self._count = self._count_conditions()
+        self._last_state = state
         return new
 
     def trials(self, conditions: Sequence[sympy.Basic]) -> Iterator[Trial]:
-        """Sizes near the example's that break a condition. Size 1 is left out: every layout test breaks there."""
+        """Sizes near the example's that break a condition. Size 1 counts only where the user's example has it."""
         example = self._example() if conditions else {}
+        bounds = [bound for bound in self._seen if _is_bound(bound) and bound not in conditions]
+
+        def is_worth_trying(changed: Sizes, condition: sympy.Basic) -> bool:
+            sizes = {**example, **changed}
+            is_possible = all(size > (symbol not in self._of_size_1) for symbol, size in changed.items())
+            return is_possible and _breaks(condition, sizes) and not any(_breaks(bound, sizes) for bound in bounds)
+
         found: list[Sizes] = []
-        for condition in conditions:
+        for condition in sorted(conditions, key=lambda condition: not condition.is_Equality):
             symbols = sorted(filter(self._is_open, condition.free_symbols), key=str)
             groups = [*([symbol] for symbol in symbols), *([symbols] if len(symbols) > 1 else [])]
             for group in groups:
-                candidates = ({symbol: change(example[symbol]) for symbol in group} for change in _CHANGES)
-                breaking = (c for c in candidates if min(c.values()) > 1 and _breaks(condition, {**example, **c}))
+                candidates = [{symbol: change(example[symbol]) for symbol in group} for change in _CHANGES]
+                limits = [int(side) for side in condition.args if side.is_Integer and _is_bound(condition)]
+                candidates += [dict.fromkeys(group, n + step) for n in limits if n < _LARGEST_TRIAL for step in (1, -1)]
+                breaking = (changed for changed in candidates if is_worth_trying(changed, condition))
                 found += [sizes for sizes in itertools.islice(breaking, 2) if sizes not in found]
         for changed in found[:_MOST_TRIALS]:
             yield Trial({**example, **changed}, changed)
@@ -123,7 +149,7 @@ class Axes:
     def refusal(self, trial: Trial, operator: str, module: str) -> FixedSize:
         return FixedSize(
             f"It would keep what it chose for the example's size of {self.label(trial.changed)}, and so be wrong at "
-            f"size {next(iter(trial.changed.values()))}. Make that axis static, or write this step without it.",
+            f"size {next(iter(trial.changed.values()))}. Make that axis static, or write this step another way.",
             operator=operator,
             module=module,
         )
@@ -136,7 +162,12 @@ _CHANGES: list[Callable[[int], int]] = [
     lambda size: size - 1,
     lambda size: size // 2,
     lambda size: 2,
+    lambda size: 1,
 ]
+
+
+def _is_bound(condition: sympy.Basic) -> bool:
+    return isinstance(condition, (sympy.Ge, sympy.Le)) and condition.lhs.is_Symbol and condition.rhs.is_number
 
 
 def _breaks(condition: sympy.Basic, sizes: Sizes) -> bool:
@@ -190,7 +221,10 @@ class Trial:
             return False
         if shapes != [list(tensor.shape) for tensor in expected]:
             return True
-        if recorded is None:
+        example = ([example_size(size) for size in tensor.shape] for tensor in _tensors_in(traced))
+        # Some of PyTorch's own kernels go wrong where a result has shrunk to one column.
+        has_shrunk = any(now[-1:] == [1] != before[-1:] for now, before in zip(shapes, example))
+        if recorded is None or (has_shrunk and 1 not in self.changed.values()):
             return False
         try:
             torch.testing.assert_close(_tensors_in(recorded()), expected, rtol=1e-2, atol=1e-2, equal_nan=True)
@@ -207,6 +241,5 @@ def fixed_size(size: int | torch.SymInt) -> int | None:
     """The one size that a trace has left for an axis. 0 beside 1 is no second size."""
     if isinstance(size, int):
         return size
-    if size.node.expr.is_number or (size.node.hint == 1 and size.node.shape_env.bound_sympy(size.node.expr).upper == 1):
-        return size.node.hint
-    return None
+    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    return size.node.hint if bounds.is_singleton() or bounds.upper == 1 else None

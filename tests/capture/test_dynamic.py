@@ -139,6 +139,7 @@ def test_convolutions(seed, rank, transposed, stride, padding, dilation, groups,
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.filterwarnings("ignore:PyTorch's dynamic convolution clips")
 def test_a_transposed_convolution_is_right_or_refused(engine):
     torch.backends.quantized.engine = engine
     layer, x = nn.ConvTranspose1d(4, 6, 3), torch.randn(2, 4, 6)
@@ -232,7 +233,7 @@ def test_subclasses_hooks_and_shared_layers():
     layer.register_forward_hook(lambda module, args, y: y + module.bias())
     file = exported(Net(lambda m, x: m.b(m.a(x)), a=layer, b=layer), torch.randn(2, 32))
     assert file.median_db(lambda n: (torch.randn(2, 32),)) > 100 and file.operators["MatMulInteger"] == 2
-    assert exported(layer, torch.randn(2, 32)).median_db(lambda n: (torch.randn(2, 32),)) > 100
+    assert exported(layer.eval(), torch.randn(2, 32)).median_db(lambda n: (torch.randn(2, 32),)) > 100
 
 
 def test_autocast_switched_off_and_cond_beside_quantized_layers():

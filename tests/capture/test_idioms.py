@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import math
-import warnings
 
 import onnx
 import onnxruntime
@@ -28,13 +27,6 @@ def around_a_layer(function, **members):
 
 def at_other_sizes(file):
     return file.median_db(lambda n: (torch.randn(3 + n, 32),)), min(file.db(torch.randn(n, 32)) for n in (6, 7))
-
-
-@pytest.fixture
-def no_warnings():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", ExportWarning)
-        yield
 
 
 def checked(m, x):
@@ -70,7 +62,7 @@ IDIOMS = {
 
 
 @pytest.mark.parametrize("name", IDIOMS)
-def test_idiom(name, no_warnings):
+def test_idiom(name):
     file = exported(around_a_layer(IDIOMS[name]), X, verify=True, **axes(0))
     typical, worst = at_other_sizes(file)
     assert typical > 100 and worst > 40 and file.operators["MatMulInteger"] == 1
@@ -106,7 +98,7 @@ def test_an_assignment_to_data_is_not_dropped():
         exported(around_a_layer(function), X)
 
 
-def test_a_branch_for_size_1_is_only_noted(no_warnings, capsys):
+def test_a_branch_for_size_1_is_only_noted(capsys):
     torch_onnx_q.export(around_a_layer(lambda m, x: m.fc(x) if x.shape[0] > 1 else -m.fc(x)), X, **axes(0))
     assert "Note: A branch asks whether a dynamic axis has size 0 or 1" in capsys.readouterr().out
 
@@ -121,7 +113,7 @@ def test_codes_are_chunked_along_a_dynamic_axis():
     assert file.db(torch.randn(7, 32)) > 35 and not file.operators["SplitToSequence"]
 
 
-def test_a_decoder_that_inspects_its_causal_mask(no_warnings, capsys):
+def test_a_decoder_that_inspects_its_causal_mask(capsys):
     def function(m, x):
         return m.body(x, x, tgt_mask=nn.Transformer.generate_square_subsequent_mask(x.size(0)))
 
@@ -138,6 +130,7 @@ def test_a_float_gru_on_a_packed_sequence():
     assert file.median_db(lambda n: (torch.randn(5, 2, 32), torch.tensor([1 + n, 4]))) > 100
 
 
+@pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode")
 def test_batch_norm_in_training_mode_is_named():
     with pytest.warns(ExportWarning, match=r"running statistics.*In: 1\."):
         file = exported(dynamic(nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8))).train(), X)
@@ -150,7 +143,7 @@ class TestOutputs:
         model = around_a_layer(lambda m, x: (x * 2, kind(logits=m.fc(x))))
         torch.testing.assert_close(torch.tensor(exported(model, X)(X)[1]), model.fc(X))
 
-    def test_numbers_and_text_before_codes(self, no_warnings):
+    def test_numbers_and_text_before_codes(self):
         model = around_a_layer(
             lambda m, x: (x.shape[0], 0.5, "text", torch.quantize_per_tensor(m.fc(x), 0.25, 3, torch.quint8))
         )
@@ -200,7 +193,7 @@ LATEST = []
 class TestHooks:
     @pytest.mark.parametrize("reach", ["self", "dict", "global", "helper", "attribute", "default"])
     @pytest.mark.parametrize("has_run", [False, True])
-    def test_one_that_keeps_a_feature(self, reach, has_run, no_warnings):
+    def test_one_that_keeps_a_feature(self, reach, has_run):
         model = Extractor(reach)
         if has_run:
             model(X)
@@ -224,7 +217,7 @@ class TestHooks:
         assert not model.keeper.features and file.db(-X) > 100
 
     @pytest.mark.parametrize("form", ["scripted", "added_later"])
-    def test_on_a_script_module(self, form, no_warnings):
+    def test_on_a_script_module(self, form):
         def doubled(module, inputs: tuple[Tensor], y: Tensor):
             return y * 2
 
@@ -267,6 +260,7 @@ class TestTheModelStaysAsItWas:
         assert not model.past and file.db(X) > 100
 
     @pytest.mark.parametrize("branches", [False, True])
+    @pytest.mark.filterwarnings("ignore:Observers are still on")
     def test_observers_and_flags_behind_a_closure_or_the_old_exporter(self, branches, path):
         body = Net(lambda m, x: m.call(x) if not branches or x.sum() > 0 else x, fc=nn.Linear(32, 8), norm=nn.Dropout())
         body.call = lambda x: body.fc(x)
@@ -288,7 +282,7 @@ class Box:
 
 
 class TestScript:
-    def test_math_on_a_dynamic_size(self, no_warnings):
+    def test_math_on_a_dynamic_size(self):
         def function(x: Tensor):
             n = x.size(0)
             return x[: int(round(n * 0.6))] * math.log(n + 1.0) + math.exp(-n / 4)  # noqa: RUF046

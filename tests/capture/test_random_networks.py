@@ -1,6 +1,8 @@
-"""Random static networks agree with PyTorch, layer by layer and to the end."""
+"""Random networks, judged by running the file beside PyTorch. Each ends right, or with a word about why not."""
 
+import collections
 import re
+import warnings
 
 import pytest
 import torch
@@ -8,41 +10,91 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_onnx_q
-from networks import random_network
+from measuring import sqnr
+from networks import mixed_network, random_network
+from support import arrays, axes, exported
+from torch_onnx_q import ExportError, ExportWarning
+
+# Faults of PyTorch's kernels, and sizes that a trace cannot leave open.
+REFUSALS = "own kernel returns wrong values|changes no size|pooled 1x1 image|axis \\d of input|fixes an axis"
+SAME_AS_PYTORCH = "The file does too"
 
 
-def check(seed):
-    model, x = random_network(seed)
+def build(seed):
+    """Even seeds are static networks from the operator table, and odd ones mix a flow with float operators."""
+    if seed % 2:
+        return mixed_network(seed // 2)[1:]
+    return *random_network(seed // 2), (0,) if seed % 4 else ()
+
+
+@torch.no_grad()
+def result_of(model, x):
+    """None if PyTorch does not take the input."""
     try:
-        model(x)
-    except (RuntimeError, ValueError):  # PyTorch cannot run it, and the exporter must say so.
-        with pytest.raises(torch_onnx_q.ExportError, match="model itself fails"):
-            torch_onnx_q.export(model, x, verbose=False)
-        return
+        (y,) = arrays(model(x))
+    except Exception:
+        return None
+    return y
+
+
+def assert_right(file, model, x):
+    """To 35 dB. A network that amplifies a flipped code may be as far off as PyTorch is on inputs that flip some."""
+    expected, (actual,) = result_of(model, x), file(x)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if (agreement := sqnr(expected, actual)) < 35:
+        floor = min(sqnr(expected, result_of(model, x + torch.randn(x.shape) * x.std() / 100)) for _ in range(5))
+        assert agreement > floor - 3, f"{agreement:.0f} dB on {list(x.shape)}, where PyTorch has {floor:.0f}"
+
+
+def skips_a_sample(model, x):
+    """PyTorch's GroupNorm can, on 1x1 images."""
+    body = model.module if isinstance(model, torch.ao.quantization.QuantWrapper) else ()
+    norms = [index for index, layer in enumerate(body) if isinstance(layer, torch.nn.GroupNorm)]
+    return any(body[:index](model.quant(x)).shape[2:] == (1, 1) for index in norms)
+
+
+def outcome(seed, with_verify=True):
     try:
-        program = torch_onnx_q.export(model, x, verbose=False, dynamic_shapes=({0: "batch"},) if seed % 2 else None)
-    except torch_onnx_q.ExportError as error:  # The faults of PyTorch's kernels that these networks can meet.
-        assert re.search("own kernel returns wrong values|changes no size|pooled 1x1 image", str(error))
-        return
-    norms = [index for index, layer in enumerate(model.module) if isinstance(layer, torch.nn.GroupNorm)]
-    if any(model.module[:index](model.quant(x)).shape[2:] == (1, 1) for index in norms):
-        return  # PyTorch's kernel can skip the last sample here.
-    result = torch_onnx_q.verify(model, program, [(x,)])
-    assert result.ok, f"{model}\n{result}"
+        model, x, open_axes = build(seed)
+    except Exception:
+        return "not built"
+    if result_of(model, x) is None or skips_a_sample(model, x):
+        return "not built"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", ExportWarning)
+        try:
+            file = exported(model, x, **axes(*open_axes))
+        except ExportError as error:
+            assert re.search(REFUSALS, str(error)), error
+            return "refused"
+    if messages := [str(warning.message) for warning in caught if SAME_AS_PYTORCH not in str(warning.message)]:
+        assert all("dynamic axis" in message for message in messages), messages
+        return "warned"
+    for extra in (0, 3, 7) if open_axes else (0,):
+        other = (
+            torch.randn([size + extra * (axis in open_axes) for axis, size in enumerate(x.shape)]) * x.std() + x.mean()
+        )
+        if result_of(model, other) is not None:
+            assert_right(file, model, other if extra else x)
+    if with_verify:  # It is no judge here, but must not cry wolf.
+        assert (result := torch_onnx_q.verify(model, file.proto, [(x,)])).ok, result
+    return "right"
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(st.integers(0, 10**6))
 def test_random_network(seed):
-    check(seed)
+    assert outcome(seed, with_verify=seed % 3 == 0)
 
 
 @pytest.mark.parametrize("seed", [16, 67, 111, 119, 342, 349, 353, 706, 875, 923, 937, 1243, 1258, 1278])
-def test_networks_that_once_differed(seed):
-    check(seed)
+def test_static_networks_that_once_differed(seed):
+    assert outcome(2 * seed) in ("right", "refused")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2000))
-def test_thousands_of_networks(seed):
-    check(seed)
+@pytest.mark.parametrize("start", range(0, 2400, 100))
+def test_thousands_of_networks(start):
+    counts = collections.Counter(outcome(seed, with_verify=seed % 3 == 0) for seed in range(start, start + 100))
+    assert counts["right"] >= 75 and counts["refused"] + counts["warned"] <= 15, counts

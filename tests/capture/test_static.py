@@ -171,6 +171,8 @@ WITHIN_A_STEP = {
         *OUT,
     ),
 }
+# The share of codes that may be a step off where results often lie halfway between two. Elsewhere it is 2%.
+ON_TIES = {"average": 0.3, "average_ceil": 0.3, "adaptive": 0.3, "bilinear": 0.3, "grid_sample": 0.1, "mean": 0.1}
 UINT8_ONLY = {"grid_sample", "shuffle"}
 
 
@@ -182,6 +184,8 @@ def parameters_of(output):
 
 @pytest.mark.parametrize("dtype, zero_point", [(torch.quint8, 110), (torch.qint8, -5)])
 @pytest.mark.parametrize("name", [*EXACT, *WITHIN_A_STEP])
+@pytest.mark.filterwarnings("ignore:PyTorch's add_scalar_relu skips")
+@pytest.mark.filterwarnings("ignore:PyTorch's quantized PReLU")
 def test_operator(name, dtype, zero_point):
     if name in UINT8_ONLY and dtype != torch.quint8:
         dtype, zero_point = torch.quint8, 0
@@ -193,6 +197,7 @@ def test_operator(name, dtype, zero_point):
         assert file.db(x) > 120
     else:
         assert file.steps(x) <= (name not in EXACT)
+        assert file.share_off(x) <= ON_TIES.get(name, 0.02)
     for output, expected in zip(file.proto.graph.output, torch.utils._pytree.tree_leaves(function(x))):
         if expected.is_quantized and expected.qscheme() == torch.per_tensor_affine:
             assert parameters_of(output) == {
@@ -351,7 +356,7 @@ def test_a_dead_channels_bias_does_not_overflow(layer, shape):
     model = static(
         layer, x, tq.QConfig(tq.MinMaxObserver.with_args(reduce_range=True), tq.default_per_channel_weight_observer)
     )
-    file = exported(model.module, model.quant(x))
+    file = exported(model.module.eval(), model.quant(x))
     assert file.steps(model.quant(x)) <= 1 and file.float_kernels == 0
 
 

@@ -1,4 +1,4 @@
-"""An example of size 1 hides whatever treats that size apart, so such an axis is traced at size 2."""
+"""An example of size 1 hides whatever treats that size apart, so such an axis is traced at a larger one."""
 
 from __future__ import annotations
 
@@ -39,12 +39,15 @@ def as_given(request: Request) -> Example:
 def enlarged(request: Request) -> Example | None:
     if not (ones := _of_size_1(request)):
         return None
-    positions = itertools.count()
+    positions, tensors = itertools.count(), tensors_in((request.args, request.kwargs))
+    # With the size of another dynamic axis, one that the example broadcasts would pass for its equal.
+    taken = {tensors[position].shape[axis] for position, axis in request.open_axes()}
+    size = next(size for size in itertools.count(2) if size not in taken)
 
     def enlarge(tensor: Tensor) -> Tensor:
         position = next(positions)
         for axis in (axis for owner, axis in ones if owner == position):
-            tensor = tensor.index_select(axis, torch.zeros(2, dtype=torch.int64))
+            tensor = tensor.index_select(axis, torch.zeros(size, dtype=torch.int64))
         return tensor
 
     args, kwargs = _upstream.pytree.tree_map_only(Tensor, enlarge, (request.args, request.kwargs))

@@ -64,6 +64,7 @@ class Trace:
         self.settings: set[int] = set()  # Real tensors, ours to change, on which operators run at once.
         self.opaque_calls: list[Any] = []
         self.saturating_weights: set[str] = set()
+        self.decomposed_layers: set[str] = set()  # Modules whose subclass was traced through.
         self.memo: dict[Any, Any] = {}
         self.violations: list[Tensor] = []  # Each is true where an input breaks what `assume` assumed.
         self._examples: dict[fx.Node, Tensor] | None = None
@@ -180,7 +181,8 @@ class Trace:
         if conditions := self.axes.new_conditions():
             self.axes.refuse_false_conditions(conditions, name, self.position.module)
             # The node has the call's own arguments, unless one was made a number. Then values must be compared.
-            by_value = any(map(pins_a_size, conditions))
+            has_sizes = any(isinstance(leaf, SYMBOLS) for leaf in _upstream.pytree.tree_leaves((args, kwargs)))
+            by_value = has_sizes or any(map(pins_a_size, conditions))
             with untraced():
                 for trial in self.axes.trials(conditions):
                     if self._differs(trial, func, (args, kwargs), result, by_value):

@@ -41,6 +41,7 @@ class Captured:
     output_params: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
     opaque_calls: list[OpaqueCall] = dataclasses.field(default_factory=list)
     saturating_weights: frozenset[str] = frozenset()
+    decomposed_layers: frozenset[str] = frozenset()
 
 
 def depends_on_values(error: Exception) -> bool:
@@ -97,6 +98,7 @@ class Tracer:
             output_params=self._output_params,
             opaque_calls=self.mode.trace.opaque_calls,
             saturating_weights=frozenset(self.mode.trace.saturating_weights),
+            decomposed_layers=frozenset(self.mode.trace.decomposed_layers),
         )
 
     def _export(self, root: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> torch.export.ExportedProgram:

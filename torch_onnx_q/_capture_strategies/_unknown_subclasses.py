@@ -33,6 +33,7 @@ def by_own_decomposition(
             f"({summarize(error)}). Quantize this layer with a configuration from docs/flows.md."
         ) from error
     trace.findings.fallbacks[f"tensor subclass {kind}"] = "its own decomposition, which matched it on samples"
+    trace.decomposed_layers.add(trace.position.module)
     stored = [trace.store(tensor, f"{name}.{part}") for part, tensor in inner.items()]
     y = graph.forward(x.reshape(-1, width), *stored)
     y = y.reshape(*x.shape[:-1], y.shape[-1])

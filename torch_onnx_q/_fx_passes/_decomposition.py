@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._fx_nodes import same_sizes, storage_of, writes_in_place
+from torch_onnx_q._fx_nodes import arguments, same_sizes, storage_of, writes_in_place
 from torch_onnx_q._fx_passes._expansion import Expander, is_idle
 from torch_onnx_q._program import Program
 
@@ -76,7 +76,10 @@ def _remove_mutation(program: Program) -> bool:
         elif twin is aten.copy.default and _same_type(node.args[1], node):
             result = node.args[1]
         else:
-            result = program.cast(node, program.call(node, twin, *node.args, **node.kwargs), node.meta["val"].dtype)
+            # The twin may lack a default that this call relies on.
+            args = [v for v, parameter in zip(arguments(node), twin._schema.arguments) if not parameter.kwarg_only]
+            kwargs = {p.name: node.kwargs[p.name] for p in twin._schema.arguments[len(args) :] if p.name in node.kwargs}
+            result = program.cast(node, program.call(node, twin, *args, **kwargs), node.meta["val"].dtype)
         program.replace(node, result)
     return True
 

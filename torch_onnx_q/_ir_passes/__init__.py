@@ -7,7 +7,7 @@ import onnx_ir as ir
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._ir_passes import _cleanup, _control_flow, _onnxruntime, _opset, _pooling, _precision, _qdq, _tensorrt
 from torch_onnx_q._ir_passes._metadata import describe, keep_checkpoints, remove_source
-from torch_onnx_q._ir_passes._names import make_names_unique, name_axes, name_values
+from torch_onnx_q._ir_passes._names import declare_fixed_axes, make_names_unique, name_axes, name_values
 from torch_onnx_q._ir_passes._onnxruntime import avoid_crashes
 from torch_onnx_q._ir_passes._opset import check_requested, set_custom_opsets
 from torch_onnx_q._ir_passes._validity import check
@@ -17,6 +17,7 @@ __all__ = [
     "avoid_crashes",
     "check",
     "check_requested",
+    "declare_fixed_axes",
     "describe",
     "name_axes",
     "name_values",

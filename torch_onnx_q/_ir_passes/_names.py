@@ -31,6 +31,15 @@ def name_values(model: ir.Model, input_names: Sequence[str], output_names: Seque
     _upstream.rename_outputs(model, output_names)
 
 
+def declare_fixed_axes(model: ir.Model, sizes: Mapping[tuple[int, int], int]) -> None:
+    """A size that the trace fixed keeps its name, and so the file would accept inputs that it gets wrong."""
+    tensors = [value for value in model.graph.inputs if value.shape]
+    for (position, axis), size in sizes.items():
+        shape = tensors[position].shape
+        assert shape is not None
+        tensors[position].shape = ir.Shape([size if index == axis else dim for index, dim in enumerate(shape)])
+
+
 def name_axes(
     program: torch.onnx.ONNXProgram,
     by_input: Mapping[int, Mapping[int, str]],
@@ -40,9 +49,6 @@ def name_axes(
     graph = program.model.graph
     renames: dict[Any, str] = {}
     for position, value in enumerate(graph.inputs):
-        if value.shape is not None and any(str(dim).isdigit() and not isinstance(dim, int) for dim in value.shape):
-            # A size that a late step fixed has its number for a name, and would pass for dynamic.
-            value.shape = ir.Shape([int(str(dim)) if str(dim).isdigit() else dim for dim in value.shape])
         for axis, name in by_input.get(position, {}).items():
             dim = None if value.shape is None else value.shape[axis]
             if isinstance(dim, int):

@@ -97,6 +97,40 @@ def _set_apart(node: ir.Node, position: int) -> None:
 
 
 def avoid_crashes(model: ir.Model) -> None:
+    _keep_casts_from_products(model)
+    _keep_shared_scalings(model)
+    _hide_sizes_from_transforms(model)
+
+
+def _keep_shared_scalings(model: ir.Model) -> None:
+    """ONNX Runtime folds two scalings in a row into a MatMul and removes both, while a Transpose reads the first."""
+    for second in list(filter(_is_scaling, all_nodes(model))):
+        for position, value in enumerate(second.inputs):
+            first = producer(value, "Mul", "Div")
+            is_shared = first and _is_scaling(first) and any(n.op_type == "Transpose" for n in first.successors())
+            if is_shared and any(user.op_type == "MatMul" for user in second.successors()):
+                _set_apart(second, position)
+
+
+def _is_scaling(node: ir.Node) -> bool:
+    return node.op_type in ("Mul", "Div") and any(map(_is_number, node.inputs))
+
+
+def _hide_sizes_from_transforms(model: ir.Model) -> None:
+    """ONNX infers that a DFT whose length is computed keeps its input's size, and the runtime shares their buffers."""
+    for node in all_nodes(model):
+        is_open = node.op_type == "DFT" and len(node.inputs) > 1 and node.inputs[1] is not None
+        if is_open and node.attributes.get_int("inverse") and node.attributes.get_int("onesided"):
+            if constant_array(node.inputs[1]) is not None:
+                continue
+            source = node.inputs[0]
+            assert source is not None
+            op = Builder()
+            node.replace_input_with(0, op.Reshape(source, op.Abs(op.Shape(source))))  # Inference stops at Abs.
+            node.graph.insert_before(node, op.nodes)  # type: ignore[union-attr]
+
+
+def _keep_casts_from_products(model: ir.Model) -> None:
     """Transpose -> Cast -> MatMul  ->  Transpose -> Cast -> Concat -> MatMul, if the batch axis moves
 
     ONNX Runtime ends the process as it fuses the three. It sees through scalings between them.

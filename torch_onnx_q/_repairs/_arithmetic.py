@@ -103,3 +103,8 @@ def _scattered_mean(call: Call) -> Tensor:
     total = call.again(reduce="sum")
     count = torch.full_like(call.x, int(call.include_self)).scatter_add(call.dim, call.index, torch.ones_like(call.src))
     return total / count.clamp(min=1) if total.is_floating_point() else total // count.clamp(min=1)
+
+
+@repairs("all any", "It takes no axes for all of them", lambda call: getattr(call, "dim", None) in ([], ()))
+def _over_no_axes(call: Call) -> Tensor:
+    return call.x != 0

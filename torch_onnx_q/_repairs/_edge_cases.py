@@ -17,7 +17,7 @@ pytree = _upstream.pytree
 @repairs(
     "amax amin aminmax all any linalg_vector_norm topk sort argsort scatter scatter_add scatter_reduce take bucketize",
     "It fails on a tensor without axes",
-    lambda call: isinstance(call.x, Tensor) and call.x.dim() == 0 and getattr(call, "dim", 0) is not None,
+    lambda call: isinstance(call.x, Tensor) and call.x.dim() == 0 and getattr(call, "dim", 0) not in (None, []),
 )
 def _with_an_axis(call: Call) -> Any:
     scalars = {
@@ -50,3 +50,8 @@ def _nothing(call: Call) -> Any:
     with disable_proxy_modes_tracing():  # Only its shapes are wanted.
         shapes = call.again()
     return pytree.tree_map_only(Tensor, _zeros_like, shapes)
+
+
+@repairs("var std var_mean std_mean", "The variance of nothing is 0, and not NaN", lambda call: is_empty(call.x))
+def _not_a_number(call: Call) -> Any:
+    return pytree.tree_map_only(Tensor, lambda zeros: zeros + torch.nan, _nothing(call))

@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from torch_onnx_q._repairs._table import Call, is_static, repairs
+from torch_onnx_q._repairs._table import Call, always, is_static, repairs
 
 
 def _is_narrow(index: Tensor | None) -> bool:
@@ -61,3 +61,9 @@ def _join_in_one_type(call: Call) -> Tensor:
 )
 def _on_both_parts(call: Call) -> Tensor:
     return torch.complex(*(call.again(x=part) for part in torch.view_as_real(call.x).unbind(-1)))
+
+
+@repairs("diagonal_scatter", "Its decomposition writes in place", always)
+def _diagonal_scatter(call: Call) -> Tensor:
+    places = torch.arange(call.x.numel()).reshape(call.x.shape).diagonal(call.offset, call.dim1, call.dim2)
+    return call.x.flatten().scatter(0, places.flatten(), call.src.flatten()).reshape(call.x.shape)

@@ -91,16 +91,25 @@ def _reads_first_result_only(call: Call) -> bool:
 
 
 def _reads_statistics(call: Call) -> bool:
-    return not getattr(call, "training", False) and not _reads_first_result_only(call)
+    return not getattr(call, "training", False) and any(
+        user.args[1] in (1, 2) and user.users for user in call.node.users
+    )
 
 
 @repairs(
-    "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training",
+    "native_batch_norm _native_batch_norm_legit_no_training _native_batch_norm_legit_functional",
     "It gives statistics that PyTorch leaves empty",
     _reads_statistics,
 )
 def _batch_norm(call: Call) -> Any:
-    return call.again()[0], call.x.new_zeros(0), call.x.new_zeros(0)
+    y, _, _, *running = call.again()
+    return y, call.x.new_zeros(0), call.x.new_zeros(0), *running
+
+
+@repairs("cross_entropy_loss nll_loss nll_loss_nd", "It needs a batch", lambda call: call.x.dim() == 1)
+def _loss_of_one_sample(call: Call) -> Tensor:
+    target = call.target.unsqueeze(0) if call.target.is_floating_point() else call.target.reshape(1)
+    return call.again(x=call.x.unsqueeze(0), target=target).reshape(())
 
 
 @repairs("dropout native_dropout", "It takes no probability of 1", lambda call: call.p == 1 and call.train)

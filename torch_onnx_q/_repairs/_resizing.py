@@ -35,23 +35,26 @@ def _is_multiple(before: Any, after: Any) -> bool:
     return any(str(before * times) == str(after) or str(after * times) == str(before) for times in (1, 2, 3, 4, 8))
 
 
+def _keeps_no_size(factor: float) -> bool:
+    """Whether no axis is short enough to get the same or twice its size from it, which PyTorch treats apart."""
+    return _is_plain(factor) and not (1 < factor < 1.5 or 2 < factor < 2.5)
+
+
 def _picks_other_pixels(call: Call) -> bool:
     """ONNX divides by a float32 factor, where PyTorch multiplies by its reciprocal."""
     for before, after, factor in _axes(call):
         if not is_static(before, after):
-            if not (_is_multiple(before, after) if factor is None else _is_plain(factor) and not 1 < factor < 1.5):
+            if not (_is_multiple(before, after) if factor is None else _keeps_no_size(factor)):
                 return True
             continue
         ratio = np.float32(factor) if factor else np.float32(after) / np.float32(before)
-        in_onnx = np.floor(np.arange(after, dtype=np.float32) / ratio).clip(max=before - 1)
-        if (factor and math.floor(float(ratio) * before) != after) or (in_onnx != _pixels(before, after, factor)).any():
+        goes_by_sizes = factor is None or (call.x.dim() == 4 and after in (before, 2 * before))
+        step = np.float32(before) / np.float32(after) if goes_by_sizes else np.float32(1 / (factor or 1))
+        index = np.arange(after, dtype=np.float32)
+        in_onnx, in_pytorch = (np.floor(source).clip(max=before - 1) for source in (index / ratio, index * step))
+        if (factor and math.floor(float(ratio) * before) != after) or (in_onnx != in_pytorch).any():
             return True
     return False
-
-
-def _pixels(before: int, after: int, factor: float | None) -> np.ndarray:
-    step = np.float32(1 / factor) if factor else np.float32(before) / np.float32(after)
-    return np.floor(np.arange(after, dtype=np.float32) * step).clip(max=before - 1)
 
 
 def _step(before: Any, after: Any, factor: float | None) -> Tensor:
@@ -59,22 +62,32 @@ def _step(before: Any, after: Any, factor: float | None) -> Tensor:
     return size_as_tensor(1 / factor) if factor else size_as_tensor(before) / size_as_tensor(after)
 
 
-def _nearest(call: Call, offset: float) -> Tensor:
-    y = call.x
+def _has_a_remainder(call: Call) -> bool:
+    return not all(
+        _is_multiple(before, after) and (factor is None or _is_plain(factor)) for before, after, factor in _axes(call)
+    )
+
+
+@repairs(
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d",
+    "It rounds a size or a position another way",
+    _picks_other_pixels,
+)
+@repairs(
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
+    "It drops the factor, or rounds a position another way",
+    _has_a_remainder,
+)
+def _nearest(call: Call) -> Tensor:
+    y, is_centred = call.x, "exact" in call.operator.name()
     for axis, (before, after, factor) in enumerate(_axes(call), 2):
         step = _step(before, after, factor)
-        if factor and call.x.dim() == 4 and not offset:  # This kernel goes by the sizes where they are alike.
+        if factor and call.x.dim() == 4 and not is_centred:  # This kernel goes by the sizes where they are alike.
             for times in (1, 2):
                 step = torch.where(size_as_tensor(after) == size_as_tensor(before) * times, 1 / times, step)
-        source = ((torch.arange(after).float() + offset) * step).floor().long()
+        source = ((torch.arange(after).float() + 0.5 * is_centred) * step).floor().long()
         y = y.index_select(axis, torch.minimum(source, size_as_tensor(before - 1, torch.int64)))
     return y
-
-
-_OTHER_PIXELS = "It rounds a size or a position another way"
-repairs(" ".join(f"upsample_nearest{rank}d" for rank in _RANKS), _OTHER_PIXELS, _picks_other_pixels)(
-    lambda call: _nearest(call, 0)
-)
 
 
 def _loses_a_factor(call: Call) -> bool:
@@ -83,11 +96,15 @@ def _loses_a_factor(call: Call) -> bool:
     for before, after, factor in _axes(call):
         if factor is None:
             continue
-        if is_static(before, after):
-            is_lost = math.floor(float(np.float32(factor)) * before) != after if takes_factors else False
-            if is_lost or (not (takes_factors or call.align_corners) and before * factor != after):
-                return True
-        elif not (_is_plain(factor) if takes_factors else call.align_corners or _is_multiple(before, after)):
+        if not is_static(before, after):
+            is_lost = not (
+                _keeps_no_size(factor) if takes_factors else call.align_corners or _is_multiple(before, after)
+            )
+        elif takes_factors:
+            is_lost = math.floor(float(np.float32(factor)) * before) != after or (before == after and factor != 1)
+        else:
+            is_lost = not call.align_corners and before * factor != after
+        if is_lost:
             return True
     return False
 

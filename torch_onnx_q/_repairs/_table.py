@@ -28,7 +28,7 @@ class Call(types.SimpleNamespace):
     def result(self) -> Any:
         return self.node.meta["val"]
 
-    def again(self, operator: Any = None, **changes: Any) -> Any:
+    def again(self, operator: Any = None, /, **changes: Any) -> Any:
         """The same call with other arguments, or of another operator with the same ones."""
         first = self.operator._schema.arguments[0].name
         given = self.given | {first if name == "x" else name: value for name, value in changes.items()}
