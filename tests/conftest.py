@@ -1,15 +1,10 @@
-import os
-import sys
+import no_telemetry  # noqa: F401
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import torch_onnx_q
-
-# Before any test module loads a runtime. Child processes inherit the variables.
-os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
-sys.modules["openvino_telemetry"] = None
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)

@@ -25,9 +25,9 @@ def _change_tensor(array, r):
     elif kind == "zero":
         view[r.randrange(len(view))] = 0
     elif kind == "one":
-        array.flat[flat] = -array.flat[flat] if array.dtype.kind == "f" else array.flat[flat] ^ 64
+        array.flat[flat] = -array.flat[flat] if array.dtype.kind not in "iub" else array.flat[flat] ^ 64
     else:
-        array = array * r.choice([1.06, 1.25, 2]) if array.dtype.kind == "f" else array ^ array.dtype.type(2)
+        array = array * r.choice([1.06, 1.25, 2]) if array.dtype.kind not in "iub" else array ^ array.dtype.type(2)
     return kind, array
 
 

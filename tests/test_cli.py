@@ -1,10 +1,13 @@
 """The command line."""
 
+import io
 import json
 import logging
+import pickle
 import re
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -211,3 +214,77 @@ def test_no_pickle_runs_without_permission(folder):
 def test_a_mobile_archive_asks_for_torch_2_12(capsys, folder, request):
     assert main(["export", str(request.path.parent / "data" / "mobile.ptl"), "-o", "m.onnx", "--input", "1,4"]) == 2
     assert "needs torch 2.12" in capsys.readouterr().err
+
+
+def rewritten(source, destination, change):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(destination, "w") as new:
+        for name, content in change({name: old.read(name) for name in old.namelist()}).items():
+            new.writestr(name, content)
+
+
+def pickled_weight(flag):
+    def change(members):
+        (config,) = (name for name in members if name.endswith("weights_config.json"))
+        entries, payload = json.loads(members[config]), io.BytesIO()
+        entry = entries["config"]["0.weight"]
+        entry["use_pickle"] = flag
+        torch.save(Payload(), payload)
+        return members | {
+            config: json.dumps(entries),
+            f"{config.rpartition('/')[0]}/{entry['path_name']}": payload.getvalue(),
+        }
+
+    return change
+
+
+def extra_member(name):
+    return lambda members: members | {f"{next(iter(members)).partition('/')[0]}/{name}": pickle.dumps(Payload())}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *map(pickled_weight, (True, 1, "yes")),
+        *map(extra_member, ("data/constants/opaque_obj_0", "data/aotinductor/model/model.so", "data/weights/model.pt")),
+    ],
+)
+def test_a_program_holds_only_what_is_known_to_be_data(change, folder, capsys):
+    torch.export.save(torch.export.export(mlp(), (X,)), "clean.pt2")
+    rewritten("clean.pt2", "program.pt2", change)
+    assert main(["export", "program.pt2"]) == 2 and not (folder / "ran").exists()
+    assert "--allow-pickle" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("output, role", [("x.npy", "samples"), ("kept_models.py", "model")])
+def test_the_output_overwrites_nothing_that_was_read(output, role, folder, capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "kept_models", raising=False)
+    (folder / "kept_models.py").write_text(FUNCTION)
+    np.save("x.npy", X.numpy())
+    before = (folder / output).read_bytes()
+    assert main(["export", "kept_models:build", "--inputs", "x.npy", "-o", output]) == 2
+    assert f"would overwrite the {role}" in capsys.readouterr().err and (folder / output).read_bytes() == before
+
+
+class Difference(nn.Module):
+    def forward(self, left, right):
+        return left - 2 * right
+
+
+@pytest.mark.parametrize(
+    "samples, flags, status",
+    [
+        ({"right": 2, "left": 1}, "", 0),
+        ({"left": 1, "rihgt": 2}, "", 0),
+        ({"b": 2, "a": 1}, "--input a:3,32 --input b:3,32", 0),
+        ({"right": 2, "lfet": 1}, "", 2),
+        ({"b": 2, "a": 1}, "", 2),
+    ],
+)
+def test_samples_are_never_fed_in_another_order(samples, flags, status, folder, capsys):
+    save_archive(Difference(), "m.pt")
+    np.savez("x.npz", **{name: np.ones((3, 32 if place == 1 else 1)) for name, place in samples.items()})
+    assert main(["export", "m.pt", "--inputs", "x.npz", *flags.split()]) == status
+    if status:
+        assert "no input named" in capsys.readouterr().err and not (folder / "m.onnx").exists()
+    else:
+        assert [value.shape[1] for value in File("m.onnx").session.get_inputs()] == [32, 1]

@@ -134,6 +134,22 @@ class TestAnalyze:
         assert (analysis.inputs, json.loads(analysis.to_json())["float_layers"]) == (["input float32 [3, 32]"], ["2"])
         assert "Still float: 2" in str(analysis) and "| 0 | linear |" in analysis.to_markdown()
 
+    def test_it_takes_the_arguments_of_export(self, path):
+        model = dynamic(Net(lambda m, x: m.fc(in_numpy(x, 1)), fc=nn.Linear(32, 8)))
+        table = {torch.ops.testing.in_numpy.default: lambda x, shift: op.Identity(x)}
+        settings = {"custom_translation_table": table, "opset_version": 17, "verify": True, **axes(0)}
+        analysis = torch_onnx_q.analyze(model, [X], path, output_names=["y"], **settings)
+        assert analysis.error is None and analysis.outputs[0].startswith("y float32 [s") and not path.exists()
+        assert "from 13 to" in torch_onnx_q.analyze(model=model, args=X, opset_version=7).error
+        with pytest.raises(TypeError, match="opset"):
+            torch_onnx_q.analyze(model, X, opset=17)
+
+    def test_keywords_in_each_place_that_takes_them(self):
+        model = dynamic(mlp())
+        calls = [((), {"input": X}), (({"input": X},),)]
+        assert all(torch_onnx_q.analyze(model, *call).inputs == ["input float32 [3, 32]"] for call in calls)
+        assert torch_onnx_q.analyze(model, kwargs={"input": X}).error is None
+
     def test_an_exported_program_is_not_changed(self):
         program = torch.export.export(mlp(), (X,))
         before = str(program)

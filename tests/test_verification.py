@@ -17,6 +17,7 @@ import torch_onnx_q
 import zoo
 from support import Net, archived, axes, dynamic, exported, mlp
 from torch_onnx_q import ExportWarning, verify
+from torch_onnx_q._capture_strategies._script import _scalars
 
 X = torch.randn(6, 32, generator=torch.Generator().manual_seed(1))
 
@@ -192,3 +193,108 @@ def test_a_file_from_an_earlier_release_verifies_layer_by_layer():
     path = pathlib.Path(__file__).parent / "data" / "release-0.1.0.onnx"
     result = torch_onnx_q.verify(stored_model(), path, [(torch.randn(3, 8),)])
     assert result.ok and [layer.module for layer in result.layers] == ["0", "2"]
+
+
+def with_a_table():
+    model = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 4)).eval()
+    return tq.quantize_dynamic(model, {"0": tq.float_qparams_weight_only_qconfig, "1": tq.default_dynamic_qconfig})
+
+
+@pytest.mark.parametrize("quantize", [with_a_table, lambda: nn.Sequential(nn.Embedding(50, 32)).eval()])
+def test_rows_that_no_input_reads_are_compared_too(quantize):
+    model, tokens = quantize(), torch.arange(4)[None]
+    swapped = mutated(proto_of(model, tokens), "0.weight", lambda w: w[[*range(48), 49, 48]])
+    assert "'0.weight' is not the model's" in (verdict := verify(model, swapped, [(tokens,)]).verdict())
+    assert "the first at [48, " in verdict
+
+
+def scaled(proto, name, factor):
+    """The file with a value multiplied where it is made."""
+    index, node = next((index, node) for index, node in enumerate(proto.graph.node) if name in node.output)
+    node.output[0] = "unscaled"
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(factor, np.float32), "const_factor"))
+    proto.graph.node.insert(index + 1, onnx.helper.make_node("Mul", ["unscaled", "const_factor"], [name]))
+    return proto
+
+
+@pytest.mark.parametrize("options", [{}, {"exact": False}])
+@pytest.mark.parametrize(
+    "factor", [2, 1.03, np.where(np.arange(32) == 5, 1.2, 1), np.where(np.arange(40) == 7, 1.2, 1)[:, None]]
+)
+def test_the_whole_output_one_channel_or_one_row(factor, options):
+    model, x = dynamic(mlp()), torch.randn(40, 32)
+    with torch_onnx_q.options(**options):
+        proto = proto_of(model, x)
+    assert verify(model, proto, [(x,)]).ok
+    assert verify(model, scaled(proto, proto.graph.output[0].name, factor), [(x,)]).first_divergence.module == "2"
+
+
+def test_exact_layers_of_an_inexact_file_keep_their_limits():
+    model = dynamic(Net(lambda m, x: m.half_layer(m.fc(x)), fc=nn.Linear(32, 32), half_layer=nn.Identity()))
+    model.half_layer = dynamic(nn.Sequential(nn.Linear(32, 8)), dtype=torch.float16)
+    with torch_onnx_q.options(exact=False):
+        proto = proto_of(model, X)
+    assert (
+        verify(model, scaled(proto, proto.graph.output[0].name, 1.001), [(X,)]).first_divergence.module
+        == "half_layer.0"
+    )
+
+
+def test_a_fault_of_our_interpreter_is_no_noise(monkeypatch):
+    class Reversing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(32, 3)
+
+        def forward(self, x):
+            order = [0, 1, 2]
+            order.reverse()
+            return self.fc(x)[:, order[0]]
+
+    monkeypatch.setitem(_scalars.ALWAYS, "aten::reverse", lambda items: None)
+    model = archived(dynamic(Reversing()))
+    assert (
+        "between PyTorch's run of the model and torch_onnx_q's" in verify(model, proto_of(model, X), [(X,)]).verdict()
+    )
+
+
+def test_a_quantized_model_with_no_layer_checked_has_not_passed():
+    model = dynamic(mlp())
+    proto = proto_of(model, X)
+    for value in (*proto.graph.input, *proto.graph.value_info, *proto.graph.output):
+        del value.metadata_props[:]
+    assert "no layer could be checked" in verify(model, proto, [(X,)]).verdict()
+    del proto.metadata_props[:]
+    assert "no layer could be checked" in verify(model, proto, [(X,)]).verdict()
+
+
+@pytest.mark.parametrize("size, second", [(1, 3), (8, 11), (224, 281)])
+def test_the_second_size_shares_no_factor_with_the_examples(size, second):
+    model, x = dynamic(mlp()), torch.randn(size, 32)
+    assert verify(model, proto_of(model, x, **axes(0)), [(x,)]).shapes_tried[1] == f"x0 [{second}, 32]"
+
+
+def test_layers_beside_float_attention_count_as_integer_kernels():
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(4))
+
+        def forward(self, x):
+            heads = [layer(x).unflatten(-1, (4, 8)).transpose(1, 2) for layer in self.layers[:3]]
+            return x + self.layers[3](nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+
+    model, x = Attention().eval(), torch.randn(2, 5, 32)
+    model = zoo.pt2e(model, x, zoo.quantizer("x86"))
+    result = verify(model, proto_of(model, x), [(x,)])
+    assert result.ok and "4 of 4 run on integer kernels" in result.verdict()
+    assert all(layer.on_integer_kernel for layer in result.layers if layer.kernel)
+
+
+def test_the_cpu_is_not_blamed_for_a_fault_in_the_file():
+    model = dynamic(mlp())
+    proto = proto_of(model, X)
+    faulty = (mutated(proto, "2.weight", lambda w: w[::-1]), scaled(proto, proto.graph.output[0].name, 2))
+    assert all(
+        "differs is 2" in (text := verify(model, file, [(X,)]).verdict()) and "VNNI" not in text for file in faulty
+    )

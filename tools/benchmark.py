@@ -19,6 +19,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import no_telemetry  # noqa: F401
+
 import onnx
 import torch
 from onnxruntime import quantization as ort_quantization

@@ -7,6 +7,8 @@ import pathlib
 import tempfile
 import warnings
 
+import no_telemetry  # noqa: F401
+
 import torch
 
 import torch_onnx_q

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import no_telemetry  # noqa: F401
 
 import numpy as np
 import onnxruntime
@@ -47,8 +48,6 @@ def openvino_runner(path: str | os.PathLike[str], args: tuple[Any, ...], threads
 
 def compile_for_openvino(path: str | os.PathLike[str], threads: int) -> Any:
     """In float32, because on some CPUs OpenVINO would choose bfloat16, and without quantization of its own."""
-
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # OpenVINO then sends nothing.
     import openvino
 
     settings = {

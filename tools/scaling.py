@@ -7,6 +7,8 @@ import threading
 import time
 import warnings
 
+import no_telemetry  # noqa: F401
+
 import psutil
 import torch
 from torch import nn

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Collection
 from typing import Any
@@ -49,6 +48,7 @@ class Layer:
     parameters: int
     is_quantized: bool = False
     suspicion: str = ""  # Why it looks quantized, if it is not.
+    tensor: str = ""  # The name of the largest tensor that its weight is made from.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ class StoredTensor:
     elements: int
     bytes: int
     float_bytes: int  # What it takes in the float model: nothing, if it is a scale or a zero point.
-    holds_codes: bool
+    name: str
 
 
 def find_tensors(program: Program) -> list[StoredTensor]:
@@ -71,7 +71,7 @@ def find_tensors(program: Program) -> list[StoredTensor]:
         bits = narrowest_bits(tensor) if tensor.dim() > 1 and not tensor.is_meta else 8 * tensor.element_size()
         dtype = str(tensor.dtype).removeprefix("torch.").replace("int8", f"int{bits}")
         in_float = 0 if is_parameter_of_codes else elements * max(4, tensor.element_size())
-        stored = StoredTensor(name in buffers, dtype, elements, -(-elements * bits // 8), in_float, holds_codes(tensor))
+        stored = StoredTensor(name in buffers, dtype, elements, -(-elements * bits // 8), in_float, name)
         found[tensor.data_ptr() or name, elements] = stored  # Tied weights count once.
     return list(found.values())
 
@@ -108,7 +108,8 @@ def find_layers(program: Program, decomposed: Collection[str]) -> list[Layer]:
         if stored:
             largest = max(stored, key=lambda source: stored[source].numel())
             layer = _describe(program, node, kind, x, steps, stored, module_path(node) in decomposed)
-            layers.setdefault((layer.module, program.name(largest)), layer)
+            layer = dataclasses.replace(layer, tensor=program.name(largest))
+            layers.setdefault((layer.module, layer.tensor), layer)
     return list(layers.values())
 
 
@@ -244,6 +245,5 @@ def _only_moves(node: torch.fx.Node) -> bool:
 
 def float_bytes(tensors: list[StoredTensor], layers: list[Layer]) -> int:
     """What the model would take in float32. Tensors alone do not tell how many weights are packed in them."""
-    unpacked = sum(4 * layer.parameters for layer in layers if layer.suspicion == UNPACKED)
-    is_counted = (not (unpacked and tensor.holds_codes) for tensor in tensors)
-    return unpacked + sum(tensor.float_bytes for tensor in itertools.compress(tensors, is_counted))
+    unpacked = {layer.tensor: 4 * layer.parameters for layer in layers if layer.suspicion == UNPACKED}
+    return sum(unpacked.get(tensor.name, tensor.float_bytes) for tensor in tensors)

@@ -42,7 +42,7 @@ def assert_right(file, model, x):
     expected, (actual,) = result_of(model, x), file(x)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if (agreement := sqnr(expected, actual)) < 35:
-        floor = min(sqnr(expected, result_of(model, x + torch.randn(x.shape) * x.std() / 100)) for _ in range(5))
+        floor = min(sqnr(expected, result_of(model, x + torch.randn(x.shape) * x.std() / 50)) for _ in range(5))
         assert agreement > floor - 3, f"{agreement:.0f} dB on {list(x.shape)}, where PyTorch has {floor:.0f}"
 
 

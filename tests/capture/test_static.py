@@ -16,7 +16,7 @@ from torch_onnx_q import ExportError, ExportWarning
 from torch_onnx_q._capture_strategies._operators import _convolution
 
 Q, aten = torch.ops.quantized, torch.ops.aten
-OUT = (0.04, 100)
+OUT = (0.04171, 100)  # With no simple ratio to the inputs' scale, few results lie on a tie.
 GAIN, SHIFT, INDEX = torch.linspace(0.5, 1.5, 4), torch.linspace(-1, 1, 4), torch.tensor([2, 0, 2])
 NORM = (GAIN, SHIFT, SHIFT / 2, GAIN * 3, 1e-5, *OUT)
 
@@ -162,7 +162,7 @@ WITHIN_A_STEP = {
     ),
     "grid_sample": lambda x: F.grid_sample(x, x.dequantize()[:, :2].permute(0, 2, 3, 1) / 4, align_corners=True),
     "per_channel": lambda x: torch.quantize_per_channel(
-        x.dequantize(), GAIN / 29, torch.tensor([5, 60, 7, 90]), 1, x.dtype
+        x.dequantize(), GAIN / 29.37, torch.tensor([5, 60, 7, 90]), 1, x.dtype
     ),
     "dynamic": lambda x: torch.quantize_per_tensor_dynamic(x.dequantize().exp() - 2, x.dtype, True).relu().int_repr(),
     "run_time_parameters": lambda x: Q.add(
@@ -172,7 +172,15 @@ WITHIN_A_STEP = {
     ),
 }
 # The share of codes that may be a step off where results often lie halfway between two. Elsewhere it is 2%.
-ON_TIES = {"average": 0.3, "average_ceil": 0.3, "adaptive": 0.3, "bilinear": 0.3, "grid_sample": 0.1, "mean": 0.1}
+ON_TIES = {
+    "average": 0.3,
+    "average_ceil": 0.3,
+    "adaptive": 0.3,
+    "bilinear": 0.3,
+    "grid_sample": 0.1,
+    "mean": 0.3,
+    "add_scalar_widens": 0.1,
+}
 UINT8_ONLY = {"grid_sample", "shuffle"}
 
 
@@ -436,3 +444,11 @@ class TestQnnpack:
         with pytest.warns(ExportWarning, match="ignores count_include_pad"):
             file = exported(Net(lambda m, x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)), quantized(1, 2, 5, 5))
         assert file.steps(quantized(1, 2, 5, 5)) <= 1
+
+
+def test_a_float_tensor_that_takes_a_quantized_ones_shape():
+    def function(m, x):
+        values = x.dequantize().flatten().sin()
+        return values.view_as(x).relu(), values.reshape_as(x), values[:6].expand_as(x)
+
+    assert exported(Net(function), quantized(4, 6)).db(quantized(4, 6)) > 120

@@ -306,3 +306,32 @@ def test_another_subclass_goes_through_its_own_decomposition_or_is_refused_by_na
     model[0].weight = nn.Parameter(Secretive(codes), requires_grad=False)
     with pytest.raises(ExportError, match=r"(?s)Secretive is not supported.*module '0'"):
         exported(model, x)
+
+
+@pytest.mark.parametrize("config", [ao.Int8WeightOnlyConfig(), ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32))])
+def test_after_unwrap_tensor_subclass(config):
+    from torchao.utils import unwrap_tensor_subclass
+
+    model, x = mlp(), torch.randn(4, 32)
+    ao.quantize_(model, config)
+    wrapped, file = exported(model, x), exported(unwrap_tensor_subclass(model), x, verify=True)
+    assert file.db(x) > 100 and (file.operators, file.bytes) == (wrapped.operators, wrapped.bytes)
+
+
+@pytest.mark.parametrize("dtype, low", [(torch.int8, -128), (torch.uint8, 0)])
+@pytest.mark.parametrize("form", ["tensor", "channel", "run_time"])
+def test_fractional_zero_points(form, dtype, low):
+    decomposed, limits = torch.ops.quantized_decomposed, (low, low + 255, dtype)
+
+    def function(m, x):
+        scales, zero_points = torch.full([8], 0.037), torch.linspace(2.3, 9.6, 8)
+        if form == "channel":
+            codes = decomposed.quantize_per_channel(x, scales, zero_points, 1, *limits)
+            return decomposed.dequantize_per_channel(codes, scales, zero_points, 1, *limits)
+        grid = (scales[0], zero_points[1] if form == "tensor" else x.max().round() + 0.75)
+        return decomposed.dequantize_per_tensor.tensor(
+            decomposed.quantize_per_tensor.tensor(x, *grid, *limits), *grid, *limits
+        )
+
+    x = torch.randn(16, 8)
+    assert exported(Net(function), x).db(x) > 120

@@ -154,7 +154,8 @@ def _needs_stand_in(model: Any, inputs: Any) -> bool:
 def _by_upstream(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> tuple[Any, Exception | None]:
     errors = []
     for strategy in _upstream.CAPTURE_STRATEGIES:
-        result = strategy(verbose=False)(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        with restored(model):
+            result = strategy(verbose=False)(model, args, kwargs, dynamic_shapes=dynamic_shapes)
         if result.success:
             _memory.release_later(node.meta.get("val") for node in result.exported_program.graph.nodes)
             return result.exported_program, None

@@ -117,17 +117,21 @@ def _is_scaling(node: ir.Node) -> bool:
 
 
 def _hide_sizes_from_transforms(model: ir.Model) -> None:
-    """ONNX infers that a DFT whose length is computed keeps its input's size, and the runtime shares their buffers."""
-    for node in all_nodes(model):
-        is_open = node.op_type == "DFT" and len(node.inputs) > 1 and node.inputs[1] is not None
-        if is_open and node.attributes.get_int("inverse") and node.attributes.get_int("onesided"):
-            if constant_array(node.inputs[1]) is not None:
-                continue
-            source = node.inputs[0]
-            assert source is not None
-            op = Builder()
-            node.replace_input_with(0, op.Reshape(source, op.Abs(op.Shape(source))))  # Inference stops at Abs.
-            node.graph.insert_before(node, op.nodes)  # type: ignore[union-attr]
+    """ONNX infers that an inverse DFT of computed length keeps its input's size, and the runtime shares their buffers."""
+    for node in [node for node in all_nodes(model) if node.op_type == "DFT" and len(node.inputs) > 1]:
+        source, length = node.inputs[:2]
+        is_real = node.attributes.get_int("inverse") and node.attributes.get_int("onesided")
+        if not is_real or length is None or constant_array(length) is not None:
+            continue
+        op = Builder()
+        node.replace_input_with(0, op.Reshape(source, op.Abs(op.Shape(source))))  # Inference stops at Abs.
+        node.graph.insert_before(node, op.nodes)  # type: ignore[union-attr]
+        stale = list(node.outputs)  # PyTorch's optimizer may have written that inference down.
+        while stale:
+            value = stale.pop()
+            if value.shape is not None and not value.is_graph_output():
+                value.shape = None
+                stale += [output for user in value.consumers() for output in user.outputs]
 
 
 def _keep_casts_from_products(model: ir.Model) -> None:

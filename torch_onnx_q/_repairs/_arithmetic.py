@@ -108,3 +108,10 @@ def _scattered_mean(call: Call) -> Tensor:
 @repairs("all any", "It takes no axes for all of them", lambda call: getattr(call, "dim", None) in ([], ()))
 def _over_no_axes(call: Call) -> Tensor:
     return call.x != 0
+
+
+@repairs("__rshift__ __lshift__", "It has none under this name", lambda call: isinstance(call.other, Tensor))
+def _shift(call: Call) -> Tensor:
+    dtype = torch.promote_types(call.x.dtype, call.other.dtype) if call.other.dim() else call.x.dtype
+    shift = torch.bitwise_right_shift if "rshift" in call.operator.name() else torch.bitwise_left_shift
+    return shift(call.x.to(dtype), call.other.to(dtype))

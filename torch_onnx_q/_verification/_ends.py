@@ -32,7 +32,7 @@ class Ends:
         self._worst = min(runs, key=lambda run: min(run.figures(), default=_measures.IDENTICAL))
         # Noise is added to the model as we read it, so that is what it is measured against. Measured against
         # PyTorch's own run, a fault in our reading would count as noise and excuse the file.
-        self._as_read = self._arrays(reference.noisy_outputs(self._worst.sample, 0, 0, 0))
+        self._as_read = self._arrays(reference.record(self._worst.sample, ()).outputs)
         self.floors = functools.cache(self._floors)
 
     def _arrays(self, outputs: list[object]) -> list[np.ndarray]:

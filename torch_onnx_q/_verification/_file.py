@@ -19,6 +19,7 @@ _DYNAMIC_OPERATORS = {
     *("aten::quantized_lstm", "aten::quantized_gru"),
     *(f"quantized::quantized_{cell}_cell_dynamic" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")),
 }
+_AVERAGES = ("AveragePool", "GlobalAveragePool", "ReduceMean", "Resize")
 _ROUNDS = ("QuantizeLinear", "DynamicQuantizeLinear", "Round")
 
 
@@ -41,6 +42,12 @@ class File:
 
     def is_quantized(self, segment: Segment) -> bool:
         return self.rounds_activations(segment) or any(map(self._weights.is_quantized_layer, segment.all_nodes()))
+
+    def channel_axis(self, segment: Segment) -> int | None:
+        """Of a piece with a quantized layer, and with no average, whose results lie on ties."""
+        if not any(map(self._weights.is_quantized_layer, segment.nodes)) or segment.has(*_AVERAGES):
+            return None
+        return 1 if segment.has("Conv", "ConvTranspose") else -1
 
     def rounds_activations(self, segment: Segment) -> bool:
         rounded = (node.outputs[0] for node in segment.all_nodes() if node.op_type in _ROUNDS)

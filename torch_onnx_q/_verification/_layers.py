@@ -193,7 +193,9 @@ class LayerChecker:
         if segment.checkpoints and actual.dtype.kind in "iu" and actual.itemsize == 1:
             centre = expected.mean() if expected.size else 0
             result.sqnr = _measures.sqnr(expected - centre, actual - centre)
-            result.steps, problem = _tolerances.compare_codes(expected, actual, result.operator)
+            result.steps, problem = _tolerances.compare_codes(
+                expected, actual, result.operator, self._file.channel_axis(segment)
+            )
             return problem
         result.sqnr = _measures.sqnr(expected, actual)
         error = _measures.error_of(expected, actual)

@@ -12,6 +12,7 @@ from torch_onnx_q._verification import _measures
 _SLICE_MARGIN = 15  # dB. The worst of many short rows is well below their average.
 # The share of codes that may be one step off. Averages land on ties often, and a flat region repeats one flip.
 _SHARE_A_STEP_OFF = 0.4
+_SHARE_IN_A_LAYER = 0.13  # Its bias is rounded by at most an eighth of a step.
 _TRUNCATING = ("aten::interpolate", "aten::upsample_bilinear2d")  # PyTorch truncates some layouts' results.
 _DISTINCT_CODES = 8  # A channel with fewer may lie on one tie, and so flip as a whole.
 
@@ -72,8 +73,8 @@ def _place(flat_index: np.intp, array: np.ndarray) -> list[int]:
     return [int(index) for index in np.unravel_index(flat_index, array.shape)]
 
 
-def compare_codes(expected: np.ndarray, actual: np.ndarray, operator: str) -> tuple[int, str]:
-    """The largest difference in steps, and what is wrong."""
+def compare_codes(expected: np.ndarray, actual: np.ndarray, operator: str, channel_axis: int | None) -> tuple[int, str]:
+    """The largest difference in steps, and what is wrong. Only a layer with weights has a `channel_axis`."""
     off = actual.astype(np.int32) - expected
     steps, count = int(np.abs(off).max(initial=0)), int(np.count_nonzero(off))
     if steps > 1:
@@ -82,6 +83,11 @@ def compare_codes(expected: np.ndarray, actual: np.ndarray, operator: str) -> tu
         return steps, ""
     if count > 2 + off.size * _SHARE_A_STEP_OFF:
         return steps, f"{count / off.size:.0%} of its outputs are a step off"
+    if (
+        channel_axis is not None
+        and (share := _share_of_distinct_results(expected, off, channel_axis)) > _SHARE_IN_A_LAYER
+    ):
+        return steps, f"{share:.0%} of its distinct results are a step off"
     for kind, axes in _slices(off.ndim):
         for place in np.argwhere(np.abs(off.mean(axes)) > 0.95):
             kept = iter(place)
@@ -89,3 +95,12 @@ def compare_codes(expected: np.ndarray, actual: np.ndarray, operator: str) -> tu
             if len(np.unique(codes)) >= _DISTINCT_CODES and "pool" not in operator:
                 return steps, f"all of {kind} {place.tolist()} is a step off"
     return steps, ""
+
+
+def _share_of_distinct_results(expected: np.ndarray, off: np.ndarray, channel_axis: int) -> float:
+    """Each code of each channel counts once, so that a flat region does not repeat one flip. A few flips are free."""
+    codes, flips = (np.moveaxis(array, channel_axis, -1) for array in (expected, off))
+    keys = np.arange(codes.shape[-1]) * 256 + _measures.unsigned(codes)
+    counts, flipped = np.bincount(keys.ravel()), np.bincount(keys.ravel(), flips.ravel() != 0)
+    rates = flipped[counts > 0] / counts[counts > 0]
+    return float((rates.sum() - 3) / len(rates))

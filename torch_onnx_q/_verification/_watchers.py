@@ -155,6 +155,8 @@ class Noise(Watcher):
         if result.is_quantized and result.qscheme() == torch.per_tensor_affine and name != "aten::quantize_per_tensor":
             codes = result.int_repr()
             flipped = torch.where(is_drawn & (codes > codes.min()), codes - 1, codes) if codes.numel() else codes
+            if result.dim() == 4 and result.stride(1) == 1:  # Some kernels go wrong in another layout.
+                flipped = torch.empty_like(flipped, memory_format=torch.channels_last).copy_(flipped)
             return _upstream.quantized_from_codes(flipped, result.q_scale(), result.q_zero_point())
         if result.dtype in (torch.uint8, torch.int8) and result.numel() and "quantize_per_tensor" in name:
             return torch.where(is_drawn & (result > result.min()), result - 1, result)
