@@ -115,6 +115,20 @@ class TestOpenVINO:
         model = zoo.pt2e(cnn(), IMAGE, zoo.quantizer("xnnpack"))
         assert self.run(model, IMAGE, path, uint8_weights=uint8_weights)[0] > 35
 
+    def test_a_layer_after_one_that_is_always_zero(self, path):
+        dead = nn.Conv2d(3, 16, 1)
+        nn.init.constant_(dead.bias, -10)
+        fused = torch.ao.quantization.fuse_modules(nn.Sequential(dead, nn.ReLU()).eval(), ["0", "1"])
+        model = static(nn.Sequential(fused, nn.Conv2d(16, 16, 3), nn.Sigmoid()), IMAGE)
+        assert model.module[0][0].scale < 2e-7 and self.run(model, IMAGE, path)[0] > 35
+
+    def test_padding_that_an_average_counts(self, path):
+        model = static(nn.AvgPool2d(3, 2, 1), IMAGE)
+        with torch_onnx_q.options(target="openvino"):
+            torch_onnx_q.export(model, IMAGE, path, verbose=False)
+        (actual,) = measuring.compile_for_openvino(path, 1)([IMAGE.numpy()]).values()
+        assert abs(model(IMAGE).numpy() - actual).max() < 1.01 * float(model.quant.scale)
+
     def test_a_dynamic_transformer(self, path):
         model, x = dynamic(nn.TransformerEncoderLayer(32, 2, 64)), torch.randn(4, 2, 32)
         assert self.run(model, x, path)[0] > 100 and self.run(model, x, path, exact=False)[0] > 35

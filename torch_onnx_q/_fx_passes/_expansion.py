@@ -41,8 +41,17 @@ class Expander:
 
     def expand_all(self, program: Program) -> ExportError | None:
         """Gives the failure of a call that it had to leave, such as a guard on a size known only at run time."""
-        failure = None
-        pending = list(reversed(list(program.nodes())))
+        return self._expand_each(program, list(program.nodes()))
+
+    def repair_all(self, program: Program) -> bool:
+        """True if the graph changed."""
+        faulty = list(filter(self.repair_for, program.nodes()))
+        if (failure := self._expand_each(program, faulty)) is not None:
+            raise failure
+        return bool(faulty)
+
+    def _expand_each(self, program: Program, nodes: list[fx.Node]) -> ExportError | None:
+        failure, pending = None, nodes[::-1]
         while pending:
             node = pending.pop()
             try:
@@ -53,17 +62,6 @@ class Expander:
                 reason = f"PyTorch cannot decompose it. Replace it through custom_translation_table. {summarize(error)}"
                 failure = failure or ExportError(reason, operator=str(node.target), module=module_path(node))
         return failure
-
-    def repair_all(self, program: Program) -> bool:
-        """True if the graph changed."""
-        changed = False
-        for node in program.nodes():
-            if self.repair_for(node) is not None:
-                pending, changed = [node], True
-                while pending:
-                    inner = pending.pop()
-                    pending += [] if inner._erased else reversed(self._expand(program, inner))
-        return changed
 
     def repair_for(self, node: fx.Node) -> Repair | None:
         return None if node.target in self.user_operators or not node.users else find_repair(node)

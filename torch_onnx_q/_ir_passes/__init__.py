@@ -5,7 +5,17 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._ir_passes import _cleanup, _control_flow, _onnxruntime, _opset, _pooling, _precision, _qdq, _tensorrt
+from torch_onnx_q._ir_passes import (
+    _cleanup,
+    _control_flow,
+    _onnxruntime,
+    _openvino,
+    _opset,
+    _pooling,
+    _precision,
+    _qdq,
+    _tensorrt,
+)
 from torch_onnx_q._ir_passes._metadata import describe, keep_checkpoints, remove_source
 from torch_onnx_q._ir_passes._names import declare_fixed_axes, make_names_unique, name_axes, name_values
 from torch_onnx_q._ir_passes._onnxruntime import avoid_crashes
@@ -41,7 +51,10 @@ def refine(model: ir.Model, options: Options, findings: Findings, opset: int | N
         _qdq.pair_quantizers(model)
     if options.target == "tensorrt":
         _tensorrt.make_symmetric(model)
-    elif options.target != "openvino":
+    elif options.target == "openvino":
+        _openvino.keep_padding_out_of_averages(model)
+        _openvino.spell_out_tiny_scales(model)
+    else:
         _onnxruntime.prevent_unfaithful_rewrites(model)
         _onnxruntime.avoid_slow_fusions(model)
     avoid_crashes(model)  # Whatever the target, verification opens the file in ONNX Runtime.

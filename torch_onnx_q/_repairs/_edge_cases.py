@@ -34,7 +34,11 @@ def _nonzero_of_a_scalar(call: Call) -> Tensor:
 
 
 def _gives_nothing(call: Call) -> bool:
-    return is_empty(pytree.tree_leaves(call.result)[0])
+    sizes = [size for value in pytree.tree_leaves(call.given) if isinstance(value, Tensor) for size in value.shape]
+    is_traceable = all(
+        isinstance(size, int) or size.node.expr.is_Symbol for size in sizes
+    )  # To compute its shape from.
+    return is_traceable and is_empty(pytree.tree_leaves(call.result)[0])
 
 
 def _zeros_like(fake: Tensor) -> Tensor:
