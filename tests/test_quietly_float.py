@@ -32,6 +32,12 @@ def codes(dtype):
     return torch.randn(32, 32).mul(3).to(dtype)
 
 
+def halves(m, x):
+    weight = torch.empty(32, 32)
+    weight[:16], weight[16:] = m.packed >> 4, m.packed & 15
+    return x @ ((weight - 8) * m.scale).T
+
+
 SCALE = torch.rand(32, 1)
 STORED = {
     "int8": lambda: layer(lambda m, x: F.linear(x, m.codes * m.scale), codes=codes(torch.int8), scale=SCALE),
@@ -39,6 +45,7 @@ STORED = {
     "on_the_left": lambda: layer(lambda m, x: (m.codes.float() @ x.T).T, codes=codes(torch.int8)),
     "einsum": lambda: layer(lambda m, x: torch.einsum("bi,oi->bo", x, m.codes / 9), codes=codes(torch.int8)),
     "nibbles": lambda: layer(nibbles, packed=torch.randint(2**31, (32, 4), dtype=torch.int32), scale=SCALE),
+    "written_in_halves": lambda: layer(halves, packed=codes(torch.uint8)[:16].clone(), scale=SCALE),
     "signs": lambda: layer(lambda m, x: F.linear(x, torch.where(m.signs, 1.0, -1.0)), signs=torch.randn(32, 32) > 0),
     "float8": lambda: layer(lambda m, x: F.linear(x, m.codes.float()), codes=codes(torch.float8_e4m3fn)),
     "codebook": lambda: layer(
@@ -60,9 +67,18 @@ def test_codes_that_become_a_weight_are_named_and_stay_packed(name, neighbour, c
     assert 1024 * 4 <= torch_onnx_q.analyze(model, X).float_bytes - 33 * 32 * 4 < 1200 * 4
 
 
+@torch.library.custom_op("testing::fake_quantize_in_numpy", mutates_args=())
+def fake_quantize_in_numpy(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(np.round(x.numpy() * 4) / 4)
+
+
+fake_quantize_in_numpy.register_fake(torch.empty_like)
+
+
 @pytest.mark.parametrize(
     "function, message",
     [
+        (lambda m, x: F.linear(x, fake_quantize_in_numpy(m.weight)), "rounds its weight"),
         (lambda m, x: F.linear(x, (m.weight / 0.1).round().clamp(-8, 7) * 0.1), "rounds its weight"),
         (lambda m, x: F.linear(x, m.weight + (m.weight.sign() - m.weight).detach()), "rounds its weight"),
         (lambda m, x: F.linear(x + ((x * 9).round() / 9 - x).detach(), m.weight), "rounds its input"),

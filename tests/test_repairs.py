@@ -19,6 +19,10 @@ def bags(mode, **settings):
     return lambda x: F.embedding_bag(INDICES, x[0, :, 0], OFFSETS, mode=mode, **settings)
 
 
+def as_bytes(x):
+    return (x.abs() * 150).clamp(max=255).to(torch.uint8)
+
+
 def resized(**settings):
     return lambda x: F.interpolate(x, **settings)
 
@@ -47,6 +51,7 @@ CALLS = {
     "arange": (lambda x: x.sum() + torch.arange(0.1, 1.1, 1.0), ()),
     "all_axes": (lambda x: (x.amax(), torch.linalg.vector_norm(x, 3, keepdim=True), x.any(dim=())), (0,)),
     "mean_of_nothing": (lambda x: (x[x > 99].mean().isnan(), x[:, :0].var().isnan(), x[x > 0].mean()), ()),
+    "shifts_of_bytes": (lambda x: (as_bytes(x) >> 4, as_bytes(x) << (as_bytes(x) & 3)), ()),
     "int32_index": (lambda x: (x[:, ORDER], x.index_put((ORDER[1:2],), x[:1] * 2)), ()),
     "squeeze_of_a_longer_axis": (lambda x: x.squeeze(1).squeeze(0), (0,)),
     "complex": (lambda x: torch.view_as_real(torch.fft.rfft(x)[0].unsqueeze(0).repeat(2, 1, 1, 1)), ()),

@@ -22,7 +22,7 @@ from torch_onnx_q import (
 from torch_onnx_q._dynamic_shapes import Openness
 from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import Findings, Gap
-from torch_onnx_q._fx_nodes import module_path
+from torch_onnx_q._fx_nodes import module_path, writes_in_place
 from torch_onnx_q._isolation import in_onnx_export
 from torch_onnx_q._onnx_graph import RUNTIME_DOMAIN
 from torch_onnx_q._options import Options
@@ -71,6 +71,7 @@ class Conversion:
         ]
         table = _dispatching.decompositions(registry)
         expander = _fx_passes.Expander(registry, table, frozenset(request.translations), axes, self.findings)
+        has_writes = any(map(writes_in_place, captured.program.graph.nodes))
         # An example of size 1 must not make any pass take a dynamic axis for 1.
         with in_onnx_export(), torch.no_grad(), _upstream.shape_config.patch(backed_size_oblivious=True):
             if captured.stock:
@@ -96,10 +97,15 @@ class Conversion:
             if not captured.stock:
                 raise
             self.findings.warn(f"{error.reason} The file has that axis fixed.")
-        # The body of a custom operator shows only now.
-        self._warn_of_float_layers(
-            [*self.layers, *(find_layers(program, captured.decomposed_layers) if has_fallbacks else ())]
-        )
+        if has_fallbacks or has_writes:
+            self._add_suspicions(find_layers(program, captured.decomposed_layers))
+        self._warn_of_float_layers(self.layers)
+
+    def _add_suspicions(self, decomposed: list[Layer]) -> None:
+        """What a custom operator's body computes, and what is written into a tensor, shows only after decomposition."""
+        explained = {layer.module for layer in self.layers if layer.is_quantized or layer.suspicion}
+        suspects = {layer.module: layer for layer in decomposed if layer.suspicion and layer.module not in explained}
+        self.layers = [suspects.pop(layer.module, layer) for layer in self.layers] + list(suspects.values())
 
     def _warn_of_float_layers(self, layers: list[Layer]) -> None:
         suspicions = {layer.module: layer.suspicion for layer in reversed(layers) if layer.suspicion}
@@ -155,12 +161,13 @@ class Conversion:
         """By an input's position among those that have axes."""
         assert self.exported is not None
         tensors = [tensor for tensor in _dynamic_shapes.tensor_inputs(self.exported) if tensor.dim()]
-        return {
-            (position, axis): fixed
+        fixed = {
+            (position, axis): fixed_size(size)
             for position, tensor in enumerate(tensors)
             for axis, size in enumerate(tensor.shape)
-            if not isinstance(size, int) and (fixed := fixed_size(size)) is not None
+            if not isinstance(size, int)
         }
+        return {place: size for place, size in fixed.items() if size is not None}
 
     def _note_idle_options(self, model: ir.Model) -> None:
         assert self.captured is not None

@@ -129,7 +129,7 @@ def _operands(program: Program, node: fx.Node, constant: set[fx.Node]) -> tuple[
         candidates = _upstream.pytree.tree_leaves([node.args[position] for position in positions])
     elif node.target is aten.einsum.default:
         kind, candidates = "linear", list(node.args[1])  # type: ignore[arg-type]
-    elif getattr(node.target, "namespace", "aten") not in ("aten", "prims", "torch_onnx_q", "higher_order"):
+    elif _is_of_a_library(node):
         # A library's own operator is a layer if it is given a packed weight.
         kind = str(node.target)
         candidates = [source for source in node.all_input_nodes if source not in constant or _is_packed(source)]
@@ -140,6 +140,10 @@ def _operands(program: Program, node: fx.Node, constant: set[fx.Node]) -> tuple[
     if not weights or (kind == "embedding" and node.args[0] not in constant):
         return None
     return kind, inputs[0] if inputs else None, max(weights, key=_elements)
+
+
+def _is_of_a_library(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", "aten") not in ("aten", "prims", "torch_onnx_q", "higher_order")
 
 
 def _elements(node: fx.Node) -> int:
@@ -189,6 +193,8 @@ def _rounds(node: fx.Node) -> bool:
     source = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], fx.Node) else None
     if schema is None or not isinstance(value, Tensor) or not isinstance(source, Tensor) or holds_codes(source):
         return False
+    if _is_of_a_library(node):  # Its kernel may be compiled, so only its name can tell.
+        return "quant" in schema.name.lower()
     is_narrow = value.dtype in _ROUNDED_TO or (value.is_floating_point() and holds_codes(value))
     return schema.name in _ROUNDINGS or (schema.name in ("aten::to", "aten::_to_copy") and is_narrow)
 

@@ -96,11 +96,11 @@ class Axes:
         counts = len(environment.guards), environment.num_deferred_runtime_asserts, len(environment.replacements)
         return counts, [environment.var_to_range[symbol] for symbol in self._labels]
 
-    def _bounds(self) -> list[sympy.Basic]:
+    def _bounds(self, environment: ShapeEnv) -> list[sympy.Basic]:
         """A condition that a range can express narrows that range, and is not listed anywhere else."""
         bounds = []
-        for symbol in self._labels if self._environment is not None else ():
-            lower, upper = (limits := self._environment.var_to_range[symbol]).lower, limits.upper
+        for symbol in self._labels:
+            lower, upper = environment.var_to_range[symbol].lower, environment.var_to_range[symbol].upper
             bounds += [sympy.Ge(symbol, lower)] if lower > (1 if symbol in self._of_size_1 else 2) else []
             bounds += [sympy.Le(symbol, upper)] if upper < _ENDLESS else []
         return bounds
@@ -109,9 +109,10 @@ class Axes:
         """On the sizes of inputs. Those on sizes that are computed from values cannot be tried."""
         if (environment := self._environment) is None:
             return []
-        records = itertools.chain(environment.guards, *environment.deferred_runtime_asserts.values())
+        guards = [guard.expr for guard in environment.guards]
+        asserted = [each.expr for each in itertools.chain(*environment.deferred_runtime_asserts.values())]
         equations = (sympy.Eq(symbol, other) for symbol, other in environment.replacements.items())
-        found = [*(record.expr for record in records), *equations, *self._bounds()]
+        found = [*guards, *asserted, *equations, *self._bounds(environment)]
         return [condition for condition in found if set() < condition.free_symbols <= self._labels.keys()]
 
     def new_conditions(self) -> list[sympy.Basic]:

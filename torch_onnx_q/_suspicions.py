@@ -41,8 +41,8 @@ def _own_tensors(module: nn.Module) -> Iterator[Any]:
     pending = _upstream.pytree.tree_leaves([value for name, value in vars(module).items() if name != "_modules"])
     while pending:
         value = pending.pop()
-        if hasattr(value, "__tensor_flatten__") and isinstance(value, Tensor):
-            pending += [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+        if isinstance(value, Tensor) and (flatten := getattr(value, "__tensor_flatten__", None)):
+            pending += [getattr(value, name) for name in flatten()[0]]
         elif isinstance(value, (Tensor, torch.ScriptObject, torch.ScriptModule)):
             yield value
 
@@ -54,19 +54,23 @@ def warn_if_larger(model: Any, captured_bytes: int, file: ir.Model, findings: Fi
     size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
     is_opaque = len(tensors) < len(own) or not isinstance(model, nn.Module)
     size = max(size, captured_bytes) if is_opaque else size
-    stored = [value for value in file.graph.initializers.values() if value.const_value is not None]
-    floats = [v for v in stored if v.dtype is not None and v.dtype.is_floating_point() and v.dtype.bitwidth > 8]
-    float_size = sum(value.const_value.nbytes for value in floats)  # type: ignore[union-attr]
+    floats = {value: _float_bytes(value) for value in file.graph.initializers.values() if _float_bytes(value)}
+    float_size = sum(floats.values())
     if float_size <= _LARGER * size + _SMALL_CONSTANTS or not any(t.dim() > 1 and holds_codes(t) for t in tensors):
         return
     message = (
         f"The file holds {_markdown.byte_size(float_size)} of floats, and the model only {_markdown.byte_size(size)} "
         f"of tensors: quantized weights were expanded. {_ADVICE}"
     )
-    for value in sorted(floats, key=lambda value: -value.const_value.nbytes):  # type: ignore[union-attr]
+    for value in sorted(floats, key=lambda value: -floats[value]):
         sources = (node.meta.get("node") for node in value.consumers())
         if value.shape is not None and len(value.shape) > 1:
             findings.warn(message, next((module_path(source) for source in sources if source), str(value.name)))
+
+
+def _float_bytes(value: ir.Value) -> int:
+    tensor = value.const_value
+    return tensor.nbytes if tensor is not None and tensor.dtype.is_floating_point() and tensor.dtype.bitwidth > 8 else 0
 
 
 def for_old_exporter(model: Any) -> list[str]:

@@ -97,6 +97,8 @@ def registered(opset: int) -> dict[Any, Callable[..., Any]]:
     table = {}
     for name, group in _upstream.symbolic_registry._registry.items():
         symbolic = group.get(opset) if group._functions._overrides else None
+        if symbolic is None:
+            continue
         # torchvision registers its operators on import. PyTorch's new translations have them too.
         if symbolic not in group._functions._overrides.values() or _home(symbolic) in ("torch", "torchvision"):
             continue

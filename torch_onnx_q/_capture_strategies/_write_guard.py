@@ -55,6 +55,8 @@ class WriteGuard(TorchFunctionMode):
             self._storages[key].copy_(copy)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # The model compiles a part of itself, and this method with it.
+            return func(*args, **(kwargs or {}))
         kwargs, name = kwargs or {}, operator_name(func)
         writes_first = (name.endswith("_") and not name.endswith("__")) or name in _WRITING_METHODS
         written = [args[:1] if writes_first or kwargs.get("inplace") else (), kwargs.get("out"), kwargs.get("tensor")]

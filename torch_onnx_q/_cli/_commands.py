@@ -108,7 +108,7 @@ def _export(arguments: argparse.Namespace) -> Result:
 
 def _refuse_to_overwrite(output: pathlib.Path, read: dict[str, list[str]]) -> None:
     """A large model gets a second file, for its data."""
-    for written in filter(os.path.isfile, (output, f"{output}.data")):
+    for written in filter(os.path.isfile, [str(output), f"{output}.data"]):
         for role, files in read.items():
             if any(os.path.isfile(file) and os.path.samefile(file, written) for file in files):
                 raise Failure(f"{written}: the output would overwrite the {role}. Choose another with -o.")

@@ -70,7 +70,7 @@ def check_traceable(body: Callable[..., Any], args: Any, kwargs: Any) -> None:
     samples = [leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)]
     with _NoAddresses():
         run(*samples)
-    graph = make_fx(run)(*samples)
+    graph = make_fx(run, _error_on_data_dependent_ops=False)(*samples)
     # A compiled extension fills an `empty` tensor unseen. On other values, stale memory cannot pass for its result.
     others = [sample * 0.75 if sample.dtype == torch.float32 else sample for sample in samples]
     if not any(map(is_random, graph.graph.nodes)):

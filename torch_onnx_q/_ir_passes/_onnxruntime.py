@@ -117,7 +117,7 @@ def _is_scaling(node: ir.Node) -> bool:
 
 
 def _hide_sizes_from_transforms(model: ir.Model) -> None:
-    """ONNX infers that an inverse DFT of computed length keeps its input's size, and the runtime shares their buffers."""
+    """ONNX infers that an inverse DFT of computed length keeps its size, so the runtime reuses the input's buffer."""
     for node in [node for node in all_nodes(model) if node.op_type == "DFT" and len(node.inputs) > 1]:
         source, length = node.inputs[:2]
         is_real = node.attributes.get_int("inverse") and node.attributes.get_int("onesided")
@@ -157,7 +157,8 @@ def _steps_back(value: ir.Value | None) -> Iterator[ir.Node]:
 
 def _is_number(value: ir.Value | None) -> bool:
     cast = producer(value, "Cast")
-    tensor = value and ir.convenience.get_const_tensor(cast.inputs[0] if cast else value)
+    source = cast.inputs[0] if cast else value
+    tensor = None if source is None else ir.convenience.get_const_tensor(source)
     return tensor is not None and tensor.size == 1
 
 

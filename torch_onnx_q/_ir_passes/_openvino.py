@@ -19,10 +19,14 @@ def spell_out_tiny_scales(model: ir.Model) -> None:
     """
     for node in list(all_nodes(model)):
         quantizer = producer(node.inputs[0], "QuantizeLinear") if node.op_type == "DequantizeLinear" else None
-        grids = [list(map(constant_array, each.inputs[1:])) for each in (quantizer, node)] if quantizer else []
-        is_static = grids and all(len(grid) == 2 and all(part is not None for part in grid) for grid in grids)
-        if is_static and grids[0][0].max() < _SMALLEST_SCALE:
-            rewrite(node, functools.partial(_in_floats, quantizer.inputs[0], *grids))
+        if quantizer is None:
+            continue
+        quantizing, dequantizing = (list(map(constant_array, each.inputs[1:])) for each in (quantizer, node))
+        is_static = all(
+            len(grid) == 2 and all(part is not None for part in grid) for grid in (quantizing, dequantizing)
+        )
+        if is_static and quantizing[0].max() < _SMALLEST_SCALE:
+            rewrite(node, functools.partial(_in_floats, quantizer.inputs[0], quantizing, dequantizing))
 
 
 def _in_floats(x: ir.Value, quantizing: list[np.ndarray], dequantizing: list[np.ndarray], op: Builder) -> ir.Value:

@@ -115,3 +115,13 @@ def _shift(call: Call) -> Tensor:
     dtype = torch.promote_types(call.x.dtype, call.other.dtype) if call.other.dim() else call.x.dtype
     shift = torch.bitwise_right_shift if "rshift" in call.operator.name() else torch.bitwise_left_shift
     return shift(call.x.to(dtype), call.other.to(dtype))
+
+
+@repairs(
+    "__rshift__ __lshift__ bitwise_right_shift bitwise_left_shift",
+    "It takes uint8 for int8",
+    lambda call: call.result.dtype == torch.uint8 and isinstance(call.x, Tensor),
+)
+def _shift_of_bytes(call: Call) -> Tensor:
+    other = call.other.int() if isinstance(call.other, Tensor) else call.other
+    return (call.again(x=call.x.int(), other=other) & 255).to(torch.uint8)

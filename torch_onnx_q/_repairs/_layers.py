@@ -79,7 +79,8 @@ def _pads_beyond_its_stride(call: Call) -> bool:
 
 @repairs("convolution", "ONNX Runtime needs `output_padding` below the stride", _pads_beyond_its_stride)
 def _transposed_convolution(call: Call) -> Tensor:
-    rank, pads = call.weight.dim() - 2, []
+    rank = call.weight.dim() - 2
+    pads: list[int] = []
     for padding, extra in zip(per_axis(call.padding, rank), per_axis(call.output_padding, rank)):
         pads = [-padding, extra - padding, *pads]
     y = torch.constant_pad_nd(call.again(bias=None, padding=[0] * rank, output_padding=[0] * rank), pads)

@@ -75,7 +75,8 @@ def _adaptive_maximum(call: Call) -> tuple[Tensor, Tensor]:
 
 @repairs("avg_pool2d avg_pool3d", "It drops `divisor_override`", lambda call: call.divisor_override is not None)
 def _average_with_divisor(call: Call) -> Tensor:
-    rank, pads = _rank(call), []
+    rank = _rank(call)
+    pads: list[int] = []
     window, stride = per_axis(call.kernel_size, rank), per_axis(call.stride or call.kernel_size, rank)
     for size, length, step, pad in zip(call.x.shape[-rank:], window, stride, per_axis(call.padding, rank)):
         after = pad

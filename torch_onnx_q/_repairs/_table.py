@@ -21,7 +21,7 @@ class Call(types.SimpleNamespace):
         given = dict(zip((parameter.name for parameter in parameters), args)) | dict(kwargs)
         super().__init__(**{p.name: given.get(p.name, p.default_value) for p in parameters})
         self.operator, self.given = operator, given
-        self.x = given.get(parameters[0].name) if parameters else None
+        self.x: Any = given.get(parameters[0].name) if parameters else None
         self.node: fx.Node  # Set while it is decided whether a repair applies.
 
     @property

@@ -229,6 +229,11 @@ class Verifier:
             return
         if self._file.is_all_float():
             self._fail("The model is quantized, and the file holds nothing but float weights and arithmetic.")
+        elif self._conversion is not None and not expected.has_labels:
+            self._fail(
+                "No layer could be checked, because the model is quantized in a way that is not recognised. "
+                "docs/flows.md lists the ways that are."
+            )
         elif not self._file.has_labels and (expected.has_labels or not self._file.is_ours):
             self._fail(
                 "The model is quantized, and no layer could be checked, because the file lacks the labels that "
