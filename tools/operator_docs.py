@@ -4,15 +4,23 @@ import pathlib
 
 from torch_onnx_q._capture_strategies._subclasses import SUBCLASSES
 from torch_onnx_q._capture_strategies._table import OPERATORS, REFUSED, When
+from torch_onnx_q._repairs._table import REPAIRS
 
 _INTRODUCTION = """\
 # Operators
 
 `python tools/operator_docs.py` writes this page from the operator table.
 
-Float operators go to PyTorch's own translations, and anything else to the [fallbacks](troubleshooting.md#fallbacks).
+Float operators go to PyTorch's own translations, with the [repairs](#repairs) below, and anything else to the
+[fallbacks](troubleshooting.md#fallbacks).
 "QDQ" is the float operator between DequantizeLinear and QuantizeLinear, which runtimes fuse into an integer kernel.
 A name covers all its overloads, except those that write to an `out` tensor and those listed as refused.
+"""
+_OF_REPAIRS = """\
+## Repairs
+
+Where PyTorch's translation has one of these faults, the call is computed from other operators, or refused by name.
+Other calls of the same operator keep PyTorch's translation.
 """
 _TITLES = {
     When.ALWAYS: "Quantized operators, and the float ones that we capture ourselves",
@@ -36,6 +44,8 @@ def render() -> str:
         rows = [(row.name, row.exported_as) for row in OPERATORS.values() if row.when is when]
         parts += [f"## {title}\n", _table("Exported as", rows)]
     parts.append(f"The tensor subclasses that are read directly: {', '.join(f'`{name}`' for name in SUBCLASSES)}.\n")
+    faults = {(name, repair.fault) for name, repairs in REPAIRS.items() for repair in repairs}
+    parts += [_OF_REPAIRS, _table("Fault of the translation", list(faults))]
     return "\n".join([*parts, "## Refused\n", _table("Why", list(REFUSED.items()))])
 
 
