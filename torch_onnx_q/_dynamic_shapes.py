@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -96,8 +96,8 @@ def dynamic_shapes_of(program: torch.export.ExportedProgram, args: Any, kwargs: 
 
 
 def with_open_axes(
-    args: Any, kwargs: Mapping[str, Any], axes_of: Callable[[torch.Tensor], Sequence[int]], dim: object
-) -> Any:
+    args: Sequence[object], kwargs: Mapping[str, object], axes_of: Callable[[torch.Tensor], Sequence[int]], dim: object
+) -> tuple[object, ...] | dict[str, object]:
     """`dynamic_shapes` that give these axes `dim`."""
 
     def convert(leaf: Any) -> dict[int, Any] | None:
@@ -106,7 +106,9 @@ def with_open_axes(
     return tuple(_mirror(value, convert) for value in (*args, *kwargs.values()))
 
 
-def _by_place(dynamic_shapes: Any, args: Any, kwargs: Mapping[str, Any], model: Any) -> list[dict[int, Any]]:
+def _by_place(
+    dynamic_shapes: Collection[object], args: Sequence[object], kwargs: Mapping[str, object], model: object
+) -> list[dict[int, object]]:
     """What `dynamic_shapes` says of each axis, for each of the file's inputs."""
     if isinstance(dynamic_shapes, dict) and model is None:
         dynamic_shapes = list(dynamic_shapes.values())
@@ -141,7 +143,9 @@ class Openness(enum.Enum):
     IF_POSSIBLE = enum.auto()  # `Dim.AUTO`.
 
 
-def open_axes(dynamic_shapes: Any, args: Any, kwargs: Mapping[str, Any], model: Any) -> dict[tuple[int, int], Openness]:
+def open_axes(
+    dynamic_shapes: Collection[object], args: Sequence[object], kwargs: Mapping[str, object], model: object
+) -> dict[tuple[int, int], Openness]:
     """By an input's position among the tensors, and its axis."""
     tensors = [leaf for leaf in _upstream.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     declared = [] if dynamic_shapes is None else _by_place(dynamic_shapes, args, kwargs, model)
@@ -153,7 +157,7 @@ def open_axes(dynamic_shapes: Any, args: Any, kwargs: Mapping[str, Any], model: 
     }
 
 
-def _openness(dim: Any) -> Openness | None:
+def _openness(dim: object) -> Openness | None:
     if isinstance(dim, torch.export.Dim):
         return Openness.RANGED if dim.max > dim.min and not hasattr(dim, "root") else None
     kind = getattr(dim, "type", None)

@@ -14,7 +14,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def _one_line(value: Any) -> str:
+def _one_line(value: object) -> str:
     return printable(" ".join(str(value).split()))
 
 

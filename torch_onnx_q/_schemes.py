@@ -77,7 +77,7 @@ def find_tensors(program: Program) -> list[StoredTensor]:
 
 
 # By operator: the kind of layer, and where its input and its weight stand. A product may have them either way round.
-_LAYERS: dict[Any, tuple[str, int, int]] = {
+_LAYERS: dict[object, tuple[str, int, int]] = {
     **dict.fromkeys((aten.linear.default, _ops.dynamic_linear, aten._int_mm.default), ("linear", 0, 1)),
     **dict.fromkeys(
         (aten.matmul.default, aten.mm.default, aten.bmm.default, aten._scaled_mm.default), ("linear", 0, 1)
@@ -122,7 +122,7 @@ def _constant_nodes(program: Program) -> set[fx.Node]:
     return constant
 
 
-def _operands(program: Program, node: fx.Node, constant: set[fx.Node]) -> tuple[str, Any, fx.Node] | None:
+def _operands(program: Program, node: fx.Node, constant: set[fx.Node]) -> tuple[str, object, fx.Node] | None:
     """The kind of layer, its input and its weight, or its largest weight."""
     if node.target in _LAYERS:
         kind, *positions = _LAYERS[node.target]
@@ -159,7 +159,7 @@ def _describe(
     program: Program,
     node: fx.Node,
     kind: str,
-    x: Any,
+    x: object,
     steps: list[fx.Node],
     stored: dict[fx.Node, Tensor],
     is_known: bool,
@@ -199,7 +199,7 @@ def _rounds(node: fx.Node) -> bool:
     return schema.name in _ROUNDINGS or (schema.name in ("aten::to", "aten::_to_copy") and is_narrow)
 
 
-def _is_rounded(x: Any) -> bool:
+def _is_rounded(x: object) -> bool:
     """Whether a value is a rounding, scaled and moved about."""
     level = [x] if isinstance(x, fx.Node) else []
     for _ in range(_LONGEST_QUANTIZER):

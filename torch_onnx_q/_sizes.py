@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import sympy
 import torch
@@ -37,7 +36,7 @@ def fixed_axis(label: str) -> FixedSize:
 class Axes:
     """The dynamic axes of one trace, and the conditions that it has put on them."""
 
-    def __init__(self, inputs: Sequence[Any], label: AxisLabel, enlarged: Collection[tuple[int, int]] = ()) -> None:
+    def __init__(self, inputs: Sequence[Tensor], label: AxisLabel, enlarged: Collection[tuple[int, int]] = ()) -> None:
         """`enlarged` are the inputs and axes that have size 1 in the user's example, and more in this trace."""
         self._inputs, self._label = inputs, label
         self._of_size_1: set[sympy.Symbol] = set()
@@ -178,7 +177,7 @@ def _breaks(condition: sympy.Basic, sizes: Sizes) -> bool:
         return False
 
 
-def _at(expression: sympy.Basic, sizes: Sizes) -> Any:
+def _at(expression: sympy.Basic, sizes: Sizes) -> sympy.Basic:
     return expression.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes.items()})
 
 
@@ -196,7 +195,7 @@ class Trial:
     changed: Sizes
     _tensors: dict[object, Tensor] = dataclasses.field(default_factory=dict)
 
-    def number(self, value: Any) -> Any:
+    def number(self, value: int | torch.SymInt | torch.SymFloat | torch.SymBool) -> int:
         if not isinstance(value, SYMBOLS):
             return value
         return value.node.pytype(_at(value.node._expr, self.sizes))  # `expr` has the example's number once it is fixed.
@@ -213,7 +212,9 @@ class Trial:
             self._tensors[key] = sample
         return self._tensors[key].clone()
 
-    def finds_fault(self, original: Callable[[], Any], traced: Any, recorded: Callable[[], Any] | None = None) -> bool:
+    def finds_fault(
+        self, original: Callable[[], object], traced: object, recorded: Callable[[], object] | None = None
+    ) -> bool:
         """Whether PyTorch takes these sizes, and gives other shapes than `traced` or other values than `recorded`."""
         try:
             expected = _tensors_in(original())
@@ -234,7 +235,7 @@ class Trial:
         return False
 
 
-def _tensors_in(values: Any) -> list[Tensor]:
+def _tensors_in(values: object) -> list[Tensor]:
     return [leaf for leaf in _upstream.pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 

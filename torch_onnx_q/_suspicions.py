@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -17,7 +16,7 @@ _LARGER, _SMALL_CONSTANTS = 1.25, 4096  # A file may repeat scales, and adds sha
 _ADVICE = "docs/flows.md lists the ways to quantize that are recognised."
 
 
-def warn_of_configuration(model: Any, float_layers: Sequence[str], findings: Findings) -> None:
+def warn_of_configuration(model: object, float_layers: Sequence[str], findings: Findings) -> None:
     """For a model in which no layer was found to be quantized."""
     for layer in float_layers if _has_configuration(model) else ():
         findings.warn(
@@ -27,16 +26,16 @@ def warn_of_configuration(model: Any, float_layers: Sequence[str], findings: Fin
         )
 
 
-def _has_configuration(model: Any) -> bool:
+def _has_configuration(model: object) -> bool:
     owners = (owner for module in _modules(model) for owner in (module, vars(module).get("config")))
     return any(getattr(owner, "quantization_config", None) is not None for owner in owners)
 
 
-def _modules(model: Any) -> Iterable[nn.Module]:
+def _modules(model: object) -> Iterable[nn.Module]:
     return model.modules() if isinstance(model, nn.Module) else ()
 
 
-def _own_tensors(module: nn.Module) -> Iterator[Any]:
+def _own_tensors(module: nn.Module) -> Iterator[object]:
     """Plain tensors, with subclasses taken apart, and packed weights."""
     pending = _upstream.pytree.tree_leaves([value for name, value in vars(module).items() if name != "_modules"])
     while pending:
@@ -47,7 +46,7 @@ def _own_tensors(module: nn.Module) -> Iterator[Any]:
             yield value
 
 
-def warn_if_larger(model: Any, captured_bytes: int, file: ir.Model, findings: Findings) -> None:
+def warn_if_larger(model: object, captured_bytes: int, file: ir.Model, findings: Findings) -> None:
     """`captured_bytes` stands in for what cannot be weighed from outside: packed weights, archives and programs."""
     own = {id(value): value for module in _modules(model) for value in _own_tensors(module)}.values()
     tensors = [value for value in own if isinstance(value, Tensor)]
@@ -73,14 +72,14 @@ def _float_bytes(value: ir.Value) -> int:
     return tensor.nbytes if tensor is not None and tensor.dtype.is_floating_point() and tensor.dtype.bitwidth > 8 else 0
 
 
-def for_old_exporter(model: Any) -> list[str]:
+def for_old_exporter(model: object) -> list[str]:
     """The modules that look quantized from outside, for an export that we do not trace."""
     named = model.named_modules() if isinstance(model, nn.Module) else ()
     found = [path or "(root)" for path, module in named if any(map(_is_packed_weight, _own_tensors(module)))]
     return found or (["(root)"] if _has_configuration(model) else [])
 
 
-def _is_packed_weight(tensor: Any) -> bool:
+def _is_packed_weight(tensor: object) -> bool:
     """Not a mask, and not a list of positions."""
     if not isinstance(tensor, Tensor) or tensor.dtype in (torch.bool, torch.int64):
         return False

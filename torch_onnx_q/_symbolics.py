@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +13,7 @@ import torch
 from torch_onnx_q import _upstream
 from torch_onnx_q._onnx_graph import Builder
 
-_ATTRIBUTE_TYPES: dict[str, Callable[[Any], object]] = {
+_ATTRIBUTE_TYPES: dict[str, Callable[..., object]] = {
     "i": int,
     "f": float,
     "s": str,
@@ -60,7 +59,7 @@ class _Graph:
         return _Value(results) if outputs == 1 else tuple(map(_Value, results))
 
 
-def _attribute(key: str, value: Any) -> tuple[str, object]:
+def _attribute(key: str, value: object) -> tuple[str, object]:
     match = re.fullmatch(r"(.+)_([ifst])s?", key)
     if match is None:
         raise ValueError(f"The attribute '{key}' must end in its type, such as _i or _f")
@@ -76,12 +75,12 @@ def _operand(value: object) -> object:
     return np.float32(value) if isinstance(value, float) else value
 
 
-def _call(symbolic: Callable[..., Any], arguments: Sequence[object]) -> list[ir.Value]:
+def _call(symbolic: Callable[..., object], arguments: Sequence[object]) -> list[ir.Value]:
     wrapped = _upstream.pytree.tree_map_only(ir.Value, _Value, list(arguments))
     return [result.value for result in _upstream.pytree.tree_leaves(symbolic(_Graph(), *wrapped))]
 
 
-def once(symbolic: Callable[..., Any]) -> Callable[..., ir.Value]:
+def once(symbolic: Callable[..., object]) -> Callable[..., ir.Value]:
     """`translate(index, *arguments)` gives one output of one call, whose nodes are added the first time."""
     outputs: list[ir.Value] = []
 
@@ -92,7 +91,7 @@ def once(symbolic: Callable[..., Any]) -> Callable[..., ir.Value]:
     return translate
 
 
-def registered(opset: int) -> dict[Any, Callable[..., Any]]:
+def registered(opset: int) -> dict[object, Callable[..., object]]:
     """What `register_custom_op_symbolic` was given, as a translation table."""
     table = {}
     for name, group in _upstream.symbolic_registry._registry.items():
@@ -113,7 +112,7 @@ def _home(function: object) -> str:
     return str(getattr(function, "__module__", "")).partition(".")[0]
 
 
-def _translation(symbolic: Callable[..., Any], overload: Any) -> Callable[..., Any]:
+def _translation(symbolic: Callable[..., object], overload: _upstream.OpOverload) -> Callable[..., object]:
     @functools.wraps(symbolic, assigned=("__name__",), updated=())
     def translate(*args: object, **kwargs: object) -> ir.Value | list[ir.Value]:
         rest = overload._schema.arguments[len(args) :]

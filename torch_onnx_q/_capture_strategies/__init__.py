@@ -109,7 +109,7 @@ def _trace(request: Request, example: Example, findings: Findings, assuming: boo
 def _unless_a_size_was_kept(stock: Captured, request: Request, findings: Findings) -> Captured:
     """If PyTorch's trace has tied a dynamic size to a number, ours tells whether that was a check or a fault."""
 
-    def ties(captured: Captured) -> list[Any]:
+    def ties(captured: Captured) -> list[object]:
         return Axes(_dynamic_shapes.tensor_inputs(captured.program), request.axis_label).ties()
 
     if not (tied := ties(stock)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,8 +21,8 @@ Place = tuple[int, int]  # An input's position among the tensors, and an axis.
 class Example:
     """What is traced."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     must_stay_open: Collection[Place]
     enlarged: Collection[Place] = ()
     keeps_size_1_open: bool = True

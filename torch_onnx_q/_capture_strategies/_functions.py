@@ -6,7 +6,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,12 +40,12 @@ def _put_back(function: type[torch.autograd.Function], own: object) -> None:
         function.forward = own  # type: ignore[assignment, method-assign]
 
 
-def _wrapped(function: Any, use_symbolic: bool) -> Callable[..., Any]:
+def _wrapped(function: type[torch.autograd.Function], use_symbolic: bool) -> Callable[..., object]:
     forward, thread = function.forward, threading.get_ident()
     takes_context = function.setup_context is torch.autograd.Function.setup_context
 
     @functools.wraps(forward)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> object:
         result = forward(*args, **kwargs)
         arguments = [*args[takes_context:], *kwargs.values()]
         if threading.get_ident() != thread or not any(map(is_traced, _calls.leaves([arguments, result]))):
@@ -63,17 +62,17 @@ def _wrapped(function: Any, use_symbolic: bool) -> Callable[..., Any]:
     return wrapper
 
 
-def _reads_values(output: Tensor, arguments: list[Any]) -> bool:
+def _reads_values(output: Tensor, arguments: list[object]) -> bool:
     return current().depends_on(output, list(filter(is_traced, _calls.leaves(arguments))))
 
 
-def _through_symbolic(function: Any, arguments: list[Any], result: Any) -> Any:
+def _through_symbolic(function: type[torch.autograd.Function], arguments: list[object], result: object) -> object:
     calls = current().opaque_calls
     with without_capture_mode() as enter:
         arguments = _calls.map_leaves(enter, arguments)
         tensors = [_values.dequantize(value) for value in _calls.leaves(arguments) if isinstance(value, Tensor)]
         holes = _calls.map_leaves(lambda value: ... if isinstance(value, Tensor) else value, arguments)
-        translate = _symbolics.once(function.symbolic)
+        translate = _symbolics.once(function.symbolic)  # type: ignore[attr-defined]
         outputs = [output for output in _calls.leaves([result]) if isinstance(output, Tensor)]
         replacements = {}
         for index, output in enumerate(outputs):

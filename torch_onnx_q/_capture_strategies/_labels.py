@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
+
+from torch import Tensor
 
 from torch_onnx_q import _ops
 from torch_onnx_q._capture_strategies import _values
 from torch_onnx_q._capture_strategies._calls import map_leaves
 from torch_onnx_q._capture_strategies._trace import current
 
+Values = TypeVar("Values")  # Tensors, in any nesting.
 
-def mark(values: Any, side: str, is_wanted: Callable[[Any], bool]) -> Any:
+
+def mark(values: Values, side: str, is_wanted: Callable[[Tensor], bool]) -> Values:
     """`values`, with the wanted ones labelled as inputs or outputs of the call that was counted last."""
     trace, count = current(), itertools.count()
 
-    def mark_one(value: Any) -> Any:
+    def mark_one(value: Tensor) -> object:
         if not is_wanted(value):
             return value
         label = trace.position.checkpoint(f"{side}{next(count)}").label()

@@ -28,7 +28,7 @@ class OpaqueCall:
     overload: Any
     arguments: Any
     reason: str = ""  # Empty if the user's table has it, or `translate` is set.
-    translate: Callable[..., Any] | None = None
+    translate: Callable[..., object] | None = None
 
 
 def leave_gap(func: Any, args: Any, kwargs: Any, reason: str) -> Any:

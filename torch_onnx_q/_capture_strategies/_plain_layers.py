@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -24,7 +24,7 @@ _LAYERS = {
 }
 
 
-def count_call(position: Position, name: str, args: Sequence[Any]) -> Operands | None:
+def count_call(position: Position, name: str, args: Sequence[object]) -> Operands | None:
     """Count a call of a layer, apart from that operator's calls on tensor subclasses. None for any other call."""
     operands = _LAYERS.get(name)
     if operands is None or len(args) <= operands.weight:
@@ -33,7 +33,7 @@ def count_call(position: Position, name: str, args: Sequence[Any]) -> Operands |
     return operands
 
 
-def labelled_sides(x: Any, weight: Any) -> tuple[str, ...]:
+def labelled_sides(x: Tensor, weight: object) -> tuple[str, ...]:
     """A label between a quantizer and its layer would make verification run other kernels than the file does."""
     trace = current()
     if not (isinstance(weight, Tensor) and is_traced(x) and trace.is_made_from_codes(weight)):

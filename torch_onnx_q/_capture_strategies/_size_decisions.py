@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_onnx_q._capture_strategies._trace import Trace, is_traced, known
@@ -71,7 +72,7 @@ def _report(trace: Trace, node: Any, frame: types.FrameType) -> None:
         trace.warn_of_size(SIZE_BRANCH, [node])
 
 
-def tell_of_size_1(trace: Trace, message: str, node: Any) -> None:
+def tell_of_size_1(trace: Trace, message: str, node: SymNode) -> None:
     """It matters more to a user whose own example has that size."""
     if trace.axes.example_has_size_1(node.expr):
         trace.warn_of_size(f"{message} Check it at size 1 with verify=True.", [node])

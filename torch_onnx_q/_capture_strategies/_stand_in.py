@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -142,7 +142,7 @@ def _wrap_subclasses_again(twin: nn.Module, module: nn.Module) -> None:
     """torchao's `unwrap_tensor_subclass` leaves a weight in parts, behind a parametrization that joins them."""
     if not parametrize.is_parametrized(module):
         return
-    chains: Any = module.parametrizations
+    chains = cast("dict[str, parametrize.ParametrizationList]", module.parametrizations)
     if all([type(step).__name__ for step in chain] == ["UnwrapTensorSubclass"] for chain in chains.values()):
         twin.__class__ = parametrize.type_before_parametrizations(module)
         del twin._modules["parametrizations"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ def without_capture_mode() -> Iterator[Callable[[Any], Any]]:
 
 
 class Trace:
-    def __init__(self, position: Position, findings: Findings, user_operators: frozenset[Any], axes: Axes) -> None:
+    def __init__(self, position: Position, findings: Findings, user_operators: frozenset[object], axes: Axes) -> None:
         self.position, self.findings, self.user_operators = position, findings, user_operators
         self.axes = axes
         self.stored: list[tuple[Tensor, str]] = []
@@ -88,7 +88,7 @@ class Trace:
     def warn(self, message: str) -> None:
         self.findings.warn(message, self.position.module)
 
-    def warn_of_size(self, message: str, values: Iterable[Any]) -> None:
+    def warn_of_size(self, message: str, values: Iterable[object]) -> None:
         """Names the axes that the symbolic ones among `values` come from."""
         nodes = (getattr(value, "node", value) for value in values)
         symbols = [symbol for node in nodes if hasattr(node, "expr") for symbol in node.expr.free_symbols]
@@ -166,7 +166,7 @@ class Trace:
 
         return not set(map(self._node, sources)).isdisjoint(ancestry(self._node(tensor), reads_no_values))
 
-    def last_quantizer(self, tensor: Tensor) -> Any:
+    def last_quantizer(self, tensor: Tensor) -> object:
         """The dequantizing primitive that a value comes from through operators of one tensor, or None."""
         node = self._node(tensor)
         while node is not None and node.target not in (_ops.dequantize, _ops.dequantize_blocks):
@@ -174,7 +174,9 @@ class Trace:
             node = sources[0] if len(sources) == 1 and node.target is not _ops.checkpoint else None
         return None if node is None else node.target
 
-    def call_at_any_size(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    def call_at_any_size(
+        self, name: str, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
         """Trace a call, and refuse it if what that records holds only for sizes like the example's."""
         self.axes.new_conditions()
         result = func(*args, **kwargs)
@@ -189,19 +191,21 @@ class Trace:
                         raise self.axes.refusal(trial, name, self.position.module)
         return result
 
-    def _differs(self, trial: Trial, func: Any, arguments: Any, result: Any, by_value: bool) -> bool:
+    def _differs(
+        self, trial: Trial, func: Callable[..., object], arguments: object, result: object, by_value: bool
+    ) -> bool:
         tensors = {self._node(leaf): leaf for leaf in _upstream.pytree.tree_leaves(arguments) if is_traced(leaf)}
 
-        def sample(value: Any) -> Any:
+        def sample(value: object) -> object:
             if not isinstance(value, Tensor):
-                return trial.number(value)
+                return trial.number(value) if isinstance(value, SYMBOLS) else value
             return trial.tensor(value, self._node(value) or id(value), "cpu" if by_value else "meta")
 
-        def original() -> Any:
+        def original() -> object:
             args, kwargs = _upstream.pytree.tree_map(sample, arguments)
             return func(*args, **kwargs)
 
-        def given(node: fx.Node) -> Any:
+        def given(node: fx.Node) -> object:
             value = tensors.get(node, node.meta.get("val"))
             return sample(value) if node in tensors or isinstance(value, SYMBOLS) else None
 

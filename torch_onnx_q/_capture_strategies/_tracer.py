@@ -101,7 +101,13 @@ class Tracer:
             decomposed_layers=frozenset(self.mode.trace.decomposed_layers),
         )
 
-    def _export(self, root: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> torch.export.ExportedProgram:
+    def _export(
+        self,
+        root: nn.Module,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        dynamic_shapes: dict[str, object] | list[object],
+    ) -> torch.export.ExportedProgram:
         export = functools.partial(torch.export.export, root, args, kwargs, strict=False)
         export = functools.partial(export, prefer_deferred_runtime_asserts_over_guards=True)
         no_stack_traces = switched_on(_upstream.fx_config, "do_not_emit_stack_traces")

@@ -103,7 +103,7 @@ def from_codes(codes: Tensor, scale: Any, zero_point: Any) -> Tensor:
     return _ops.dequantize(codes, scale, int(zero_point))
 
 
-def _is_whole_grid(scale: Any, zero_point: Any) -> bool:
+def _is_whole_grid(scale: object, zero_point: float | Tensor) -> bool:
     """Whether both are numbers, and the zero point a whole one."""
     return not isinstance(scale, Tensor) and not isinstance(zero_point, Tensor) and zero_point % 1 == 0
 

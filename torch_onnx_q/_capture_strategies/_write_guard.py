@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +35,7 @@ _WRITING_METHODS = {
 class WriteGuard(TorchFunctionMode):
     """Copies a parameter just before the first write to it."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: object) -> None:
         super().__init__()
         tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
         self._storages = {storage_of(tensor): tensor.untyped_storage() for tensor in filter(has_own_storage, tensors)}
@@ -54,7 +53,13 @@ class WriteGuard(TorchFunctionMode):
         for key, copy in self._copies.items():
             self._storages[key].copy_(copy)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if torch.compiler.is_dynamo_compiling():  # The model compiles a part of itself, and this method with it.
             return func(*args, **(kwargs or {}))
         kwargs, name = kwargs or {}, operator_name(func)

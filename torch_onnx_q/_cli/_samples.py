@@ -64,7 +64,7 @@ def _in_model_order(model: Any, named: Named) -> Named:
     return sorted(named, key=lambda item: parameters.index(str(item[0]))) if known else named
 
 
-def _misplaced(model: Any, named: Named) -> str | None:
+def _misplaced(model: object, named: Named) -> str | None:
     """A name of the model's own at another position, among inputs that go by position because one name is not."""
     parameters = list(_signatures.signature_of(model).parameters)
     if all(name in parameters for name, _ in named):
@@ -72,7 +72,7 @@ def _misplaced(model: Any, named: Named) -> str | None:
     return next((name for n, (name, _) in enumerate(named) if name in parameters and parameters.index(name) != n), None)
 
 
-def _matched(file: str, model: Any, sample: Named, specs: Sequence[InputSpec]) -> Named:
+def _matched(file: str, model: object, sample: Named, specs: Sequence[InputSpec]) -> Named:
     """Samples in the model's order. Their order in the file counts only where it cannot swap two inputs."""
     parameters = _signatures.signature_of(model).parameters
     names, given = [name for name, _ in sample], [spec.name for spec in specs]

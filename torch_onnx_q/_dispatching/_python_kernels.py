@@ -6,7 +6,7 @@ import concurrent.futures
 import gc
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,7 +43,13 @@ def _first_code_run_by(call: Callable[[], Any]) -> types.CodeType | None:
 
 
 class _NoAddresses(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if getattr(func, "__name__", "") in (
             "data_ptr",
             "untyped_storage",
@@ -56,12 +62,12 @@ class _NoAddresses(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def check_traceable(body: Callable[..., Any], args: Any, kwargs: Any) -> None:
+def check_traceable(body: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> None:
     """Raise unless all of its work shows in a trace of real tensors. C code would crash on the fake ones."""
     pytree = _upstream.pytree
     leaves, structure = pytree.tree_flatten((args, kwargs))
 
-    def run(*tensors: Tensor) -> Any:
+    def run(*tensors: Tensor) -> object:
         given = iter(tensors)
         filled = [next(given).clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         args, kwargs = pytree.tree_unflatten(filled, structure)

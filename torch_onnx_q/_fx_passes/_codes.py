@@ -55,7 +55,7 @@ def _shifted(program: Program, anchor: fx.Node, zero_point: Any) -> Any:
     return program.call(anchor, aten.add.Tensor, wide, 128)
 
 
-def _may_be_fractional(zero_point: Any) -> bool:
+def _may_be_fractional(zero_point: object) -> bool:
     return isinstance(zero_point, fx.Node) and zero_point.meta["val"].is_floating_point()
 
 

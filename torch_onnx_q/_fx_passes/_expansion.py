@@ -33,9 +33,9 @@ def is_idle(node: fx.Node) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Expander:
-    registry: Any
-    table: dict[Any, Any]
-    user_operators: Collection[Any]
+    registry: _upstream.ONNXRegistry
+    table: dict[object, object]
+    user_operators: Collection[object]
     axes: Axes
     findings: Findings
 
@@ -109,7 +109,7 @@ class Expander:
             return [added for added in self._inline(program, node, target) if find_repair(added)]
         return []
 
-    def _inline(self, program: Program, node: fx.Node, function: Callable[..., Any]) -> list[fx.Node]:
+    def _inline(self, program: Program, node: fx.Node, function: Callable[..., object]) -> list[fx.Node]:
         self.axes.new_conditions()
         try:
             graph, inputs = trace_call(program, node, function, self.table)
@@ -122,17 +122,17 @@ class Expander:
 
 
 def _differs(trial: Trial, program: Program, node: fx.Node, graph: fx.GraphModule) -> bool:
-    def sample(source: fx.Node) -> Any:
+    def sample(source: fx.Node) -> fx.node.Argument:
         fake, stored = source.meta["val"], program.value(source)
         if stored is not None:
             return stored.clone()
         return trial.tensor(fake, source) if isinstance(fake, Tensor) else trial.number(fake)
 
-    def original() -> Any:
+    def original() -> object:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), sample)
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
-    def recorded() -> Any:
+    def recorded() -> object:
         return graph(*map(sample, node.all_input_nodes))
 
     return trial.finds_fault(original, node.meta["val"], None if is_random(node) else recorded)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from torch_onnx_q._repairs._table import Call, always, is_empty, repairs, size_as_tensor
+from torch_onnx_q._repairs._table import Call, Size, always, is_empty, repairs, size_as_tensor
 
 aten = torch.ops.aten
 
@@ -72,7 +72,7 @@ def _counts_another_way(call: Call) -> bool:
 def _arange(call: Call) -> Tensor:
     start, step = getattr(call, "start", 0), getattr(call, "step", 1)
     count = math.ceil((call.end - start) / step)
-    return (torch.arange(count).double() * step + start).to(call.given.get("dtype") or torch.float32)
+    return (torch.arange(count).double() * step + start).to(call.dtype or torch.float32)
 
 
 def _lacks_axes(call: Call) -> bool:
@@ -84,7 +84,7 @@ def _over_all_axes(call: Call) -> Tensor:
     return call.again(dim=list(range(call.x.dim())))
 
 
-def _averaged_sizes(call: Call) -> list[int | torch.SymInt]:
+def _averaged_sizes(call: Call) -> list[Size]:
     return [call.x.shape[axis] for axis in getattr(call, "dim", None) or range(call.x.dim())] if call.x.dim() else []
 
 
@@ -94,7 +94,7 @@ def _may_average_nothing(call: Call) -> bool:
 
 @repairs("mean", "The mean of nothing is 0, and not NaN", _may_average_nothing)
 def _mean(call: Call) -> Tensor:
-    total = call.x.sum(getattr(call, "dim", None), getattr(call, "keepdim", False), dtype=call.given.get("dtype"))
+    total = call.x.sum(getattr(call, "dim", None), getattr(call, "keepdim", False), dtype=call.dtype)
     return total / size_as_tensor(math.prod(_averaged_sizes(call)), total.dtype)
 
 
@@ -108,20 +108,3 @@ def _scattered_mean(call: Call) -> Tensor:
 @repairs("all any", "It takes no axes for all of them", lambda call: getattr(call, "dim", None) in ([], ()))
 def _over_no_axes(call: Call) -> Tensor:
     return call.x != 0
-
-
-@repairs("__rshift__ __lshift__", "It has none under this name", lambda call: isinstance(call.other, Tensor))
-def _shift(call: Call) -> Tensor:
-    dtype = torch.promote_types(call.x.dtype, call.other.dtype) if call.other.dim() else call.x.dtype
-    shift = torch.bitwise_right_shift if "rshift" in call.operator.name() else torch.bitwise_left_shift
-    return shift(call.x.to(dtype), call.other.to(dtype))
-
-
-@repairs(
-    "__rshift__ __lshift__ bitwise_right_shift bitwise_left_shift",
-    "It takes uint8 for int8",
-    lambda call: call.result.dtype == torch.uint8 and isinstance(call.x, Tensor),
-)
-def _shift_of_bytes(call: Call) -> Tensor:
-    other = call.other.int() if isinstance(call.other, Tensor) else call.other
-    return (call.again(x=call.x.int(), other=other) & 255).to(torch.uint8)

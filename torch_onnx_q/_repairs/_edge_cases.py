@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
@@ -19,7 +17,7 @@ pytree = _upstream.pytree
     "It fails on a tensor without axes",
     lambda call: isinstance(call.x, Tensor) and call.x.dim() == 0 and getattr(call, "dim", 0) not in (None, []),
 )
-def _with_an_axis(call: Call) -> Any:
+def _with_an_axis(call: Call) -> object:
     scalars = {
         name: value.reshape(1) for name, value in call.given.items() if isinstance(value, Tensor) and not value.dim()
     }
@@ -50,12 +48,12 @@ def _zeros_like(fake: Tensor) -> Tensor:
     "It fails on an empty tensor",
     _gives_nothing,
 )
-def _nothing(call: Call) -> Any:
+def _nothing(call: Call) -> object:
     with disable_proxy_modes_tracing():  # Only its shapes are wanted.
         shapes = call.again()
     return pytree.tree_map_only(Tensor, _zeros_like, shapes)
 
 
 @repairs("var std var_mean std_mean", "The variance of nothing is 0, and not NaN", lambda call: is_empty(call.x))
-def _not_a_number(call: Call) -> Any:
+def _not_a_number(call: Call) -> object:
     return pytree.tree_map_only(Tensor, lambda zeros: zeros + torch.nan, _nothing(call))

@@ -33,7 +33,7 @@ def _is_one(size: int | torch.SymInt) -> bool:
 
 
 def _squeezes_a_longer_axis(call: Call) -> bool:
-    return hasattr(call, "dim") and call.x.dim() and not all(_is_one(call.x.shape[a]) for a in _squeezed_axes(call))
+    return hasattr(call, "dim") and call.x.dim() > 0 and not all(_is_one(call.x.shape[a]) for a in _squeezed_axes(call))
 
 
 @repairs("squeeze squeeze_copy", "It fails on an axis that PyTorch leaves alone", _squeezes_a_longer_axis)

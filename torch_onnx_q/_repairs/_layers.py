@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -102,7 +100,7 @@ def _reads_statistics(call: Call) -> bool:
     "It gives statistics that PyTorch leaves empty",
     _reads_statistics,
 )
-def _batch_norm(call: Call) -> Any:
+def _batch_norm(call: Call) -> object:
     y, _, _, *running = call.again()
     return y, call.x.new_zeros(0), call.x.new_zeros(0), *running
 
@@ -114,7 +112,7 @@ def _loss_of_one_sample(call: Call) -> Tensor:
 
 
 @repairs("dropout native_dropout", "It takes no probability of 1", lambda call: call.p == 1 and call.train)
-def _drop_everything(call: Call) -> Any:
+def _drop_everything(call: Call) -> object:
     zeros = call.x * 0
     return zeros if call.operator is aten.dropout.default else (zeros, torch.zeros_like(zeros, dtype=torch.bool))
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_onnx_q._repairs._table import Call, is_static, per_axis, repairs
+from torch_onnx_q._repairs._table import Call, Size, is_static, per_axis, repairs
 
 _KEEPS_WINDOWS = "It keeps the example's windows, or has none for uneven ones"
 
@@ -18,7 +17,7 @@ def _rank(call: Call) -> int:
     return int(call.operator._schema.name[-2])
 
 
-def _windows(x: Tensor, axis: int, count: Any) -> tuple[Tensor, Tensor]:
+def _windows(x: Tensor, axis: int, count: Size) -> tuple[Tensor, Tensor]:
     """For each of `count` windows along a negative axis: its positions, and which of those lie inside it."""
     size, index = x.shape[axis], torch.arange(count).unsqueeze(1)
     starts, ends = index * size // count, ((index + 1) * size + (count - 1)) // count
@@ -30,7 +29,7 @@ def _gather(x: Tensor, axis: int, positions: Tensor) -> Tensor:
     return x.index_select(x.dim() + axis, positions.flatten()).unflatten(axis, positions.shape)
 
 
-def _sizes(call: Call) -> list[tuple[Any, Any]]:
+def _sizes(call: Call) -> list[tuple[Size, Size]]:
     """Along each pooled axis, the size before and after."""
     return list(zip(call.x.shape[-_rank(call) :], per_axis(call.output_size, _rank(call))))
 

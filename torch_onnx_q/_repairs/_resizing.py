@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torch_onnx_q._repairs._table import Call, is_static, repairs, size_as_tensor
+from torch_onnx_q._repairs._table import Call, Size, is_static, repairs, size_as_tensor
 
 _RANKS = (1, 2, 3)
+_TRUNCATES_BYTES = "It rounds uint8 another way, or does not take it"
 
 
-def _axes(call: Call) -> list[tuple[Any, Any, float | None]]:
+def _axes(call: Call) -> list[tuple[Size, Size, float | None]]:
     """Along each resized axis: the size before, the size after, and the factor if one was given."""
     before = call.x.shape[2:]
     if hasattr(call, "scale_factors"):
@@ -31,7 +31,7 @@ def _is_plain(factor: float | None) -> bool:
     return isinstance(factor, (int, float)) and factor * 64 % 1 == 0
 
 
-def _is_multiple(before: Any, after: Any) -> bool:
+def _is_multiple(before: Size, after: Size) -> bool:
     return any(str(before * times) == str(after) or str(after * times) == str(before) for times in (1, 2, 3, 4, 8))
 
 
@@ -57,7 +57,7 @@ def _picks_other_pixels(call: Call) -> bool:
     return False
 
 
-def _step(before: Any, after: Any, factor: float | None) -> Tensor:
+def _step(before: Size, after: Size, factor: float | None) -> Tensor:
     """How far apart two output pixels lie in the input."""
     return size_as_tensor(1 / factor) if factor else size_as_tensor(before) / size_as_tensor(after)
 
@@ -118,7 +118,16 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
     return torch.where(distance < 1, near, torch.where(distance < 2, far, 0))
 
 
-def _corner_step(before: Any, after: Any) -> Tensor:
+def _of_bytes(call: Call) -> bool:
+    return call.x.dtype == torch.uint8
+
+
+def _after_an_axis(y: Tensor, call: Call) -> Tensor:
+    """PyTorch resizes bytes from the last axis to the first, and rounds after each."""
+    return (y + 0.5).floor().clamp(0, 255) if _of_bytes(call) else y
+
+
+def _corner_step(before: Size, after: Size) -> Tensor:
     intervals = size_as_tensor(after - 1)
     return torch.where(intervals > 0, size_as_tensor(before - 1) / intervals, 0)
 
@@ -128,9 +137,10 @@ def _corner_step(before: Any, after: Any) -> Tensor:
     "It drops the factor, or rounds it to another size",
     _loses_a_factor,
 )
+@repairs("upsample_bilinear2d upsample_bicubic2d", _TRUNCATES_BYTES, _of_bytes)
 def _interpolate(call: Call) -> Tensor:
-    y, is_cubic = call.x, "cubic" in call.operator._schema.name
-    for axis, (before, after, factor) in enumerate(_axes(call), 2):
+    y, is_cubic = call.x.float() if _of_bytes(call) else call.x, "cubic" in call.operator._schema.name
+    for axis, (before, after, factor) in reversed(list(enumerate(_axes(call), 2))):
         index, shape = torch.arange(after).float(), [after, *[1] * (y.dim() - axis - 1)]
         if call.align_corners:
             source = index * _corner_step(before, after)
@@ -144,8 +154,8 @@ def _interpolate(call: Call) -> Tensor:
             weight = _cubic((source - pixel).abs(), -0.75) if is_cubic else 1 - (source - pixel).abs()
             inside = torch.minimum(pixel.clamp(min=0), size_as_tensor(before - 1)).long()
             terms.append(y.index_select(axis, inside) * weight.reshape(shape).to(y.dtype))
-        y = sum(terms[1:], terms[0])
-    return y
+        y = _after_an_axis(sum(terms[1:], terms[0]), call)
+    return y.to(call.x.dtype)
 
 
 @repairs(
@@ -153,19 +163,20 @@ def _interpolate(call: Call) -> Tensor:
     "It drops the factor, and reads `align_corners` another way",
     lambda call: call.align_corners or _loses_a_factor(call),
 )
+@repairs("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", _TRUNCATES_BYTES, _of_bytes)
 def _antialias(call: Call) -> Tensor:
-    y = call.x
+    y = call.x.float() if _of_bytes(call) else call.x
     for axis, (before, after, factor) in reversed(list(enumerate(_axes(call), 2))):
         step = _corner_step(before, after) if call.align_corners else _step(before, after, factor)
         step = torch.where(size_as_tensor(before) == size_as_tensor(after), 1, step)
         centres = (torch.arange(after).float() + 0.5) * step
         distance = ((torch.arange(before).float() + 0.5).unsqueeze(1) - centres).abs() / step.clamp(min=1)
         weights = _cubic(distance, -0.5) if "cubic" in call.operator._schema.name else (1 - distance).clamp(min=0)
-        y = (y.transpose(axis, 3) @ (weights / weights.sum(0)).to(y.dtype)).transpose(axis, 3)
-    return y
+        y = _after_an_axis((y.transpose(axis, 3) @ (weights / weights.sum(0)).to(y.dtype)).transpose(axis, 3), call)
+    return y.to(call.x.dtype)
 
 
-def _pads(call: Call) -> list[Any]:
+def _pads(call: Call) -> list[Size]:
     return call.pad if hasattr(call, "pad") else call.padding
 
 

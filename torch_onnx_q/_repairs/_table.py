@@ -4,31 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, fx
 
+from torch_onnx_q import _upstream
 from torch_onnx_q._fx_nodes import fake_values
+
+Size = int  # It may be symbolic, which PyTorch's annotations call int too.
 
 
 class Call(types.SimpleNamespace):
     """One call, with each argument of the schema as an attribute. The first is `x` too."""
 
-    def __init__(self, operator: Any, args: Any, kwargs: Any) -> None:
+    def __init__(self, operator: _upstream.OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         parameters = operator._schema.arguments
         given = dict(zip((parameter.name for parameter in parameters), args)) | dict(kwargs)
         super().__init__(**{p.name: given.get(p.name, p.default_value) for p in parameters})
         self.operator, self.given = operator, given
-        self.x: Any = given.get(parameters[0].name) if parameters else None
+        self.x = cast(Tensor, given.get(parameters[0].name) if parameters else None)
         self.node: fx.Node  # Set while it is decided whether a repair applies.
 
     @property
-    def result(self) -> Any:
+    def result(self) -> Tensor:
         return self.node.meta["val"]
 
-    def again(self, operator: Any = None, /, **changes: Any) -> Any:
+    def again(self, operator: Callable[..., Tensor] | None = None, /, **changes: object) -> Tensor:
         """The same call with other arguments, or of another operator with the same ones."""
         first = self.operator._schema.arguments[0].name
         given = self.given | {first if name == "x" else name: value for name, value in changes.items()}
@@ -38,18 +41,18 @@ class Call(types.SimpleNamespace):
 @dataclasses.dataclass(frozen=True)
 class Repair:
     fault: str
-    applies: Callable[[Call], Any]
-    rewrite: Callable[[Call], Any]  # It may raise Unsupported.
+    applies: Callable[[Call], object]
+    rewrite: Callable[[Call], object]  # It may raise Unsupported.
 
-    def for_tracing(self, operator: Any) -> Callable[..., Any]:
+    def for_tracing(self, operator: _upstream.OpOverload) -> Callable[..., object]:
         return lambda *args, **kwargs: self.rewrite(Call(operator, args, kwargs))
 
 
 REPAIRS: dict[str, list[Repair]] = {}  # By the name of an aten operator, for all its overloads.
-Rewrite = Callable[[Call], Any]
+Rewrite = Callable[[Call], object]
 
 
-def repairs(names: str, fault: str, when: Callable[[Call], Any]) -> Callable[[Rewrite], Rewrite]:
+def repairs(names: str, fault: str, when: Callable[[Call], object]) -> Callable[[Rewrite], Rewrite]:
     """`when` must be false for the calls that the rewrite makes, and must not compare symbolic sizes."""
 
     def register(rewrite: Rewrite) -> Rewrite:
@@ -73,19 +76,19 @@ def always(call: Call) -> bool:
     return True
 
 
-def is_static(*sizes: Any) -> bool:
+def is_static(*sizes: object) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
-def is_empty(tensor: Any) -> bool:
+def is_empty(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and any(isinstance(size, int) and size == 0 for size in tensor.shape)
 
 
-def per_axis(setting: Any, rank: int) -> list[Any]:
+def per_axis(setting: Size | Sequence[Size], rank: int) -> list[Size]:
     """A window, stride or padding, which may be given once for all axes."""
-    values = list(setting) if isinstance(setting, (list, tuple)) else [setting]
+    values = list(setting) if isinstance(setting, Sequence) else [setting]
     return values * (rank // len(values))
 
 
-def size_as_tensor(size: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+def size_as_tensor(size: float, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.scalar_tensor(size, dtype=dtype)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -36,7 +35,7 @@ class Ends:
         self._as_read = self._arrays(reference.record(self._worst.sample, ()).outputs)
         self.floors = functools.cache(self._floors)
 
-    def _arrays(self, outputs: Sequence[object]) -> list[np.ndarray]:
+    def _arrays(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
         return _measures.comparable(outputs, len(self._names))
 
     def _floors(self, times: int) -> list[float]:

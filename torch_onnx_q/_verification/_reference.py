@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,7 +32,7 @@ class Reference:
         self._evaluate = evaluate
         self._guard: WriteGuard | None = None
 
-    def _run(self, sample: Sample, watcher: Watcher | None, quantizers: Collection[str] = ()) -> list[Any]:
+    def _run(self, sample: Sample, watcher: Watcher | None, quantizers: Collection[str] = ()) -> list[np.ndarray]:
         stand_in = StandIn(
             self._model, Findings(), tracing=False, evaluate=self._evaluate, interpret=watcher is not None
         )
@@ -66,5 +67,5 @@ class Reference:
         recorder.recording.outputs = self._run(sample, recorder, quantizers)
         return recorder.recording
 
-    def noisy_outputs(self, sample: Sample, amount: float, flipped_share: float, seed: int) -> list[Any]:
+    def noisy_outputs(self, sample: Sample, amount: float, flipped_share: float, seed: int) -> list[np.ndarray]:
         return self._run(sample, Noise(amount, flipped_share, seed * 100_000))

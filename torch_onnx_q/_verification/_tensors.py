@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from torch_onnx_q import _dynamic_shapes, _ops
 from torch_onnx_q._conversion import Conversion
+from torch_onnx_q._fx_nodes import arguments
 from torch_onnx_q._onnx_graph import all_nodes, constant_array
 from torch_onnx_q._options import Options
 from torch_onnx_q._program import CHECKPOINTS, Program
@@ -41,13 +41,13 @@ class Expected:
         quantizers = program.nodes(_ops.quantize, _ops.dequantize)
         return cls(
             {**program.exported.state_dict, **program.exported.constants},
-            frozenset(_grid(node.args[1], node.args[2]) for node in quantizers),
+            frozenset(_grid(*arguments(node)[1:3]) for node in quantizers),
             any(node.meta.get(CHECKPOINTS) for node in program.graph.nodes),
         )
 
     @classmethod
     def of_model(
-        cls, model: Any, file: ir.Model, settings: Mapping[str, Any], sample: Sample, evaluate: bool
+        cls, model: object, file: ir.Model, settings: Mapping[str, str | bool | None], sample: Sample, evaluate: bool
     ) -> Expected:
         """Reads the model again, as the export that wrote `file` did."""
         axes = _inputs.open_axes(_inputs.user_inputs(file), sample)
@@ -55,19 +55,19 @@ class Expected:
             *sample, lambda tensor: [a for leaf, a, _ in axes if leaf is tensor], torch.export.Dim.AUTO
         )
         # Unsigned weights come with every zero point that a file may have, whichever CPU wrote it.
-        options = Options(settings.get("target", "onnx"), settings.get("exact", True), uint8_weights=True)
+        options = Options(str(settings.get("target", "onnx")), bool(settings.get("exact", True)), uint8_weights=True)
         conversion = Conversion(Request(model, *sample, shapes if axes else None, evaluate=evaluate, options=options))
         conversion.capture()
         conversion.decompose()
         return cls.of_conversion(conversion)
 
     @classmethod
-    def of_attributes(cls, model: Any) -> Expected:
+    def of_attributes(cls, model: object) -> Expected:
         """For a file that our passes did not write, in which only parameters can be recognised."""
         return cls(dict(model.named_parameters()) if hasattr(model, "named_parameters") else {})
 
 
-def _grid(scale: Any, zero_point: Any) -> tuple[float, int]:
+def _grid(scale: float, zero_point: int) -> tuple[float, int]:
     return float(np.float32(scale)), int(zero_point) % 128  # A file may have its codes signed or not.
 
 

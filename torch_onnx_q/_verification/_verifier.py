@@ -38,7 +38,7 @@ class Verifier:
     def __init__(
         self,
         model: Any,
-        source: Any,
+        source: str | os.PathLike[str] | onnx.ModelProto | torch.onnx.ONNXProgram,
         samples: list[Sample],
         evaluate: bool = False,
         conversion: Conversion | None = None,

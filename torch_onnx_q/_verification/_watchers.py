@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from torch_onnx_q._verification._measures import to_array
 
 _FLOAT_LAYERS = {f"aten::{name}" for name in ("linear", "matmul", "conv1d", "conv2d", "conv3d", "layer_norm")}
 Change = Callable[[Tensor], Tensor]
+Values = TypeVar("Values")  # Tensors, in any nesting.
 
 
 @dataclasses.dataclass
@@ -47,8 +48,8 @@ def to_two_levels(value: Tensor) -> Tensor:
     return (torch.rand(value.shape, generator=torch.Generator().manual_seed(0)) < 0.5).to(value.dtype)
 
 
-def _changed(values: Any, change: Change) -> Any:
-    def apply(value: Any) -> Any:
+def _changed(values: Values, change: Change) -> Values:
+    def apply(value: Tensor) -> object:
         return change(value) if _calls.is_float_input(value) else value
 
     return _calls.map_leaves(apply, values)
@@ -69,10 +70,12 @@ class Watcher(TorchFunctionMode):
     def call(self, name: str, check: Check, func: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def plain_call(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    def plain_call(
+        self, name: str, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
         return self.call(name, Check.NOTHING, func, args, kwargs)
 
-    def module_call(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def module_call(self, args: tuple[object, ...]) -> tuple[object, ...]:
         """Sees the arguments of a module that quantizes in float operators, and may change them."""
         return args
 
@@ -96,28 +99,30 @@ class Recorder(Watcher):
                 self._keep(self.recording.nudged, "out", _calls.leaves([func(*_changed(args, self._nudge), **kwargs)]))
         return self._leave(func(*args, **kwargs))
 
-    def plain_call(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    def plain_call(
+        self, name: str, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
         if (positions := _plain_layers.count_call(self.position, name, args)) is None:
             return func(*args, **kwargs)
         args = list(args)
         (args[positions.input],) = self._enter([args[positions.input]])
         return self._leave(func(*args, **kwargs))
 
-    def module_call(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def module_call(self, args: tuple[object, ...]) -> tuple[object, ...]:
         self.position.count_call(MODULE_CALL)
         return self._enter(args)
 
-    def _enter(self, args: Any) -> Any:
+    def _enter(self, args: Values) -> Values:
         if self._change is not None and self.position.checkpoint("in0") in self._wanted:
             args = _changed(args, self._change)
         self._keep(self.recording.values, "in", filter(_calls.is_float_input, _calls.leaves(args)))
         return args
 
-    def _leave(self, result: Any) -> Any:
+    def _leave(self, result: object) -> object:
         self._keep(self.recording.values, "out", _calls.leaves([result]))
         return result
 
-    def _keep(self, table: dict[Checkpoint, np.ndarray], side: str, values: Iterable[Any]) -> None:
+    def _keep(self, table: dict[Checkpoint, np.ndarray], side: str, values: Iterable[object]) -> None:
         for index, tensor in enumerate(value for value in values if isinstance(value, Tensor)):
             if (point := self.position.checkpoint(f"{side}{index}")) in self._wanted:
                 table[point] = to_array(tensor)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ _SETTINGS = {
 }
 
 
-def _pool(kind: str, rank: int, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _pool(kind: str, rank: int, input: Tensor, *args: int | list[int], **kwargs: int | list[int]) -> object:
     """A window as long as its axis becomes a reduction. Any other that depends on a size is left to be refused."""
     settings = dict(zip(_SETTINGS[kind], args)) | kwargs
     if settings.pop("return_indices", False) or settings.get("divisor_override") is not None:
@@ -42,12 +41,17 @@ def _pool(kind: str, rank: int, input: Tensor, *args: Any, **kwargs: Any) -> Any
 
 
 def _max_pool_in_2d(
-    x: Tensor, window: list[int], stride: list[int], padding: list[int], dilation: list[int], settings: dict[str, Any]
+    x: Tensor,
+    window: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    settings: dict[str, int | list[int]],
 ) -> Tensor:
     widened = ([1, *window], [1, *stride], [0, *padding], [1, *dilation])
-    return torch.max_pool2d(x.unsqueeze(-2), *widened, settings.get("ceil_mode", False)).squeeze(-2)
+    return torch.max_pool2d(x.unsqueeze(-2), *widened, bool(settings.get("ceil_mode"))).squeeze(-2)
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Callable[..., object]] = {
     f"aten::{kind}_pool{rank}d": functools.partial(_pool, kind, rank) for kind in _SETTINGS for rank in (1, 2, 3)
 }

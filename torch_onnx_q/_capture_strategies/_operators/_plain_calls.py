@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ def _dropout(input: Tensor, p: float = 0.5, train: bool = True, **flags: Any) ->
     return NotImplemented if p and flags.get("training", train) else input
 
 
-def _batch_norm(func: Any, args: Any, kwargs: Any) -> None:
+def _batch_norm(func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> None:
     bound = bind(getattr(func, "overloadpacket", func), args, kwargs) if "training" not in kwargs else None
     named = kwargs if bound is None else dict(zip((a.name for a in bound[0]._schema.arguments), bound[1]))
     running_mean = args[1] if bound is None and len(args) > 1 else named.get("running_mean")
@@ -54,7 +54,7 @@ def _batch_norm(func: Any, args: Any, kwargs: Any) -> None:
         current().warn("A batch norm is in training mode. The file uses its running statistics, as in eval mode.")
 
 
-def _squeeze(input: Tensor, dim: Any = None, *more: int, **named: Any) -> Any:
+def _squeeze(input: Tensor, dim: object = None, *more: int, **named: object) -> object:
     axes = leaves([dim, more]) if dim is not None else range(input.dim())
     for size in (input.shape[axis] for axis in axes if isinstance(axis, int) and input.dim()):
         if not isinstance(size, int) and size.node.hint is not None and known(size == 1) is None:
@@ -96,7 +96,7 @@ def call(name: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return (_split if name in _SPLITS else current().call_at_any_size)(name, func, args, kwargs)
 
 
-def _split(name: str, func: Any, args: Any, kwargs: Any) -> Any:
+def _split(name: str, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     """The pieces are right wherever there are as many, which is often all sizes that a model gets."""
     try:
         return current().call_at_any_size(name, func, args, kwargs)
@@ -104,5 +104,5 @@ def _split(name: str, func: Any, args: Any, kwargs: Any) -> Any:
         sizes = next(value for value in leaves((args, kwargs)) if isinstance(value, Tensor)).shape
         axis = args[2] if len(args) > 2 else kwargs.get("dim", 0)
         message = "A dynamic axis is split into a number of pieces that depends on its size."
-        current().warn_of_size(f"{message} The file holds as many pieces as the example has.", [sizes[axis]])
+        current().warn_of_size(f"{message} The file holds as many pieces as the example has.", [sizes[cast(int, axis)]])
         return func(*args, **kwargs)

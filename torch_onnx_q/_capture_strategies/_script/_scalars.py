@@ -58,7 +58,7 @@ def _divide(a: Any, b: Any, rounding: str | None = None) -> Any:
     return _truncating_quotient(a, b)
 
 
-def _truncating_quotient(a: Any, b: Any) -> Any:
+def _truncating_quotient(a: int, b: int) -> float:
     """Without asking for a sign, which would keep the example's."""
     if known(b < 0):
         return -_truncating_quotient(a, -b)
@@ -85,7 +85,7 @@ def _in_place(method: str) -> Callable[..., Any]:
     return change
 
 
-def _sort(items: list[Any], reverse: bool) -> None:
+def _sort(items: list[object], reverse: bool) -> None:
     if not all(isinstance(leaf, (int, float, str, *SYMBOLS)) for leaf in leaves(items)):
         raise Unsupported("It sorts a list of tensors or objects. Stack them, and use torch.sort.")
     items.sort(reverse=reverse)
@@ -151,10 +151,10 @@ ON_NUMBERS: dict[str, Callable[..., Any]] = {
 }
 
 # For calls on a list. These change that very list.
-ON_LISTS: dict[str, Callable[..., Any]] = {"aten::add_": operator.iadd, "aten::mul_": operator.imul}
+ON_LISTS: dict[str, Callable[..., object]] = {"aten::add_": operator.iadd, "aten::mul_": operator.imul}
 
 # For calls on a list, whose items they compare.
-COMPARE_ITEMS: dict[str, Callable[..., Any]] = {
+COMPARE_ITEMS: dict[str, Callable[..., object]] = {
     "aten::sort": _sort,
     "aten::remove": list.remove,
     "aten::__contains__": operator.contains,
