@@ -53,6 +53,7 @@ def process_state():
 @pytest.mark.parametrize("fails", [False, True])
 @pytest.mark.filterwarnings("ignore:Exporting a model while it is in training")
 @pytest.mark.filterwarnings("ignore:A batch norm is in training")
+@pytest.mark.filterwarnings("ignore:The model changes a buffer")
 @pytest.mark.filterwarnings("ignore:Verification failed")
 def test_the_model_and_the_process_stay_as_they_were(fails):
     def function(m, x):

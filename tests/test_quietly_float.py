@@ -10,7 +10,7 @@ from torch import nn
 from torch.ao import quantization as tq
 
 import torch_onnx_q
-from support import DYNAMIC, Net, dynamic, exported, mlp, static
+from support import DYNAMIC, File, Net, dynamic, exported, mlp, static
 from torch_onnx_q import ExportError, ExportWarning
 
 X = torch.randn(4, 32, generator=torch.Generator().manual_seed(0))
@@ -173,3 +173,9 @@ class TestIdleOptions:
     def test_one_that_had_an_effect_is_not(self):
         assert not self.idle(dynamic(mlp()), exact=False, uint8_weights=True)
         assert not self.idle(static(mlp(), X), target="openvino")
+
+
+def test_a_mask_of_bytes_is_no_sign_for_the_old_exporter(path):
+    model = layer(lambda m, x: x * m.mask[:4], mask=torch.ones(32, 32, dtype=torch.uint8).tril()).eval()
+    torch_onnx_q.export(model, X, path, dynamo=False)
+    assert File(path, model).db(X) > 100

@@ -4,6 +4,7 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torch.onnx import symbolic_helper
 
 import torch_onnx_q
 from support import File, Net, axes, dynamic, exported, mlp, static
@@ -102,3 +103,32 @@ def test_a_setting_that_we_cannot_honour_is_never_ignored(name, value, path, rec
     else:
         message = str(recwarn.pop(ExportWarning).message)
     assert name in message and "old exporter" in message
+
+
+def function(forward, symbolic):
+    members = {"forward": staticmethod(forward), "symbolic": staticmethod(symbolic)}
+    return type("Custom", (torch.autograd.Function,), members).apply
+
+
+def with_helpers(g, x, rows):
+    scale = g.op("Constant", value_t=torch.tensor(symbolic_helper._get_tensor_rank(x), dtype=x.type().dtype()))
+    assert x.type().scalarType() == "Float" and g.opset == 17
+    return symbolic_helper._unsqueeze_helper(g, g.op("Div", g.op("Mul", x, scale), g.op("Cast", rows, to_i=1)), [1])
+
+
+def test_a_symbolic_gets_types_the_opset_and_dynamic_sizes(path):
+    custom = function(lambda context, x, rows: x.unsqueeze(1), with_helpers)
+    model = around(lambda m, y: custom(y, y.shape[0]))
+    torch_onnx_q.export(model, X, path, dynamo=False, opset_version=17, **axes(0))
+    assert File(path, lambda x: (model.fc(x) * 2 / len(x)).unsqueeze(1)).db(torch.randn(7, 32)) > 100
+
+
+def test_a_symbolic_that_cannot_run_is_named(path):
+    real = function(lambda context, x: x.tanh(), lambda g, x: g.op(x.node().kind(), x))
+    model = around(lambda m, y: real(y))
+    with pytest.warns(ExportWarning, match="Custom.symbolic fails.*its `forward` computes"):
+        torch_onnx_q.export(model, X, path, dynamo=False)
+    assert File(path, model).db(X) > 100
+    placeholder = function(lambda context, x: torch.zeros_like(x), lambda g, x: g.op(x.node().kind(), x))
+    with pytest.raises(ExportError, match=r"Custom\.symbolic fails"):
+        torch_onnx_q.export(around(lambda m, y: placeholder(y)), X, path, dynamo=False)

@@ -83,4 +83,5 @@ def _is_packed_weight(tensor: object) -> bool:
     """Not a mask, and not a list of positions."""
     if not isinstance(tensor, Tensor) or tensor.dtype in (torch.bool, torch.int64):
         return False
-    return holds_codes(tensor) and tensor.dim() > 1 and tensor.numel() >= 256
+    is_large = holds_codes(tensor) and tensor.dim() > 1 and tensor.numel() >= 256
+    return is_large and not torch.equal(values := tensor.float(), values.clamp(0, 1))

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir import tensor_adapters
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._onnx_graph import Builder
+from torch_onnx_q._onnx_graph import Builder, new_value
 
 _ATTRIBUTE_TYPES: dict[str, Callable[..., object]] = {
     "i": int,
@@ -35,21 +36,35 @@ class _Value:
 
     setType = with_sizes = with_dtype = _unchanged
 
-    def varyingSizes(self) -> list[int | None]:
-        return [size if isinstance(size, int) else None for size in self.value.shape or ()]
+    def isSubtypeOf(self, kind: object) -> bool:
+        return isinstance(kind, torch.TensorType)
+
+    def dtype(self) -> torch.dtype | None:
+        return None if self.value.dtype is None else tensor_adapters.to_torch_dtype(self.value.dtype)
+
+    def scalarType(self) -> str | None:
+        dtype = self.dtype()
+        return (
+            None if dtype is None else torch.empty(0, dtype=dtype).type().removeprefix("torch.").removesuffix("Tensor")
+        )
+
+    def varyingSizes(self) -> list[int | None] | None:
+        shape = self.value.shape
+        return None if shape is None else [size if isinstance(size, int) else None for size in shape]
 
     def sizes(self) -> list[int | None] | None:
-        return None if None in self.varyingSizes() else self.varyingSizes()
+        sizes = self.varyingSizes()
+        return None if sizes is None or None in sizes else sizes
 
-    def dim(self) -> int:
-        return len(self.varyingSizes())
+    def dim(self) -> int | None:
+        return None if self.value.shape is None else len(self.value.shape)
 
 
 class _Graph:
-    """The `g` of a `symbolic`. One that needs more than this fails, and the old exporter is tried."""
+    """The `g` of a `symbolic`. One that needs more than this fails."""
 
-    def __init__(self) -> None:
-        self._builder = Builder.for_translation()
+    def __init__(self, builder: Builder, opset: int) -> None:
+        self._builder, self.opset = builder, opset
 
     def op(self, name: str, *inputs: object, outputs: int = 1, **settings: object) -> _Value | tuple[_Value, ...]:
         domain, _, op_type = name.rpartition("::")
@@ -75,17 +90,29 @@ def _operand(value: object) -> object:
     return np.float32(value) if isinstance(value, float) else value
 
 
-def _call(symbolic: Callable[..., object], arguments: Sequence[object]) -> list[ir.Value]:
+def _call(symbolic: Callable[..., object], graph: _Graph, arguments: Sequence[object]) -> list[ir.Value]:
     wrapped = _upstream.pytree.tree_map_only(ir.Value, _Value, list(arguments))
-    return [result.value for result in _upstream.pytree.tree_leaves(symbolic(_Graph(), *wrapped))]
+    return [result.value for result in _upstream.pytree.tree_leaves(symbolic(graph, *wrapped))]
 
 
-def once(symbolic: Callable[..., object]) -> Callable[..., ir.Value]:
+def rehearse(symbolic: Callable[..., object], arguments: Sequence[object], opset: int) -> None:
+    """Raises what the translation would, while the trace can still take another way."""
+
+    def as_value(tensor: torch.Tensor) -> ir.Value:
+        shape = ir.Shape([size if isinstance(size, int) else None for size in tensor.shape])
+        return new_value(tensor_adapters.from_torch_dtype(tensor.dtype), shape)
+
+    values = _upstream.pytree.tree_map_only(torch.Tensor, as_value, arguments)
+    with _upstream.disable_dispatch_modes():  # Its constants are real tensors, and no part of the trace.
+        _call(symbolic, _Graph(Builder(), opset), values)
+
+
+def once(symbolic: Callable[..., object], opset: int) -> Callable[..., ir.Value]:
     """`translate(index, *arguments)` gives one output of one call, whose nodes are added the first time."""
     outputs: list[ir.Value] = []
 
     def translate(index: int, *arguments: object) -> ir.Value:
-        outputs[:] = outputs or _call(symbolic, arguments)
+        outputs[:] = outputs or _call(symbolic, _Graph(Builder.for_translation(), opset), arguments)
         return outputs[index]
 
     return translate
@@ -104,7 +131,7 @@ def registered(opset: int) -> dict[object, Callable[..., object]]:
         namespace, _, short = name.partition("::")
         packet = getattr(getattr(torch.ops, namespace), short, None)
         for overload in [getattr(packet, each) for each in packet.overloads()] if packet is not None else ():
-            table[overload] = _translation(symbolic, overload)
+            table[overload] = _translation(symbolic, overload, opset)
     return table
 
 
@@ -112,11 +139,12 @@ def _home(function: object) -> str:
     return str(getattr(function, "__module__", "")).partition(".")[0]
 
 
-def _translation(symbolic: Callable[..., object], overload: _upstream.OpOverload) -> Callable[..., object]:
+def _translation(symbolic: Callable[..., object], overload: _upstream.OpOverload, opset: int) -> Callable[..., object]:
     @functools.wraps(symbolic, assigned=("__name__",), updated=())
     def translate(*args: object, **kwargs: object) -> ir.Value | list[ir.Value]:
         rest = overload._schema.arguments[len(args) :]
-        results = _call(symbolic, [*args, *(kwargs.get(parameter.name, parameter.default_value) for parameter in rest)])
+        arguments = [*args, *(kwargs.get(parameter.name, parameter.default_value) for parameter in rest)]
+        results = _call(symbolic, _Graph(Builder.for_translation(), opset), arguments)
         return results[0] if len(results) == 1 else results
 
     del translate.__wrapped__  # Its signature is not the symbolic's.

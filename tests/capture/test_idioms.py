@@ -131,6 +131,7 @@ def test_a_float_gru_on_a_packed_sequence():
 
 
 @pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode")
+@pytest.mark.filterwarnings("ignore:The model changes a buffer")
 def test_batch_norm_in_training_mode_is_named():
     with pytest.warns(ExportWarning, match=r"running statistics.*In: 1\."):
         file = exported(dynamic(nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8))).train(), X)

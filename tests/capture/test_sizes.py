@@ -145,3 +145,12 @@ class TestScript:
         function = lambda x: x + torch.div(5 - x.size(0), divisor, rounding_mode="trunc")
         file = exported(torch.jit._trace.trace(function, torch.randn(8, 2)), torch.randn(8, 2), **axes(0))
         assert [file.db(torch.randn(size, 2)) for size in (2, 5, 8, 10)] == [200] * 4
+
+
+def test_counts_of_elements_and_grids_follow_the_sizes():
+    def on_a_grid(m, y):
+        rows, columns = torch.meshgrid(torch.arange(y.shape[0]), torch.arange(y.shape[1]), indexing="ij")
+        return y / y.numel() + (rows * columns).unsqueeze(-1)
+
+    file = exported(after_a_layer(on_a_grid), torch.randn(3, 4, 8), **axes(0, 1))
+    assert file.db(torch.randn(5, 9, 8)) > 100

@@ -14,17 +14,21 @@ from torch_onnx_q import _ops, _symbolics
 from torch_onnx_q._capture_strategies import _calls, _values
 from torch_onnx_q._capture_strategies._opaque import OpaqueCall
 from torch_onnx_q._capture_strategies._trace import current, is_traced, without_capture_mode
-from torch_onnx_q._fx_nodes import same_sizes
+from torch_onnx_q._errors import ExportError, Unsupported, summarize
+from torch_onnx_q._fx_nodes import SYMBOLS, same_sizes
 
 
 @contextlib.contextmanager
-def intercepted(use_symbolic: bool) -> Iterator[None]:
-    """No mode sees `apply`, and callers may hold it already, so each such class gets another `forward` meanwhile."""
+def intercepted(symbolic_opset: int | None) -> Iterator[None]:
+    """No mode sees `apply`, and callers may hold it already, so each such class gets another `forward` meanwhile.
+
+    Without `symbolic_opset`, `forward` is traced.
+    """
     with contextlib.ExitStack() as stack:
         for function in _subclasses(torch.autograd.Function):
             if hasattr(function, "symbolic") and not function.__module__.startswith("torch."):
                 stack.callback(_put_back, function, vars(function).get("forward"))
-                function.forward = staticmethod(_wrapped(function, use_symbolic))  # type: ignore[method-assign]
+                function.forward = staticmethod(_wrapped(function, symbolic_opset))  # type: ignore[method-assign]
         yield
 
 
@@ -40,7 +44,7 @@ def _put_back(function: type[torch.autograd.Function], own: object) -> None:
         function.forward = own  # type: ignore[assignment, method-assign]
 
 
-def _wrapped(function: type[torch.autograd.Function], use_symbolic: bool) -> Callable[..., object]:
+def _wrapped(function: type[torch.autograd.Function], symbolic_opset: int | None) -> Callable[..., object]:
     forward, thread = function.forward, threading.get_ident()
     takes_context = function.setup_context is torch.autograd.Function.setup_context
 
@@ -50,9 +54,17 @@ def _wrapped(function: type[torch.autograd.Function], use_symbolic: bool) -> Cal
         arguments = [*args[takes_context:], *kwargs.values()]
         if threading.get_ident() != thread or not any(map(is_traced, _calls.leaves([arguments, result]))):
             return result
-        if use_symbolic:
-            return _through_symbolic(function, arguments, result)
-        if not all(_reads_values(output, arguments) for output in _calls.leaves([result]) if is_traced(output)):
+        is_placeholder = not all(_reads_values(y, arguments) for y in _calls.leaves([result]) if is_traced(y))
+        if symbolic_opset is not None:
+            try:
+                return _through_symbolic(function, arguments, result, symbolic_opset)
+            except Unsupported as reason:
+                if is_placeholder:
+                    raise ExportError(
+                        str(reason), operator=function.__name__, module=current().position.module
+                    ) from reason
+                current().warn(f"{reason} The file holds what its `forward` computes instead.")
+        elif is_placeholder:
             current().warn(
                 f"{function.__name__}.forward looks like a placeholder for its `symbolic`, and the file holds "
                 "that placeholder. Export with dynamo=False to use `symbolic`."
@@ -66,13 +78,30 @@ def _reads_values(output: Tensor, arguments: list[object]) -> bool:
     return current().depends_on(output, list(filter(is_traced, _calls.leaves(arguments))))
 
 
-def _through_symbolic(function: type[torch.autograd.Function], arguments: list[object], result: object) -> object:
-    calls = current().opaque_calls
+def _as_operand(value: object) -> object:
+    """The old exporter hands a dynamic size on as a tensor."""
+    if isinstance(value, SYMBOLS):
+        dtypes = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
+        return torch.full((), value, dtype=dtypes[type(value)])  # type: ignore[call-overload]
+    return _values.dequantize(value) if isinstance(value, Tensor) else value
+
+
+def _through_symbolic(
+    function: type[torch.autograd.Function], arguments: list[object], result: object, opset: int
+) -> object:
+    calls, symbolic = current().opaque_calls, function.symbolic  # type: ignore[attr-defined]
     with without_capture_mode() as enter:
         arguments = _calls.map_leaves(enter, arguments)
-        tensors = [_values.dequantize(value) for value in _calls.leaves(arguments) if isinstance(value, Tensor)]
-        holes = _calls.map_leaves(lambda value: ... if isinstance(value, Tensor) else value, arguments)
-        translate = _symbolics.once(function.symbolic)  # type: ignore[attr-defined]
+        operands = _calls.map_leaves(_as_operand, arguments)
+        try:
+            _symbolics.rehearse(symbolic, operands, opset)
+        except Exception as error:
+            raise Unsupported(
+                f"{function.__name__}.symbolic fails without the old exporter's graph ({summarize(error)})."
+            ) from error
+        tensors = [value for value in _calls.leaves(operands) if isinstance(value, Tensor)]
+        holes = _calls.map_leaves(lambda value: ... if isinstance(value, Tensor) else value, operands)
+        translate = _symbolics.once(symbolic, opset)
         outputs = [output for output in _calls.leaves([result]) if isinstance(output, Tensor)]
         replacements = {}
         for index, output in enumerate(outputs):

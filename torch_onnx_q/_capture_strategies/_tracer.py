@@ -142,7 +142,8 @@ class Tracer:
             try:
                 for owner, name, value, path in stand_in.hidden:
                     vars(owner)[name] = _reveal(trace, value, path, is_fake_quantizer(stand_in.originals[owner]))
-                functions = _functions.intercepted(self._request.uses_symbolics)
+                opset = self._request.opset or _upstream.DEFAULT_OPSET
+                functions = _functions.intercepted(opset if self._request.uses_symbolics else None)
                 with self.mode, stand_in.position.at(""), _size_decisions.watched(trace, inputs), functions:
                     outputs = nn.Module._call_impl(stand_in.root, *args, **kwargs)
                 axes.refuse_if_fixed(self._example.must_stay_open)

@@ -24,6 +24,7 @@ PASSES = (
     _tidying.absorb_checkpoints,  # First: markers, copies and idle casts would hide every pattern below.
     _tidying.remove_idle_calls,
     _size_arithmetic.split_by_slicing,
+    _size_arithmetic.count_by_sizes,
     _size_arithmetic.floor_negative_quotients,
     _tidying.fold_weight_arithmetic,
     _tidying.merge_repeated_calls,  # Q, K and V now share one quantized input.

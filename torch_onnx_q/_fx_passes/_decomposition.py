@@ -77,7 +77,8 @@ def _remove_mutation(program: Program) -> bool:
             result = node.args[1]
         else:
             # The twin may lack a default that this call relies on.
-            args = [v for v, parameter in zip(arguments(node), twin._schema.arguments) if not parameter.kwarg_only]
+            required = sum(not (p.has_default_value() or p.kwarg_only) for p in twin._schema.arguments)
+            args = arguments(node)[: max(required, len(node.args))]
             kwargs = {p.name: node.kwargs[p.name] for p in twin._schema.arguments[len(args) :] if p.name in node.kwargs}
             result = program.cast(node, program.call(node, twin, *args, **kwargs), node.meta["val"].dtype)
         program.replace(node, result)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -27,6 +28,18 @@ def split_by_slicing(context: Context) -> None:
         for item in list(node.users):
             index: Any = item.args[1]
             program.replace(item, program.call(node, aten.slice.Tensor, x, axis, *bounds[index : index + 2]))
+
+
+def count_by_sizes(context: Context) -> None:
+    """numel(x)  ->  size(x, 0) * size(x, 1) * ..., since it has no translation"""
+    program = context.program
+    for node in context.nodes(aten.sym_numel.default):
+        (x,) = arguments(node)
+        sizes = [program.size(node, x, axis) for axis in range(x.meta["val"].dim())]
+        count = math.prod(size for size in sizes if isinstance(size, int))
+        for size in sizes:
+            count = count if isinstance(size, int) else program.call(node, operator.mul, size, count)
+        program.replace(node, count)
 
 
 def floor_negative_quotients(context: Context) -> None:

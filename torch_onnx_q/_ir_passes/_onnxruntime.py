@@ -158,8 +158,10 @@ def _steps_back(value: ir.Value | None) -> Iterator[ir.Node]:
 def _is_number(value: ir.Value | None) -> bool:
     cast = producer(value, "Cast")
     source = cast.inputs[0] if cast else value
-    tensor = None if source is None else ir.convenience.get_const_tensor(source)
-    return tensor is not None and tensor.size == 1
+    if (constant := producer(source, "Constant")) is not None:  # `get_const_tensor` would rename PyTorch's tensor.
+        (attribute,) = constant.attributes.values()
+        return (attribute.value.size if attribute.name == "value" else np.size(attribute.value)) == 1
+    return source is not None and source.const_value is not None and source.const_value.size == 1
 
 
 def _moves_the_batch(node: ir.Node) -> bool:

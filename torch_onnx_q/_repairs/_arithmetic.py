@@ -59,6 +59,12 @@ for _alias, _name in (
     repairs(_alias, _UNPROMOTED, _compares_types)(operator.methodcaller("again", getattr(aten, _name)))
 
 
+@repairs("add sub", "PyTorch's type promotion takes `alpha` by name only", lambda call: len(call.node.args) > 2)
+def _with_alpha(call: Call) -> Tensor:
+    term = call.other * call.alpha
+    return call.x + term if call.operator._schema.name == "aten::add" else call.x - term
+
+
 def _counts_another_way(call: Call) -> bool:
     bounds = (getattr(call, "start", 0), call.end, getattr(call, "step", 1))
     if not all(isinstance(bound, (int, float)) for bound in bounds) or not call.result.is_floating_point():

@@ -59,7 +59,9 @@ def _squeeze(input: Tensor, dim: object = None, *more: int, **named: object) -> 
     for size in (input.shape[axis] for axis in axes if isinstance(axis, int) and input.dim()):
         if not isinstance(size, int) and size.node.hint is not None and known(size == 1) is None:
             tell_of_size_1(
-                current(), "A dynamic axis is squeezed. The file is made for the sizes that keep it.", size.node
+                current(),
+                "A dynamic axis is squeezed. At size 1 PyTorch drops that axis, and the file keeps it.",
+                size.node,
             )
     return NotImplemented
 
