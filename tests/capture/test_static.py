@@ -128,7 +128,7 @@ WITHIN_A_STEP = {
     "group_norm": lambda x: (Q.group_norm(x, 2, GAIN, SHIFT, 1e-5, *OUT), Q.instance_norm(x, None, None, 1e-5, *OUT)),
     "hardswish": lambda x: Q.hardswish(x, *OUT),
     "elu": lambda x: (Q.elu(x, *OUT, 0.7), Q.elu(x, *OUT, 0.7, 1.2, 0.5), Q.celu(x, *OUT, 1.5)),
-    "leaky_relu": lambda x: (Q.leaky_relu(x, 0.2, False, *OUT), F.leaky_relu(x, 0.3)),
+    "leaky_relu": lambda x: (Q.leaky_relu(x, 0.2, False, *OUT), F.leaky_relu(x, 0.3171)),  # 0.3 makes ties.
     "leaky_relu_in_place": lambda x: (lambda y: (Q.leaky_relu(y, 0.2, True, *OUT), y))(x.clone()),
     "sigmoid": lambda x: (Q.sigmoid(x, 0.01, 3), x.sigmoid(), F.hardsigmoid(x), torch.tanh(x)),
     "softmax": lambda x: (Q.softmax(x, 1, 1 / 256, 0), Q.softmax(x, -1, 0.01, 5)),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from typing import Any
 
@@ -36,9 +35,9 @@ def count_by_sizes(context: Context) -> None:
     for node in context.nodes(aten.sym_numel.default):
         (x,) = arguments(node)
         sizes = [program.size(node, x, axis) for axis in range(x.meta["val"].dim())]
-        count = math.prod(size for size in sizes if isinstance(size, int))
-        for size in sizes:
-            count = count if isinstance(size, int) else program.call(node, operator.mul, size, count)
+        count, *factors = sorted(sizes, key=lambda size: isinstance(size, int))  # A dynamic one first.
+        for factor in factors:
+            count = program.call(node, operator.mul, count, factor)
         program.replace(node, count)
 
 

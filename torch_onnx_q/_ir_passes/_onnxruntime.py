@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q._onnx_graph import Builder, all_nodes, constant_array, producer
