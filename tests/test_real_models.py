@@ -113,6 +113,7 @@ def test_a_float_longformer_exports_and_analyzes(transformers):
         transformers.LongformerModel(transformers.LongformerConfig(attention_window=4, **sizes))
     ).eval()
     inputs = torch.randint(3, 50, (1, 16)), torch.ones(1, 16).long()
-    assert exported(model, *inputs).db(*inputs) > 90
+    with pytest.warns(torch_onnx_q.ExportWarning, match="branches on the values of an integer input"):
+        assert exported(model, *inputs).db(*inputs) > 90
     analysis = torch_onnx_q.analyze(model, inputs)
     assert analysis.error is None and len(analysis.float_layers) > 6 and analysis.parameters["float32"] > 1000

@@ -1,6 +1,7 @@
 """Random networks, judged by running the file beside PyTorch. Each ends right, or with a word about why not."""
 
 import collections
+import contextlib
 import re
 import warnings
 
@@ -16,7 +17,10 @@ from support import arrays, axes, exported
 from torch_onnx_q import ExportError, ExportWarning
 
 # Faults of PyTorch's kernels, and sizes that a trace cannot leave open.
-REFUSALS = "own kernel returns wrong values|changes no size|pooled 1x1 image|axis \\d of input|fixes an axis"
+REFUSALS = (
+    "own kernel returns wrong values|changes no size|pooled 1x1 image|axis \\d of input|fixes an axis"
+    "|on aten::adaptive_avg_pool2d .*shapes depend on"
+)
 SAME_AS_PYTORCH = "The file does too"
 
 
@@ -37,12 +41,30 @@ def result_of(model, x):
     return y
 
 
+def round_ties_the_other_way(pool, inputs, y):
+    if not y.is_quantized:
+        return y
+    exact = pool.forward(inputs[0].dequantize().double()) / y.q_scale() + y.q_zero_point()
+    codes = torch.where((exact % 1 - 0.5).abs() < 1e-4, (2 * exact - y.int_repr()).round(), y.int_repr())
+    return torch._make_per_tensor_quantized_tensor(codes.to(y.int_repr().dtype), y.q_scale(), y.q_zero_point())
+
+
+def result_with_other_ties(model, x):
+    """A quarter of the averages of four codes lie exactly between two, and either is right."""
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, torch.nn.AvgPool2d):
+                hooks.enter_context(module.register_forward_hook(round_ties_the_other_way))
+        return result_of(model, x)
+
+
 def assert_right(file, model, x):
     """To 35 dB. A network that amplifies a flipped code may be as far off as PyTorch is on inputs that flip some."""
     expected, (actual,) = result_of(model, x), file(x)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if (agreement := sqnr(expected, actual)) < 35:
         floor = min(sqnr(expected, result_of(model, x + torch.randn(x.shape) * x.std() / 50)) for _ in range(5))
+        floor = min(floor, sqnr(expected, result_with_other_ties(model, x)))
         assert agreement > floor - 3, f"{agreement:.0f} dB on {list(x.shape)}, where PyTorch has {floor:.0f}"
 
 
