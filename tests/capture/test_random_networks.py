@@ -120,3 +120,7 @@ def test_static_networks_that_once_differed(seed):
 def test_thousands_of_networks(start):
     counts = collections.Counter(outcome(seed, with_verify=seed % 3 == 0) for seed in range(start, start + 100))
     assert counts["right"] >= 75 and counts["refused"] + counts["warned"] <= 15, counts
+
+
+def test_a_range_per_token_along_an_axis_that_the_example_shrinks_to_one():
+    assert outcome(2337) == "right"
