@@ -88,6 +88,8 @@ def as_array(tensor):
 
 
 def grown(tensor, axes, extra):
+    if axes and tensor.dim() == 1 and tensor.dtype == torch.int64 and tensor[0] == 0 and (tensor.diff() >= 0).all():
+        return torch.cat([tensor, tensor[-1:].expand(extra)])  # Offsets must stay in order.
     for axis in axes:
         more = tensor.index_select(axis, torch.arange(extra) % tensor.shape[axis])
         tensor = torch.cat(

@@ -58,6 +58,7 @@ CALLS = {
     "resized_bytes": (lambda x: F.interpolate(as_bytes(x), scale_factor=2, mode="bilinear"), (2,)),
     "choices_of_booleans": (lambda x: (torch.where(x > 0, x > 1, x < -1), (x > 0).masked_fill(x < -1, True)), (0,)),
     "alpha_by_position": (lambda x: torch.ops.aten.sub.Scalar(torch.ops.aten.add.Scalar(x, 1, 3), 2, 2), ()),
+    "running_log_sum": (lambda x: (torch.logcumsumexp(x * 200, 2), torch.logcumsumexp(x * 200, -1)), (2,)),
     "int32_index": (lambda x: (x[:, ORDER], x.index_put((ORDER[1:2],), x[:1] * 2)), ()),
     "squeeze_of_a_longer_axis": (lambda x: x.squeeze(1).squeeze(0), (0,)),
     "complex": (lambda x: torch.view_as_real(torch.fft.rfft(x)[0].unsqueeze(0).repeat(2, 1, 1, 1)), ()),

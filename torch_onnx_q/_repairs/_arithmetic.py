@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from torch_onnx_q._repairs._table import Call, Size, always, is_empty, repairs, size_as_tensor
+from torch_onnx_q._repairs._table import Call, Size, always, is_empty, is_static, repairs, size_as_tensor
 
 aten = torch.ops.aten
 
@@ -35,6 +35,20 @@ def _log_ndtr(call: Call) -> Tensor:
         fraction = depth + term / fraction
     tail = -depth * depth / 2 - math.log(2 * math.pi) / 2 - fraction.log()
     return torch.where(x < -2, tail, torch.log((1 + torch.erf(x / math.sqrt(2))) / 2))
+
+
+@repairs("logcumsumexp _logcumsumexp", "It underflows far below the largest value", lambda call: call.x.dim() > 0)
+def _running_log_sum(call: Call) -> Tensor:
+    """Each round doubles the stretch that a place has summed."""
+    y = call.x.transpose(call.dim, -1)
+    length = y.shape[-1]
+    places = torch.arange(length)
+    for power in range((length - 1).bit_length() if is_static(length) else 31):
+        earlier = y.index_select(-1, (places - 2**power).clamp(min=0))
+        larger = torch.maximum(y, earlier)
+        total = torch.where(larger.isinf(), larger, larger + (-(y - earlier).abs()).exp().log1p())
+        y = torch.where(places >= 2**power, total, y)
+    return y.transpose(call.dim, -1).clone()
 
 
 def _mixes_types(call: Call) -> bool:
