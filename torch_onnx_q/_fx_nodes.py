@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from torch_onnx_q import _upstream
 from torch_onnx_q._findings import TensorSpec
 
 aten = torch.ops.aten
@@ -60,6 +61,15 @@ def without_values(value: Any) -> Any:
 
 def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def tensors_in(values: object) -> list[Tensor]:
+    return [leaf for leaf in _upstream.pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def is_always_one(size: int | torch.SymInt) -> bool:
+    """Not a dynamic size, even if an earlier call has made the trace take it for 1."""
+    return isinstance(size, int) and size == 1
 
 
 def holds_codes(tensor: Tensor) -> bool:

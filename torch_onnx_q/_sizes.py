@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
-from torch_onnx_q._fx_nodes import SYMBOLS, example_size
+from torch_onnx_q._fx_nodes import SYMBOLS, example_size, tensors_in
 
 AxisLabel = Callable[[int, int], str]  # From an input's position and an axis to words for the user.
 Sizes = Mapping[sympy.Symbol, int]
@@ -217,26 +216,22 @@ class Trial:
     ) -> bool:
         """Whether PyTorch takes these sizes, and gives other shapes than `traced` or other values than `recorded`."""
         try:
-            expected = _tensors_in(original())
-            shapes = [list(map(self.number, tensor.shape)) for tensor in _tensors_in(traced)]
+            expected = tensors_in(original())
+            shapes = [list(map(self.number, tensor.shape)) for tensor in tensors_in(traced)]
         except Exception:  # The condition was a check of the arguments, or a size depends on values.
             return False
         if shapes != [list(tensor.shape) for tensor in expected]:
             return True
-        example = ([example_size(size) for size in tensor.shape] for tensor in _tensors_in(traced))
+        example = ([example_size(size) for size in tensor.shape] for tensor in tensors_in(traced))
         # Some of PyTorch's own kernels go wrong where a result has shrunk to one column.
         has_shrunk = any(now[-1:] == [1] != before[-1:] for now, before in zip(shapes, example))
         if recorded is None or (has_shrunk and 1 not in self.changed.values()):
             return False
         try:
-            torch.testing.assert_close(_tensors_in(recorded()), expected, rtol=1e-2, atol=1e-2, equal_nan=True)
+            torch.testing.assert_close(tensors_in(recorded()), expected, rtol=1e-2, atol=1e-2, equal_nan=True)
         except Exception:
             return True
         return False
-
-
-def _tensors_in(values: object) -> list[Tensor]:
-    return [leaf for leaf in _upstream.pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def fixed_size(size: int | torch.SymInt) -> int | None:

@@ -13,7 +13,7 @@ import torch
 from torch_onnx_q import _dynamic_shapes, _memory, _upstream
 from torch_onnx_q._capture_strategies import _examples
 from torch_onnx_q._capture_strategies._detection import has_quantized_input, holds_quantization
-from torch_onnx_q._capture_strategies._ends import copy_inputs, flatten_outputs, tensors_in
+from torch_onnx_q._capture_strategies._ends import copy_inputs, flatten_outputs
 from torch_onnx_q._capture_strategies._examples import Example
 from torch_onnx_q._capture_strategies._position import failing_module
 from torch_onnx_q._capture_strategies._restoring import restored
@@ -23,6 +23,7 @@ from torch_onnx_q._capture_strategies._tracer import Captured, Tracer, depends_o
 from torch_onnx_q._capture_strategies._write_guard import WriteGuard
 from torch_onnx_q._errors import ExportError, ModelFailure, summarize
 from torch_onnx_q._findings import Findings
+from torch_onnx_q._fx_nodes import tensors_in
 from torch_onnx_q._isolation import in_onnx_export
 from torch_onnx_q._request import Request
 from torch_onnx_q._sizes import Axes, FixedSize, pins_a_size

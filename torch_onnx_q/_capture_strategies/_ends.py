@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_onnx_q import _upstream
 from torch_onnx_q._capture_strategies import _values
 from torch_onnx_q._capture_strategies._trace import Trace, is_traced, untraced
+from torch_onnx_q._fx_nodes import tensors_in
 
 pytree = _upstream.pytree
 
@@ -27,10 +28,6 @@ def flatten_outputs(outputs: Any) -> Any:
         return tensors_in(list(leaf)) if isinstance(leaf, Iterable) and not isinstance(leaf, Tensor) else leaf
 
     return pytree.tree_map(flatten, outputs)
-
-
-def tensors_in(values: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def tag_like(codes: Tensor, example: Tensor) -> None:

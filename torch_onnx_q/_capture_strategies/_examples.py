@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._capture_strategies._ends import tensors_in
 from torch_onnx_q._dynamic_shapes import Openness
+from torch_onnx_q._fx_nodes import tensors_in
 from torch_onnx_q._request import Request
 
 Place = tuple[int, int]  # An input's position among the tensors, and an axis.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch_onnx_q import _memory, _upstream
 from torch_onnx_q._capture_strategies import _calls, _functions, _size_decisions, _values
 from torch_onnx_q._capture_strategies._detection import is_fake_quantizer
-from torch_onnx_q._capture_strategies._ends import describe, describe_traced, flatten_outputs, tag_like, tensors_in
+from torch_onnx_q._capture_strategies._ends import describe, describe_traced, flatten_outputs, tag_like
 from torch_onnx_q._capture_strategies._examples import Example
 from torch_onnx_q._capture_strategies._finishing import finish
 from torch_onnx_q._capture_strategies._mode import CaptureMode
@@ -23,7 +23,7 @@ from torch_onnx_q._capture_strategies._stand_in import StandIn
 from torch_onnx_q._capture_strategies._trace import Trace
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._fx_nodes import SYMBOLS
+from torch_onnx_q._fx_nodes import SYMBOLS, tensors_in
 from torch_onnx_q._isolation import switched_on
 from torch_onnx_q._request import Request
 from torch_onnx_q._sizes import Axes

@@ -7,7 +7,8 @@ import functools
 import torch
 from torch import Tensor
 
-from torch_onnx_q._repairs._table import Call, always, is_static, repairs
+from torch_onnx_q._fx_nodes import is_always_one
+from torch_onnx_q._repairs._table import Call, always, repairs
 
 
 def _is_narrow(index: Tensor | None) -> bool:
@@ -28,19 +29,19 @@ def _squeezed_axes(call: Call) -> list[int]:
     return call.dim if isinstance(call.dim, list) else [call.dim]
 
 
-def _is_one(size: int | torch.SymInt) -> bool:
-    return is_static(size) and size == 1
-
-
 def _squeezes_a_longer_axis(call: Call) -> bool:
-    return hasattr(call, "dim") and call.x.dim() > 0 and not all(_is_one(call.x.shape[a]) for a in _squeezed_axes(call))
+    return (
+        hasattr(call, "dim")
+        and call.x.dim() > 0
+        and not all(is_always_one(call.x.shape[a]) for a in _squeezed_axes(call))
+    )
 
 
 @repairs("squeeze squeeze_copy", "It fails on an axis that PyTorch leaves alone", _squeezes_a_longer_axis)
 def _squeeze(call: Call) -> Tensor:
     y = call.x.clone()
     for axis in sorted((axis % y.dim() for axis in _squeezed_axes(call)), reverse=True):
-        y = y.squeeze(axis) if _is_one(y.shape[axis]) else y
+        y = y.squeeze(axis) if is_always_one(y.shape[axis]) else y
     return y
 
 

@@ -19,6 +19,7 @@ from torch_onnx_q._capture_strategies._trace import current, untraced
 from torch_onnx_q._capture_strategies._unknown_subclasses import by_own_decomposition
 from torch_onnx_q._capture_strategies._values import dequantize_weight, name_of, to_codes
 from torch_onnx_q._errors import Unsupported
+from torch_onnx_q._fx_nodes import is_always_one
 
 _WEIGHT_ONLY = "MatMul on stored codes, or MatMulNBits"
 
@@ -31,14 +32,9 @@ def code_limits(dtype: Any, low: int | None = None, high: int | None = None) -> 
     return lowest if low is None else low, lowest + 2**bits - 1 if high is None else high
 
 
-def _is_one(size: int) -> bool:
-    """Not a dynamic size, even if an earlier call has made the trace take it for 1."""
-    return isinstance(size, int) and size == 1
-
-
 def _block_counts(x: Tensor, block: Sequence[Any]) -> list[Any]:
     return [
-        size if _is_one(step) else 1 if statically_known_true(size == step) else size // step
+        size if is_always_one(step) else 1 if statically_known_true(size == step) else size // step
         for size, step in zip(x.shape, block)
     ]
 
@@ -46,7 +42,7 @@ def _block_counts(x: Tensor, block: Sequence[Any]) -> list[Any]:
 def _block_ranges(x: Tensor, block: Sequence[Any]) -> tuple[Tensor, Tensor]:
     """The smallest and largest value of each block, with the rank of `x`."""
     counts = _block_counts(x, block)
-    whole = [axis for axis, count in enumerate(counts) if _is_one(count)]
+    whole = [axis for axis, count in enumerate(counts) if is_always_one(count)]
     if all(axis in whole or statically_known_true(step == 1) for axis, step in enumerate(block)):
         return (x.amin(whole, keepdim=True), x.amax(whole, keepdim=True)) if whole else (x, x)
     split, inner = x.reshape([n for pair in zip(counts, block) for n in pair]), list(range(1, 2 * x.dim(), 2))
@@ -57,7 +53,7 @@ def _block_ranges(x: Tensor, block: Sequence[Any]) -> tuple[Tensor, Tensor]:
 def _choose(x: Tensor, mapping: str, block: Any, dtype: Any, low: Any, high: Any, eps: Any, *rest: Any) -> Any:
     scale_type, zero_point_type, keepdim = rest
     scale, zero_point = choose(x, mapping, block, *code_limits(dtype, low, high), eps)
-    shape = [count for count in scale.shape if keepdim or not _is_one(count)]
+    shape = [count for count in scale.shape if keepdim or not is_always_one(count)]
     return scale.reshape(shape).to(scale_type or x.dtype), zero_point.expand_as(scale).reshape(shape).to(
         zero_point_type or torch.int32
     )
