@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 
-from torch_onnx_q import _analysis, _core, _saving, _suspicions, _symbolics, _upstream
+from torch_onnx_q import _analysis, _core, _saving, _upstream
+from torch_onnx_q._arguments import _symbolics
+from torch_onnx_q._arguments._request import Request, make_request
 from torch_onnx_q._capture_strategies import has_quantized_input, holds_quantization, restored
 from torch_onnx_q._errors import ExportError, summarize, warn
 from torch_onnx_q._findings import sentences
-from torch_onnx_q._isolation import isolated
+from torch_onnx_q._inspection import _suspicions
+from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporting
-from torch_onnx_q._request import Request, make_request
 
 stock_export = torch.onnx.export
 _ONLY_WITHOUT_DYNAMO = ("training", "operator_export_type", "custom_opsets", "export_modules_as_functions")

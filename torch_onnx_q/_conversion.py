@@ -8,28 +8,21 @@ import re
 import onnx_ir as ir
 import torch
 
-from torch_onnx_q import (
-    _capture_strategies,
-    _dispatching,
-    _dynamic_shapes,
-    _fx_passes,
-    _ir_passes,
-    _memory,
-    _ops,
-    _suspicions,
-    _upstream,
-)
-from torch_onnx_q._dynamic_shapes import Openness
+from torch_onnx_q import _capture_strategies, _dispatching, _fx_passes, _ir_passes, _ops, _upstream
+from torch_onnx_q._arguments import _dynamic_shapes
+from torch_onnx_q._arguments._dynamic_shapes import Openness
+from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import Findings, Gap
-from torch_onnx_q._fx_nodes import module_path, writes_in_place
-from torch_onnx_q._isolation import in_onnx_export
-from torch_onnx_q._onnx_graph import RUNTIME_DOMAIN
+from torch_onnx_q._graph._fx_nodes import module_path, writes_in_place
+from torch_onnx_q._graph._onnx_graph import RUNTIME_DOMAIN
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._sizes import Axes, FixedSize, fixed_size
+from torch_onnx_q._inspection import _suspicions
+from torch_onnx_q._inspection._schemes import UNPACKED, Layer, StoredTensor, find_layers, find_tensors
 from torch_onnx_q._options import Options
-from torch_onnx_q._program import Program
-from torch_onnx_q._request import Request
-from torch_onnx_q._schemes import UNPACKED, Layer, StoredTensor, find_layers, find_tensors
-from torch_onnx_q._sizes import Axes, FixedSize, fixed_size
+from torch_onnx_q._process import _memory
+from torch_onnx_q._process._isolation import in_onnx_export
 from torch_onnx_q._torchlib import TRANSLATIONS
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from torch_onnx_q import _saving
+from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import warn
 from torch_onnx_q._findings import Findings, sentences
-from torch_onnx_q._isolation import isolated
+from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporter, Reporting
-from torch_onnx_q._request import Request
 from torch_onnx_q._verification import Verification, Verifier
 
 

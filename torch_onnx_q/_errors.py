@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.onnx
 
-from torch_onnx_q._markdown import printable
+from torch_onnx_q._text._markdown import printable
 
 
 class ExportError(torch.onnx.OnnxExporterError):

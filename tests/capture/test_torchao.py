@@ -15,7 +15,7 @@ import torch_onnx_q
 import zoo
 from support import DYNAMIC, Net, axes, exported, mlp
 from torch_onnx_q import ExportError
-from torch_onnx_q._cpu import runtime_saturates
+from torch_onnx_q._runtime._cpu import runtime_saturates
 
 D = torch.ops.quantized_decomposed
 I8, F32 = (-128, 127, torch.int8), torch.float32

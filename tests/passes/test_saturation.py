@@ -16,7 +16,7 @@ import measuring
 import torch_onnx_q
 import zoo
 from support import Net, cnn, dynamic, exported, mlp, static, weight
-from torch_onnx_q import _cpu
+from torch_onnx_q._runtime import _cpu
 
 X = torch.rand(4, 64, generator=torch.Generator().manual_seed(0)) / 10 + 0.9
 IMAGE = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from torch_onnx_q._analysis._result import Analysis, from_conversion
+from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._conversion import Conversion
-from torch_onnx_q._isolation import isolated
-from torch_onnx_q._request import Request
+from torch_onnx_q._process._isolation import isolated
 
 __all__ = ["Analysis", "analyze_request", "from_conversion", "of_failure"]
 

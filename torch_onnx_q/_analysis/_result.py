@@ -11,12 +11,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from torch_onnx_q import _markdown
 from torch_onnx_q._analysis._repro import repro_script
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import Gap, by_operator, sentences
-from torch_onnx_q._schemes import Layer, float_bytes
+from torch_onnx_q._inspection._schemes import Layer, float_bytes
+from torch_onnx_q._text import _markdown
 
 
 @dataclasses.dataclass(frozen=True)

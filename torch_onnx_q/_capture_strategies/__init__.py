@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from torch_onnx_q import _dynamic_shapes, _memory, _upstream
+from torch_onnx_q import _upstream
+from torch_onnx_q._arguments import _dynamic_shapes
+from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._capture_strategies import _examples
 from torch_onnx_q._capture_strategies._detection import has_quantized_input, holds_quantization
 from torch_onnx_q._capture_strategies._ends import copy_inputs, flatten_outputs
@@ -23,10 +25,10 @@ from torch_onnx_q._capture_strategies._tracer import Captured, Tracer, depends_o
 from torch_onnx_q._capture_strategies._write_guard import WriteGuard
 from torch_onnx_q._errors import ExportError, ModelFailure, summarize
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._fx_nodes import tensors_in
-from torch_onnx_q._isolation import in_onnx_export
-from torch_onnx_q._request import Request
-from torch_onnx_q._sizes import Axes, FixedSize, pins_a_size
+from torch_onnx_q._graph._fx_nodes import tensors_in
+from torch_onnx_q._graph._sizes import Axes, FixedSize, pins_a_size
+from torch_onnx_q._process import _memory
+from torch_onnx_q._process._isolation import in_onnx_export
 
 __all__ = [
     "Captured",

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_onnx_q import _upstream
 from torch_onnx_q._capture_strategies import _values
 from torch_onnx_q._capture_strategies._trace import Trace, is_traced, untraced
-from torch_onnx_q._fx_nodes import tensors_in
+from torch_onnx_q._graph._fx_nodes import tensors_in
 
 pytree = _upstream.pytree
 

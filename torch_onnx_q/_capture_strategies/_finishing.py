@@ -9,7 +9,7 @@ from torch_onnx_q import _ops
 from torch_onnx_q._capture_strategies._stand_in import StandIn
 from torch_onnx_q._capture_strategies._trace import Trace
 from torch_onnx_q._errors import ExportError
-from torch_onnx_q._program import Program, inline
+from torch_onnx_q._graph._program import Program, inline
 
 
 def finish(exported: torch.export.ExportedProgram, trace: Trace, stand_in: StandIn) -> torch.export.ExportedProgram:

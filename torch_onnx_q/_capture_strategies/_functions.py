@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from torch_onnx_q import _ops, _symbolics
+from torch_onnx_q import _ops
+from torch_onnx_q._arguments import _symbolics
 from torch_onnx_q._capture_strategies import _calls, _values
 from torch_onnx_q._capture_strategies._opaque import OpaqueCall
 from torch_onnx_q._capture_strategies._trace import current, is_traced, without_capture_mode
 from torch_onnx_q._errors import ExportError, Unsupported, summarize
-from torch_onnx_q._fx_nodes import SYMBOLS, same_sizes
+from torch_onnx_q._graph._fx_nodes import SYMBOLS, same_sizes
 
 
 @contextlib.contextmanager

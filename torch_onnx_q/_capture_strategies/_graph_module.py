@@ -9,8 +9,8 @@ import torch
 from torch import fx, nn
 
 from torch_onnx_q._capture_strategies._position import Position
-from torch_onnx_q._fx_nodes import module_path
-from torch_onnx_q._weights import qualified
+from torch_onnx_q._graph._fx_nodes import module_path
+from torch_onnx_q._graph._weights import qualified
 
 
 class _Interpreter(fx.Interpreter):

@@ -13,7 +13,7 @@ from torch_onnx_q import _upstream
 from torch_onnx_q._capture_strategies import _calls, _values
 from torch_onnx_q._capture_strategies._packed import Packed
 from torch_onnx_q._capture_strategies._trace import untraced
-from torch_onnx_q._fx_nodes import example_size
+from torch_onnx_q._graph._fx_nodes import example_size
 
 
 def _sample(value: Any, generator: torch.Generator) -> Any:

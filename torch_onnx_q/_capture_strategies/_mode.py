@@ -15,7 +15,7 @@ from torch_onnx_q._capture_strategies._packed import Packed, is_packed_object
 from torch_onnx_q._capture_strategies._table import REFUSED, Check, Operator, When
 from torch_onnx_q._capture_strategies._trace import Trace, is_traced, untraced
 from torch_onnx_q._errors import ExportError, Unsupported
-from torch_onnx_q._fx_nodes import SYMBOLS
+from torch_onnx_q._graph._fx_nodes import SYMBOLS
 
 _READS_A_NUMBER = {f"aten::{name}" for name in ("__bool__", "__float__", "__index__", "__int__", "item", "tolist")}
 _GRADIENT_SWITCH = "aten::_set_grad_enabled"

@@ -16,8 +16,8 @@ from torch_onnx_q._capture_strategies._packed import Packed
 from torch_onnx_q._capture_strategies._table import Operator
 from torch_onnx_q._capture_strategies._trace import current, untraced
 from torch_onnx_q._errors import Unsupported, summarize
-from torch_onnx_q._fx_nodes import example_size, without_values
-from torch_onnx_q._weights import Weight
+from torch_onnx_q._graph._fx_nodes import example_size, without_values
+from torch_onnx_q._graph._weights import Weight
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_onnx_q._capture_strategies._trace import current, untraced
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._weights import Weight, bias_name, qualified
+from torch_onnx_q._graph._weights import Weight, bias_name, qualified
 
 _HOLDERS = re.compile(r"(^|\.)(_packed_params|_all_weight_values\.\d+\.param)(\._packed_(params|weight))?$")
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from torch_onnx_q._capture_strategies._calls import leaves
-from torch_onnx_q._weights import qualified
+from torch_onnx_q._graph._weights import qualified
 
 _CONTAINERS = (dict, list, set, collections.deque)
 _LARGEST_STATISTIC = 2**20  # A larger buffer is a weight, and not worth a copy.

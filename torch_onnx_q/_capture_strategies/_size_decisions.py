@@ -16,8 +16,8 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_onnx_q._capture_strategies._trace import Trace, is_traced, known
-from torch_onnx_q._sizes import fixed_axis
-from torch_onnx_q._source_lines import is_users
+from torch_onnx_q._graph._sizes import fixed_axis
+from torch_onnx_q._graph._source_lines import is_users
 
 SIZE_BRANCH = "A branch depends on the size of a dynamic axis. The file holds the side that the example takes."
 SIZE_AS_NUMBER = (

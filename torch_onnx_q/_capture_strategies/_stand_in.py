@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
+from torch_onnx_q._arguments._signatures import signature_of
 from torch_onnx_q._capture_strategies._detection import is_fake_quantizer, is_untraceable, waits_for_convert
 from torch_onnx_q._capture_strategies._graph_module import run_graph
 from torch_onnx_q._capture_strategies._position import MAX_UNROLLED, Position, too_long
@@ -20,8 +21,7 @@ from torch_onnx_q._capture_strategies._rebinding import Rebinder
 from torch_onnx_q._capture_strategies._script import ScriptRunner, is_script
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._signatures import signature_of
-from torch_onnx_q._weights import qualified
+from torch_onnx_q._graph._weights import qualified
 
 _OBSERVER_SWITCHES = ("observer_enabled", "static_enabled")
 _MODULE_TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))}

@@ -17,9 +17,17 @@ from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._capture_strategies._position import Position
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._fx_nodes import SYMBOLS, ancestry, evaluate, holds_codes, is_random, storage_of, writes_in_place
-from torch_onnx_q._sizes import Axes, Trial, pins_a_size
-from torch_onnx_q._source_lines import user_frame
+from torch_onnx_q._graph._fx_nodes import (
+    SYMBOLS,
+    ancestry,
+    evaluate,
+    holds_codes,
+    is_random,
+    storage_of,
+    writes_in_place,
+)
+from torch_onnx_q._graph._sizes import Axes, Trial, pins_a_size
+from torch_onnx_q._graph._source_lines import user_frame
 
 _current: contextvars.ContextVar[Trace] = contextvars.ContextVar("torch_onnx_q.trace")
 

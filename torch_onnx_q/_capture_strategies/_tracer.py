@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_onnx_q import _memory, _upstream
+from torch_onnx_q import _upstream
+from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._capture_strategies import _calls, _functions, _size_decisions, _values
 from torch_onnx_q._capture_strategies._detection import is_fake_quantizer
 from torch_onnx_q._capture_strategies._ends import describe, describe_traced, flatten_outputs, tag_like
@@ -23,11 +24,11 @@ from torch_onnx_q._capture_strategies._stand_in import StandIn
 from torch_onnx_q._capture_strategies._trace import Trace
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._fx_nodes import SYMBOLS, tensors_in
-from torch_onnx_q._isolation import switched_on
-from torch_onnx_q._request import Request
-from torch_onnx_q._sizes import Axes
-from torch_onnx_q._weights import qualified
+from torch_onnx_q._graph._fx_nodes import SYMBOLS, tensors_in
+from torch_onnx_q._graph._sizes import Axes
+from torch_onnx_q._graph._weights import qualified
+from torch_onnx_q._process import _memory
+from torch_onnx_q._process._isolation import switched_on
 
 pytree = _upstream.pytree
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._capture_strategies._trace import current, is_traced, untraced
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._weights import Weight, along, qualified
+from torch_onnx_q._graph._weights import Weight, along, qualified
 
 CODE_TYPES = {
     torch.quint8: torch.uint8,

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_onnx_q._capture_strategies._calls import leaves, operator_name
 from torch_onnx_q._capture_strategies._restoring import has_own_storage
-from torch_onnx_q._fx_nodes import storage_of
+from torch_onnx_q._graph._fx_nodes import storage_of
 
 _WRITING_METHODS = {
     f"aten::__{name}__"

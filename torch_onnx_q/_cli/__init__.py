@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from torch_onnx_q._cli._failure import USAGE, Failure
 from torch_onnx_q._cli._input_spec import parse_input
-from torch_onnx_q._markdown import printable
 from torch_onnx_q._options import TARGETS
+from torch_onnx_q._text._markdown import printable
 from torch_onnx_q._version import VERSION
 
 _EPILOG = (

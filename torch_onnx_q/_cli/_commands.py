@@ -16,14 +16,14 @@ import torch
 
 from torch_onnx_q import _core, _options, _saving
 from torch_onnx_q._analysis import analyze_request
+from torch_onnx_q._arguments._request import make_request
 from torch_onnx_q._cli._failure import EXPORT_FAILED, MISMATCH, PASSED, USAGE, Failure
 from torch_onnx_q._cli._models import load_model, read_start, source_files
 from torch_onnx_q._cli._samples import examples
 from torch_onnx_q._errors import ExportError, ModelFailure
 from torch_onnx_q._findings import sentences
-from torch_onnx_q._markdown import printable
 from torch_onnx_q._reporting import Reporting
-from torch_onnx_q._request import make_request
+from torch_onnx_q._text._markdown import printable
 from torch_onnx_q._verification import verify_samples
 
 Result = tuple[int, dict[str, Any], str]  # Exit status, what --json prints, and what is printed otherwise.

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_onnx_q import _dynamic_shapes, _signatures, _upstream
+from torch_onnx_q import _upstream
+from torch_onnx_q._arguments import _dynamic_shapes, _signatures
 from torch_onnx_q._cli._failure import Failure
 from torch_onnx_q._cli._input_spec import InputSpec
 from torch_onnx_q._cli._models import read_start

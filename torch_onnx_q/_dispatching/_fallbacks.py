@@ -16,8 +16,8 @@ from torch_onnx_q._dispatching._python_kernels import check_traceable, python_ke
 from torch_onnx_q._dispatching._registry import decompositions
 from torch_onnx_q._errors import summarize
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._fx_nodes import ancestry, example_size, holds_codes, is_random
-from torch_onnx_q._program import Program, inline, trace_call
+from torch_onnx_q._graph._fx_nodes import ancestry, example_size, holds_codes, is_random
+from torch_onnx_q._graph._program import Program, inline, trace_call
 
 _DEEPEST_BODY = 8  # Custom operators that call custom operators.
 _SMALLEST_WEIGHT = 64

@@ -10,8 +10,8 @@ from torch import fx
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError, module_label
 from torch_onnx_q._findings import Gap, by_operator
-from torch_onnx_q._fx_nodes import fake_values, module_path, without_values
-from torch_onnx_q._source_lines import source_line
+from torch_onnx_q._graph._fx_nodes import fake_values, module_path, without_values
+from torch_onnx_q._graph._source_lines import source_line
 
 
 def gap_of(node: fx.Node, reason: str) -> Gap:

@@ -15,8 +15,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._fx_nodes import is_random
-from torch_onnx_q._source_lines import is_users
+from torch_onnx_q._graph._fx_nodes import is_random
+from torch_onnx_q._graph._source_lines import is_users
 
 
 def python_kernels(operator: Any, sample_call: Callable[[], Any]) -> list[Callable[..., Any]]:

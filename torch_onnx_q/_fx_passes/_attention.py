@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._fx_nodes import RESHAPES, calls, same_sizes, shape_of
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._program import Program
+from torch_onnx_q._graph._fx_nodes import RESHAPES, calls, same_sizes, shape_of
+from torch_onnx_q._graph._program import Program
 
 aten = torch.ops.aten
 _LOWEST = torch.finfo(torch.float32).min

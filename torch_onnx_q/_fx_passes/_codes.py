@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._fx_nodes import RESHAPES, arguments, calls, only_user
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._program import Program
+from torch_onnx_q._graph._fx_nodes import RESHAPES, arguments, calls, only_user
+from torch_onnx_q._graph._program import Program
 
 aten = torch.ops.aten
 # These give the same values whether they run before or after dequantization.

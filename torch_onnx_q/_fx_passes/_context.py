@@ -9,9 +9,9 @@ from typing import Any
 from torch import fx
 
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._fx_nodes import module_path
+from torch_onnx_q._graph._fx_nodes import module_path
+from torch_onnx_q._graph._program import Program
 from torch_onnx_q._options import Options
-from torch_onnx_q._program import Program
 
 
 @dataclasses.dataclass(frozen=True)

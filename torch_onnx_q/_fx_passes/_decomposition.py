@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._fx_nodes import arguments, same_sizes, storage_of, writes_in_place
 from torch_onnx_q._fx_passes._expansion import Expander, is_idle
-from torch_onnx_q._program import Program
+from torch_onnx_q._graph._fx_nodes import arguments, same_sizes, storage_of, writes_in_place
+from torch_onnx_q._graph._program import Program
 
 aten = torch.ops.aten
 _ASSERTIONS = (aten._assert_tensor_metadata.default,)

@@ -10,11 +10,11 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._fx_nodes import arguments
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._saturation import highest_dynamic_code, storable
-from torch_onnx_q._program import Program
-from torch_onnx_q._weights import Weight
+from torch_onnx_q._graph._fx_nodes import arguments
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._weights import Weight
 
 INEXACT = "exact=False: the runtime quantizes activations its own way, so results differ from PyTorch's."
 

@@ -13,10 +13,10 @@ from torch import Tensor, fx
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError, Unsupported, summarize
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._fx_nodes import arguments, is_random, module_path
-from torch_onnx_q._program import Program, inline, trace_call
+from torch_onnx_q._graph._fx_nodes import arguments, is_random, module_path
+from torch_onnx_q._graph._program import Program, inline, trace_call
+from torch_onnx_q._graph._sizes import Axes, Trial
 from torch_onnx_q._repairs import Repair, find_repair
-from torch_onnx_q._sizes import Axes, Trial
 
 aten = torch.ops.aten
 _CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._fx_nodes import arguments, calls, only_user
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._program import Program
-from torch_onnx_q._weights import CONVOLUTIONS, along, find_weight, is_transposed
+from torch_onnx_q._graph._fx_nodes import arguments, calls, only_user
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._weights import CONVOLUTIONS, along, find_weight, is_transposed
 
 aten = torch.ops.aten
 _LAYERS = (aten.linear.default, *CONVOLUTIONS)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._fx_nodes import arguments, calls, module_path, only_user
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._folding import constant_value
 from torch_onnx_q._fx_passes._saturation import for_any_cpu, highest_dynamic_code, storable
-from torch_onnx_q._program import Program
-from torch_onnx_q._weights import CONVOLUTIONS, Weight, along, find_weight, is_transposed
+from torch_onnx_q._graph._fx_nodes import arguments, calls, module_path, only_user
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._weights import CONVOLUTIONS, Weight, along, find_weight, is_transposed
 
 aten = torch.ops.aten
 _LARGEST_BIAS = 2**30  # Leaves room in the int32 accumulator for the products.

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _ops
-from torch_onnx_q._fx_nodes import arguments, calls, module_path
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._dynamic import INEXACT, vector_weight
 from torch_onnx_q._fx_passes._saturation import for_any_cpu
+from torch_onnx_q._graph._fx_nodes import arguments, calls, module_path
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._weights import Weight
 from torch_onnx_q._ops._recurrent import ONNX_GATE_ORDER
-from torch_onnx_q._program import Program
-from torch_onnx_q._weights import Weight
 
 aten = torch.ops.aten
 _WIDE = 192  # A Scan has a cost per step. From this width on, its integer matmul wins that back from a float kernel.

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_onnx_q import _cpu
-from torch_onnx_q._fx_nodes import module_path
 from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._graph._fx_nodes import module_path
+from torch_onnx_q._graph._weights import Weight
 from torch_onnx_q._ops._affine import pack
-from torch_onnx_q._weights import Weight
+from torch_onnx_q._runtime import _cpu
 
 _EXPOSED = (
     "On x86 CPUs without VNNI, uint8 by int8 kernels can saturate and give wrong results. "

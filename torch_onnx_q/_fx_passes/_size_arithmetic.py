@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_onnx_q._fx_nodes import arguments, fake_values
 from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._graph._fx_nodes import arguments, fake_values
 
 aten = torch.ops.aten
 

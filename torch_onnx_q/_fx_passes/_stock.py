@@ -8,7 +8,7 @@ from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._fx_passes._decomposition import promote_types
 from torch_onnx_q._fx_passes._expansion import Expander
-from torch_onnx_q._program import Program
+from torch_onnx_q._graph._program import Program
 
 
 def decompose_as_stock(exported: torch.export.ExportedProgram, expander: Expander) -> Program:

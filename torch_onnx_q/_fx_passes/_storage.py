@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _ops
-from torch_onnx_q._fx_nodes import arguments, calls
 from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._graph._fx_nodes import arguments, calls
+from torch_onnx_q._graph._weights import Weight, find_weight, narrowest_bits
 from torch_onnx_q._ops._affine import pack
-from torch_onnx_q._weights import Weight, find_weight, narrowest_bits
 
 aten = torch.ops.aten
 _BLOCK_SIZES = (256, 128, 64, 32, 16)  # Those that ONNX Runtime's block kernels take.

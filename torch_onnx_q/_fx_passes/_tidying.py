@@ -9,10 +9,10 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._fx_nodes import RESHAPES, ancestry, calls, is_random
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._program import CHECKPOINTS
-from torch_onnx_q._weights import find_weight
+from torch_onnx_q._graph._fx_nodes import RESHAPES, ancestry, calls, is_random
+from torch_onnx_q._graph._program import LABELS
+from torch_onnx_q._graph._weights import find_weight
 
 aten = torch.ops.aten
 _CONTROL_FLOW = (_ops.branch, _ops.loop_exit)
@@ -22,7 +22,7 @@ _SHAPE_CHANGES = (*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.sque
 def absorb_checkpoints(context: Context) -> None:
     """checkpoint(x, label)  ->  x, with the label in its metadata"""
     for node in context.program.nodes(_ops.checkpoint):
-        node.meta[CHECKPOINTS] = [*node.meta.get(CHECKPOINTS, ()), node.args[1]]
+        node.meta[LABELS] = [*node.meta.get(LABELS, ()), node.args[1]]
         context.program.replace(node, node.args[0])  # type: ignore[arg-type]
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from torch_onnx_q._graph._onnx_graph import all_nodes, forward, free_name, subgraphs
 from torch_onnx_q._ir_passes._shape_arithmetic import SMALL, folded
-from torch_onnx_q._onnx_graph import all_nodes, forward, free_name, subgraphs
 
 _RANDOM = {
     "Dropout",

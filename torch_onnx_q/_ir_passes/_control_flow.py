@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._onnx_graph import MARKER_DOMAIN, Builder, new_value, rewrite, subgraphs, values_read
+from torch_onnx_q._graph._onnx_graph import MARKER_DOMAIN, Builder, new_value, rewrite, subgraphs, values_read
 
 _DEEPEST = 31  # Protobuf reads 100 nested messages, and a subgraph takes three.
 _SLOW_TO_LOAD = 12  # Older releases of ONNX Runtime take about a second here, and twice as long for each further level.

@@ -10,9 +10,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from torch_onnx_q import _onnx_graph, _program
-from torch_onnx_q._fx_nodes import module_path
-from torch_onnx_q._onnx_graph import all_nodes
+from torch_onnx_q._graph import _onnx_graph, _program
+from torch_onnx_q._graph._fx_nodes import module_path
+from torch_onnx_q._graph._onnx_graph import all_nodes
 from torch_onnx_q._options import Options
 from torch_onnx_q._version import VERSION
 
@@ -32,8 +32,8 @@ def keep_checkpoints(model: ir.Model) -> None:
         for key in _BULKY:  # They would outweigh a small quantized model.
             node.metadata_props.pop(key, None)
     for source in (node for graph in graphs for node in graph.nodes):
-        if source.meta.get(_program.CHECKPOINTS) and source.name in values:
-            values[source.name].metadata_props[_onnx_graph.CHECKPOINTS] = "\n".join(source.meta[_program.CHECKPOINTS])
+        if source.meta.get(_program.LABELS) and source.name in values:
+            values[source.name].metadata_props[_onnx_graph.CHECKPOINTS] = "\n".join(source.meta[_program.LABELS])
     model.graph.metadata_props.pop("pkg.torch.export.ExportedProgram.graph_signature", None)
 
 

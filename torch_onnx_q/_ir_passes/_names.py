@@ -11,7 +11,7 @@ import torch
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._onnx_graph import all_nodes, free_name, subgraphs
+from torch_onnx_q._graph._onnx_graph import all_nodes, free_name, subgraphs
 
 
 def name_values(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str], findings: Findings) -> None:

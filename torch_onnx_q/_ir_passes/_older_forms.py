@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q._onnx_graph import Builder, constant_array, settings_of
+from torch_onnx_q._graph._onnx_graph import Builder, constant_array, settings_of
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q._onnx_graph import Builder, all_nodes, constant_array, producer
+from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, constant_array, producer
 
 # ONNX Runtime moves a DequantizeLinear past these, or removes them, before it looks for its patterns.
 _SEEN_THROUGH = (

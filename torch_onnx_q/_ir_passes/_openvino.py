@@ -7,7 +7,7 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q._onnx_graph import Builder, all_nodes, constant_array, producer, rewrite, settings_of
+from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, constant_array, producer, rewrite, settings_of
 
 _SMALLEST_SCALE = 1e-4  # Observers give a value that was always zero the scale 1.2e-7.
 

@@ -13,8 +13,8 @@ from onnxscript import version_converter
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
+from torch_onnx_q._graph._onnx_graph import MODULE, all_nodes, constant_array, rewrite, settings_of
 from torch_onnx_q._ir_passes._older_forms import OLDER_FORMS
-from torch_onnx_q._onnx_graph import MODULE, all_nodes, constant_array, rewrite, settings_of
 
 OLDEST = 13
 _CHANGED_AFTER_18 = ("DFT", "GridSample", "GroupNormalization")

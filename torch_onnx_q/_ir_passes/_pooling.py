@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from torch_onnx_q._onnx_graph import Builder, all_nodes, rewrite, settings_of
+from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, rewrite, settings_of
 
 
 def pad_instead_of_ceil_mode(model: ir.Model) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._onnx_graph import WIDENED, Builder, all_nodes
+from torch_onnx_q._graph._onnx_graph import WIDENED, Builder, all_nodes
 
 BFLOAT16, FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 

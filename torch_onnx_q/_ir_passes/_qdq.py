@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q._onnx_graph import Builder, all_nodes, constant_array, producer, rewrite, settings_of
+from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, constant_array, producer, rewrite, settings_of
 
 _ON_CODES = (
     *("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Gather", "Expand", "Tile"),

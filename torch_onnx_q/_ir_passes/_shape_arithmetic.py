@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q._onnx_graph import settings_of
+from torch_onnx_q._graph._onnx_graph import settings_of
 
 SMALL = 1024  # Elements. Shapes and scalars are folded, and weights never.
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q._errors import ExportError, module_label
-from torch_onnx_q._onnx_graph import CHECKPOINTS, MODULE, Builder, all_nodes, constant_array, producer
+from torch_onnx_q._graph._onnx_graph import CHECKPOINTS, MODULE, Builder, all_nodes, constant_array, producer
 
 _INTEGER_OPERATORS = ("MatMulInteger", "ConvInteger", "QLinearConv", "DynamicQuantizeLinear", "Scan")
 _QCONFIG = """\

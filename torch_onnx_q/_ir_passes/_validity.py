@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from torch_onnx_q._errors import ExportError
-from torch_onnx_q._onnx_graph import MODULE, all_nodes
+from torch_onnx_q._graph._onnx_graph import MODULE, all_nodes
 
 
 def check(model: ir.Model) -> None:

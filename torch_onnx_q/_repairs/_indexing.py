@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from torch_onnx_q._fx_nodes import is_always_one
+from torch_onnx_q._graph._fx_nodes import is_always_one
 from torch_onnx_q._repairs._table import Call, always, repairs
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._fx_nodes import fake_values
+from torch_onnx_q._graph._fx_nodes import fake_values
 
 Size = int  # It may be symbolic, which PyTorch's annotations call int too.
 

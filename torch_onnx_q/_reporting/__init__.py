@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from torch_onnx_q import _markdown
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import sentences
+from torch_onnx_q._inspection._schemes import float_bytes
 from torch_onnx_q._reporting._report import STEPS, build_report
 from torch_onnx_q._reporting._terminal import Terminal
-from torch_onnx_q._schemes import float_bytes
+from torch_onnx_q._text import _markdown
 from torch_onnx_q._verification import Verification, Verifier
 
 

@@ -12,10 +12,10 @@ import onnx
 import onnxscript
 import torch
 
-from torch_onnx_q import _markdown
 from torch_onnx_q._analysis import from_conversion
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import ExportError, summarize
+from torch_onnx_q._text import _markdown
 from torch_onnx_q._verification import Verification
 from torch_onnx_q._version import VERSION
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from torch_onnx_q._markdown import printable
+from torch_onnx_q._text._markdown import printable
 
 
 class Terminal:

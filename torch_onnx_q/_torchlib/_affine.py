@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _ops
-from torch_onnx_q._onnx_graph import Builder
+from torch_onnx_q._graph._onnx_graph import Builder
 from torch_onnx_q._ops._affine import SMALLEST_DYNAMIC_SCALE
 from torch_onnx_q._torchlib._registry import translates
 

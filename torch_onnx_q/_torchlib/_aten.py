@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_q._onnx_graph import Builder
+from torch_onnx_q._graph._onnx_graph import Builder
 from torch_onnx_q._torchlib._registry import translates
 
 

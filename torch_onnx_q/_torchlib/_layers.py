@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _ops
-from torch_onnx_q._onnx_graph import RUNTIME_DOMAIN, Builder
+from torch_onnx_q._graph._onnx_graph import RUNTIME_DOMAIN, Builder
 from torch_onnx_q._torchlib._affine import DOUBLE, FLOAT, as_scalar, is_single
 from torch_onnx_q._torchlib._registry import translates
 

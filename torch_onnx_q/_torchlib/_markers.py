@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch_onnx_q import _ops
-from torch_onnx_q._onnx_graph import MARKER_DOMAIN, Builder
+from torch_onnx_q._graph._onnx_graph import MARKER_DOMAIN, Builder
 from torch_onnx_q._torchlib._registry import translates
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch_onnx_q._onnx_graph import Builder
+from torch_onnx_q._graph._onnx_graph import Builder
 
 Translation = TypeVar("Translation", bound=Callable[..., Any])
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {}

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_q import _signatures
-from torch_onnx_q._isolation import isolated
+from torch_onnx_q._arguments import _signatures
+from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._verification._reference import Sample
 from torch_onnx_q._verification._result import Verification
 from torch_onnx_q._verification._verifier import Verifier

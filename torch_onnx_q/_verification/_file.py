@@ -7,7 +7,7 @@ import pathlib
 
 import onnx_ir as ir
 
-from torch_onnx_q import _onnx_graph
+from torch_onnx_q._graph import _onnx_graph
 from torch_onnx_q._verification import _inputs, _tolerances
 from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Weights
 from torch_onnx_q._verification._segments import Segment, find_segments

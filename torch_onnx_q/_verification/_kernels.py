@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from torch_onnx_q._onnx_graph import all_nodes, subgraphs
+from torch_onnx_q._graph._onnx_graph import all_nodes, subgraphs
 from torch_onnx_q._runtime import Runtime
 
 INTEGER_KERNELS = {

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q import _cpu, _onnx_graph, _upstream
+from torch_onnx_q import _upstream
 from torch_onnx_q._capture_strategies._calls import is_float_input
 from torch_onnx_q._capture_strategies._position import Checkpoint
-from torch_onnx_q._runtime import Runtime, Session
+from torch_onnx_q._graph import _onnx_graph
+from torch_onnx_q._runtime import Runtime, Session, _cpu
 from torch_onnx_q._verification import _inputs, _measures, _tolerances, _watchers
 from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Kernels

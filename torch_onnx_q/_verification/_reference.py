@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._arguments._signatures import runnable
 from torch_onnx_q._capture_strategies import WriteGuard, flatten_outputs, restored
 from torch_onnx_q._capture_strategies._ends import copy_inputs
 from torch_onnx_q._capture_strategies._position import MODULE_CALL, Checkpoint
 from torch_onnx_q._capture_strategies._stand_in import StandIn
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._signatures import runnable
 from torch_onnx_q._verification._measures import to_array
 from torch_onnx_q._verification._watchers import Change, Noise, Recorder, Recording, Watcher
 

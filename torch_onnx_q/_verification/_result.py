@@ -6,7 +6,7 @@ import dataclasses
 import json
 from typing import Any
 
-from torch_onnx_q import _markdown
+from torch_onnx_q._text import _markdown
 
 _BAR_WIDTH, _FULL_BAR_DB = 20, 140
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q._capture_strategies._position import Checkpoint
-from torch_onnx_q._onnx_graph import CHECKPOINTS, MODULE, values_read
+from torch_onnx_q._graph._onnx_graph import CHECKPOINTS, MODULE, values_read
 from torch_onnx_q._verification._kernels import is_heavy, with_inner_nodes
 
 _READS_CODES = ("MatMulInteger", "DequantizeLinear", "QLinearConv")

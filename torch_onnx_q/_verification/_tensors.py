@@ -10,13 +10,14 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from torch_onnx_q import _dynamic_shapes, _ops
+from torch_onnx_q import _ops
+from torch_onnx_q._arguments import _dynamic_shapes
+from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._conversion import Conversion
-from torch_onnx_q._fx_nodes import arguments
-from torch_onnx_q._onnx_graph import all_nodes, constant_array
+from torch_onnx_q._graph._fx_nodes import arguments
+from torch_onnx_q._graph._onnx_graph import all_nodes, constant_array
+from torch_onnx_q._graph._program import LABELS, Program
 from torch_onnx_q._options import Options
-from torch_onnx_q._program import CHECKPOINTS, Program
-from torch_onnx_q._request import Request
 from torch_onnx_q._verification import _inputs
 from torch_onnx_q._verification._measures import to_array, unsigned
 from torch_onnx_q._verification._reference import Sample
@@ -42,7 +43,7 @@ class Expected:
         return cls(
             {**program.exported.state_dict, **program.exported.constants},
             frozenset(_grid(*arguments(node)[1:3]) for node in quantizers),
-            any(node.meta.get(CHECKPOINTS) for node in program.graph.nodes),
+            any(node.meta.get(LABELS) for node in program.graph.nodes),
         )
 
     @classmethod

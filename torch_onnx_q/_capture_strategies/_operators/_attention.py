@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_onnx_q import _ops
 from torch_onnx_q._capture_strategies._table import Check, operator
-from torch_onnx_q._fx_nodes import same_sizes
+from torch_onnx_q._graph._fx_nodes import same_sizes
 
 
 @operator("scaled_dot_product_attention", "MatMul, Softmax, MatMul, or MultiHeadAttention", check=Check.NOTHING)

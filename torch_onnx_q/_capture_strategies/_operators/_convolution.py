@@ -19,8 +19,8 @@ from torch_onnx_q._capture_strategies._values import (
     quantize,
 )
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._fx_nodes import example_size
-from torch_onnx_q._weights import Weight
+from torch_onnx_q._graph._fx_nodes import example_size
+from torch_onnx_q._graph._weights import Weight
 
 quantized = torch.ops.quantized
 _STATIC_CONV = "QDQ Conv"

@@ -11,7 +11,7 @@ from torch_onnx_q import _ops
 from torch_onnx_q._capture_strategies._table import operator, unchecked
 from torch_onnx_q._capture_strategies._values import from_codes, number, to_codes
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._weights import along
+from torch_onnx_q._graph._weights import along
 
 _RANGE = "ReduceMin, ReduceMax and arithmetic"
 _EXPLICIT_QUANTIZE, _EXPLICIT_DEQUANTIZE = "Mul, Round, Add, Clip", "Cast, Sub, Mul, or an integer kernel"

@@ -14,7 +14,7 @@ from torch_onnx_q._capture_strategies._table import operator
 from torch_onnx_q._capture_strategies._trace import current, untraced
 from torch_onnx_q._capture_strategies._values import dequantize_weight, name_of
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._weights import Weight
+from torch_onnx_q._graph._weights import Weight
 
 _ROWS = "Gather of packed rows, which alone are dequantized"
 _BAGS = f"{_ROWS}, and their sum per bag"

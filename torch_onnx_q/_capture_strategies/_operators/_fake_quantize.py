@@ -13,7 +13,7 @@ from torch_onnx_q._capture_strategies._table import Check, operator
 from torch_onnx_q._capture_strategies._trace import current, untraced
 from torch_onnx_q._capture_strategies._values import dequantize_weight, from_codes, name_of, number, to_codes
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._weights import Weight, along
+from torch_onnx_q._graph._weights import Weight, along
 
 fake = functools.partial(operator, exported_as="QDQ. A weight is stored as its codes", check=Check.CODES)
 

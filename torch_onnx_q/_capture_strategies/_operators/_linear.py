@@ -23,7 +23,7 @@ from torch_onnx_q._capture_strategies._values import (
     quantize,
 )
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._weights import Weight
+from torch_onnx_q._graph._weights import Weight
 
 quantized = torch.ops.quantized
 Activation = Callable[[Tensor], Tensor]

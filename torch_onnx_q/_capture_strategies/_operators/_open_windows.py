@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_onnx_q._fx_nodes import same_sizes
+from torch_onnx_q._graph._fx_nodes import same_sizes
 from torch_onnx_q._repairs import per_axis
 
 _SETTINGS = {

@@ -14,8 +14,8 @@ from torch_onnx_q._capture_strategies._operators import _open_windows, _sequence
 from torch_onnx_q._capture_strategies._size_decisions import tell_of_size_1
 from torch_onnx_q._capture_strategies._trace import current, is_traced, known
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._fx_nodes import storage_of
-from torch_onnx_q._sizes import FixedSize
+from torch_onnx_q._graph._fx_nodes import storage_of
+from torch_onnx_q._graph._sizes import FixedSize
 
 
 def _view(x: Tensor, *shape: Any, **named: Any) -> Any:

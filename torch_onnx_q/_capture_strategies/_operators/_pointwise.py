@@ -14,7 +14,7 @@ from torch_onnx_q._capture_strategies._table import DROPS_AT_RANDOM, on_quantize
 from torch_onnx_q._capture_strategies._trace import current
 from torch_onnx_q._capture_strategies._values import dequantize, params, quantize
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._weights import along
+from torch_onnx_q._graph._weights import along
 
 aten = torch.ops.aten
 

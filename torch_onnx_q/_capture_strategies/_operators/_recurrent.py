@@ -15,7 +15,7 @@ from torch_onnx_q._capture_strategies._packed import Packed
 from torch_onnx_q._capture_strategies._table import DROPS_AT_RANDOM, Check, operator, refuse
 from torch_onnx_q._capture_strategies._trace import current, untraced
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._weights import Weight
+from torch_onnx_q._graph._weights import Weight
 
 _SCAN = "One integer matmul over the sequence, then a Scan of the exact cell. float16: ONNX's own operator"
 _CELL = "Two dynamic linear layers and the gates"

@@ -16,7 +16,7 @@ from torch_onnx_q._capture_strategies._table import on_quantized
 from torch_onnx_q._capture_strategies._trace import current
 from torch_onnx_q._capture_strategies._values import dequantize, params, quantize, tag
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._fx_nodes import same_sizes
+from torch_onnx_q._graph._fx_nodes import same_sizes
 
 
 def _refuse_if_scrambled(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> None:

@@ -19,7 +19,7 @@ from torch_onnx_q._capture_strategies._trace import current, untraced
 from torch_onnx_q._capture_strategies._unknown_subclasses import by_own_decomposition
 from torch_onnx_q._capture_strategies._values import dequantize_weight, name_of, to_codes
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._fx_nodes import is_always_one
+from torch_onnx_q._graph._fx_nodes import is_always_one
 
 _WEIGHT_ONLY = "MatMul on stored codes, or MatMulNBits"
 

@@ -17,7 +17,7 @@ from torch_onnx_q._capture_strategies._operators._torchao import code_limits, ro
 from torch_onnx_q._capture_strategies._position import MODULE_CALL
 from torch_onnx_q._capture_strategies._trace import current, untraced
 from torch_onnx_q._capture_strategies._values import dequantize_weight, name_of
-from torch_onnx_q._weights import Weight
+from torch_onnx_q._graph._weights import Weight
 
 
 def intx_fake_quantize(module: Any, original: Any, x: Tensor) -> Tensor:

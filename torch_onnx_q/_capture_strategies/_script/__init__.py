@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._arguments._signatures import signature_of
 from torch_onnx_q._capture_strategies._calls import map_leaves
 from torch_onnx_q._capture_strategies._position import Position
 from torch_onnx_q._capture_strategies._script._attributes import Attributes, ModuleRef
 from torch_onnx_q._capture_strategies._script._interpreter import Interpreter
 from torch_onnx_q._capture_strategies._script._scalars import as_tensors
 from torch_onnx_q._errors import ExportError
-from torch_onnx_q._signatures import signature_of
 
 
 def is_script(model: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_onnx_q._capture_strategies._calls import map_leaves
 from torch_onnx_q._capture_strategies._packed import Packed, is_packed_object, weight_name
 from torch_onnx_q._capture_strategies._trace import current, untraced
-from torch_onnx_q._weights import qualified
+from torch_onnx_q._graph._weights import qualified
 
 
 @dataclasses.dataclass(frozen=True)

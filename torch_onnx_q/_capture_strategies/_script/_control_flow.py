@@ -19,7 +19,7 @@ from torch_onnx_q import _upstream
 from torch_onnx_q._capture_strategies._trace import untraced
 from torch_onnx_q._capture_strategies._values import scalar_tensor
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._fx_nodes import SYMBOLS
+from torch_onnx_q._graph._fx_nodes import SYMBOLS
 
 _LIST_GROWTH = ("aten::append", "aten::add_")
 

@@ -20,9 +20,9 @@ from torch_onnx_q._capture_strategies._script._attributes import Attributes, Mod
 from torch_onnx_q._capture_strategies._size_decisions import SIZE_AS_NUMBER, SIZE_BRANCH
 from torch_onnx_q._capture_strategies._trace import changing_state, current
 from torch_onnx_q._errors import ExportError, Unsupported
-from torch_onnx_q._fx_nodes import SYMBOLS
-from torch_onnx_q._source_lines import as_stack_trace
-from torch_onnx_q._weights import qualified
+from torch_onnx_q._graph._fx_nodes import SYMBOLS
+from torch_onnx_q._graph._source_lines import as_stack_trace
+from torch_onnx_q._graph._weights import qualified
 
 MAX_NESTING = 64
 _ARITHMETIC = {f"aten::{name}{end}" for name in ("add", "sub", "mul", "div") for end in ("", "_")}

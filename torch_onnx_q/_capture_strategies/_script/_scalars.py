@@ -16,7 +16,7 @@ from torch_onnx_q._capture_strategies._script import _fast_paths
 from torch_onnx_q._capture_strategies._trace import is_traced, known, untraced
 from torch_onnx_q._capture_strategies._values import scalar_tensor
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._fx_nodes import SYMBOLS
+from torch_onnx_q._graph._fx_nodes import SYMBOLS
 
 UNINITIALIZED = object()  # What one side of a branch gives for the values of a side that returned early.
 

@@ -8,12 +8,8 @@ from typing import Any
 
 import torch
 
-from torch_onnx_q import (
-    _dynamic_shapes,
-    _options,
-    _signatures,
-    _upstream,
-)
+from torch_onnx_q import _options, _upstream
+from torch_onnx_q._arguments import _dynamic_shapes, _signatures
 from torch_onnx_q._errors import ModelFailure, summarize, warn
 
 

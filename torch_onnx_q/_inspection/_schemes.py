@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _ops, _upstream
-from torch_onnx_q._fx_nodes import ancestry, calls, example_size, holds_codes, module_path
-from torch_onnx_q._program import Program
-from torch_onnx_q._weights import CONVOLUTIONS, narrowest_bits
+from torch_onnx_q._graph._fx_nodes import ancestry, calls, example_size, holds_codes, module_path
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._weights import CONVOLUTIONS, narrowest_bits
 
 aten = torch.ops.aten
 _KEEP_THE_GRID = ("to", "view", "reshape", "flatten", "permute", "transpose", "relu", "max_pool2d", "dropout")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_onnx_q._errors import ExportError
-from torch_onnx_q._fx_nodes import SYMBOLS, example_size, tensors_in
+from torch_onnx_q._graph._fx_nodes import SYMBOLS, example_size, tensors_in
 
 AxisLabel = Callable[[int, int], str]  # From an input's position and an axis to words for the user.
 Sizes = Mapping[sympy.Symbol, int]

@@ -8,9 +8,10 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from torch_onnx_q import _markdown, _upstream
+from torch_onnx_q import _upstream
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._fx_nodes import holds_codes, module_path
+from torch_onnx_q._graph._fx_nodes import holds_codes, module_path
+from torch_onnx_q._text import _markdown
 
 _LARGER, _SMALL_CONSTANTS = 1.25, 4096  # A file may repeat scales, and adds shapes and numbers.
 _ADVICE = "docs/flows.md lists the ways to quantize that are recognised."

@@ -12,7 +12,7 @@ import torch
 from onnx_ir import tensor_adapters
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._onnx_graph import Builder, new_value
+from torch_onnx_q._graph._onnx_graph import Builder, new_value
 
 _ATTRIBUTE_TYPES: dict[str, Callable[..., object]] = {
     "i": int,

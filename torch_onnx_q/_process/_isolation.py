@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_onnx_q import _memory, _upstream
+from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
+from torch_onnx_q._process import _memory
 
 # torch.export patches torch's globals while it traces, so two exports cannot overlap.
 _lock = threading.RLock()

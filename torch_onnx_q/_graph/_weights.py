@@ -12,8 +12,8 @@ from torch import Tensor
 
 from torch_onnx_q import _ops
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._fx_nodes import arguments, calls, module_path
-from torch_onnx_q._program import Program
+from torch_onnx_q._graph._fx_nodes import arguments, calls, module_path
+from torch_onnx_q._graph._program import Program
 
 aten = torch.ops.aten
 CONVOLUTIONS = (

@@ -12,9 +12,9 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._fx_nodes import ancestry, evaluate, fake_values, is_random
+from torch_onnx_q._graph._fx_nodes import ancestry, evaluate, fake_values, is_random
 
-CHECKPOINTS = "torch_onnx_q.checkpoints"  # In `node.meta`: labels of the PyTorch values that this node equals.
+LABELS = "torch_onnx_q.checkpoints"  # In `node.meta`: labels of the PyTorch values that this node equals.
 _ORIGIN = ("nn_module_stack", "stack_trace", "custom")
 _CONSTANT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -115,8 +115,8 @@ class Program:
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:
         """Use `new`, which has the same value, wherever `old` was used."""
-        if labels := old.meta.get(CHECKPOINTS):
-            new.meta[CHECKPOINTS] = [*new.meta.get(CHECKPOINTS, ()), *labels]
+        if labels := old.meta.get(LABELS):
+            new.meta[LABELS] = [*new.meta.get(LABELS, ()), *labels]
         old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
         self.prune(old)
 

@@ -10,9 +10,9 @@ import torch
 from torch.export.graph_signature import InputKind
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._arguments._signatures import signature_of
 from torch_onnx_q._errors import ExportError
-from torch_onnx_q._fx_nodes import example_size
-from torch_onnx_q._signatures import signature_of
+from torch_onnx_q._graph._fx_nodes import example_size
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int] | None]
 

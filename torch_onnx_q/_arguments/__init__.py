@@ -1,0 +1,1 @@
+"""What the user passed to `export`, in the forms that the stages need."""

@@ -1,0 +1,1 @@
+"""How each layer of a captured model is quantized, and the signs of quantization that was missed."""

@@ -1,0 +1,1 @@
+"""Text for people. Nothing here imports torch."""
