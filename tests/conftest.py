@@ -1,3 +1,5 @@
+import sys
+
 import no_telemetry  # noqa: F401
 
 import pytest
@@ -5,7 +7,17 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torch_onnx_q
+from torch_onnx_q import _sources
 
+ACME_SOURCE = """
+from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._sources._source import Parts, Source
+
+class Acme(Source):
+    subclasses = {"AcmeTensor": lambda name, tensor: Parts(Weight(name, **tensor.fields))}
+
+SOURCE = Acme()
+"""
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)
 )
@@ -25,3 +37,20 @@ def clean_slate():
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.onnx"
+
+
+@pytest.fixture
+def acme_source(tmp_path, monkeypatch):
+    """Adds a library as docs/architecture.md says to: one file in `_sources`."""
+    (tmp_path / "acme.py").write_text(ACME_SOURCE, encoding="utf-8")
+    monkeypatch.setattr(_sources, "__path__", [*_sources.__path__, str(tmp_path)])
+    forget_sources()
+    yield
+    monkeypatch.undo()
+    sys.modules.pop("torch_onnx_q._sources.acme", None)
+    forget_sources()
+
+
+def forget_sources():
+    for cached in (_sources.names, _sources.load, _sources.of_operator):
+        cached.cache_clear()

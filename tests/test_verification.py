@@ -17,7 +17,7 @@ import torch_onnx_q
 import zoo
 from support import Net, archived, axes, dynamic, exported, mlp
 from torch_onnx_q import ExportWarning, verify
-from torch_onnx_q._capture_strategies._script import _scalars
+from torch_onnx_q._torchscript import _scalars
 
 X = torch.randn(6, 32, generator=torch.Generator().manual_seed(1))
 

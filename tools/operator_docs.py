@@ -2,15 +2,21 @@
 
 import pathlib
 
-from torch_onnx_q._capture_strategies._subclasses import SUBCLASSES
-from torch_onnx_q._capture_strategies._table import OPERATORS, REFUSED, When
+from torch_onnx_q import _sources
 from torch_onnx_q._repairs._table import REPAIRS
+from torch_onnx_q._sources import _subclasses
+from torch_onnx_q._tracing._table import When
+
+SOURCES = [_sources.load(name) for name in _sources.names()]
+_TABLES = [_subclasses.TABLE, *(source.table for source in SOURCES)]
+OPERATORS = {key: row for table in _TABLES for key, row in table.rows.items()}
+REFUSED = {name: reason for table in _TABLES for name, reason in table.refused.items()}
+SUBCLASSES = [name for source in SOURCES for name in source.subclasses]
 
 _INTRODUCTION = """\
 # Operators
 
-`python tools/operator_docs.py` writes this page from the operator table.
-
+`python tools/operator_docs.py` writes this page from the sources' tables.
 Float operators go to PyTorch's own translations, with the [repairs](#repairs) below, and anything else to the
 [fallbacks](troubleshooting.md#fallbacks).
 "QDQ" is the float operator between DequantizeLinear and QuantizeLinear, which runtimes fuse into an integer kernel.
@@ -25,7 +31,7 @@ Other calls of the same operator keep PyTorch's translation.
 _TITLES = {
     When.ALWAYS: "Quantized operators, and the float ones that we capture ourselves",
     When.QUANTIZED: "Operators on quantized tensors",
-    When.SUBCLASS: "Operators on torchao weights",
+    When.SUBCLASS: "Operators on tensor subclasses",
 }
 
 

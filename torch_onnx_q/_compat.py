@@ -13,12 +13,15 @@ import torch
 from torch_onnx_q import _analysis, _core, _saving, _upstream
 from torch_onnx_q._arguments import _symbolics
 from torch_onnx_q._arguments._request import Request, make_request
-from torch_onnx_q._capture_strategies import has_quantized_input, holds_quantization, restored
+from torch_onnx_q._arguments._signatures import Model
+from torch_onnx_q._capture_strategies import has_quantized_input, holds_quantization, quantizes_as_it_runs
 from torch_onnx_q._errors import ExportError, summarize, warn
+from torch_onnx_q._execution._restoring import restored
 from torch_onnx_q._findings import sentences
 from torch_onnx_q._inspection import _suspicions
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporting
+from torch_onnx_q._text._log import log_fallback, tolerated
 
 stock_export = torch.onnx.export
 _ONLY_WITHOUT_DYNAMO = ("training", "operator_export_type", "custom_opsets", "export_modules_as_functions")
@@ -76,12 +79,12 @@ def export(
 
 
 def analyze(
-    model_or_exported_program: Any = None,
-    args: Any = (),
-    f: Any = None,
+    model_or_exported_program: Model | None = None,
+    args: object = (),
+    f: object = None,
     *,
     kwargs: dict[str, Any] | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> _analysis.Analysis:
     """Describe a model and list its unsupported operators. It writes no file, and does not raise on such a model.
 
@@ -95,6 +98,7 @@ def analyze(
     try:
         request = _request_for(given, _is_legacy(given))
     except ExportError as error:
+        log_fallback("analyze reports an error in its arguments")
         return _analysis.of_failure(Request(given["model"]), error)
     return _analysis.analyze_request(request)
 
@@ -110,9 +114,10 @@ def _export_without_dynamo(given: dict[str, Any]) -> None:
         try:
             _by_old_exporter(given)
         except Exception as error:
-            if isinstance(error, ExportError) or "quantiz" not in str(error):
+            if isinstance(error, ExportError) or not _quantizes_inside_forward(given):
                 raise
-            _export(given, legacy=True)  # It quantizes inside `forward`.
+            log_fallback("the old exporter fails on a model that quantizes as it runs")
+            _export(given, legacy=True)
         else:
             if modules := _suspicions.for_old_exporter(given["model"]):
                 warn(sentences({_LOOKS_QUANTIZED: modules})[0])
@@ -122,12 +127,21 @@ def _export_without_dynamo(given: dict[str, Any]) -> None:
     except ExportError as error:
         if error.step == "save":  # The old exporter would meet the same disk.
             raise
+        log_fallback("our export fails, so the old exporter gets a try")
         try:
             _by_old_exporter(given)
         except Exception as second:
             error.reason += f"\nPyTorch's old exporter fails too. {summarize(second)}"
             raise error from second
         warn(f"{error}\nPyTorch's old exporter wrote the file instead. Check it: that exporter may change the model.")
+
+
+def _quantizes_inside_forward(given: dict[str, Any]) -> bool:
+    with isolated(), tolerated("the arguments do not fit the model", ExportError):
+        return quantizes_as_it_runs(
+            make_request(given["model"], given["args"], given["kwargs"], legacy=True, evaluate=True)
+        )
+    return False
 
 
 def _refuse_what_only_the_old_exporter_does(given: dict[str, Any]) -> None:
@@ -196,7 +210,7 @@ def _export(given: dict[str, Any], legacy: bool) -> torch.onnx.ONNXProgram:
     return _core.export(request, destination, reporting, [request.example()] if given["verify"] else None).program
 
 
-def _is_affected_by_training(model: Any) -> bool:
+def _is_affected_by_training(model: object) -> bool:
     """A module made from an ExportedProgram always says that it is training, and cannot be told otherwise."""
     return not (isinstance(model, torch.fx.GraphModule) and hasattr(model, "_in_spec"))
 

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import collections
-import re
+import traceback
 
 import onnx_ir as ir
 import torch
+from torch import fx
 
-from torch_onnx_q import _capture_strategies, _dispatching, _fx_passes, _ir_passes, _ops, _upstream
+from torch_onnx_q import _capture_strategies, _dispatching, _fx_passes, _ir_passes, _ops, _pipelines, _upstream
 from torch_onnx_q._arguments import _dynamic_shapes
 from torch_onnx_q._arguments._dynamic_shapes import Openness
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import Findings, Gap
 from torch_onnx_q._graph._fx_nodes import module_path, writes_in_place
-from torch_onnx_q._graph._onnx_graph import RUNTIME_DOMAIN
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._sizes import Axes, FixedSize, fixed_size
 from torch_onnx_q._inspection import _suspicions
-from torch_onnx_q._inspection._schemes import UNPACKED, Layer, StoredTensor, find_layers, find_tensors
+from torch_onnx_q._inspection._schemes import Layer, find_layers
+from torch_onnx_q._inspection._tensors import StoredTensor, find_tensors
 from torch_onnx_q._options import Options
+from torch_onnx_q._pipelines import Pipeline
 from torch_onnx_q._process import _memory
 from torch_onnx_q._process._isolation import in_onnx_export
-from torch_onnx_q._torchlib import TRANSLATIONS
+from torch_onnx_q._text._log import log, log_fallback, logged_pass
 
 
 class Conversion:
@@ -31,7 +33,7 @@ class Conversion:
 
     def __init__(self, request: Request) -> None:
         self.request, self.findings = request, Findings()
-        self.captured: _capture_strategies.Captured | None = None
+        self._pipeline: Pipeline | None = None
         self.exported: torch.export.ExportedProgram | None = None  # The latest form.
         self.program: torch.onnx.ONNXProgram | None = None
         self.failed_call: Gap | None = None
@@ -40,22 +42,25 @@ class Conversion:
         self.operators_before: collections.Counter[str] = collections.Counter()
         self.operators_after: collections.Counter[str] = collections.Counter()
 
+    @property
+    def pipeline(self) -> Pipeline:
+        """Known once the model is captured."""
+        assert self._pipeline is not None
+        return self._pipeline
+
     def capture(self) -> None:
-        self.captured = _capture_strategies.capture(self.request, self.findings)
-        self.exported = self.captured.program
-        self.operators_before = _count_operators(self.exported)
+        captured = _capture_strategies.capture(self.request, self.findings)
+        self._pipeline, self.exported = _pipelines.choose(self.request, captured, self.findings), captured.program
         program = Program(self.exported)
-        self.layers, self.tensors = find_layers(program, self.captured.decomposed_layers), find_tensors(program)
+        self.operators_before = _count_operators(program)
+        log.debug("Captured %d nodes for the %s pipeline", self.operators_before.total(), type(self._pipeline).__name__)
+        self.layers, self.tensors = find_layers(program, captured.decomposed_layers), find_tensors(program)
         _memory.count_garbage(sum(tensor.bytes for tensor in self.tensors))
 
     def decompose(self) -> None:
-        request, captured = self.request, self.captured
-        assert captured is not None
-        ours = {**TRANSLATIONS, _ops.opaque: _dispatching.translate_opaque(captured.opaque_calls, request.translations)}
+        request, pipeline, captured = self.request, self.pipeline, self.pipeline.captured
         opset = request.opset or _upstream.DEFAULT_OPSET
-        self._registry = registry = _dispatching.build_registry(
-            opset, {} if captured.stock else ours, request.translations
-        )
+        self._registry = registry = _dispatching.build_registry(opset, pipeline.translations(), request.translations)
         inputs = _dynamic_shapes.tensor_inputs(captured.program)
         axes = Axes(inputs, request.axis_label)
         required = [place for place, openness in request.open_axes().items() if openness is not Openness.IF_POSSIBLE]
@@ -65,31 +70,23 @@ class Conversion:
         table = _dispatching.decompositions(registry)
         expander = _fx_passes.Expander(registry, table, frozenset(request.translations), axes, self.findings)
         has_writes = any(map(writes_in_place, captured.program.graph.nodes))
+        called = dict.fromkeys(node.target for node in captured.program.graph.nodes)
         # An example of size 1 must not make any pass take a dynamic axis for 1.
         with in_onnx_export(), torch.no_grad(), _upstream.shape_config.patch(backed_size_oblivious=True):
-            if captured.stock:
-                program = _fx_passes.decompose_as_stock(captured.program, expander)
-            else:
-                _ir_passes.check_requested(request.opset)
-                program = _fx_passes.decompose(captured.program, expander)
-                self._warn_of_state(program)
-            _dispatching.note_decompositions(self.operators_before, program, registry, self.findings)
-            if not captured.stock:
-                translated, saturating = frozenset(request.translations), captured.saturating_weights
-                _fx_passes.lower(_fx_passes.Context(program, request.options, self.findings, translated, saturating))
-            if has_fallbacks := _dispatching.fall_back(program, registry, captured.opaque_calls, self.findings):
-                expander.repair_all(program)
-            if has_fallbacks or not captured.stock:
-                _fx_passes.promote_types(program)
-                program.finish()
+            program = pipeline.decompose(expander)
+            _dispatching.note_decompositions(called, program, registry, self.findings)
+            pipeline.lower(program)
+            with logged_pass("fall_back", program.operators):
+                if has_fallbacks := _dispatching.fall_back(program, registry, captured.opaque_calls, self.findings):
+                    expander.repair_all(program)
+            pipeline.finish_program(program, has_fallbacks)
         self.exported = program.exported
-        self.operators_after = _count_operators(self.exported)
+        self.operators_after = _count_operators(program)
         try:
             axes.refuse_if_fixed(still_open)
         except FixedSize as error:
-            if not captured.stock:
-                raise
-            self.findings.warn(f"{error.reason} The file has that axis fixed.")
+            log_fallback("decomposition has fixed an axis")
+            pipeline.on_fixed_axis(error)
         if has_fallbacks or has_writes:
             self._add_suspicions(find_layers(program, captured.decomposed_layers))
         self._warn_of_float_layers(self.layers)
@@ -103,50 +100,25 @@ class Conversion:
     def _warn_of_float_layers(self, layers: list[Layer]) -> None:
         suspicions = {layer.module: layer.suspicion for layer in reversed(layers) if layer.suspicion}
         for module, suspicion in reversed(suspicions.items()):
-            self.findings.warn(suspicion, module or "(root)")
+            self.findings.warn(suspicion.value, module or "(root)")
         if not suspicions and not any(layer.is_quantized for layer in layers):
             modules = [layer.module or "(root)" for layer in layers]
             _suspicions.warn_of_configuration(self.request.model, modules, self.findings)
 
-    def _warn_of_state(self, program: Program) -> None:
-        for name in program.exported.graph_signature.buffers_to_mutate.values():
-            self.findings.warn(
-                "The model changes a buffer as it runs. The file starts every call from the buffer's present value.",
-                name,
-            )
-
     def translate(self) -> None:
-        request, captured = self.request, self.captured
-        assert captured is not None
+        request = self.request
         if self.findings.gaps:
             raise _dispatching.unsupported_error(self.findings.gaps)
         with in_onnx_export():
             program = self._translate_nodes()
-        if captured.stock:
-            program.model = _upstream.onnxscript_apis.convert_version(
-                program.model, request.opset or _upstream.DEFAULT_OPSET
-            )
-            if request.opset not in (None, actual := program.model.opset_imports[""]):
-                self.findings.warn(
-                    f"The model could not be converted to opset {request.opset}. The file has opset {actual}."
-                )
-            if request.optimize and any(layer.suspicion == UNPACKED for layer in self.layers):
-                _ir_passes.tidy(program.model)  # PyTorch's optimizer would fold the codes into floats.
-            elif request.optimize:
-                program.optimize()
-            _ir_passes.avoid_crashes(program.model)
-        else:
-            _ir_passes.refine(program.model, request.options, self.findings, request.opset, request.optimize)
-            _ir_passes.describe(program.model, request.options, captured.input_params, captured.output_params)
-            _ir_passes.set_custom_opsets(program.model, request.custom_opsets)
+        self.pipeline.refine(program, self.layers)
         _ir_passes.declare_fixed_axes(program.model, self._fixed_axes())
         _ir_passes.name_values(program.model, request.input_names, request.output_names, self.findings)
         _ir_passes.name_axes(program, request.input_axes, request.output_axes, self.findings)
         if not request.options.source_metadata:
             _ir_passes.remove_source(program.model)
         self.program = program
-        if not captured.stock:
-            _ir_passes.check(program.model)
+        self.pipeline.check(program.model)
         _suspicions.warn_if_larger(request.model, sum(t.bytes for t in self.tensors), program.model, self.findings)
         self._note_idle_options(program.model)
 
@@ -163,10 +135,9 @@ class Conversion:
         return {place: size for place, size in fixed.items() if size is not None}
 
     def _note_idle_options(self, model: ir.Model) -> None:
-        assert self.captured is not None
-        options, used = self.request.options, set(self.findings.options_used)
-        is_tuned = options.target != "onnxruntime" or RUNTIME_DOMAIN in model.opset_imports
-        used |= {"source_metadata", *(["target"] if is_tuned and not self.captured.stock else [])}
+        options, used = self.request.options, {"source_metadata", *self.findings.options_used}
+        if self.pipeline.is_shaped_by_target(model):
+            used.add("target")
         for name, value in vars(options).items():
             if value != getattr(Options(), name) and name not in used:
                 self.findings.note(f"The option {name}={value!r} had no effect: no layer of this model needs it.")
@@ -178,11 +149,10 @@ class Conversion:
         try:
             return _upstream.translate_program(self.exported, registry=self._registry)
         except Exception as error:
-            named = re.search(r"translating node %(\w+)", str(error))
-            node = next((node for node in self.exported.graph.nodes if named and node.name == named[1]), None)
+            node = _node_in_traceback(error, self.exported.graph)
             cause = summarize(error, innermost=True)
             reason = f"Its translation failed. Replace it through custom_translation_table. {cause}"
-            self.failed_call = node and _dispatching.gap_of(node, reason)
+            self.failed_call = None if node is None else _dispatching.gap_of(node, reason)
             raise ExportError(
                 reason,
                 operator="" if node is None else str(node.target),
@@ -190,8 +160,11 @@ class Conversion:
             ) from error
 
 
-def _count_operators(program: torch.export.ExportedProgram) -> collections.Counter[str]:
-    calls = (
-        node.target for node in program.graph.nodes if node.op == "call_function" and node.target is not _ops.checkpoint
-    )
-    return collections.Counter(str(t) if hasattr(t, "_schema") else getattr(t, "__name__", str(t)) for t in calls)
+def _node_in_traceback(error: BaseException, graph: fx.Graph) -> fx.Node | None:
+    """The node that PyTorch's exporter was translating, which its frames still hold."""
+    variables = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
+    return next((value for value in variables if isinstance(value, fx.Node) and value.graph is graph), None)
+
+
+def _count_operators(program: Program) -> collections.Counter[str]:
+    return collections.Counter(name for name in program.operators() if name != str(_ops.checkpoint))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import pathlib
-from typing import Any
 
 import torch
 
@@ -16,11 +15,12 @@ from torch_onnx_q._findings import Findings, sentences
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporter, Reporting
 from torch_onnx_q._verification import Verification, Verifier
+from torch_onnx_q._verification._reference import Sample
 
 
 @dataclasses.dataclass(frozen=True)
 class Destination:
-    file: Any = None
+    file: _saving.FileLike = None
     external_data: bool = True
     with_weights: bool = True
     weights_as_inputs: bool = False
@@ -34,7 +34,7 @@ class Outcome:
     report: pathlib.Path | None
 
 
-def export(request: Request, destination: Destination, reporting: Reporting, samples: list[Any] | None) -> Outcome:
+def export(request: Request, destination: Destination, reporting: Reporting, samples: list[Sample] | None) -> Outcome:
     """`samples` are the `(args, kwargs)` to verify with. None skips verification."""
     conversion = Conversion(request)
     with isolated(), Reporter(conversion, reporting) as reporter:

@@ -28,6 +28,7 @@ class TensorSpec:
 
     shape: tuple[int, ...]
     dtype: str
+    is_quantized: bool = dataclasses.field(default=False, repr=False)
 
 
 @dataclasses.dataclass
@@ -38,6 +39,7 @@ class Findings:
     fallbacks: dict[str, str] = dataclasses.field(default_factory=dict)  # Operator -> what stood in.
     gaps: list[Gap] = dataclasses.field(default_factory=list)
     options_used: set[str] = dataclasses.field(default_factory=set)  # Those that changed the file.
+    coarsened_weights: set[str] = dataclasses.field(default_factory=set)  # Their codes are not all the model's.
 
     def warn(self, message: str, module: str = "") -> None:
         self.warnings.setdefault(message, []).append(module)

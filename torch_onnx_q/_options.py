@@ -5,10 +5,14 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import os
+import pkgutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-TARGETS = ("onnx", "onnxruntime", "openvino", "tensorrt")
+# Each public module of `_targets` is one. They are listed and not imported, so that `--help` need not wait for torch.
+_TARGET_MODULES = pkgutil.iter_modules([os.path.join(os.path.dirname(__file__), "_targets")])
+TARGETS = tuple(sorted(module.name for module in _TARGET_MODULES if not module.name.startswith("_")))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +37,7 @@ def validate(settings: Mapping[str, Any]) -> None:
             raise ValueError(f"Option {name!r} must be True or False, not {value!r}.")
 
 
-def options(**settings: Any) -> contextlib.AbstractContextManager[None]:
+def options(**settings: str | bool | None) -> contextlib.AbstractContextManager[None]:
     """Apply settings to the exports inside a `with` block. Blocks nest, and each thread has its own.
 
     Args:

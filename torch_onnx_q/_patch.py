@@ -46,7 +46,7 @@ class _Patch:
         _apply(self._before)
 
 
-def patch(**settings: Any) -> _Patch:
+def patch(**settings: str | bool | None) -> _Patch:
     """Make `torch.onnx.export` ours, until `unpatch()` or the end of `with patch():`.
 
     It takes the keywords of `options()`, and an `options()` block overrides them.

@@ -8,18 +8,22 @@ import pathlib
 import shutil
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO, TypeGuard, cast
 
 import onnx
 import onnx_ir as ir
 import torch
 
 from torch_onnx_q._errors import ExportError
+from torch_onnx_q._text._log import tolerated
+
+PathLike = str | os.PathLike[str]
+FileLike = PathLike | BinaryIO | None
 
 _PROTOBUF_LIMIT = 2**31
 
 
-def check_destination(destination: Any) -> None:
+def check_destination(destination: FileLike) -> None:
     """Fail before the work, not after it."""
     if destination is None or hasattr(destination, "write"):
         return
@@ -36,7 +40,7 @@ def check_destination(destination: Any) -> None:
 
 
 @contextlib.contextmanager
-def _explained(destination: Any) -> Iterator[None]:
+def _explained(destination: FileLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -46,7 +50,7 @@ def _explained(destination: Any) -> Iterator[None]:
 
 
 def save(
-    program: torch.onnx.ONNXProgram, file: Any, *, external_data: bool, with_weights: bool, weights_as_inputs: bool
+    program: torch.onnx.ONNXProgram, file: FileLike, *, external_data: bool, with_weights: bool, weights_as_inputs: bool
 ) -> None:
     settings = {"include_initializers": with_weights, "keep_initializers_as_inputs": weights_as_inputs}
     if not is_replaceable(file):
@@ -55,20 +59,20 @@ def save(
         program.save(draft, external_data=external_data and with_weights and not _links_elsewhere(file), **settings)
 
 
-def is_replaceable(file: Any) -> bool:
+def is_replaceable(file: FileLike) -> TypeGuard[PathLike]:
     """A path to an ordinary file or to none. Not a file object, a pipe, a device, or a descriptor without a name."""
     if not isinstance(file, (str, os.PathLike)):
         return False
     return os.path.isfile(os.path.realpath(file)) or not os.path.exists(file)
 
 
-def _links_elsewhere(file: Any) -> bool:
+def _links_elsewhere(file: PathLike) -> bool:
     """Runtimes look for data beside the path that they are given, and a link gives the model two."""
     return pathlib.Path(file).parent.resolve() != pathlib.Path(file).resolve().parent
 
 
 @contextlib.contextmanager
-def drafted(file: Any) -> Iterator[pathlib.Path]:
+def drafted(file: PathLike) -> Iterator[pathlib.Path]:
     """A path to write to instead. Once the block succeeds, that model and its data take the place of `file`."""
     path = pathlib.Path(file).resolve()
     with _explained(file), tempfile.TemporaryDirectory(prefix=".torch_onnx_q-", dir=path.parent) as folder:
@@ -91,7 +95,9 @@ def drafted(file: Any) -> Iterator[pathlib.Path]:
 def _alone_in(folder: pathlib.Path) -> Iterator[None]:
     """Two processes could leave one's graph with the other's data. A lock file would stay behind."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, OSError):  # Windows, and some network file systems, lock no folder.
+        with tolerated(
+            "the folder cannot be locked", ImportError, OSError
+        ):  # Windows, and some network file systems, lock no folder.
             import fcntl
 
             descriptor = os.open(folder, os.O_RDONLY)
@@ -100,7 +106,7 @@ def _alone_in(folder: pathlib.Path) -> Iterator[None]:
         yield
 
 
-def _save_to_stream(program: torch.onnx.ONNXProgram, destination: Any, settings: dict[str, Any]) -> None:
+def _save_to_stream(program: torch.onnx.ONNXProgram, destination: FileLike, settings: dict[str, Any]) -> None:
     with _explained(destination), tempfile.TemporaryDirectory() as folder:
         draft = pathlib.Path(folder, "model.onnx")
         program.save(draft, external_data=False, **settings)
@@ -110,8 +116,9 @@ def _save_to_stream(program: torch.onnx.ONNXProgram, destination: Any, settings:
                 raise ExportError("A model above 2 GB needs external data, and so a path instead of a file object.")
             ir.save(program.model, draft)
         with draft.open("rb") as source, contextlib.ExitStack() as stack:
-            stream = destination if hasattr(destination, "write") else stack.enter_context(open(destination, "wb"))
-            shutil.copyfileobj(source, stream)
+            if isinstance(destination, (str, os.PathLike)):
+                destination = stack.enter_context(open(destination, "wb"))
+            shutil.copyfileobj(source, cast(BinaryIO, destination))
 
 
 def _move(source: pathlib.Path, destination: pathlib.Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torch_onnx_q._errors import ExportError, warn
+from torch_onnx_q._text._log import tolerated
 
 OLDEST, NEWEST = (2, 12), (2, 16)
 _RELEASES = "torch {}.{} to {}.{}".format(*OLDEST, *NEWEST)
@@ -61,10 +62,16 @@ NAMES = {
     "UserError": "torch._dynamo.exc:UserError",
     "custom_operators": "torch._library.custom_ops:OPDEFS",
     "quantized_from_codes": "torch:_make_per_tensor_quantized_tensor",
-    "quantized_from_channel_codes": "torch:_make_per_channel_quantized_tensor",
     "assume": "torch:_check",
     "ScriptModule": "torch.jit._script:ScriptModule",
     "ScriptFunction": "torch._C:ScriptFunction",
+    "ScriptMethod": "torch._C:ScriptMethod",
+    "ScriptObject": "torch._C:ScriptObject",
+    "ModuleObject": "torch._C:ScriptModule",
+    "OptimizedModule": "torch._dynamo.eval_frame:OptimizedModule",
+    "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "Mod": "torch.utils._sympy.functions:Mod",
+    "PythonMod": "torch.utils._sympy.functions:PythonMod",
     "script_members": "torch._C:_jit_debug_module_iterators",
     "load_script": "torch.jit._serialization:load",
 }
@@ -80,6 +87,18 @@ def __getattr__(name: str) -> Any:
             f"torch {torch.__version__} has no {NAMES[name].replace(':', '.')}. Install one of {_RELEASES}."
         ) from error
     return value
+
+
+@functools.cache
+def classes(*names: str) -> tuple[type, ...]:
+    """For `isinstance`: those of these classes that this torch still has."""
+    return tuple(kind for name in names if (kind := _if_present(NAMES[name])) is not None)
+
+
+def _if_present(path: str) -> type | None:
+    with tolerated(f"this torch has no {path}", ImportError, AttributeError):
+        return pkgutil.resolve_name(path)
+    return None
 
 
 def advice_if_untested(version: str) -> str:

@@ -13,7 +13,7 @@ from torch.ao import quantization as tq
 import zoo
 from support import ENGINES, Net, axes, exported, quantized, static, weight
 from torch_onnx_q import ExportError, ExportWarning
-from torch_onnx_q._capture_strategies._operators import _convolution
+from torch_onnx_q._sources.torch_ao import _convolution
 
 Q, aten = torch.ops.quantized, torch.ops.aten
 OUT = (0.04171, 100)  # With no simple ratio to the inputs' scale, few results lie on a tie.

@@ -6,7 +6,7 @@ import torch
 import torch.ao.quantization.fx._decomposed
 
 import operator_docs
-from torch_onnx_q._capture_strategies._table import OPERATORS, REFUSED
+from operator_docs import OPERATORS, REFUSED
 
 
 def test_every_quantized_operator_is_supported_or_refused():

@@ -6,6 +6,7 @@ from torch_onnx_q._analysis._result import Analysis, from_conversion
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._process._isolation import isolated
+from torch_onnx_q._text._log import log_fallback
 
 __all__ = ["Analysis", "analyze_request", "from_conversion", "of_failure"]
 
@@ -24,5 +25,6 @@ def analyze_request(request: Request, raising: tuple[type[Exception], ...] = ())
         except raising:
             raise
         except Exception as error:
+            log_fallback("analyze reports the error")
             return from_conversion(conversion, error)
         return from_conversion(conversion, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
@@ -42,14 +42,15 @@ torch.library.register_fake({name!r}, lambda *args, **kwargs: {result})
 
 def _tensor(spec: TensorSpec) -> str:
     shape = list(spec.shape)
-    if "torch.q" in spec.dtype:
+    if spec.is_quantized:
         return f"torch.quantize_per_tensor(torch.rand({shape}), 0.01, 0, {spec.dtype})"
-    if "float" in spec.dtype or "complex" in spec.dtype:
+    dtype = getattr(torch, spec.dtype.removeprefix("torch."))
+    if dtype.is_floating_point or dtype.is_complex:
         return f"torch.rand({shape}).to({spec.dtype})"
     return f"torch.zeros({shape}, dtype={spec.dtype})"
 
 
-def _source(value: Any, tensor: Any) -> str:
+def _source(value: object, tensor: Callable[[TensorSpec], str]) -> str:
     if isinstance(value, TensorSpec):
         return tensor(value)
     if isinstance(value, (list, tuple)):

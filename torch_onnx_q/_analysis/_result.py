@@ -8,14 +8,15 @@ import json
 import os
 import pathlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch_onnx_q._analysis._repro import repro_script
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import Gap, by_operator, sentences
-from torch_onnx_q._inspection._schemes import Layer, float_bytes
+from torch_onnx_q._inspection._schemes import Layer
+from torch_onnx_q._inspection._tensors import float_bytes
 from torch_onnx_q._text import _markdown
 
 
@@ -159,7 +160,7 @@ def _first_line(error: BaseException) -> str:
 
 
 def _boundary(conversion: Conversion) -> tuple[list[str], list[str]]:
-    def describe(name: Any, dtype: Any, shape: Any) -> str:
+    def describe(name: object, dtype: object, shape: Iterable[object]) -> str:
         return f"{name} {str(dtype).removeprefix('torch.')} [{', '.join(map(str, shape))}]"
 
     if conversion.program is not None:

@@ -18,7 +18,7 @@ DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int] | None]
 
 
 def from_dynamic_axes(
-    model: Any,
+    model: object,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     dynamic_axes: DynamicAxes,
@@ -30,7 +30,7 @@ def from_dynamic_axes(
     names: dict[int, dict[int, str]] = {}
     unmatched = set(dynamic_axes)
 
-    def convert(leaf: Any, own_name: str) -> dict[int, Any] | None:
+    def convert(leaf: object, own_name: str) -> dict[int, Any] | None:
         if not isinstance(leaf, torch.Tensor):
             return None
         position = len(names)
@@ -50,7 +50,7 @@ def from_dynamic_axes(
     return {name: convert_argument(name, value) for name, value in bound.arguments.items()}, names, unmatched
 
 
-def _mirror(value: Any, convert: Any) -> Any:
+def _mirror(value: object, convert: Callable[[object], object]) -> Any:
     """`value` with converted leaves. torch.export wants a custom container as the list of its children."""
     pytree = _upstream.pytree
     if pytree.tree_is_leaf(value):
@@ -89,7 +89,7 @@ def example_inputs(program: torch.export.ExportedProgram) -> tuple[tuple[Any, ..
     return _upstream.pytree.tree_unflatten(leaves, program.call_spec.in_spec)
 
 
-def dynamic_shapes_of(program: torch.export.ExportedProgram, args: Any, kwargs: Mapping[str, Any]) -> Any:
+def dynamic_shapes_of(program: torch.export.ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """`dynamic_shapes` that trace the program's module again with the same axes open."""
     axes = iter(dynamic_axes_of(program))
     return with_open_axes(args, kwargs, lambda tensor: next(axes), torch.export.Dim.DYNAMIC)
@@ -100,7 +100,7 @@ def with_open_axes(
 ) -> tuple[object, ...] | dict[str, object]:
     """`dynamic_shapes` that give these axes `dim`."""
 
-    def convert(leaf: Any) -> dict[int, Any] | None:
+    def convert(leaf: object) -> dict[int, Any] | None:
         return dict.fromkeys(axes_of(leaf), dim) if isinstance(leaf, torch.Tensor) else None
 
     return tuple(_mirror(value, convert) for value in (*args, *kwargs.values()))
@@ -128,7 +128,9 @@ def _by_place(
     ]
 
 
-def axis_names(dynamic_shapes: Any, args: Any, kwargs: Mapping[str, Any], model: Any) -> dict[int, dict[int, str]]:
+def axis_names(
+    dynamic_shapes: Collection[object], args: Sequence[Any], kwargs: Mapping[str, Any], model: object
+) -> dict[int, dict[int, str]]:
     """The names that `dynamic_shapes` gives to axes, by position of the file's input."""
     names = {}
     for position, axes in enumerate(_by_place(dynamic_shapes, args, kwargs, model)):

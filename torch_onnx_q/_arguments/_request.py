@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from torch_onnx_q import _options, _upstream
 from torch_onnx_q._arguments import _dynamic_shapes, _signatures
+from torch_onnx_q._arguments._dynamic_shapes import DynamicAxes
 from torch_onnx_q._errors import ModelFailure, summarize, warn
 
 
@@ -53,19 +54,18 @@ class Request:
 
 def make_request(
     model: Any,
-    args: Any,
+    args: object,
     kwargs: dict[str, Any] | None,
     *,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
-    dynamic_shapes: Any = None,
-    dynamic_axes: Any = None,
+    dynamic_shapes: Collection[object] | None = None,
+    dynamic_axes: DynamicAxes | None = None,
     legacy: bool = False,
     **settings: Any,
 ) -> Request:
     """Bring the many forms that the arguments can take into one."""
-    is_sequence = isinstance(args, tuple) or (isinstance(args, list) and not legacy)
-    args = tuple(args) if is_sequence else () if args is None else (args,)
+    args = _as_tuple(args, legacy)
     if isinstance(model, _upstream.ExportableModule) and not args and not kwargs:
         args, kwargs = model.example_arguments()
         input_names, output_names = input_names or model.input_names(), output_names or model.output_names()
@@ -82,9 +82,7 @@ def make_request(
         elif dynamic_axes and not is_program:
             converted = _dynamic_shapes.from_dynamic_axes(model, args, kwargs, dynamic_axes, input_names or ())
             dynamic_shapes, input_axes, others = converted
-            output_axes = {
-                name: dynamic_axes[name] for name in others if legacy and isinstance(dynamic_axes[name], Mapping)
-            }
+            output_axes = {name: axes for name in others if legacy and isinstance(axes := dynamic_axes[name], Mapping)}
             if unknown := sorted(others - set(output_names or ())):
                 warn(f"dynamic_axes names no input or output with {unknown}.")
     except TypeError as error:
@@ -101,3 +99,10 @@ def make_request(
         given = {"dynamic_shapes": dynamic_shapes, "dynamic_axes": dynamic_axes}
         settings["ignored"] = [*settings.get("ignored", ()), *(name for name, value in given.items() if value)]
     return Request(model, args, kwargs, dynamic_shapes, *names, input_axes, output_axes, **settings)
+
+
+def _as_tuple(args: object, legacy: bool) -> tuple[object, ...]:
+    """To the old exporter, a list is one argument."""
+    if isinstance(args, tuple) or (isinstance(args, list) and not legacy):
+        return tuple(args)
+    return () if args is None else (args,)

@@ -3,44 +3,60 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._text._log import log_fallback
+
+Model = nn.Module | torch.export.ExportedProgram | Callable[..., object]  # The last is a TorchScript function.
 
 
-def signature_of(model: Any) -> inspect.Signature:
-    function = getattr(model, "forward", model)
+def signature_of(model: object) -> inspect.Signature:
+    function: Any = getattr(model, "forward", model)
     schema = getattr(function, "schema", None)
     if schema is None:
         return inspect.signature(function)
+    is_method = isinstance(function, _upstream.classes("ScriptMethod"))
     parameters = [
         inspect.Parameter(
             argument.name.replace(".", "_"),
             inspect.Parameter.POSITIONAL_OR_KEYWORD,
             default=argument.default_value if argument.has_default_value() else inspect.Parameter.empty,
         )
-        for argument in schema.arguments[isinstance(function, torch.ScriptMethod) :]
+        for argument in (schema.arguments[1:] if is_method else schema.arguments)
     ]
     return inspect.Signature(parameters)
 
 
-def split_keywords(model: Any, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def split_keywords(model: object, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """PyTorch reads a last dict as keyword arguments. One that cannot be that is an ordinary argument."""
     if not args or not isinstance(args[-1], Mapping):
         return args, {}
     try:
         signature_of(model).bind(*args[:-1], **args[-1])
     except (TypeError, ValueError):
+        log_fallback("a last dict is an ordinary argument")
         return args, {}
     return args[:-1], dict(args[-1])
 
 
-def in_signature_order(model: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def in_signature_order(model: object, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     order = [*signature_of(model).parameters, *kwargs]
     return {name: kwargs[name] for name in order if name in kwargs}
 
 
-def runnable(model: Any) -> Any:
+def runnable(model: object) -> Any:
     """An ExportedProgram cannot be called."""
     return model.module() if isinstance(model, torch.export.ExportedProgram) else model
+
+
+def with_signature(function: Callable[..., object], signature: inspect.Signature) -> Callable[..., object]:
+    def forward(*args: object, **kwargs: object) -> object:
+        return function(*args, **kwargs)
+
+    forward.__signature__ = signature  # type: ignore[attr-defined]
+    return forward

@@ -4,41 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from torch_onnx_q import _upstream
+from torch_onnx_q import _sources, _upstream
 from torch_onnx_q._arguments import _dynamic_shapes
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._capture_strategies import _examples
-from torch_onnx_q._capture_strategies._detection import has_quantized_input, holds_quantization
-from torch_onnx_q._capture_strategies._ends import copy_inputs, flatten_outputs
+from torch_onnx_q._capture_strategies._detection import has_quantized_input, holds_quantization, quantizes_as_it_runs
 from torch_onnx_q._capture_strategies._examples import Example
-from torch_onnx_q._capture_strategies._position import failing_module
-from torch_onnx_q._capture_strategies._restoring import restored
-from torch_onnx_q._capture_strategies._script import is_script
-from torch_onnx_q._capture_strategies._stand_in import StandIn
 from torch_onnx_q._capture_strategies._tracer import Captured, Tracer, depends_on_values
-from torch_onnx_q._capture_strategies._write_guard import WriteGuard
 from torch_onnx_q._errors import ExportError, ModelFailure, summarize
+from torch_onnx_q._execution._ends import copy_inputs, flatten_outputs
+from torch_onnx_q._execution._kinds import is_script
+from torch_onnx_q._execution._restoring import restored
+from torch_onnx_q._execution._stand_in import StandIn
+from torch_onnx_q._execution._write_guard import WriteGuard
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._graph._sizes import Axes, FixedSize, pins_a_size
 from torch_onnx_q._process import _memory
 from torch_onnx_q._process._isolation import in_onnx_export
+from torch_onnx_q._text._log import log, log_fallback
 
 __all__ = [
     "Captured",
-    "WriteGuard",
     "capture",
-    "copy_inputs",
-    "flatten_outputs",
     "has_quantized_input",
     "holds_quantization",
-    "restored",
+    "quantizes_as_it_runs",
 ]
 
 
@@ -46,7 +41,7 @@ def capture(request: Request, findings: Findings) -> Captured:
     model = request.model
     if isinstance(model, torch.export.ExportedProgram):
         if not holds_quantization(model):
-            return Captured(model, stock=True)
+            return Captured(model, is_stock=True)
         args, kwargs = _dynamic_shapes.example_inputs(model)
         shapes = _dynamic_shapes.dynamic_shapes_of(model, args, kwargs)
         request = dataclasses.replace(request, model=model.module(), args=args, kwargs=kwargs, dynamic_shapes=shapes)
@@ -57,20 +52,20 @@ def capture(request: Request, findings: Findings) -> Captured:
         raise ExportError(f"The model must be an nn.Module, an ExportedProgram or TorchScript, not {type(model)}.")
     with in_onnx_export():
         if holds_quantization(request.model) or _needs_stand_in(request.model, (request.args, request.kwargs)):
-            return _by_us(request, findings)
-        program, error = _by_upstream(request.model, request.args, request.kwargs, request.dynamic_shapes)
+            return _trace_stand_in(request, findings)
+        program, error = _trace_as_pytorch_does(request)
         if program is not None and not holds_quantization(program) and not request.uses_symbolics:
-            return _unless_a_size_was_kept(Captured(program, stock=True), request, findings)
+            return _unless_a_size_was_kept(Captured(program, is_stock=True), request, findings)
         try:  # It may quantize inside `forward`, with nothing to show for it in its attributes.
-            return _by_us(request, findings)
+            return _trace_stand_in(request, findings)
         except ExportError as ours:
-            is_better = isinstance(ours, ModelFailure) or ours.operator or ours.__cause__ is None
-            if error is None or is_better or isinstance(ours.__cause__, type(error)):
+            is_specific = isinstance(ours, ModelFailure) or ours.operator or ours.__cause__ is None
+            if error is None or is_specific or isinstance(ours.__cause__, type(error)):
                 raise
             raise ExportError(f"torch.export could not trace the model. {summarize(error)}") from error
 
 
-def _by_us(request: Request, findings: Findings) -> Captured:
+def _trace_stand_in(request: Request, findings: Findings) -> Captured:
     given = _examples.as_given(request)
     with _kept_as_it_is(request.model, findings):
         ranks = _run_once(request, given)
@@ -81,8 +76,9 @@ def _by_us(request: Request, findings: Findings) -> Captured:
         except FixedSize:
             if set(larger.enlarged) <= set(given.must_stay_open):
                 raise
+            log_fallback("the enlarged example fixes a size")
         except ExportError:  # The example as it is may work, and otherwise has the truer message.
-            pass
+            log_fallback("the enlarged example cannot be traced")
         else:
             findings.add(own)
             return captured
@@ -94,19 +90,22 @@ def _gives_the_same_ranks(request: Request, example: Example, ranks: list[int]) 
         with _kept_as_it_is(request.model, Findings()):
             return _run_once(request, example) == ranks
     except ExportError:
+        log_fallback("the model fails on the enlarged example")
         return False
 
 
 def _trace(request: Request, example: Example, findings: Findings, assuming: bool = False) -> Captured:
-    try:
-        with restored(request.model):
-            return Tracer(request, example, findings).trace(assuming)
-    except ExportError:
-        raise
-    except Exception as error:
-        if depends_on_values(error) and not assuming:
-            return _trace(request, example, findings, assuming=True)
-        raise _explained(error) from error
+    with restored(request.model):
+        tracer = Tracer(request, example, findings)
+        try:
+            return tracer.trace(assuming)
+        except ExportError:
+            raise
+        except Exception as error:
+            if assuming or not depends_on_values(error):
+                raise tracer.explain(error) from error
+            log_fallback("a branch depends on values, so the example's side is assumed")
+    return _trace(request, example, findings, assuming=True)
 
 
 def _unless_a_size_was_kept(stock: Captured, request: Request, findings: Findings) -> Captured:
@@ -119,11 +118,11 @@ def _unless_a_size_was_kept(stock: Captured, request: Request, findings: Finding
         return stock
     own = Findings()
     try:
-        ours = _by_us(request, own)
+        ours = _trace_stand_in(request, own)
     except FixedSize as error:
         findings.warn(f"The file is wrong at other sizes. {error.reason}", error.module or "")
     except ExportError:
-        pass
+        log_fallback("only PyTorch's own trace works")
     else:
         if own.warnings or (any(map(pins_a_size, tied)) and not any(map(pins_a_size, ties(ours)))):
             findings.add(own)
@@ -132,7 +131,7 @@ def _unless_a_size_was_kept(stock: Captured, request: Request, findings: Finding
 
 
 @contextlib.contextmanager
-def _kept_as_it_is(model: Any, findings: Findings) -> Iterator[None]:
+def _kept_as_it_is(model: object, findings: Findings) -> Iterator[None]:
     """The stand-in does not see what is written to the model itself, and so may read a stale value."""
     advice = "Set it through `self` or a closure."
     try:
@@ -150,49 +149,38 @@ def _kept_as_it_is(model: Any, findings: Findings) -> Iterator[None]:
         )
 
 
-def _needs_stand_in(model: Any, inputs: Any) -> bool:
-    return has_quantized_input(inputs) or is_script(model) or any(map(is_script, model.modules()))
+def _needs_stand_in(model: object, inputs: object) -> bool:
+    return has_quantized_input(inputs) or any(map(is_script, _sources.python_modules(model)))
 
 
-def _by_upstream(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> tuple[Any, Exception | None]:
-    errors = []
+def _trace_as_pytorch_does(request: Request) -> tuple[torch.export.ExportedProgram | None, Exception | None]:
+    """The program, or else the error of its first strategy."""
+    errors: list[Exception] = []
     for strategy in _upstream.CAPTURE_STRATEGIES:
-        with restored(model):
-            result = strategy(verbose=False)(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        if len(errors) == 1 and quantizes_as_it_runs(request):  # No other strategy can fake a quantized tensor.
+            break
+        with restored(request.model):
+            trace = strategy(verbose=False)
+            result = trace(request.model, request.args, request.kwargs, dynamic_shapes=request.dynamic_shapes)
         if result.success:
             _memory.release_later(node.meta.get("val") for node in result.exported_program.graph.nodes)
             return result.exported_program, None
+        log.debug("Fallback: PyTorch's %s fails", strategy.__name__, exc_info=result.exception)
         errors.append(result.exception)
-        if "quantiz" in str(result.exception):
-            break
     return None, errors[0]
 
 
 def _run_once(request: Request, example: Example) -> list[int]:
     """Gives the outputs' ranks. Tracing computes no values, so it would accept inputs that the kernels reject."""
-    stand_in = StandIn(request.model, Findings(), tracing=False, evaluate=request.evaluate)
+    sources = _sources.of_model(request.model)
+    stand_in = StandIn(request.model, sources, Findings(), tracing=False, evaluate=request.evaluate)
     args, kwargs = copy_inputs((example.args, example.kwargs))
     try:
-        with torch.no_grad(), warnings.catch_warnings(), stand_in.position.at(""):
-            warnings.simplefilter("ignore")
-            return [tensor.dim() for tensor in tensors_in(flatten_outputs(stand_in.root(*args, **kwargs)))]
+        return [tensor.dim() for tensor in tensors_in(flatten_outputs(stand_in.run(args, kwargs)))]
     except ExportError:
         raise
     except Exception as error:
         raise ModelFailure(
             f"The model itself fails on the example inputs. Check their shapes and types. {summarize(error)}",
-            module=failing_module(error),
+            module=stand_in.position.place_of(error).module,
         ) from error
-
-
-def _explained(error: Exception) -> ExportError:
-    advice = ""
-    if depends_on_values(error):
-        advice = " Its control flow or shapes depend on tensor values: use torch.where, or script that part."
-    elif any(words in str(error) for words in ("onstraint", "specialized", "static shape", "inconsistencies")):
-        advice = " The model fixes an axis that was declared dynamic: make that axis static."
-    return ExportError(
-        f"torch.export could not trace the model.{advice} {summarize(error)}",
-        operator=getattr(error, "torch_onnx_q_operator", ""),
-        module=failing_module(error),
-    )

@@ -1,72 +1,77 @@
-"""Tells what is quantized from a look at a model, without running it."""
+"""Tells whether a model is quantized: from a look at it, or from the calls that it makes."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
-from torch_onnx_q import _upstream
-from torch_onnx_q._capture_strategies._calls import is_tensor_subclass
-from torch_onnx_q._capture_strategies._packed import is_packed_object
-from torch_onnx_q._capture_strategies._position import Position
-from torch_onnx_q._capture_strategies._script import ScriptRunner, is_script
-
-
-def is_fake_quantizer(module: nn.Module) -> bool:
-    return "fake_quant_enabled" in module._buffers
-
-
-def waits_for_convert(module: nn.Module) -> bool:
-    """An observer that gathers statistics. Those that only mark a value as float do not."""
-    kinds = {kind.__name__ for kind in type(module).__mro__}
-    return "ObserverBase" in kinds and kinds.isdisjoint({"NoopObserver", "ReuseInputObserver"})
-
-
-def is_untraceable(value: Any) -> bool:
-    """torch.export cannot make a fake copy of these, so it must not find them."""
-    if isinstance(value, (list, tuple)):
-        return any(map(is_untraceable, value))
-    if isinstance(value, dict):
-        return any(map(is_untraceable, value.values()))
-    return is_packed_object(value) or is_tensor_subclass(value) or (isinstance(value, Tensor) and value.is_quantized)
+from torch_onnx_q import _sources, _upstream
+from torch_onnx_q._arguments._request import Request
+from torch_onnx_q._execution._calls import Function, Keywords, operator_name
+from torch_onnx_q._execution._ends import copy_inputs
+from torch_onnx_q._execution._kinds import is_quantized_tensor, is_script, is_untraceable
+from torch_onnx_q._execution._nesting import leaves
+from torch_onnx_q._execution._restoring import restored
+from torch_onnx_q._execution._stand_in import StandIn
+from torch_onnx_q._execution._write_guard import WriteGuard
+from torch_onnx_q._findings import Findings
+from torch_onnx_q._process._isolation import in_onnx_export
+from torch_onnx_q._sources._source import Source
+from torch_onnx_q._text._log import tolerated
 
 
-def holds_quantization(model: Any) -> bool:
+def holds_quantization(model: object) -> bool:
     """Whether a look at the model's attributes and graphs, without running it, finds anything quantized."""
     if isinstance(model, torch.export.ExportedProgram):
         tensors = [*model.state_dict.values(), *model.constants.values()]
         return is_untraceable(tensors) or holds_quantization(model.graph_module)
-    if is_script(model):
-        return ScriptRunner(model, "", Position()).is_quantized()
-    if not isinstance(model, nn.Module):
-        return False
-    own = [value for key, value in vars(model).items() if key != "_modules"]
-    return (
-        is_fake_quantizer(model)
-        or waits_for_convert(model)
-        or type(model).__name__ == "UnwrapTensorSubclass"
-        or _is_quantized_layer(type(model))
-        or is_untraceable(own)
-        or (isinstance(model, fx.GraphModule) and any(map(_is_quantizing_node, model.graph.nodes)))
-        or any(map(holds_quantization, model.children()))
+    sources = _sources.of_model(model)
+    modules = (
+        module for module in _sources.python_modules(model) if isinstance(module, nn.Module) or is_script(module)
     )
+    return any(_is_quantized(cast(nn.Module, module), sources) for module in modules)
 
 
-def _is_quantized_layer(kind: type) -> bool:
-    """A float model may hold FloatFunctional, which waits to be converted."""
-    homes = (f"{base.__module__}." for base in kind.__mro__)
-    is_from_quantization = any(".nn.quantized." in home or home.startswith("torchao.quantization") for home in homes)
-    return is_from_quantization and "FloatFunctional" not in kind.__name__
+def _is_quantized(module: nn.Module, sources: Sequence[Source]) -> bool:
+    if is_script(module):
+        return any(source.is_quantized(module) for source in _sources.of_model(module))
+    own = [value for key, value in vars(module).items() if key != "_modules"]
+    if is_untraceable(own) or any(source.is_quantized(module) for source in sources):
+        return True
+    nodes = module.graph.nodes if isinstance(module, fx.GraphModule) else ()
+    return any(_sources.is_quantizing(operator_name(node.target)) for node in nodes if node.op == "call_function")
 
 
-def _is_quantizing_node(node: fx.Node) -> bool:
-    if node.op != "call_function":
-        return False
-    name = str(node.target) if isinstance(node.target, _upstream.OpOverload) else getattr(node.target, "__name__", "")
-    return any(word in name for word in ("quantiz", "fake_quant", "torchao.", "torch_onnx_q.", "_int_mm", "pack_mm"))
+def has_quantized_input(inputs: object) -> bool:
+    return any(map(is_quantized_tensor, _upstream.pytree.tree_leaves(inputs)))
 
 
-def has_quantized_input(inputs: Any) -> bool:
-    return any(getattr(leaf, "is_quantized", False) for leaf in _upstream.pytree.tree_leaves(inputs))
+class _Listener(TorchFunctionMode):
+    has_heard_quantization = False
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
+    ) -> object:
+        result, name = func(*args, **(kwargs or {})), operator_name(func)
+        is_of_a_library = name.partition("::")[0] not in ("aten", "prims")
+        tensors = (leaf for leaf in leaves([args, result]) if isinstance(leaf, Tensor))
+        has_codes = is_of_a_library and any(
+            tensor.dtype != torch.bool and tensor.element_size() == 1 for tensor in tensors
+        )
+        self.has_heard_quantization |= has_codes or _sources.is_quantizing(name)
+        return result
+
+
+def quantizes_as_it_runs(request: Request) -> bool:
+    """Whether `forward` calls an operator of a source, or another library's on 8-bit codes."""
+    listener, model = _Listener(), request.model
+    with tolerated("the model fails while we listen for quantization", Exception):
+        stand_in = StandIn(model, _sources.of_model(model), Findings(), tracing=False, evaluate=request.evaluate)
+        args, kwargs = copy_inputs((request.args, request.kwargs))
+        with restored(model), WriteGuard(model).watching(), in_onnx_export(), listener:
+            stand_in.run(args, kwargs)
+    return listener.has_heard_quantization

@@ -6,10 +6,12 @@ import torch
 from torch import nn
 
 from torch_onnx_q import _ops
-from torch_onnx_q._capture_strategies._stand_in import StandIn
-from torch_onnx_q._capture_strategies._trace import Trace
 from torch_onnx_q._errors import ExportError
-from torch_onnx_q._graph._program import Program, inline
+from torch_onnx_q._execution._stand_in import StandIn
+from torch_onnx_q._graph._inlining import inline
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._ops._views import Placeholder
+from torch_onnx_q._tracing._trace import Trace
 
 
 def finish(exported: torch.export.ExportedProgram, trace: Trace, stand_in: StandIn) -> torch.export.ExportedProgram:
@@ -26,8 +28,8 @@ def finish(exported: torch.export.ExportedProgram, trace: Trace, stand_in: Stand
         node.meta["nn_module_stack"] = {f"L__self__{p}": (p, _class_name(kinds.get(p, nn.Module))) for p in paths}
         node.meta["stack_trace"] = origin["source"] or node.meta.get("stack_trace") or ""
     program.drop_unused()
-    for node in program.nodes(_ops.stored):
-        program.replace(node, program.constant(*trace.stored[node.args[0]]))  # type: ignore[index]
+    for placeholder in program.views(Placeholder):
+        program.replace(placeholder.node, program.constant(*trace.stored[placeholder.key]))
     return program.finish()
 
 

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from torch_onnx_q import _ops
 from torch_onnx_q._arguments import _symbolics
-from torch_onnx_q._capture_strategies import _calls, _values
-from torch_onnx_q._capture_strategies._opaque import OpaqueCall
-from torch_onnx_q._capture_strategies._trace import current, is_traced, without_capture_mode
 from torch_onnx_q._errors import ExportError, Unsupported, summarize
+from torch_onnx_q._execution._nesting import leaves, map_leaves
 from torch_onnx_q._graph._fx_nodes import SYMBOLS, same_sizes
+from torch_onnx_q._ops._opaque_call import OpaqueCall
+from torch_onnx_q._tracing import _values
+from torch_onnx_q._tracing._trace import current, is_traced, without_capture_mode
 
 
 @contextlib.contextmanager
@@ -52,10 +53,10 @@ def _wrapped(function: type[torch.autograd.Function], symbolic_opset: int | None
     @functools.wraps(forward)
     def wrapper(*args: object, **kwargs: object) -> object:
         result = forward(*args, **kwargs)
-        arguments = [*args[takes_context:], *kwargs.values()]
-        if threading.get_ident() != thread or not any(map(is_traced, _calls.leaves([arguments, result]))):
+        arguments = [*(args[1:] if takes_context else args), *kwargs.values()]
+        if threading.get_ident() != thread or not any(map(is_traced, leaves([arguments, result]))):
             return result
-        is_placeholder = not all(_reads_values(y, arguments) for y in _calls.leaves([result]) if is_traced(y))
+        is_placeholder = not all(_reads_values(y, arguments) for y in leaves([result]) if is_traced(y))
         if symbolic_opset is not None:
             try:
                 return _through_symbolic(function, arguments, result, symbolic_opset)
@@ -76,7 +77,7 @@ def _wrapped(function: type[torch.autograd.Function], symbolic_opset: int | None
 
 
 def _reads_values(output: Tensor, arguments: list[object]) -> bool:
-    return current().depends_on(output, list(filter(is_traced, _calls.leaves(arguments))))
+    return current().depends_on(output, list(filter(is_traced, leaves(arguments))))
 
 
 def _as_operand(value: object) -> object:
@@ -92,18 +93,18 @@ def _through_symbolic(
 ) -> object:
     calls, symbolic = current().opaque_calls, function.symbolic  # type: ignore[attr-defined]
     with without_capture_mode() as enter:
-        arguments = _calls.map_leaves(enter, arguments)
-        operands = _calls.map_leaves(_as_operand, arguments)
+        arguments = map_leaves(enter, arguments)
+        operands = map_leaves(_as_operand, arguments)
         try:
             _symbolics.rehearse(symbolic, operands, opset)
         except Exception as error:
             raise Unsupported(
                 f"{function.__name__}.symbolic fails without the old exporter's graph ({summarize(error)})."
             ) from error
-        tensors = [value for value in _calls.leaves(operands) if isinstance(value, Tensor)]
-        holes = _calls.map_leaves(lambda value: ... if isinstance(value, Tensor) else value, operands)
+        tensors = [value for value in leaves(operands) if isinstance(value, Tensor)]
+        holes = map_leaves(lambda value: ... if isinstance(value, Tensor) else value, operands)
         translate = _symbolics.once(symbolic, opset)
-        outputs = [output for output in _calls.leaves([result]) if isinstance(output, Tensor)]
+        outputs = [output for output in leaves([result]) if isinstance(output, Tensor)]
         replacements = {}
         for index, output in enumerate(outputs):
             # A placeholder's sizes are made up, unless they are an input's.
@@ -111,4 +112,4 @@ def _through_symbolic(
             shape = [size if is_known or not isinstance(size, int) else -1 for size in output.shape]
             calls.append(OpaqueCall(function.__name__, None, holes, translate=functools.partial(translate, index)))
             replacements[id(output)] = _ops.opaque(function.__name__, len(calls) - 1, tensors, shape, output.dtype)
-    return _calls.map_leaves(lambda output: replacements.get(id(output), output), result)
+    return map_leaves(lambda output: replacements.get(id(output), output), result)

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_onnx_q._capture_strategies import _calls, _float_twin, _opaque, _plain_layers, _subclasses, _values
-from torch_onnx_q._capture_strategies._labels import mark
-from torch_onnx_q._capture_strategies._operators import _plain_calls
-from torch_onnx_q._capture_strategies._packed import Packed, is_packed_object
-from torch_onnx_q._capture_strategies._table import REFUSED, Check, Operator, When
-from torch_onnx_q._capture_strategies._trace import Trace, is_traced, untraced
+from torch_onnx_q import _sources
+from torch_onnx_q._capture_strategies import _opaque, _plain_layers
 from torch_onnx_q._errors import ExportError, Unsupported
+from torch_onnx_q._execution import _calls
+from torch_onnx_q._execution._calls import Function, Keywords
+from torch_onnx_q._execution._float_layers import count_call
+from torch_onnx_q._execution._kinds import is_float_input, is_packed_object, is_quantized_tensor, is_tensor_subclass
+from torch_onnx_q._execution._nesting import leaves, map_leaves
 from torch_onnx_q._graph._fx_nodes import SYMBOLS
+from torch_onnx_q._sources import _subclasses
+from torch_onnx_q._text._paths import qualified
+from torch_onnx_q._tracing import _plain_calls, _values
+from torch_onnx_q._tracing._labels import mark
+from torch_onnx_q._tracing._packed import Packed
+from torch_onnx_q._tracing._table import Check, Operator, When
+from torch_onnx_q._tracing._trace import Trace, is_traced, untraced
 
 _READS_A_NUMBER = {f"aten::{name}" for name in ("__bool__", "__float__", "__index__", "__int__", "item", "tolist")}
 _GRADIENT_SWITCH = "aten::_set_grad_enabled"
@@ -26,7 +36,9 @@ class CaptureMode(TorchFunctionMode):
         super().__init__()
         self.trace = trace
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
+    ) -> object:
         if torch.compiler.is_dynamo_compiling():  # torch.cond compiles its branches, and this method with them.
             return func(*args, **(kwargs or {}))
         name = _calls.operator_name(func)
@@ -37,16 +49,18 @@ class CaptureMode(TorchFunctionMode):
         except Unsupported as reason:
             raise ExportError(str(reason), operator=name, module=self.trace.position.module) from reason
         except Exception as error:
-            vars(error).setdefault("torch_onnx_q_operator", name)
+            self.trace.position.note_failure(error, name)
             raise
 
-    def _route(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        values = list(_calls.leaves((args, kwargs)))
+    def _route(self, name: str, func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
+        values = list(leaves((args, kwargs)))
         real = [value for value in values if isinstance(value, Tensor) and not is_traced(value)]
-        has_subclass = any(map(_calls.is_tensor_subclass, real))
+        has_subclass = any(map(is_tensor_subclass, real))
         has_packed = any(isinstance(value, Packed) or is_packed_object(value) for value in values)
-        has_quantized = any(map(_values.params_of, values)) or (not has_subclass and any(t.is_quantized for t in real))
-        row = _calls.find_row(name, has_quantized, has_subclass)
+        has_quantized = any(map(_values.params_of, values)) or (
+            not has_subclass and any(map(is_quantized_tensor, real))
+        )
+        row = _sources.find_row(name, has_quantized, has_subclass)
         if not (row or has_quantized or has_subclass or has_packed):
             return self._plain(name, func, args, kwargs, values, real)
 
@@ -57,12 +71,26 @@ class CaptureMode(TorchFunctionMode):
             return _subclasses.on_weights_alone(func, args, kwargs)
         if row and row.folds and (folded := self._fold(row, func, args, kwargs, values)) is not NotImplemented:
             return folded
-        args, kwargs = _calls.map_leaves(self.enter, (args, kwargs))
-        if row is None:
-            return (_subclasses.with_float_weights if has_subclass else _float_twin.fall_back)(func, args, kwargs)
-        return self._record(row, func, args, kwargs)
+        args, kwargs = map_leaves(self.enter, (args, kwargs))
+        if row is not None:
+            return self._record(row, func, args, kwargs)
+        if has_subclass:
+            return _subclasses.with_float_weights(func, args, kwargs)
+        return self._without_row(func, args, kwargs)
 
-    def _plain(self, name: str, func: Any, args: Any, kwargs: Any, values: list[Any], real: list[Tensor]) -> Any:
+    def _without_row(self, func: Function, args: Sequence[object], kwargs: Keywords) -> object:
+        """A call on quantized tensors or packed weights."""
+        bound = _calls.bind(func, args, kwargs)
+        if bound is not None and bound.overload in self.trace.user_operators:
+            return _opaque.leave_to_user(bound, func, args, kwargs, None)
+        try:
+            return _sources.of_quantized_values().fall_back(func, args, kwargs)
+        except Unsupported as reason:
+            return _opaque.leave_gap(func, args, kwargs, str(reason))
+
+    def _plain(
+        self, name: str, func: Function, args: Sequence[Any], kwargs: Keywords, values: list[Any], real: list[Tensor]
+    ) -> Any:
         if name == _GRADIENT_SWITCH:
             return None  # It would wrap part of the graph in a subgraph, and inference has no gradients.
         if name in _READS_A_NUMBER and (constant := self.trace.constant(args[0])) is not None:
@@ -70,38 +98,37 @@ class CaptureMode(TorchFunctionMode):
                 return func(constant, *args[1:])
         if name in ("aten::__bool__", "aten::item") and (assumed := self.trace.assume(args[0])) is not None:
             return assumed
-        if real and all(id(value) in self.trace.settings for value in values if isinstance(value, Tensor)):
+        if real and all(value in self.trace.settings for value in values if isinstance(value, Tensor)):
             return self._on_settings(func, args, kwargs)
         if real:
-            args, kwargs = _calls.map_leaves(self.enter, (args, kwargs))
-        operands = _plain_layers.count_call(self.trace.position, name, args)
+            args, kwargs = map_leaves(self.enter, (args, kwargs))
+        operands = count_call(self.trace.position, name, args)
         sides = _plain_layers.labelled_sides(args[operands.input], args[operands.weight]) if operands else ()
         if operands and "in" in sides:
             args = list(args)
-            (args[operands.input],) = mark([args[operands.input]], "in", _calls.is_float_input)
+            (args[operands.input],) = mark([args[operands.input]], "in", is_float_input)
         result = _plain_calls.call(name, func, *args, **kwargs)
         return mark([result], "out", torch.is_tensor)[0] if "out" in sides else result
 
-    def _on_settings(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _on_settings(self, func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
         with untraced():
             result = func(*args, **kwargs)
         if isinstance(result, Tensor):
-            self.trace.settings.add(id(result))
-            self.trace.memo["setting", id(result)] = result  # Keeps the id from being reused.
+            self.trace.settings[result] = True
         return result
 
-    def enter(self, value: Any) -> Any:
+    def enter(self, value: object) -> Any:
         """Bring a real value into the trace."""
         if is_packed_object(value):
-            return Packed.of(value)
-        if not isinstance(value, Tensor) or is_traced(value) or _calls.is_tensor_subclass(value):
+            return Packed.of(cast("torch.ScriptObject", value), qualified(self.trace.position.module, "weight"))
+        if not isinstance(value, Tensor) or is_traced(value) or is_tensor_subclass(value):
             return value
-        if value.is_quantized:
-            return _values.traced(value)
-        name = self.trace.names.get(id(value))
+        if is_quantized_tensor(value):
+            return _sources.of_quantized_values().enter(value)
+        name = self.trace.names.get(value)
         return value if name is None else self.trace.store(value, name)
 
-    def _fold(self, row: Operator, func: Any, args: Any, kwargs: Any, values: list[Any]) -> Any:
+    def _fold(self, row: Operator, func: Function, args: Sequence[Any], kwargs: Keywords, values: list[Any]) -> Any:
         tensors = [value for value in values if isinstance(value, Tensor)]
         if any(isinstance(value, SYMBOLS) for value in values) or not all(map(self.trace.is_constant, tensors)):
             return NotImplemented
@@ -110,48 +137,47 @@ class CaptureMode(TorchFunctionMode):
         constants = {id(tensor): _values.real_value(tensor) for tensor in tensors}
         if any(constant is None for constant in constants.values()):
             return NotImplemented
-        real_args, real_kwargs = _calls.map_leaves(
+        real_args, real_kwargs = map_leaves(
             lambda value: value.real if isinstance(value, Packed) else constants.get(id(value), value), (args, kwargs)
         )
         with untraced():
             result = func(*real_args, **real_kwargs)
         packed = [value for value in values if isinstance(value, Packed)]
-        name = packed[0].name if packed else _values.name_of(tensors[0]) if tensors else "constant"
-        return _calls.map_leaves(lambda value: self._adopt(value, name, bool(packed)), result)
+        names = itertools.chain((value.name for value in packed), map(_values.name_of, tensors))
+        name = next(names, "constant")
+        return map_leaves(lambda value: self._adopt(value, name, bool(packed)), result)
 
-    def _adopt(self, value: Any, name: str, unpacked: bool) -> Any:
+    def _adopt(self, value: object, name: str, was_unpacked: bool) -> object:
         if is_packed_object(value):
-            return Packed(value, name)
+            return Packed(cast("torch.ScriptObject", value), name)
         if not isinstance(value, Tensor):
             return value
-        self.trace.memo["folded", id(value)] = value
-        if value.is_quantized:
-            self.trace.folded_names[id(value)] = name
-            return _values.traced(value)
-        return self.trace.store(
-            value, name.replace("weight", "bias") if unpacked and value.dim() == 1 else name
-        ).clone()
+        if is_quantized_tensor(value):
+            self.trace.folded_names[value] = name
+            return _sources.of_quantized_values().enter(value)
+        is_bias = was_unpacked and value.dim() == 1
+        return self.trace.store(value, name.replace("weight", "bias") if is_bias else name).clone()
 
-    def _record(self, row: Operator, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _record(self, row: Operator, func: Function, args: Sequence[Any], kwargs: Keywords) -> object:
         if row.check is Check.BOTH_ENDS:
-            args = mark(args, "in", _calls.is_float_input)
-        needs_overload = row.when is When.ALWAYS or self.trace.user_operators
-        overload, ordered = (_calls.bind(func, args, kwargs) if needs_overload else None) or (None, [])
-        if overload is not None and overload.name() in REFUSED:
-            return _opaque.leave_gap(func, args, kwargs, REFUSED[overload.name()])
-        if overload in self.trace.user_operators and row.when is When.ALWAYS:
-            return _opaque.leave_to_user(overload, ordered, func, args, kwargs, row)
+            args = mark(args, "in", is_float_input)
+        bound = _calls.bind(func, args, kwargs) if row.when is When.ALWAYS else None
+        if bound is not None and (refusal := _sources.refusal_of(bound.overload.name())):
+            return _opaque.leave_gap(func, args, kwargs, refusal)
+        if bound is not None and bound.overload in self.trace.user_operators:
+            return _opaque.leave_to_user(bound, func, args, kwargs, row)
         try:
             if row.when is not When.ALWAYS:
                 result = row.handler(func, *args, **kwargs)
-            elif overload is None:
+            elif bound is None:
                 raise TypeError(f"No overload of {row.name} takes these arguments")
             else:
-                result = row.handler(*ordered)
+                result = row.handler(*bound.arguments)
         except Unsupported as reason:
             return _opaque.leave_gap(func, args, kwargs, str(reason))
         if row.check in (Check.OUTPUTS, Check.BOTH_ENDS):
             (result,) = mark([result], "out", torch.is_tensor)
-        if _values.params_of(result) and _calls.is_in_place(row.name, ordered, kwargs):
+        has_flag = bound is not None and row.in_place_flag is not None and bound.arguments[row.in_place_flag]
+        if _values.params_of(result) and (has_flag or _calls.is_in_place(row.name, kwargs)):
             return _values.write(args[0], result)
         return result

@@ -4,31 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, GuardOnDataDependentSymNode
 
-from torch_onnx_q import _upstream
+from torch_onnx_q import _sources, _upstream
 from torch_onnx_q._arguments._request import Request
-from torch_onnx_q._capture_strategies import _calls, _functions, _size_decisions, _values
-from torch_onnx_q._capture_strategies._detection import is_fake_quantizer
-from torch_onnx_q._capture_strategies._ends import describe, describe_traced, flatten_outputs, tag_like
+from torch_onnx_q._capture_strategies import _functions
+from torch_onnx_q._capture_strategies._ends import describe_traced, tag_input
 from torch_onnx_q._capture_strategies._examples import Example
 from torch_onnx_q._capture_strategies._finishing import finish
 from torch_onnx_q._capture_strategies._mode import CaptureMode
-from torch_onnx_q._capture_strategies._opaque import OpaqueCall
-from torch_onnx_q._capture_strategies._operators import MODULE_METHODS
-from torch_onnx_q._capture_strategies._packed import Packed, is_packed_object, weight_name
-from torch_onnx_q._capture_strategies._stand_in import StandIn
-from torch_onnx_q._capture_strategies._trace import Trace
-from torch_onnx_q._errors import ExportError
+from torch_onnx_q._errors import ExportError, summarize
+from torch_onnx_q._execution._ends import flatten_outputs
+from torch_onnx_q._execution._kinds import is_packed_object, is_quantized_tensor
+from torch_onnx_q._execution._nesting import map_leaves
+from torch_onnx_q._execution._stand_in import Hidden, StandIn
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import SYMBOLS, tensors_in
 from torch_onnx_q._graph._sizes import Axes
-from torch_onnx_q._graph._weights import qualified
+from torch_onnx_q._ops._opaque_call import OpaqueCall
 from torch_onnx_q._process import _memory
 from torch_onnx_q._process._isolation import switched_on
+from torch_onnx_q._text._log import log_fallback
+from torch_onnx_q._text._paths import qualified
+from torch_onnx_q._tracing import _size_decisions, _values
+from torch_onnx_q._tracing._packed import Packed, weight_name
+from torch_onnx_q._tracing._trace import Trace
 
 pytree = _upstream.pytree
 
@@ -36,7 +40,7 @@ pytree = _upstream.pytree
 @dataclasses.dataclass
 class Captured:
     program: torch.export.ExportedProgram
-    stock: bool = False  # A float model, as PyTorch's exporter captures it.
+    is_stock: bool = False  # A float model, as PyTorch's exporter captures it.
     # Of quantized inputs and outputs, by position among the tensors: scale, zero point and so on.
     input_params: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
     output_params: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
@@ -46,7 +50,7 @@ class Captured:
 
 
 def depends_on_values(error: Exception) -> bool:
-    return "DataDependent" in type(error).__name__
+    return isinstance(error, (GuardOnDataDependentSymNode, _upstream.DataDependentOutput))
 
 
 class _Escape(BaseException):
@@ -55,7 +59,8 @@ class _Escape(BaseException):
 
 class Tracer:
     def __init__(self, request: Request, example: Example, findings: Findings) -> None:
-        self._stand_in = StandIn(request.model, findings, tracing=True, evaluate=request.evaluate)
+        self._sources = _sources.of_model(request.model)
+        self._stand_in = StandIn(request.model, self._sources, findings, tracing=True, evaluate=request.evaluate)
         self._request, self._example, self._findings = request, example, findings
         self._real = [
             (module, table, name, tensor, qualified(path, name))
@@ -65,6 +70,7 @@ class Tracer:
             if tensor is not None
         ]
         self.mode: CaptureMode | None = None
+        self._has_returned = False
         self._quantized_inputs: dict[int, Tensor] = {}
         self._assumable: dict[int, Tensor] | None = None
         self._output_params: dict[int, dict[str, Any]] = {}
@@ -73,16 +79,14 @@ class Tracer:
         """`assuming` decides branches on masks and other integer inputs by the example, with a check in the file."""
         args, kwargs = self._example.args, self._example.kwargs
         examples = enumerate(tensors_in((args, kwargs)))
-        integers = {n: t for n, t in examples if not (t.is_floating_point() or t.is_quantized)}
+        integers = {n: t for n, t in examples if not (t.is_floating_point() or is_quantized_tensor(t))}
         self._assumable = integers if assuming else None
-        self._quantized_inputs = {n: t for n, t in enumerate(tensors_in((args, kwargs))) if t.is_quantized}
+        self._quantized_inputs = {n: t for n, t in enumerate(tensors_in((args, kwargs))) if is_quantized_tensor(t)}
         if self._quantized_inputs:
-            args, kwargs = pytree.tree_map_only(Tensor, lambda t: t.int_repr() if t.is_quantized else t, (args, kwargs))
-        for module, original in self._stand_in.originals.items():
-            for kind in type(module).__mro__:
-                for name, method in MODULE_METHODS.get(f"{kind.__module__}.{kind.__name__}", {}).items():
-                    if getattr(type(module), name) is getattr(kind, name):
-                        vars(module)[name] = functools.partial(method, module, original)
+            args, kwargs = pytree.tree_map_only(
+                Tensor, lambda t: t.int_repr() if is_quantized_tensor(t) else t, (args, kwargs)
+            )
+        self._replace_methods()
         root = self._stand_in.root
         vars(root)["_call_impl"] = self._run
         try:
@@ -95,12 +99,39 @@ class Tracer:
         assert self.mode is not None
         return Captured(
             finish(program, self.mode.trace, self._stand_in),
-            input_params={position: describe(tensor) for position, tensor in self._quantized_inputs.items()},
+            input_params={
+                position: _sources.of_quantized_values().describe(tensor)
+                for position, tensor in self._quantized_inputs.items()
+            },
             output_params=self._output_params,
             opaque_calls=self.mode.trace.opaque_calls,
             saturating_weights=frozenset(self.mode.trace.saturating_weights),
             decomposed_layers=frozenset(self.mode.trace.decomposed_layers),
         )
+
+    def explain(self, error: Exception) -> ExportError:
+        """For an error of `trace`."""
+        advice = ""
+        if depends_on_values(error):
+            advice = " Its control flow or shapes depend on tensor values: use torch.where, or script that part."
+        elif (
+            self._has_returned
+            and self._request.dynamic_shapes
+            and isinstance(error, (_upstream.UserError, ConstraintViolationError, ValueError))
+        ):
+            # Once `forward` has returned, torch.export compares the sizes that it needed with the declared ones.
+            advice = " The model fixes an axis that was declared dynamic: make that axis static."
+        module, operator = self._stand_in.position.place_of(error)
+        reason = f"torch.export could not trace the model.{advice} {summarize(error)}"
+        return ExportError(reason, operator=operator, module=module)
+
+    def _replace_methods(self) -> None:
+        by_class = {kind: methods for source in self._sources for kind, methods in source.methods.items()}
+        for module, original in self._stand_in.originals.items():
+            for kind in type(module).__mro__:
+                for name, method in by_class.get(f"{kind.__module__}.{kind.__name__}", {}).items():
+                    if getattr(type(module), name) is getattr(kind, name):  # A user's override stays.
+                        vars(module)[name] = functools.partial(method, module, original)
 
     def _export(
         self,
@@ -122,9 +153,10 @@ class Tracer:
                     refined = refine(error.msg, dynamic_shapes)
                 except Exception:
                     raise error from None
+                log_fallback("the declared ranges are narrowed")
                 return export(dynamic_shapes=refined)
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, *args: object, **kwargs: object) -> Any:
         stand_in = self._stand_in
         stand_in.position.forget_calls()
         inputs = tensors_in((args, kwargs))
@@ -133,16 +165,16 @@ class Tracer:
         self.mode = CaptureMode(trace)
         with trace.active():
             for module, table, name, real, path in self._real:
-                trace.know(vars(module)[table][name], real)
-                trace.names.setdefault(id(real), path)
+                trace.set_value(vars(module)[table][name], real)
+                trace.names.setdefault(real, path)
             _memory.release_later(inputs)
             for position, example in self._quantized_inputs.items():
-                tag_like(inputs[position], example)
+                tag_input(inputs[position], example)
             if self._assumable is not None:
                 trace.allow_assuming([(inputs[position], example) for position, example in self._assumable.items()])
             try:
-                for owner, name, value, path in stand_in.hidden:
-                    vars(owner)[name] = _reveal(trace, value, path, is_fake_quantizer(stand_in.originals[owner]))
+                for hidden in stand_in.hidden:
+                    vars(hidden.owner)[hidden.name] = _reveal(trace, hidden)
                 opset = self._request.opset or _upstream.DEFAULT_OPSET
                 functions = _functions.intercepted(opset if self._request.uses_symbolics else None)
                 with self.mode, stand_in.position.at(""), _size_decisions.watched(trace, inputs), functions:
@@ -153,11 +185,13 @@ class Tracer:
                     raise _Escape(error) from None
                 raise
             finally:
-                for owner, name, _, _ in stand_in.hidden:
-                    vars(owner).pop(name, None)
-            return self._leave(trace, outputs)
+                for hidden in stand_in.hidden:
+                    vars(hidden.owner).pop(hidden.name, None)
+            outputs = self._leave(trace, outputs)
+        self._has_returned = True
+        return outputs
 
-    def _leave(self, trace: Trace, outputs: Any) -> Any:
+    def _leave(self, trace: Trace, outputs: object) -> Any:
         outputs = pytree.tree_map(self.mode.enter, flatten_outputs(outputs))  # type: ignore[union-attr]
         outputs = pytree.tree_map_only((int, float, *SYMBOLS), _values.scalar_tensor, outputs)
         self._output_params = {}
@@ -171,13 +205,14 @@ class Tracer:
         return pytree.tree_map_only(Tensor, lambda output: output[None].index_select(0, row)[0], outputs)
 
 
-def _reveal(trace: Trace, value: Any, path: str, is_setting: bool) -> Any:
-    def reveal(leaf: Any) -> Any:
+def _reveal(trace: Trace, hidden: Hidden) -> object:
+    def reveal(leaf: object) -> object:
         if is_packed_object(leaf):
-            return trace.memo.setdefault(("packed", id(leaf)), Packed(leaf, weight_name(path)))
+            return Packed.of(cast("torch.ScriptObject", leaf), weight_name(hidden.path))
         if isinstance(leaf, Tensor):
-            trace.names.setdefault(id(leaf), path)
-            trace.settings.update([id(leaf)] if is_setting else [])
+            trace.names.setdefault(leaf, hidden.path)
+            if hidden.is_setting:
+                trace.settings[leaf] = True
         return leaf
 
-    return _calls.map_leaves(reveal, value)
+    return map_leaves(reveal, hidden.value)

@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="FOLDER",
             help="write a Markdown report (default: beside the output)",
         )
+        add("--debug", action="store_true", help="log each pass and each fallback on standard error")
         add("--json", action="store_true", help="print the result as JSON, and nothing else, on standard output")
     return parser
 

@@ -23,6 +23,7 @@ from torch_onnx_q._cli._samples import examples
 from torch_onnx_q._errors import ExportError, ModelFailure
 from torch_onnx_q._findings import sentences
 from torch_onnx_q._reporting import Reporting
+from torch_onnx_q._text._log import log
 from torch_onnx_q._text._markdown import printable
 from torch_onnx_q._verification import verify_samples
 
@@ -31,7 +32,11 @@ Result = tuple[int, dict[str, Any], str]  # Exit status, what --json prints, and
 
 def run(arguments: argparse.Namespace) -> int:
     warnings.simplefilter("ignore")  # Ours are in the summary, and PyTorch's are about its own future.
-    logging.disable(logging.WARNING)
+    if arguments.debug:
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.DEBUG)
+    else:
+        logging.disable(logging.WARNING)
     command = {"export": _export, "analyze": _analyze, "verify": _verify}[arguments.command]
     try:
         with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):

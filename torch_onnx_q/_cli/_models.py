@@ -12,15 +12,20 @@ import pickle
 import pickletools
 import re
 import sys
+import types
 import zipfile
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torch_onnx_q import _upstream
+from torch_onnx_q import _sources, _upstream
+from torch_onnx_q._cli import _unpickling
 from torch_onnx_q._cli._failure import Failure
 from torch_onnx_q._errors import summarize
+from torch_onnx_q._execution._kinds import is_script
+from torch_onnx_q._text._log import log_fallback, tolerated
 
 _RUNS_CODE = "and loading one runs its code. If you trust it, add --allow-pickle."
 _RAW_TENSOR = r"(weight|tensor)_\d+"
@@ -100,7 +105,7 @@ def _from_function(source: str) -> Any:
         model = found if isinstance(found, torch.nn.Module) else found()
     except Exception as error:
         raise Failure(f"{source}: calling it failed ({summarize(error)}). It must work without arguments.") from None
-    if not isinstance(model, (torch.nn.Module, torch.export.ExportedProgram, _upstream.ScriptFunction)):
+    if not isinstance(model, (torch.nn.Module, torch.export.ExportedProgram)) and not is_script(model):
         raise Failure(f"{source}: it returned a {type(model).__name__}. It must return a model.")
     return model
 
@@ -110,7 +115,7 @@ def _from_script(path: pathlib.Path) -> Any:
         with path.open("rb") as file:
             return _upstream.load_script(file, map_location="cpu")
     except Exception as error:
-        if re.search(r"prepacked|xnnpack", str(error), re.IGNORECASE):
+        if not hasattr(torch.ops.prepacked, "linear_clamp_run") and _calls_xnnpack(path):
             raise Failure(
                 f"{path}: this archive was optimized for mobile, and torch {torch.__version__} lacks its XNNPACK "
                 "operators. It needs torch 2.12: pip install 'torch==2.12.*'."
@@ -121,16 +126,26 @@ def _from_script(path: pathlib.Path) -> Any:
         ) from None
 
 
+def _calls_xnnpack(path: pathlib.Path) -> bool:
+    with (
+        tolerated("the archive's code cannot be read", zipfile.BadZipFile, zlib.error),
+        zipfile.ZipFile(path) as archive,
+    ):
+        return any(b"ops.prepacked." in archive.read(name) for name in archive.namelist() if name.endswith(".py"))
+    return False
+
+
 def _from_exported_program(path: pathlib.Path, allow_pickle: bool) -> Any:
     """A .pt2 file may hold pickles and compiled code too, and PyTorch loads them without asking."""
     with zipfile.ZipFile(path) as archive:
         texts = {name: archive.read(name) for name in archive.namelist() if name.endswith(".json")}
         if not allow_pickle and (member := _first_unsafe_member(archive)) is not None:
             raise Failure(f"{path}: '{member}' in this .pt2 file is not plain data. It may be a pickle, {_RUNS_CODE}")
-    importlib.import_module("torch.ao.quantization.fx._decomposed")  # Registers PT2E's operators.
+    called = {match for text in texts.values() for match in re.findall(rb"torch\.ops\.(\w+)\.(\w+)", text)}
     try:
-        if any(b"torch.ops.torchao." in text for text in texts.values()):
-            importlib.import_module("torchao.quantization")
+        for namespace, name in called:
+            for source in _sources.of_operator(f"{namespace.decode()}::{name.decode()}"):
+                source.register_operators()
         with path.open("rb") as file:
             return torch.export.load(file)
     except Exception as error:
@@ -162,13 +177,15 @@ def _is_safe(name: str, read: Callable[[], bytes]) -> bool:
         entries = json.loads(read())["config"].values()
         return all(entry["use_pickle"] is False and re.fullmatch(_RAW_TENSOR, entry["path_name"]) for entry in entries)
     except (ValueError, LookupError, TypeError, AttributeError):
+        log_fallback(f"{name} is not the usual list of tensors")
         return False
 
 
-def _is_plain_data(file: Any) -> bool:
+def _is_plain_data(file: pathlib.Path | io.BytesIO) -> bool:
     try:
         torch.load(file, map_location="cpu", weights_only=True)
     except Exception:
+        log_fallback("a file is not plain data")
         return False
     return True
 
@@ -197,7 +214,7 @@ def _from_pickle(path: pathlib.Path, allow_pickle: bool) -> Any:
                 raise Failure(weights_only)
             raise Failure(f"{path}: this is a pickle, {_RUNS_CODE}")
         _import_from_here()
-        model = torch.load(path, map_location="cpu", weights_only=False)
+        model = torch.load(path, map_location="cpu", pickle_module=_unpickling, weights_only=False)
     except Failure:
         raise
     except Exception as error:
@@ -217,15 +234,16 @@ _NOT_RELOADABLE = (
 )
 
 
-def _modules_of(module: Any) -> list[Any]:
+def _modules_of(module: object) -> list[Any]:
     children = (child for child in vars(module).get("_modules", {}).values() if child is not None)
     return [module, *(inner for child in children for inner in _modules_of(child))]
 
 
 def _explain_pickle(error: Exception) -> str:
-    if isinstance(error, ImportError) or re.search(r"Can't get attribute|^module '.*' has no attribute", str(error)):
+    owner = error.obj if isinstance(error, AttributeError) else None
+    if isinstance(error, ImportError) or isinstance(owner, types.ModuleType):
         return f"a class in it cannot be imported ({summarize(error)}). Put its module on PYTHONPATH."
-    if isinstance(error, AttributeError) and re.search(r"no attribute '_(modules|\w*hooks)", str(error)):
+    if isinstance(owner, torch.nn.Module) and "_modules" not in vars(owner):
         return _NOT_RELOADABLE
     if isinstance(error, (EOFError, pickle.UnpicklingError, ValueError, zipfile.BadZipFile)):
         return f"the file is truncated or damaged ({summarize(error)}). Copy or download it again."

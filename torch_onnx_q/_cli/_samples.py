@@ -53,13 +53,13 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
 
 
-def _named(sample: Any) -> Named:
+def _named(sample: object) -> Named:
     if isinstance(sample, Mapping):
         return list(sample.items())
     return [(None, value) for value in (sample if isinstance(sample, (list, tuple)) else [sample])]
 
 
-def _in_model_order(model: Any, named: Named) -> Named:
+def _in_model_order(model: object, named: Named) -> Named:
     parameters = list(_signatures.signature_of(model).parameters)
     known = all(name in parameters for name, _ in named)
     return sorted(named, key=lambda item: parameters.index(str(item[0]))) if known else named
@@ -94,7 +94,7 @@ def _matched(file: str, model: object, sample: Named, specs: Sequence[InputSpec]
     )
 
 
-def _as_call(model: Any, named: Named) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _as_call(model: object, named: Named) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """By position, except that names of the model's own parameters may skip some."""
     parameters = list(_signatures.signature_of(model).parameters)
     if not all(name in parameters for name, _ in named):
@@ -104,11 +104,10 @@ def _as_call(model: Any, named: Named) -> tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def examples(
-    source: str, model: Any, specs: Sequence[InputSpec], file: str | None, allow_pickle: bool
+    source: str, model: object, specs: Sequence[InputSpec], file: str | None, allow_pickle: bool
 ) -> tuple[list[Any], list[str], dict[str, Any]]:
     """The `(args, kwargs)` samples, the input names, and `dynamic_axes`."""
-    is_program = isinstance(model, torch.export.ExportedProgram)
-    if is_program and not specs and file is None:
+    if isinstance(model, torch.export.ExportedProgram) and not specs and file is None:
         return [_dynamic_shapes.example_inputs(model)], [], {}
     runnable = _signatures.runnable(model)
     generator = torch.Generator().manual_seed(0)

@@ -4,55 +4,70 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from torch_onnx_q import _ops, _upstream
+from torch_onnx_q import _upstream
 from torch_onnx_q._dispatching._gaps import gap_of, opaque_gap
 from torch_onnx_q._dispatching._python_kernels import check_traceable, python_kernels
 from torch_onnx_q._dispatching._registry import decompositions
 from torch_onnx_q._errors import summarize
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._fx_nodes import ancestry, example_size, holds_codes, is_random
-from torch_onnx_q._graph._program import Program, inline, trace_call
+from torch_onnx_q._graph._fx_nodes import ancestry, example_size, holds_codes, index_of, is_of_a_library, is_random
+from torch_onnx_q._graph._inlining import inline, trace_call
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._ops._opaque_call import OpaqueCall
+from torch_onnx_q._ops._views import Opaque
+from torch_onnx_q._text._log import log_fallback
 
 _DEEPEST_BODY = 8  # Custom operators that call custom operators.
 _SMALLEST_WEIGHT = 64
+_BOOKKEEPING = {
+    "aten::to",
+    *(f"aten::_assert_{what}" for what in ("async", "scalar", "tensor_metadata")),
+    *(f"aten::sym_{what}" for what in ("size", "numel", "stride", "storage_offset", "is_contiguous")),
+    *("aten::sym_constrain_range", "aten::sym_constrain_range_for_size"),
+}
 
 
-def note_decompositions(before: Mapping[str, int], program: Program, registry: Any, findings: Findings) -> None:
-    after = {str(node.target) for node in program.nodes()}
-    after |= {name for name in before if name.startswith(("aten._assert", "aten.to.", "aten.sym_"))}  # Bookkeeping.
-    for name in before.keys() - after:
-        if name.startswith("aten.") and not registry.is_registered(
-            functools.reduce(getattr, name.split("."), torch.ops)
-        ):
-            findings.fallbacks.setdefault(name, "PyTorch's decomposition")
+def note_decompositions(
+    before: Iterable[object], program: Program, registry: _upstream.ONNXRegistry, findings: Findings
+) -> None:
+    """`before` are the operators that the program called when it was captured."""
+    after = {node.target for node in program.nodes()}
+    for target in before:
+        if not isinstance(target, _upstream.OpOverload) or target.namespace != "aten" or target in after:
+            continue
+        if target._schema.name not in _BOOKKEEPING and not registry.is_registered(target):
+            findings.fallbacks.setdefault(str(target), "PyTorch's decomposition")
 
 
-def fall_back(program: Program, registry: Any, opaque_calls: Sequence[Any], findings: Findings) -> bool:
+def fall_back(
+    program: Program, registry: _upstream.ONNXRegistry, opaque_calls: Sequence[OpaqueCall], findings: Findings
+) -> bool:
     """Try a custom operator's Python body, then folding. Record what is left. True if the graph changed."""
     pending, changed = [(node, 0) for node in reversed(list(program.nodes()))], False
     while pending:
         node, depth = pending.pop()
-        if node._erased or _upstream.dispatch(node, registry)[0] is not None or str(node.target).startswith("onnx."):
-            if node.target is _ops.opaque and (call := opaque_calls[node.args[1]]).reason:  # type: ignore[index]
+        if (
+            node._erased
+            or _upstream.dispatch(node, registry)[0] is not None
+            or getattr(node.target, "namespace", "") == "onnx"
+        ):
+            if (opaque := Opaque.match(node)) and (call := opaque_calls[opaque.key]).reason:
                 findings.gaps.append(opaque_gap(node, call))
             continue
         name, reason = str(node.target), "No translation or decomposition exists for it."
         if registry.is_registered(node.target):
             reason = "Its translation does not take inputs of this type, such as complex numbers."
-        elif depth < _DEEPEST_BODY and getattr(node.target, "namespace", "aten") not in (
-            "aten",
-            "prims",
-            "higher_order",
-        ):
+        elif depth < _DEEPEST_BODY and is_of_a_library(node):
             try:
                 added = _inline_python_body(program, node, registry)
             except Exception as error:
+                log_fallback(f"{name} has no Python body to trace")
                 reason = f"It has no Python body that can be traced ({summarize(error)})."
             else:
                 findings.fallbacks[name], changed = "its Python body, traced", True
@@ -71,7 +86,7 @@ def fall_back(program: Program, registry: Any, opaque_calls: Sequence[Any], find
     return changed
 
 
-def _inline_python_body(program: Program, node: fx.Node, registry: Any) -> list[fx.Node]:
+def _inline_python_body(program: Program, node: fx.Node, registry: _upstream.ONNXRegistry) -> list[fx.Node]:
     samples = {source: _sample(program, source) for source in node.all_input_nodes}
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), samples.__getitem__)
     run = functools.partial(node.target, *args, **kwargs)  # type: ignore[arg-type, misc, operator]
@@ -83,6 +98,7 @@ def _inline_python_body(program: Program, node: fx.Node, registry: Any) -> list[
             if not any(map(is_random, graph.graph.nodes)):  # It may compute outside torch, unseen by tracing.
                 torch.testing.assert_close(graph(*samples.values()), run(), equal_nan=True)
         except Exception as error:
+            log_fallback(f"a candidate for the body of {node.target} fails")
             failure = error
         else:
             return inline(program, node, graph, inputs)
@@ -111,10 +127,11 @@ def _fold(program: Program, node: fx.Node) -> bool:
         value, again = program.computed(node), program.computed(node)
         torch.testing.assert_close(value, again, rtol=0, atol=0, equal_nan=True)  # A custom operator may be random.
     except Exception:
+        log_fallback(f"{node.target} cannot be computed at export")
         return False
     if value is None:
         return False
-    results = {node: value} if isinstance(value, Tensor) else {item: value[item.args[1]] for item in node.users}
+    results = {node: value} if isinstance(value, Tensor) else {item: value[index_of(item)] for item in node.users}
     if not all(isinstance(result, Tensor) for result in results.values()):
         return False
     for old, result in results.items():

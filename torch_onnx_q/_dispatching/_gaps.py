@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from torch import fx
 
@@ -12,6 +11,7 @@ from torch_onnx_q._errors import ExportError, module_label
 from torch_onnx_q._findings import Gap, by_operator
 from torch_onnx_q._graph._fx_nodes import fake_values, module_path, without_values
 from torch_onnx_q._graph._source_lines import source_line
+from torch_onnx_q._ops._opaque_call import OpaqueCall
 
 
 def gap_of(node: fx.Node, reason: str) -> Gap:
@@ -23,7 +23,7 @@ def gap_of(node: fx.Node, reason: str) -> Gap:
     )
 
 
-def opaque_gap(node: fx.Node, call: Any) -> Gap:
+def opaque_gap(node: fx.Node, call: OpaqueCall) -> Gap:
     name = call.operator.replace("::", ".") if call.overload is None else str(call.overload)
     parameters = call.overload._schema.arguments if call.overload is not None else []
     kwargs = {p.name: value for p, value in zip(parameters, call.arguments) if p.kwarg_only}

@@ -15,11 +15,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._execution._calls import Function
 from torch_onnx_q._graph._fx_nodes import is_random
 from torch_onnx_q._graph._source_lines import is_users
+from torch_onnx_q._text._log import log_fallback
 
 
-def python_kernels(operator: Any, sample_call: Callable[[], Any]) -> list[Callable[..., Any]]:
+def python_kernels(operator: _upstream.OpOverload, sample_call: Callable[[], Any]) -> list[Callable[..., Any]]:
     """The candidates: none for a C++ kernel, and several if closures share the kernel's code."""
     if (definition := _upstream.custom_operators.get(operator.name())) is not None:
         return [definition._init_fn]
@@ -36,7 +38,7 @@ def _first_code_run_by(call: Callable[[], Any]) -> types.CodeType | None:
     try:
         call()
     except Exception:  # The kernel may reject samples. It has shown itself all the same.
-        pass
+        log_fallback("a custom operator rejects the samples")
     finally:
         sys.setprofile(None)
     return next((code for code in seen if is_users(code.co_filename)), None)
@@ -45,7 +47,7 @@ def _first_code_run_by(call: Callable[[], Any]) -> types.CodeType | None:
 class _NoAddresses(TorchFunctionMode):
     def __torch_function__(
         self,
-        func: Callable[..., object],
+        func: Function,
         types: object,
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,

@@ -7,10 +7,13 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import onnx_ir as ir
+
 from torch_onnx_q import _upstream
+from torch_onnx_q._ops._opaque_call import OpaqueCall
 
 _BUILT_IN = ("aten", "prims", "quantized")
-Table = Mapping[Any, Callable[..., Any]]
+Translations = Mapping[Any, Callable[..., Any]]
 
 
 @functools.cache
@@ -18,7 +21,7 @@ def _torchlib(opset: int) -> Any:
     return _upstream.ONNXRegistry.from_torchlib(opset_version=opset)
 
 
-def build_registry(opset: int, ours: Table, users: Table) -> Any:
+def build_registry(opset: int, ours: Translations, users: Translations) -> Any:
     """The user's entries win over ours, and ours over torchlib's. torchlib's part is built once."""
     registry = copy.copy(_torchlib(max(opset, _upstream.TORCHLIB_OPSET)))
     registry.functions = {target: list(entries) for target, entries in registry.functions.items()}
@@ -27,7 +30,7 @@ def build_registry(opset: int, ours: Table, users: Table) -> Any:
     return registry
 
 
-def decompositions(registry: Any) -> dict[Any, Any]:
+def decompositions(registry: _upstream.ONNXRegistry) -> dict[Any, Any]:
     """PyTorch's decompositions of the operators that have no translation."""
     translated = frozenset(_upstream.implemented_overloads(registry))
     registered = _upstream.registered_decompositions.items()
@@ -42,10 +45,10 @@ def _decompositions(translated: frozenset[Any]) -> dict[Any, Any]:
     return {target: rule for target, rule in table.items() if target.namespace in _BUILT_IN}
 
 
-def translate_opaque(calls: Sequence[Any], users: Table) -> Callable[..., Any]:
+def translate_opaque(calls: Sequence[OpaqueCall], users: Translations) -> Callable[..., Any]:
     """The translation of `torch_onnx_q::opaque`, which calls the user's function for the operator it stands for."""
 
-    def translate(operator: str, key: int, tensors: list[Any], shape: Any, dtype: Any) -> Any:
+    def translate(operator: str, key: int, tensors: list[ir.Value], shape: object, dtype: object) -> Any:
         remaining = iter(tensors)
         ordered = _upstream.pytree.tree_map(lambda leaf: next(remaining) if leaf is ... else leaf, calls[key].arguments)
         return (calls[key].translate or users[calls[key].overload])(*ordered)

@@ -1,49 +1,85 @@
-"""FX passes: from what the model did to the arithmetic that the file will hold."""
+"""FX passes: from what the model did to the arithmetic that the file will hold. Each target lists those it needs."""
 
 from __future__ import annotations
 
-from torch_onnx_q._fx_passes import (
-    _attention,
-    _codes,
-    _dynamic,
-    _folding,
-    _layers,
-    _recurrent,
-    _size_arithmetic,
-    _storage,
-    _tidying,
-)
-from torch_onnx_q._fx_passes._context import Context
+from collections.abc import Sequence
+
+from torch_onnx_q._fx_passes._attention import cancel_head_split, lower_attention
+from torch_onnx_q._fx_passes._codes import keep_codes, use_unsigned_activations
+from torch_onnx_q._fx_passes._context import Context, FxPass
 from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
+from torch_onnx_q._fx_passes._dynamic import lower_dynamic_linear, lower_dynamic_recurrence
 from torch_onnx_q._fx_passes._expansion import Expander
+from torch_onnx_q._fx_passes._folding import fold_channel_arithmetic, rewrite_matmuls_as_linear
+from torch_onnx_q._fx_passes._layers import use_integer_kernels
+from torch_onnx_q._fx_passes._recurrent import use_native_recurrences
+from torch_onnx_q._fx_passes._size_arithmetic import count_by_sizes, floor_negative_quotients, split_by_slicing
 from torch_onnx_q._fx_passes._stock import decompose_as_stock
+from torch_onnx_q._fx_passes._storage import gather_before_dequantizing, pack_narrow_codes
+from torch_onnx_q._fx_passes._tidying import (
+    absorb_checkpoints,
+    fold_weight_arithmetic,
+    merge_repeated_calls,
+    remove_idle_calls,
+)
+from torch_onnx_q._text._log import function_of, logged_pass, name_of_pass
 
-__all__ = ["Context", "Expander", "decompose", "decompose_as_stock", "lower", "promote_types"]
+__all__ = [
+    "FINDING_LAYERS",
+    "ORDER",
+    "STORING",
+    "TIDYING",
+    "Context",
+    "Expander",
+    "FxPass",
+    "cancel_head_split",
+    "decompose",
+    "decompose_as_stock",
+    "lower",
+    "lower_attention",
+    "lower_dynamic_linear",
+    "lower_dynamic_recurrence",
+    "merge_repeated_calls",
+    "promote_types",
+    "use_integer_kernels",
+    "use_native_recurrences",
+    "use_unsigned_activations",
+]
 
-PASSES = (
-    _tidying.absorb_checkpoints,  # First: markers, copies and idle casts would hide every pattern below.
-    _tidying.remove_idle_calls,
-    _size_arithmetic.split_by_slicing,
-    _size_arithmetic.count_by_sizes,
-    _size_arithmetic.floor_negative_quotients,
-    _tidying.fold_weight_arithmetic,
-    _tidying.merge_repeated_calls,  # Q, K and V now share one quantized input.
-    _codes.use_unsigned_activations,  # Before the codes get other users than dequantize.
-    _folding.rewrite_matmuls_as_linear,
-    _folding.fold_channel_arithmetic,  # QAT's Conv-BN, so that the convolution meets its quantizer.
-    _codes.keep_codes,
-    _recurrent.use_native_kernels,  # While the input projection is still one node.
-    _dynamic.lower_dynamic_linear,
-    _layers.use_integer_kernels,
-    _attention.lower_attention,
-    _tidying.merge_repeated_calls,
-    _storage.use_block_kernels,  # Before gathers are split and codes are packed the portable way.
-    _storage.gather_before_dequantizing,
-    _storage.pack_narrow_codes,
+TIDYING: tuple[FxPass, ...] = (
+    absorb_checkpoints,
+    remove_idle_calls,
+    split_by_slicing,
+    count_by_sizes,
+    floor_negative_quotients,
+    fold_weight_arithmetic,
+    merge_repeated_calls,
+)
+FINDING_LAYERS: tuple[FxPass, ...] = (rewrite_matmuls_as_linear, fold_channel_arithmetic, keep_codes)
+STORING: tuple[FxPass, ...] = (gather_before_dequantizing, pack_narrow_codes)
+
+# A target that has both passes must first run the first, for this reason.
+ORDER: tuple[tuple[FxPass, FxPass, str], ...] = (
+    (absorb_checkpoints, fold_weight_arithmetic, "markers would hide every pattern"),
+    (merge_repeated_calls, lower_dynamic_linear, "Q, K and V should share one quantized input"),
+    (use_unsigned_activations, keep_codes, "codes must have no other readers than their dequantizers"),
+    (fold_channel_arithmetic, keep_codes, "QAT's convolution meets its quantizer only once its batch norm is folded"),
+    (keep_codes, use_integer_kernels, "a layer must stand next to its quantizers"),
+    (use_native_recurrences, lower_dynamic_linear, "the input projection must still be one node"),
+    (use_integer_kernels, pack_narrow_codes, "weights must still be plain constants"),
+    (gather_before_dequantizing, pack_narrow_codes, "a table's rows are unpacked after the gather"),
 )
 
 
-def lower(context: Context) -> None:
-    for rewrite in PASSES:
-        rewrite(context)
+def lower(context: Context, passes: Sequence[FxPass]) -> None:
+    _check_order([function_of(step) for step in passes])
+    for step in passes:
+        with logged_pass(name_of_pass(step), context.program.operators):
+            step(context)
     context.program.drop_unused()
+
+
+def _check_order(passes: Sequence[object]) -> None:
+    for first, second, reason in ORDER:
+        if first in passes and second in passes and passes.index(first) > passes.index(second):
+            raise ValueError(f"{name_of_pass(first)} must run before {name_of_pass(second)}: {reason}.")

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._graph._fx_nodes import RESHAPES, arguments, calls, only_user
+from torch_onnx_q._graph._aten_views import CONVOLUTIONS_PADDED_BY_NAME, Clamp, WeightedLayer
+from torch_onnx_q._graph._fx_nodes import RESHAPES, calls, dtype_of, only_user, shape_of, source_of
 from torch_onnx_q._graph._program import Program
+from torch_onnx_q._ops._views import ClipCodes, Dequantize, DequantizeBlocks, Quantize, quantizer_of
 
 aten = torch.ops.aten
 # These give the same values whether they run before or after dequantization.
@@ -29,24 +31,26 @@ def use_unsigned_activations(context: Context) -> None:
     The values are the same, and x86 runtimes have fast kernels for unsigned activations only.
     """
     program = context.program
-    if context.options.target == "tensorrt":
-        return
     for node in context.nodes(_ops.quantize, _ops.quantize_blocks):
-        x, scale, zero_point, low, high, dtype = arguments(node)
-        inverse = _ops.dequantize if node.target is _ops.quantize else _ops.dequantize_blocks
+        quantizer = quantizer_of(node)
+        assert quantizer is not None
+        inverse = Dequantize if isinstance(quantizer, Quantize) else DequantizeBlocks
         users = [user for user in node.users if user.target is not aten.sym_size.int]
-        if dtype != torch.int8 or not all(user.target is inverse and user.args[0] is node for user in users):
+        readers = [reader for user in users if (reader := inverse.match(user)) and reader.codes is node]
+        if quantizer.dtype != torch.int8 or len(readers) < len(users):
             continue
-        if _may_be_fractional(zero_point):  # Its sum is truncated towards zero, which a shift would move.
+        if _may_be_fractional(quantizer.zero_point):  # Its sum is truncated towards zero, which a shift would move.
             continue
-        node.args = (x, scale, _shifted(program, node, zero_point), low + 128, high + 128, torch.uint8)
+        shifted = _shifted(program, node, quantizer.zero_point)
+        quantizer.update(zero_point=shifted, low=quantizer.low + 128, high=quantizer.high + 128, dtype=torch.uint8)
         with program.fake_mode:
-            node.meta["val"] = torch.empty(node.meta["val"].shape, dtype=torch.uint8)
-        for user in users:
-            user.update_arg(2, node.args[2] if user.args[2] is zero_point else _shifted(program, user, user.args[2]))
+            node.meta["val"] = torch.empty(shape_of(node), dtype=torch.uint8)
+        for reader in readers:
+            is_shared = reader.zero_point is quantizer.zero_point
+            reader.update(zero_point=shifted if is_shared else _shifted(program, reader.node, reader.zero_point))
 
 
-def _shifted(program: Program, anchor: fx.Node, zero_point: Any) -> Any:
+def _shifted(program: Program, anchor: fx.Node, zero_point: fx.Node | int | None) -> fx.Node | int:
     if isinstance(zero_point, int):
         return zero_point + 128
     if zero_point is None:
@@ -67,78 +71,78 @@ def keep_codes(context: Context) -> None:
     """
     program = context.program
     for node in context.nodes(*_MOVES, *_CLAMPS, _ops.quantize):
-        if node.target is _ops.quantize:
-            _simplify_quantize(context, node)
-        elif calls(source := node.args[0], _ops.dequantize) and _is_activation(program, source):
-            codes = _on_codes(program, node, *source.args)  # type: ignore[union-attr]
+        if quantizer := Quantize.match(node):
+            _simplify_quantize(context, quantizer)
+        elif (source := Dequantize.match(source_of(node))) and _is_activation(program, source.codes):
+            codes = _on_codes(program, node, source)
             if codes is not None:
-                program.replace(node, program.call(node, _ops.dequantize, codes, *source.args[1:]))  # type: ignore
+                program.replace(node, program.call_on(node, source.node, codes))
 
 
-def _is_activation(program: Program, dequantize: Any) -> bool:
-    codes = dequantize.args[0]
-    return program.value(codes) is None and codes.meta["val"].dtype in (torch.uint8, torch.int8)
+def _is_activation(program: Program, codes: fx.Node) -> bool:
+    return program.value(codes) is None and dtype_of(codes) in (torch.uint8, torch.int8)
 
 
-def _bounds(clamp: fx.Node) -> tuple[float, float] | None:
-    if clamp.target in (aten.relu.default, aten.relu6.default):
-        return 0.0, 6.0 if clamp.target is aten.relu6.default else math.inf
-    _, low, high = arguments(clamp)
-    if isinstance(low, fx.Node) or isinstance(high, fx.Node):
+def _bounds(node: fx.Node) -> tuple[float, float] | None:
+    """Of a clamp between two numbers."""
+    if calls(node, aten.relu.default):
+        return 0.0, math.inf
+    if calls(node, aten.relu6.default):
+        return 0.0, 6.0
+    clamp = Clamp.match(node)
+    if clamp is None or isinstance(clamp.low, fx.Node) or isinstance(clamp.high, fx.Node):
         return None
-    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    low = -math.inf if clamp.low is None else clamp.low
+    high = math.inf if clamp.high is None else clamp.high
     return (low, high) if low <= high else None
 
 
-def _on_codes(program: Program, node: fx.Node, codes: Any, scale: Any, zero_point: Any) -> fx.Node | None:
+def _on_codes(program: Program, node: fx.Node, source: Dequantize) -> fx.Node | None:
     if node.target in _MOVES:
-        return program.call(node, node.target, codes, *node.args[1:], **node.kwargs)
+        return program.call_on(node, node, source.codes)
     if node.target is aten.relu.default:  # Zero is always on the grid. Other bounds need not be.
-        return _clamp_codes(program, node, codes, zero_point, torch.iinfo(codes.meta["val"].dtype).max)
+        return _clamp_codes(program, node, source.codes, source.zero_point, torch.iinfo(dtype_of(source.codes)).max)
     return None
 
 
-def _known_range(codes: Any) -> tuple[int, int]:
+def _range_of(codes: fx.Node) -> tuple[int, int]:
     while calls(codes, *_MOVES):
-        codes = codes.args[0]
-    if calls(codes, _ops.quantize, _ops.clip_codes):
-        return codes.args[3:5] if codes.target is _ops.quantize else codes.args[1:]
-    info = torch.iinfo(codes.meta["val"].dtype)
+        codes = source_of(codes)
+    if limited := Quantize.match(codes) or ClipCodes.match(codes):
+        return limited.low, limited.high
+    info = torch.iinfo(dtype_of(codes))
     return info.min, info.max
 
 
 def _clamp_codes(program: Program, anchor: fx.Node, codes: fx.Node, low: int, high: int) -> fx.Node:
-    least, most = _known_range(codes)
+    least, most = _range_of(codes)
     if low <= least and most <= high:
         return codes
     return program.call(anchor, _ops.clip_codes, codes, low, high)
 
 
-def _simplify_quantize(context: Context, node: fx.Node) -> None:
-    program = context.program
-    x, scale, zero_point, low, high, dtype = arguments(node)
-    while calls(x, *_CLAMPS) and x.target not in context.user_operators and (bounds := _bounds(x)) is not None:
-        low, high = _ops.quantize(torch.tensor(bounds), scale, zero_point, low, high, dtype).tolist()
-        clamp, x = x, x.args[0]
-        node.args = (x, scale, zero_point, low, high, dtype)
+def _simplify_quantize(context: Context, quantizer: Quantize) -> None:
+    program, node = context.program, quantizer.node
+    while quantizer.x.target not in context.user_operators and (bounds := _bounds(quantizer.x)) is not None:
+        clamp = quantizer.x
+        low, high = _ops.quantize(torch.tensor(bounds), *quantizer.settings).tolist()
+        quantizer = quantizer.update(x=source_of(clamp), low=low, high=high)
         program.prune(clamp)
-    if (
-        calls(x, _ops.dequantize)
-        and x.args[0].meta["val"].dtype == dtype
-        and _same_grid(x.args[1:], (scale, zero_point))
-    ):
-        program.replace(node, _clamp_codes(program, node, x.args[0], low, high))
+    x, source = quantizer.x, Dequantize.match(quantizer.x)
+    if source is not None and _same_grid(source, quantizer):
+        program.replace(node, _clamp_codes(program, node, source.codes, quantizer.low, quantizer.high))
     elif calls(x, *_MOVES) and x.target is not aten.expand.default and only_user(x) is node and _follows_layer(x):
-        earlier = program.call(x, _ops.quantize, x.args[0], scale, zero_point, low, high, dtype)
-        program.replace(node, program.call(node, x.target, earlier, *x.args[1:], **x.kwargs))
-        _simplify_quantize(context, earlier)
+        earlier = program.call(x, _ops.quantize, source_of(x), *quantizer.settings)
+        program.replace(node, program.call_on(node, x, earlier))
+        _simplify_quantize(context, Quantize.of(earlier))
 
 
-def _same_grid(a: Any, b: Any) -> bool:
-    return a[1] == b[1] and bool(torch.tensor(a[0]) == torch.tensor(b[0]))  # Scales are float32.
+def _same_grid(source: Dequantize, quantizer: Quantize) -> bool:
+    same_scale = np.float32(source.scale) == np.float32(quantizer.scale)
+    return bool(same_scale) and source.zero_point == quantizer.zero_point and dtype_of(source.codes) == quantizer.dtype
 
 
-def _follows_layer(node: Any) -> bool:
+def _follows_layer(node: fx.Node) -> bool:
     while calls(node, *_MOVES, *_CLAMPS) and only_user(node):
-        node = node.args[0]
-    return only_user(node) is not None and any(word in str(node.target) for word in ("aten.conv", "aten.linear"))
+        node = source_of(node)
+    return only_user(node) is not None and calls(node, *WeightedLayer.operators, *CONVOLUTIONS_PADDED_BY_NAME)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from torch import fx
 
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import module_path
-from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._program import Program, Viewed
 from torch_onnx_q._options import Options
 
 
@@ -19,13 +18,20 @@ class Context:
     program: Program
     options: Options
     findings: Findings
-    user_operators: frozenset[Any]
+    user_operators: frozenset[object]
     saturating_weights: frozenset[str]  # Those whose kernel in PyTorch saturates too on a CPU without VNNI.
+    saturates_here: Callable[[], bool]  # Whether the file's integer kernels would, on this machine.
 
-    def nodes(self, *targets: Any) -> Iterator[fx.Node]:
+    def nodes(self, *targets: object) -> Iterator[fx.Node]:
         """The calls that a pass may rewrite: those that the user does not translate."""
         return (node for node in self.program.nodes(*targets) if node.target not in self.user_operators)
+
+    def views(self, kind: type[Viewed]) -> Iterator[Viewed]:
+        return map(kind.of, self.nodes(*kind.operators))
 
     def note_inexact(self, layer: fx.Node, how: str) -> None:
         self.findings.note(how, module_path(layer))
         self.findings.options_used.add("exact")
+
+
+FxPass = Callable[[Context], None]

@@ -10,8 +10,11 @@ from torch import Tensor, fx
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._fx_passes._expansion import Expander, is_idle
-from torch_onnx_q._graph._fx_nodes import arguments, same_sizes, storage_of, writes_in_place
+from torch_onnx_q._graph._aten_views import Copy
+from torch_onnx_q._graph._fx_nodes import dtype_of, same_sizes, shape_of, source_of, storage_of, writes_in_place
 from torch_onnx_q._graph._program import Program
+from torch_onnx_q._ops._views import named_arguments
+from torch_onnx_q._text._log import log, logged_pass
 
 aten = torch.ops.aten
 _ASSERTIONS = (aten._assert_tensor_metadata.default,)
@@ -23,8 +26,10 @@ def decompose(exported: torch.export.ExportedProgram, expander: Expander) -> Pro
     for node in program.nodes(*_ASSERTIONS):
         program.graph.erase_node(node)
     if not _remove_mutation(program):
+        log.debug("Fallback: a write can be observed, so PyTorch makes the whole graph functional")
         program = Program(program.finish().run_decompositions({}))
-    failure = expander.expand_all(program)
+    with logged_pass("expand_all", program.operators):
+        failure = expander.expand_all(program)
     if failure is None and not _has_subgraphs(program) and _remove_mutation(program):
         _upstream.remove_assertions(program.exported.graph_module)
         return program
@@ -54,40 +59,41 @@ def _remove_mutation(program: Program) -> bool:
         for value in _upstream.pytree.tree_leaves(node.meta.get("val")):
             if isinstance(value, Tensor) and value.layout == torch.strided:
                 aliases[storage_of(value)].append(node)
+
+    def is_observable(write: fx.Node) -> bool:
+        """Whether the caller, or a later call, can read the written tensor under an earlier name."""
+        earlier = [node for node in aliases[storage_of(source_of(write).meta["val"])] if order[node] < order[write]]
+        readers = (user for node in earlier for user in node.users if user.target is not aten.sym_size.int)
+        return any(node.op == "placeholder" for node in earlier) or any(order[user] > order[write] for user in readers)
+
     twins = {}
     for node in writes:
-        target = node.args[0] if node.args else None
+        target = source_of(node) if node.args else None
         if not isinstance(target, fx.Node) or not isinstance(target.meta.get("val"), Tensor):
             return False
         twins[node] = _functional_twin(node)
-        if is_idle(node):
-            continue
-        earlier = [other for other in aliases[storage_of(target.meta["val"])] if order[other] < order[node]]
-        readers = (user for other in earlier for user in other.users if user.target is not aten.sym_size.int)
-        if (
-            twins[node] is None
-            or any(n.op == "placeholder" for n in earlier)
-            or any(order[n] > order[node] for n in readers)
-        ):
+        if not is_idle(node) and (twins[node] is None or is_observable(node)):
             return False
     for node, twin in twins.items():
-        if is_idle(node):
-            result: Any = node.args[0]
-        elif twin is aten.copy.default and _same_type(node.args[1], node):
-            result = node.args[1]
-        else:
-            # The twin may lack a default that this call relies on.
-            required = sum(not (p.has_default_value() or p.kwarg_only) for p in twin._schema.arguments)
-            args = arguments(node)[: max(required, len(node.args))]
-            kwargs = {p.name: node.kwargs[p.name] for p in twin._schema.arguments[len(args) :] if p.name in node.kwargs}
-            result = program.cast(node, program.call(node, twin, *args, **kwargs), node.meta["val"].dtype)
-        program.replace(node, result)
+        program.replace(node, _without_writing(program, node, twin))
     return True
 
 
-def _same_type(a: Any, b: fx.Node) -> bool:
-    left, right = a.meta["val"], b.meta["val"]
-    return left.dtype == right.dtype and same_sizes(left.shape, right.shape)
+def _without_writing(program: Program, node: fx.Node, twin: _upstream.OpOverload) -> fx.Node:
+    if is_idle(node):
+        return source_of(node)
+    if (
+        (copy := Copy.match(node))
+        and dtype_of(copy.source) == dtype_of(node)
+        and same_sizes(shape_of(copy.source), shape_of(node))
+    ):
+        return copy.source
+    # The twin may lack a default that this call relies on.
+    parameters = twin._schema.arguments
+    required = sum(not (parameter.has_default_value() or parameter.kwarg_only) for parameter in parameters)
+    args = list(named_arguments(node).values())[: max(required, len(node.args))]
+    kwargs = {each.name: node.kwargs[each.name] for each in parameters[len(args) :] if each.name in node.kwargs}
+    return program.cast(node, program.call(node, twin, *args, **kwargs), dtype_of(node))
 
 
 def _functional_twin(node: fx.Node) -> Any:

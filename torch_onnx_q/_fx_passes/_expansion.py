@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +13,16 @@ from torch import Tensor, fx
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError, Unsupported, summarize
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._fx_nodes import arguments, is_random, module_path
-from torch_onnx_q._graph._program import Program, inline, trace_call
+from torch_onnx_q._graph._aten_views import BatchNorm, Dropout
+from torch_onnx_q._graph._fx_nodes import dtype_of, is_random, module_path, shape_of, source_of
+from torch_onnx_q._graph._inlining import inline, trace_call
+from torch_onnx_q._graph._program import Decompositions, Program
 from torch_onnx_q._graph._sizes import Axes, Trial
 from torch_onnx_q._repairs import Repair, find_repair
+from torch_onnx_q._text._log import log_fallback
 
 aten = torch.ops.aten
 _CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default)
-_DROPOUTS = (aten.dropout.default, aten.dropout_.default, aten.feature_dropout.default, aten.alpha_dropout.default)
 _COPIES = (aten.contiguous.default, aten.detach.default, aten.detach_.default, aten.lift_fresh_copy.default)
 _FLATTENS = (aten.flatten.using_ints, aten.unflatten.int, aten.reshape_as.default, aten.view_as.default)
 # Capture has warned if their number of pieces depends on a size.
@@ -28,13 +30,15 @@ _SPLITS = (aten.split.Tensor, aten.chunk.default)
 
 
 def is_idle(node: fx.Node) -> bool:
-    return node.target in _COPIES or (node.target in _DROPOUTS and not (node.args[1] and node.args[2]))
+    if dropout := Dropout.match(node):
+        return not (dropout.probability and dropout.training)
+    return node.target in _COPIES
 
 
 @dataclasses.dataclass(frozen=True)
 class Expander:
     registry: _upstream.ONNXRegistry
-    table: dict[object, object]
+    table: dict[_upstream.OpOverload, Callable[..., object]]
     user_operators: Collection[object]
     axes: Axes
     findings: Findings
@@ -55,10 +59,12 @@ class Expander:
         while pending:
             node = pending.pop()
             try:
-                pending += [] if node._erased else reversed(self._expand(program, node))
+                if not node._erased:
+                    pending += reversed(self._expand(program, node))
             except ExportError:
                 raise
             except Exception as error:
+                log_fallback(f"{node.target} cannot be expanded alone")
                 reason = f"PyTorch cannot decompose it. Replace it through custom_translation_table. {summarize(error)}"
                 failure = failure or ExportError(reason, operator=str(node.target), module=module_path(node))
         return failure
@@ -87,23 +93,21 @@ class Expander:
             return self._inline(program, node, repair.for_tracing(target))
         if any(meta.is_custom for meta in self.registry.get_decomps(target)):
             return []
-        source: Any = node.args[0] if node.args else None
+        norm = BatchNorm.match(node)
         if is_idle(node):
-            program.replace(node, source)
+            program.replace(node, source_of(node))
         elif target in _CASTS:
-            program.replace(node, program.cast(node, source, node.meta["val"].dtype))
-        elif target is aten.rsub.Scalar and source.meta["val"].dtype != node.meta["val"].dtype:
-            node.update_arg(
-                0, program.cast(node, source, node.meta["val"].dtype)
-            )  # Type promotion fails on `1.0 - mask`.
+            program.replace(node, program.cast(node, source_of(node), dtype_of(node)))
+        elif target is aten.rsub.Scalar and dtype_of(source_of(node)) != dtype_of(node):
+            # Type promotion fails on `1.0 - mask`.
+            node.update_arg(0, program.cast(node, source_of(node), dtype_of(node)))
             return [node]
-        elif target is aten.batch_norm.default and not arguments(node)[5] and arguments(node)[3] is not None:
-            x, weight, bias, mean, variance, _, momentum, eps, _ = arguments(node)
-            norm = aten._native_batch_norm_legit_no_training.default
-            results = program.call(node, norm, x, weight, bias, mean, variance, momentum, eps)
+        elif norm is not None and not norm.training and norm.mean is not None:
+            operands = (norm.x, norm.gain, norm.shift, norm.mean, norm.variance, norm.momentum, norm.eps)
+            results = program.call(node, aten._native_batch_norm_legit_no_training.default, *operands)
             program.replace(node, program.call(node, operator.getitem, results, 0))
-        elif target in _FLATTENS and (shape := _mostly_static(node.meta["val"].shape)) is not None:
-            program.replace(node, reshaped := program.call(node, aten.reshape.default, source, shape))
+        elif target in _FLATTENS and (shape := _mostly_static(shape_of(node))) is not None:
+            program.replace(node, reshaped := program.call(node, aten.reshape.default, source_of(node), shape))
             return [reshaped]
         elif target is not aten.reshape.default and _needs_decomposition(target, self.registry, self.table):
             return [added for added in self._inline(program, node, target) if find_repair(added)]
@@ -138,12 +142,12 @@ def _differs(trial: Trial, program: Program, node: fx.Node, graph: fx.GraphModul
     return trial.finds_fault(original, node.meta["val"], None if is_random(node) else recorded)
 
 
-def _mostly_static(shape: Any) -> list[int] | None:
+def _mostly_static(shape: Sequence[int]) -> list[int] | None:
     sizes = [size if isinstance(size, int) else -1 for size in shape]
     return sizes if sizes.count(-1) <= 1 and 0 not in sizes else None
 
 
-def _needs_decomposition(target: Any, registry: Any, table: dict[Any, Any]) -> bool:
+def _needs_decomposition(target: _upstream.OpOverload, registry: _upstream.ONNXRegistry, table: Decompositions) -> bool:
     is_composite = _upstream.has_kernel(target.name(), "CompositeImplicitAutograd")
     if not registry.is_registered(target):
         return is_composite or target in table

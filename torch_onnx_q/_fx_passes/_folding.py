@@ -2,92 +2,106 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._graph._fx_nodes import arguments, calls, only_user
+from torch_onnx_q._graph._aten_views import AddMM, Arithmetic, FrozenBatchNorm, MatMul, WeightedLayer
+from torch_onnx_q._graph._fx_nodes import calls, only_user, rank_of, shape_of
 from torch_onnx_q._graph._program import Program
-from torch_onnx_q._graph._weights import CONVOLUTIONS, along, find_weight, is_transposed
+from torch_onnx_q._graph._weights import find_weight, store_weight
+from torch_onnx_q._ops._affine import along
+from torch_onnx_q._ops._views import Dequantize
+from torch_onnx_q._ops._weight import Weight
 
 aten = torch.ops.aten
-_LAYERS = (aten.linear.default, *CONVOLUTIONS)
 
 
 def rewrite_matmuls_as_linear(context: Context) -> None:
     """addmm(b, x, w), x @ w  ->  linear(x, w.T, b), for a quantized w, so that one pattern serves all"""
     program = context.program
-    for node in context.nodes(aten.addmm.default, aten.mm.default, aten.matmul.default):
-        *bias, x, source = node.args
-        weight = find_weight(program, source, node)
-        plain_bias = not bias or (bias[0].meta["val"].dim() == 1 and all(v == 1 for v in node.kwargs.values()))  # type: ignore
-        if weight is not None and weight.codes.dim() == 2 and plain_bias:
-            values = program.call(node, _ops.dequantize_blocks, *weight.permute((1, 0)).stored_by(program.constant))
-            program.replace(node, program.call(node, aten.linear.default, x, values, *bias))
+    for node in context.nodes(*AddMM.operators, *MatMul.operators):
+        product = AddMM.match(node) or MatMul.of(node)
+        weight = find_weight(program, product.right, node)
+        if weight is None or len(weight.sizes) != 2:
+            continue
+        if isinstance(product, AddMM) and not (rank_of(product.bias) == 1 and product.alpha == product.beta == 1):
+            continue
+        values = store_weight(program, node, weight.permute((1, 0)))
+        bias = product.bias if isinstance(product, AddMM) else None
+        program.replace(node, program.call(node, aten.linear.default, product.left, values, bias))
 
 
-def constant_value(program: Program, node: Any) -> Any:
-    """The value of an argument that is a number, or light arithmetic on constants. Otherwise None."""
-    if not isinstance(node, fx.Node):
-        return node
-    return program.computed(node, lambda call: hasattr(call.target, "_schema") and not calls(call, *_LAYERS))
+def constant_value(program: Program, node: fx.Node) -> Tensor | None:
+    """The value of light arithmetic on constants."""
+    return program.computed(node, lambda call: hasattr(call.target, "_schema") and not WeightedLayer.match(call))
 
 
-def _channel_step(program: Program, node: fx.Node, source: fx.Node, axis: int) -> tuple[Any, Any, fx.Node] | None:
-    """If `node` computes `source * a + b` with a constant per channel: a, b and the node with the result."""
-    if node.args[:1] != (source,) or node.kwargs:
+class _ChannelStep(NamedTuple):
+    """`result` is `source * factor + shift`, with one of each per channel."""
+
+    factor: Tensor | int
+    shift: Tensor | int
+    result: fx.Node
+
+
+def _norm_step(program: Program, norm: FrozenBatchNorm) -> _ChannelStep | None:
+    gain = 1 if norm.gain is None else constant_value(program, norm.gain)
+    shift = 0 if norm.shift is None else constant_value(program, norm.shift)
+    mean, variance = constant_value(program, norm.mean), constant_value(program, norm.variance)
+    result = only_user(norm.node)
+    if gain is None or shift is None or mean is None or variance is None or not calls(result, operator.getitem):
         return None
-    rank = source.meta["val"].dim()
-    if node.target is aten._native_batch_norm_legit_no_training.default and axis % rank == 1:
-        gain, shift, mean, variance = values = [constant_value(program, value) for value in node.args[1:5]]
-        result = only_user(node)
-        if any(v is None and a is not None for v, a in zip(values, node.args[1:5])) or not calls(
-            result, operator.getitem
-        ):
-            return None
-        factor = (1 if gain is None else gain.double()) / (variance.double() + node.args[6]).sqrt()
-        return factor, (0 if shift is None else shift) - mean * factor, result  # type: ignore[return-value]
-    if node.target not in (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor) or len(node.args) != 2:
+    factor = (gain.double() if isinstance(gain, Tensor) else gain) / (variance.double() + norm.eps).sqrt()
+    return _ChannelStep(factor, shift - mean * factor, result)
+
+
+def _arithmetic_step(program: Program, step: Arithmetic, axis: int) -> _ChannelStep | None:
+    """`axis` is that of the channels, counted from the end."""
+    value = constant_value(program, step.right) if isinstance(step.right, fx.Node) else None
+    if not isinstance(value, Tensor) or not -axis <= value.dim() <= rank_of(step.left):
         return None
-    value = constant_value(program, node.args[1])
-    if not isinstance(value, Tensor) or not rank - axis % rank <= value.dim() <= rank:
-        return None
-    if value.numel() != value.shape[axis % rank - rank] or value.numel() != source.meta["val"].shape[axis]:
+    if value.numel() != value.shape[axis] or value.numel() != shape_of(step.left)[axis]:
         return None
     value = value.flatten().double()
-    return (
-        (1, value, node)
-        if node.target is aten.add.Tensor
-        else (value if node.target is aten.mul.Tensor else 1 / value, 0, node)
-    )
+    if step.node.target is aten.add.Tensor:
+        return _ChannelStep(1, value, step.node)
+    return _ChannelStep(value if step.node.target is aten.mul.Tensor else 1 / value, 0, step.node)
+
+
+def _next_step(program: Program, source: fx.Node, axis: int) -> _ChannelStep | None:
+    user = only_user(source)
+    if user is None or user.kwargs:
+        return None
+    if (norm := FrozenBatchNorm.match(user)) and norm.x is source and axis % rank_of(source) == 1:
+        return _norm_step(program, norm)
+    if (step := Arithmetic.match(user)) and step.left is source and len(user.args) == 2:
+        return _arithmetic_step(program, step, axis)
+    return None
 
 
 def fold_channel_arithmetic(context: Context) -> None:
     """batch_norm(conv(x, w) / s + b)  ->  conv(x, w', b'), where w' has the codes of w and other scales"""
     program = context.program
-    for node in context.nodes(*_LAYERS):
-        x, source, bias, *settings = arguments(node)
-        weight = find_weight(program, source, node)
-        if weight is None or is_transposed(node) or not weight.fits_integer_kernels() or not calls(x, _ops.dequantize):
+    for layer in context.views(WeightedLayer):
+        weight = find_weight(program, layer.weight, layer.node)
+        if weight is None or layer.is_transposed or not weight.fits_integer_kernels() or not Dequantize.match(layer.x):
             continue
-        shift = torch.zeros(len(weight.codes)) if bias is None else constant_value(program, bias)
-        axis = -1 if node.target is aten.linear.default else 1 - weight.codes.dim()
-        factor, last = torch.ones(len(weight.codes), dtype=torch.float64), node
-        while shift is not None and (user := only_user(last)) and (step := _channel_step(program, user, last, axis)):
-            factor, shift, last = factor * step[0], shift * step[0] + step[1], step[2]
-        if last is node or not (factor.isfinite() & (factor > 0)).all():
+        channels, rank = weight.sizes[0], len(weight.sizes)
+        shift = torch.zeros(channels) if layer.bias is None else constant_value(program, layer.bias)
+        if shift is None:
             continue
-        scale = (weight.scale * factor.reshape(along(0, weight.codes.dim()))).float()
-        parts = dataclasses.replace(weight, scale=scale).stored_by(program.constant)
-        values, new_bias = (
-            program.call(last, _ops.dequantize_blocks, *parts),
-            program.constant(shift.float(), weight.bias_name),
-        )
-        program.replace(last, program.call(last, node.target, x, values, new_bias, *settings))  # type: ignore[arg-type]
-        for added in values.users:
-            added.meta["nn_module_stack"] = node.meta.get("nn_module_stack")
+        factor, last = torch.ones(channels, dtype=torch.float64), layer.node
+        while step := _next_step(program, last, -1 if layer.is_linear else 1 - rank):
+            factor, shift, last = factor * step.factor, shift * step.factor + step.shift, step.result
+        if last is layer.node or not (factor.isfinite() & (factor > 0)).all():
+            continue
+        scale = (weight.scales * factor.reshape(along(0, rank))).float()
+        values = store_weight(program, last, Weight.affine(weight.name, weight.codes, scale, weight.zero_point))
+        bias = program.constant(shift.float(), weight.bias_name)
+        folded = program.call(last, layer.node.target, layer.x, values, bias, *layer.settings)
+        folded.meta["nn_module_stack"] = layer.node.meta.get("nn_module_stack")
+        program.replace(last, folded)

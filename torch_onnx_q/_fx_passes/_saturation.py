@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
-
 import torch
 from torch import fx
 
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._graph._fx_nodes import module_path
-from torch_onnx_q._graph._weights import Weight
 from torch_onnx_q._ops._affine import pack
-from torch_onnx_q._runtime import _cpu
+from torch_onnx_q._ops._weight import Weight
 
 _EXPOSED = (
     "On x86 CPUs without VNNI, uint8 by int8 kernels can saturate and give wrong results. "
@@ -26,7 +22,7 @@ _MADE_SAFE = (
 
 def for_any_cpu(context: Context, weight: Weight, layer: fx.Node, highest_code: int) -> Weight:
     """Flag a layer whose sums can overflow, or store it unsigned."""
-    if weight.codes.dtype != torch.int8 or not weight.codes.numel():
+    if weight.code_type != torch.int8 or not weight.stored.numel():
         return weight
     low, high = map(int, torch.aminmax(weight.codes))
     if low * highest_code * 2 >= -(2**15) and high * highest_code * 2 < 2**15:
@@ -37,17 +33,13 @@ def for_any_cpu(context: Context, weight: Weight, layer: fx.Node, highest_code: 
     elif not context.options.uint8_weights:
         context.findings.note(_EXPOSED, module_path(layer))
         return weight
-    zero_point = torch.zeros_like(weight.scale, dtype=torch.int8) if weight.zero_point is None else weight.zero_point
-    return dataclasses.replace(weight, codes=pack(weight.codes, 8), zero_point=pack(zero_point, 8))
+    zero_point = torch.zeros_like(weight.scales, dtype=torch.int8) if weight.zero_point is None else weight.zero_point
+    return Weight.affine(weight.name, pack(weight.codes, 8), weight.scales, pack(zero_point, 8))
 
 
 def _would_differ_here(context: Context, weight: Weight) -> bool:
     """Whether the file would saturate on this machine, while the model that was validated on it does not."""
-    return (
-        context.options.target != "tensorrt"
-        and weight.name not in context.saturating_weights
-        and _cpu.runtime_saturates()
-    )
+    return weight.name not in context.saturating_weights and context.saturates_here()
 
 
 def highest_dynamic_code(levels: int) -> int:
@@ -55,5 +47,7 @@ def highest_dynamic_code(levels: int) -> int:
     return 128 if levels == 127 else 255
 
 
-def storable(context: Context, weight: Weight, layer: fx.Node, highest_code: int) -> list[Any]:
+def storable(
+    context: Context, weight: Weight, layer: fx.Node, highest_code: int
+) -> tuple[fx.Node, fx.Node, fx.Node | None]:
     return for_any_cpu(context, weight, layer, highest_code).stored_as_vectors(context.program.constant)

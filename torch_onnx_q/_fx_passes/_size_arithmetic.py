@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import cast
 
 import torch
+from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._graph._fx_nodes import arguments, fake_values
+from torch_onnx_q._graph._aten_views import Split
+from torch_onnx_q._graph._fx_nodes import fake_values, index_of, rank_of, source_of
 
 aten = torch.ops.aten
 
@@ -17,36 +19,39 @@ aten = torch.ops.aten
 def split_by_slicing(context: Context) -> None:
     """split(x, n)[i]  ->  slice(x, i * n, (i + 1) * n), since runtimes have no sequences of integer tensors"""
     program = context.program
-    for node in context.nodes(aten.split.Tensor, aten.unsafe_split.Tensor, aten.split_with_sizes.default):
-        x, sizes, axis = arguments(node)
-        sizes = sizes if isinstance(sizes, list) else [sizes] * len(node.meta["val"])
-        bounds: list[Any] = [0]
+    for split in context.views(Split):
+        sizes = split.sizes if isinstance(split.sizes, list) else [split.sizes] * len(split.node.meta["val"])
+        bounds: list[fx.Node | int] = [0]
         for size in sizes:
-            is_static = isinstance(bounds[-1], int) and isinstance(size, int)
-            bounds.append(bounds[-1] + size if is_static else program.call(node, operator.add, bounds[-1], size))
-        for item in list(node.users):
-            index: Any = item.args[1]
-            program.replace(item, program.call(node, aten.slice.Tensor, x, axis, *bounds[index : index + 2]))
+            start = bounds[-1]
+            if isinstance(start, int) and isinstance(size, int):
+                bounds.append(start + size)
+            else:
+                bounds.append(program.call(split.node, operator.add, start, size))
+        for item in list(split.node.users):
+            start, end = bounds[index_of(item)], bounds[index_of(item) + 1]
+            program.replace(item, program.call(split.node, aten.slice.Tensor, split.x, split.axis, start, end))
 
 
 def count_by_sizes(context: Context) -> None:
     """numel(x)  ->  size(x, 0) * size(x, 1) * ..., since it has no translation"""
     program = context.program
     for node in context.nodes(aten.sym_numel.default):
-        (x,) = arguments(node)
-        sizes = [program.size(node, x, axis) for axis in range(x.meta["val"].dim())]
+        x = source_of(node)
+        sizes = [program.size(node, x, axis) for axis in range(rank_of(x))]
         count, *factors = sorted(sizes, key=lambda size: isinstance(size, int))  # A dynamic one first.
         for factor in factors:
             count = program.call(node, operator.mul, count, factor)
-        program.replace(node, count)
+        program.replace(node, cast(fx.Node, count))
 
 
 def floor_negative_quotients(context: Context) -> None:
     """a // b  ->  (a - a % b) // b, for sizes that may be negative. PyTorch's translation would round towards zero."""
     program = context.program
     for node in context.nodes(operator.floordiv):
+        dividend, divisor = node.args
         a, b = fake_values(node.args)
         are_whole = all(isinstance(value, (int, torch.SymInt)) for value in (a, b))
         if are_whole and not (statically_known_true(a >= 0) and statically_known_true(b >= 0)):
-            remainder = program.call(node, operator.mod, *node.args)
-            node.update_arg(0, program.call(node, operator.sub, node.args[0], remainder))
+            remainder = program.call(node, operator.mod, dividend, divisor)
+            node.args = program.call(node, operator.sub, dividend, remainder), divisor

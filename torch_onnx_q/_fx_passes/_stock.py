@@ -9,6 +9,7 @@ from torch_onnx_q._errors import ExportError
 from torch_onnx_q._fx_passes._decomposition import promote_types
 from torch_onnx_q._fx_passes._expansion import Expander
 from torch_onnx_q._graph._program import Program
+from torch_onnx_q._text._log import log_fallback
 
 
 def decompose_as_stock(exported: torch.export.ExportedProgram, expander: Expander) -> Program:
@@ -28,5 +29,6 @@ def _repair(program: Program, expander: Expander) -> bool:
     try:
         return expander.repair_all(program)
     except ExportError as error:
+        log_fallback("a float model's call has no repair")
         expander.findings.warn(f"The file is wrong in {error.operator}. {error.reason}", error.module or "")
         return True

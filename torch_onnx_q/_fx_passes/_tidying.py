@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import torch
 from torch import fx
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._graph._fx_nodes import RESHAPES, ancestry, calls, is_random
+from torch_onnx_q._graph._fx_nodes import RESHAPES, ancestry, calls, dtype_of, is_random, source_of
 from torch_onnx_q._graph._program import LABELS
 from torch_onnx_q._graph._weights import find_weight
+from torch_onnx_q._ops._views import Labelled
 
 aten = torch.ops.aten
 _CONTROL_FLOW = (_ops.branch, _ops.loop_exit)
@@ -21,9 +21,9 @@ _SHAPE_CHANGES = (*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.sque
 
 def absorb_checkpoints(context: Context) -> None:
     """checkpoint(x, label)  ->  x, with the label in its metadata"""
-    for node in context.program.nodes(_ops.checkpoint):
-        node.meta[LABELS] = [*node.meta.get(LABELS, ()), node.args[1]]
-        context.program.replace(node, node.args[0])  # type: ignore[arg-type]
+    for marker in context.program.views(Labelled):
+        marker.node.meta[LABELS] = [*marker.node.meta.get(LABELS, ()), marker.label]
+        context.program.replace(marker.node, marker.x)
 
 
 def remove_idle_calls(context: Context) -> None:
@@ -32,9 +32,8 @@ def remove_idle_calls(context: Context) -> None:
         node.target = aten.reshape.default
     idle = (aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
     for node in context.nodes(*idle, aten._to_copy.default):
-        source: Any = node.args[0]
-        if source.meta["val"].dtype == node.meta["val"].dtype:
-            context.program.replace(node, source)
+        if dtype_of(source_of(node)) == dtype_of(node):
+            context.program.replace(node, source_of(node))
 
 
 def fold_weight_arithmetic(context: Context) -> None:
@@ -48,20 +47,20 @@ def fold_weight_arithmetic(context: Context) -> None:
         for source in filter(changes_shape, node.all_input_nodes):
             if (value := program.computed(source, changes_shape)) is not None:
                 stored = next(ancestry(source))
-                if source is node.args[0] and value.nbytes > program.tensor(stored).nbytes:
+                if source is source_of(node) and value.nbytes > program.tensor(stored).nbytes:
                     continue  # The codes must stay as small as the model has them.
                 node.replace_input_with(source, program.constant(value, program.name(stored)))
                 program.prune(source)
     for node in context.nodes(_ops.dequantize_blocks):  # Compact parameters, and a name after the module.
         if node.users and (weight := find_weight(program, node, next(iter(node.users)))) is not None:
-            node.args = tuple(weight.stored_by(program.constant))
+            node.args = weight.stored_by(program.constant)
 
 
 def merge_repeated_calls(context: Context) -> None:
     """Two calls with the same arguments  ->  one"""
     if any(context.program.nodes(*_CONTROL_FLOW)):
         return  # It could pull a call out of the branch that guards it.
-    seen: dict[Any, fx.Node] = {}
+    seen: dict[tuple[object, str, str], fx.Node] = {}
     for node in context.nodes():
         pure = node.target is operator.getitem or hasattr(node.target, "_schema")
         if not pure or node.is_impure() or is_random(node):

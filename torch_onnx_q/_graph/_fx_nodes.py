@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 import torch
 from torch import Tensor, fx
@@ -16,18 +16,33 @@ RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def fake_values(arguments: Any) -> Any:
+def fake_values(arguments: fx.node.Argument) -> Any:
     return fx.node.map_arg(arguments, lambda node: node.meta["val"])
 
 
-def calls(node: Any, *targets: Any) -> bool:
+def calls(node: object, *targets: object) -> TypeGuard[fx.Node]:
     return isinstance(node, fx.Node) and node.op == "call_function" and node.target in targets
 
 
-def arguments(node: fx.Node) -> list[Any]:
-    """Every argument of an operator call in schema order, with defaults filled in."""
-    rest = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
-    return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]
+def schema_name(node: fx.Node) -> str:
+    """Such as 'aten::add', for any overload. Empty for a node that calls no operator."""
+    return getattr(getattr(node.target, "_schema", None), "name", "")
+
+
+def is_of_a_library(node: fx.Node) -> bool:
+    """Whether it calls an operator that is neither PyTorch's nor ours."""
+    return getattr(node.target, "namespace", "aten") not in ("aten", "prims", "torch_onnx_q", "higher_order")
+
+
+def source_of(node: fx.Node) -> fx.Node:
+    """The tensor that a call of one tensor works on."""
+    return cast(fx.Node, node.args[0])
+
+
+def index_of(item: fx.Node) -> int:
+    """Which result a `getitem` node picks."""
+    _, index = item.args
+    return cast(int, index)
 
 
 def only_user(node: fx.Node) -> fx.Node | None:
@@ -41,14 +56,14 @@ def module_path(node: fx.Node) -> str:
     return str(list(stack.values())[-1][0]) if stack else ""
 
 
-def example_size(size: Any) -> Any:
+def example_size(size: object) -> Any:
     """The number that a symbolic size or scalar had for the example inputs, without adding a guard."""
     if not isinstance(size, SYMBOLS):
         return size
     return 2 if size.node.hint is None else size.node.hint
 
 
-def without_values(value: Any) -> Any:
+def without_values(value: object) -> Any:
     """An argument with each tensor reduced to its shape and type."""
     if isinstance(value, torch.Tensor):
         return TensorSpec(tuple(map(example_size, value.shape)), str(value.dtype))
@@ -85,13 +100,25 @@ def writes_in_place(node: fx.Node) -> bool:
     return getattr(getattr(node.target, "_schema", None), "is_mutable", False)
 
 
-def shape_of(node: Any) -> Any:
+def shape_of(node: fx.Node) -> torch.Size:
     return node.meta["val"].shape
 
 
-def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    """By their text, because comparing symbolic sizes would add a guard."""
-    return str(list(a)) == str(list(b))
+def rank_of(node: fx.Node) -> int:
+    return node.meta["val"].dim()
+
+
+def dtype_of(node: fx.Node) -> torch.dtype:
+    return node.meta["val"].dtype
+
+
+def same_sizes(a: Sequence[object], b: Sequence[object]) -> bool:
+    """By their expressions, because comparing symbolic sizes would add a guard."""
+
+    def expressions(sizes: Sequence[object]) -> list[object]:
+        return [size.node.expr if isinstance(size, SYMBOLS) else size for size in sizes]
+
+    return expressions(a) == expressions(b)
 
 
 def ancestry(node: fx.Node, is_leaf: Callable[[fx.Node], bool] = lambda node: False) -> Iterator[fx.Node]:
@@ -103,10 +130,12 @@ def ancestry(node: fx.Node, is_leaf: Callable[[fx.Node], bool] = lambda node: Fa
             yield node
         elif node not in seen:
             seen.add(node)
-            pending += [(node, True), *((source, False) for source in ([] if is_leaf(node) else node.all_input_nodes))]
+            pending.append((node, True))
+            if not is_leaf(node):
+                pending += [(source, False) for source in node.all_input_nodes]
 
 
-def evaluate(nodes: Iterable[fx.Node], stored: Callable[[fx.Node], Any]) -> Any:
+def evaluate(nodes: Iterable[fx.Node], stored: Callable[[fx.Node], object]) -> Any:
     """Run an ancestry for the value of its last node. `stored` gives a real tensor, or None for a call to run."""
     values: dict[fx.Node, Any] = {}
     for node in nodes:

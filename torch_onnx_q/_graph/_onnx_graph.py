@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ CHECKPOINTS = "pkg.torch_onnx_q.checkpoints"
 MODULE = "pkg.torch_onnx_q.module"
 OPTIONS = "pkg.torch_onnx_q.options"
 WIDENED = "pkg.torch_onnx_q.widened"
+
+_INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 
 MARKER_DOMAIN = "pkg.torch_onnx_q"  # Control-flow markers, which never reach a file.
 RUNTIME_DOMAIN = "com.microsoft"
@@ -36,7 +38,7 @@ class Builder:
         return cls(recorder.nodes)
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
-        def add(*inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any) -> Any:
+        def add(*inputs: object, outputs: int = 1, domain: str = "", **attributes: Any) -> Any:
             node = ir.Node(
                 domain,
                 op_type,
@@ -49,7 +51,7 @@ class Builder:
 
         return add
 
-    def value(self, item: Any) -> Any:
+    def value(self, item: object) -> Any:
         if item is None or isinstance(item, ir.Value):
             return item
         tensor = ir.tensor(np.asarray(item, dtype=np.int64 if isinstance(item, (int, list)) else None))
@@ -65,9 +67,51 @@ class Builder:
         return result
 
 
-def new_value(dtype: ir.DataType | None = None, shape: Any = None) -> ir.Value:
+def new_value(dtype: ir.DataType | None = None, shape: ir.Shape | None = None) -> ir.Value:
     """torchlib's functions use Python's operators on values, which only this subclass has."""
     return _upstream.SymbolicTensor(_OPSET, type=None if dtype is None else ir.TensorType(dtype), shape=shape)
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs of a node that leaves none of them out in the middle."""
+    return [value for value in node.inputs if value is not None]
+
+
+def sizes_of(value: ir.Value) -> list[Any]:
+    """Of a value whose shape is known, as that of each FX node is."""
+    assert value.shape is not None
+    return list(value.shape)
+
+
+def type_of(value: ir.Value) -> ir.DataType:
+    assert value.dtype is not None
+    return value.dtype
+
+
+def described(
+    value: ir.Value, dtype: ir.DataType | None, sizes: Sequence[int | ir.SymbolicDim] | None = None
+) -> ir.Value:
+    """`value`, which a builder has just made, with its type and shape."""
+    if dtype is not None:
+        value.dtype = dtype
+    if sizes is not None:
+        value.shape = ir.Shape(sizes)
+    return value
+
+
+def insert_before(node: ir.Node, builder: Builder) -> None:
+    assert node.graph is not None
+    node.graph.insert_before(node, builder.nodes)
+
+
+def insert_after(node: ir.Node, builder: Builder) -> None:
+    assert node.graph is not None
+    node.graph.insert_after(node, builder.nodes)
+
+
+def is_from_the_model(initializer: ir.Value) -> bool:
+    """Not a shape or a number that a translation wrote. PyTorch's exporter marks what the program held."""
+    return _INPUT_KIND in initializer.metadata_props
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
@@ -88,7 +132,7 @@ def settings_of(node: ir.Node, *without: str) -> dict[str, Any]:
     return {name: attribute.value for name, attribute in node.attributes.items() if name not in without}
 
 
-def free_name(stem: str, taken: Container[Any], start: int = 0) -> str:
+def free_name(stem: str, taken: Container[str | None], start: int = 0) -> str:
     return next(name for number in itertools.count(start) if (name := f"{stem}_{number}") not in taken)
 
 
@@ -108,11 +152,12 @@ def forward(old: ir.Value, new: ir.Value) -> None:
     """Use `new`, which has the same contents, wherever `old` was used."""
     if labels := old.metadata_props.get(CHECKPOINTS):
         new.metadata_props[CHECKPOINTS] = "\n".join(filter(None, [new.metadata_props.get(CHECKPOINTS), labels]))
-    new.type, new.shape = new.type or old.type, old.shape if new.shape is None else new.shape
+    new.type = new.type or old.type
+    new.shape = old.shape if new.shape is None else new.shape
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
-def rewrite(node: ir.Node, build: Callable[[Builder], Any]) -> None:
+def rewrite(node: ir.Node, build: Callable[[Builder], ir.Value | Sequence[ir.Value] | None]) -> None:
     """Replace a node with the nodes that `build` adds. It returns the new outputs, or None to decline."""
     builder, graph = Builder(), node.graph
     assert graph is not None

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import fx
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._graph._fx_nodes import ancestry, evaluate, fake_values, is_random
+from torch_onnx_q._graph._fx_nodes import ancestry, aten, dtype_of, evaluate, fake_values, is_random, shape_of
+from torch_onnx_q._ops._views import View
 
 LABELS = "torch_onnx_q.checkpoints"  # In `node.meta`: labels of the PyTorch values that this node equals.
 _ORIGIN = ("nn_module_stack", "stack_trace", "custom")
 _CONSTANT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+Decompositions = Mapping[_upstream.OpOverload, Callable[..., object]]
+Viewed = TypeVar("Viewed", bound=View)
 
 
 class Program:
@@ -29,25 +33,35 @@ class Program:
         self._specs = dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))
         self._tensors = {**exported.state_dict, **exported.constants}
         self._wanted_names: dict[fx.Node, str] = {}
-        self._added: dict[tuple[Any, ...], fx.Node] = {}
+        self._added: dict[tuple[str, torch.dtype, torch.Size], fx.Node] = {}
         values = (node.meta.get("val") for node in self.graph.nodes)
         modes = (value.fake_mode for value in values if isinstance(value, _upstream.FakeTensor))
         self.fake_mode = next(modes, None) or _upstream.FakeTensorMode()
         inputs = (node for node in placeholders if self._specs[node].kind == InputKind.USER_INPUT)
         self._first_input = next(inputs, None)
 
-    def nodes(self, *targets: Any) -> Iterator[fx.Node]:
+    def nodes(self, *targets: object) -> Iterator[fx.Node]:
         """The calls of these operators, or of all, in order. The caller may edit the graph meanwhile."""
         for node in list(self.graph.nodes):
             if node.op == "call_function" and not node._erased and (not targets or node.target in targets):
                 yield node
 
-    def value(self, node: Any) -> torch.Tensor | None:
+    def views(self, kind: type[Viewed]) -> Iterator[Viewed]:
+        return map(kind.of, self.nodes(*kind.operators))
+
+    def operators(self) -> list[str]:
+        """One name for each call."""
+        targets = (node.target for node in self.nodes())
+        return [
+            str(target) if hasattr(target, "_schema") else getattr(target, "__name__", str(target))
+            for target in targets
+        ]
+
+    def value(self, node: object) -> torch.Tensor | None:
         """The tensor behind a parameter, buffer or constant."""
-        spec = self._specs.get(node) if isinstance(node, fx.Node) else None
-        if spec is None or spec.kind not in _CONSTANT_KINDS:
-            return None
-        return self.tensor(node)
+        if isinstance(node, fx.Node) and node in self._specs and self._specs[node].kind in _CONSTANT_KINDS:
+            return self.tensor(node)
+        return None
 
     def tensor(self, node: fx.Node) -> torch.Tensor:
         return self._tensors[str(self._specs[node].target)].detach()
@@ -89,27 +103,36 @@ class Program:
         self._added[key], self._wanted_names[node] = node, name
         return node
 
-    def call(self, anchor: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    def call(self, anchor: fx.Node, target: fx.node.Target, *args: Any, **kwargs: Any) -> fx.Node:
         """Insert a call before `anchor`, with the same origin."""
         node = self.insert(anchor, target, args, kwargs)
         fake_args, fake_kwargs = fake_values((args, kwargs))
         with self.fake_mode, _upstream.python_dispatcher():
-            node.meta["val"] = target(*fake_args, **fake_kwargs)
+            node.meta["val"] = cast(Callable[..., object], target)(*fake_args, **fake_kwargs)
         return node
 
-    def cast(self, anchor: fx.Node, node: Any, dtype: torch.dtype) -> Any:
-        """`node`, which may be None, in this type."""
-        same = node is None or node.meta["val"].dtype == dtype
-        return node if same else self.call(anchor, torch.ops.aten._to_copy.default, node, dtype=dtype)
+    def call_on(self, anchor: fx.Node, model: fx.Node, source: fx.Node) -> fx.Node:
+        """Insert the call that `model` makes, on another tensor."""
+        _, *rest = model.args
+        return self.call(anchor, model.target, source, *rest, **model.kwargs)
 
-    def size(self, anchor: fx.Node, node: Any, axis: int) -> Any:
+    def cast(self, anchor: fx.Node, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+        return node if dtype_of(node) == dtype else self.call(anchor, aten._to_copy.default, node, dtype=dtype)
+
+    def size(self, anchor: fx.Node, node: fx.Node, axis: int) -> int | fx.Node:
         """A number, or a node if the axis is dynamic."""
-        size = node.meta["val"].shape[axis]
-        return size if isinstance(size, int) else self.call(anchor, torch.ops.aten.sym_size.int, node, axis)
+        size = shape_of(node)[axis]
+        return size if isinstance(size, int) else self.call(anchor, aten.sym_size.int, node, axis)
 
-    def insert(self, anchor: fx.Node, target: Callable[..., Any], args: Any, kwargs: Any) -> fx.Node:
+    def insert(
+        self,
+        anchor: fx.Node,
+        target: fx.node.Target,
+        args: Sequence[fx.node.Argument],
+        kwargs: Mapping[str, fx.node.Argument],
+    ) -> fx.Node:
         with self.graph.inserting_before(anchor):
-            node = self.graph.call_function(target, tuple(args), dict(kwargs))
+            node = self.graph.create_node("call_function", target, tuple(args), dict(kwargs))
         node.meta.update({key: anchor.meta[key] for key in _ORIGIN if key in anchor.meta})
         return node
 
@@ -171,41 +194,3 @@ def same_tensor(left: torch.Tensor, right: torch.Tensor) -> bool:
     if left.element_size() == 1:  # float8 has no comparison kernel.
         left, right = left.view(torch.uint8), right.view(torch.uint8)
     return torch.equal(left, right)
-
-
-def inline(program: Program, node: fx.Node, graph: fx.GraphModule, inputs: list[fx.Node]) -> list[fx.Node]:
-    """Put the calls of a traced graph in the place of `node`, and return them."""
-    copies: dict[fx.Node, Any] = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    added = []
-    for inner in graph.graph.nodes:
-        if inner.op == "get_attr":
-            copies[inner] = program.constant(getattr(graph, str(inner.target)), f"{node.name}_constant")
-        elif inner.op == "call_function":
-            args, kwargs = fx.node.map_arg((inner.args, inner.kwargs), copies.__getitem__)
-            copies[inner] = program.insert(node, inner.target, args, kwargs)
-            copies[inner].meta.update({key: inner.meta[key] for key in ("val", "custom") if key in inner.meta})
-            added.append(copies[inner])
-    result = fx.node.map_arg(graph.graph.output_node().args[0], copies.__getitem__)
-    if isinstance(result, fx.Node):
-        program.replace(node, result)
-    else:
-        for item in list(node.users):
-            program.replace(item, result[item.args[1]])  # type: ignore[index, arg-type]
-        program.prune(node)
-    return added
-
-
-def trace_call(
-    program: Program, node: fx.Node, function: Callable[..., Any], decompositions: Any
-) -> tuple[fx.GraphModule, list[fx.Node]]:
-    """Trace `function` on the fake arguments of `node`. Gives the graph and the nodes that feed it."""
-    inputs = node.all_input_nodes
-
-    def call(*values: Any) -> Any:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), dict(zip(inputs, values)).__getitem__)
-        return function(*args, **kwargs)
-
-    with program.fake_mode, _upstream.python_dispatcher():
-        # Each input gets a tensor of its own, because the tracer tells them apart by identity.
-        values = [value.detach() if isinstance(value, torch.Tensor) else value for value in fake_values(inputs)]
-        return make_fx(call, decomposition_table=decompositions)(*values), inputs

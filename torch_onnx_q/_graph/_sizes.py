@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._graph._fx_nodes import SYMBOLS, example_size, tensors_in
+from torch_onnx_q._text._log import log_fallback
 
 AxisLabel = Callable[[int, int], str]  # From an input's position and an axis to words for the user.
 Sizes = Mapping[sympy.Symbol, int]
@@ -47,7 +49,8 @@ class Axes:
                     self._environment = size.node.shape_env
                     for symbol in size.node.expr.free_symbols:
                         self._labels.setdefault(symbol, label(position, axis))
-                        self._of_size_1.update([symbol] if size.node.hint == 1 or (position, axis) in enlarged else [])
+                        if size.node.hint == 1 or (position, axis) in enlarged:
+                            self._of_size_1.add(symbol)
         self._seen = set(self.conditions())
         self._last_state = self._state()
 
@@ -94,13 +97,18 @@ class Axes:
         counts = len(environment.guards), environment.num_deferred_runtime_asserts, len(environment.replacements)
         return counts, [environment.var_to_range[symbol] for symbol in self._labels]
 
+    def _least_size(self, symbol: sympy.Symbol) -> int:
+        return 1 if symbol in self._of_size_1 else 2
+
     def _bounds(self, environment: ShapeEnv) -> list[sympy.Basic]:
         """A condition that a range can express narrows that range, and is not listed anywhere else."""
         bounds = []
         for symbol in self._labels:
             lower, upper = environment.var_to_range[symbol].lower, environment.var_to_range[symbol].upper
-            bounds += [sympy.Ge(symbol, lower)] if lower > (1 if symbol in self._of_size_1 else 2) else []
-            bounds += [sympy.Le(symbol, upper)] if upper < _ENDLESS else []
+            if lower > self._least_size(symbol):
+                bounds.append(sympy.Ge(symbol, lower))
+            if upper < _ENDLESS:
+                bounds.append(sympy.Le(symbol, upper))
         return bounds
 
     def conditions(self) -> list[sympy.Basic]:
@@ -129,7 +137,7 @@ class Axes:
 
         def is_worth_trying(changed: Sizes, condition: sympy.Basic) -> bool:
             sizes = {**example, **changed}
-            is_possible = all(size > (symbol not in self._of_size_1) for symbol, size in changed.items())
+            is_possible = all(size >= self._least_size(symbol) for symbol, size in changed.items())
             return is_possible and _breaks(condition, sizes) and not any(_breaks(bound, sizes) for bound in bounds)
 
         found: list[Sizes] = []
@@ -173,6 +181,7 @@ def _breaks(condition: sympy.Basic, sizes: Sizes) -> bool:
     try:
         return not _at(condition, sizes)
     except (ZeroDivisionError, AssertionError, TypeError):  # A size in it has become zero or negative.
+        log_fallback("a condition has no value at a trial's sizes")
         return False
 
 
@@ -183,7 +192,9 @@ def _at(expression: sympy.Basic, sizes: Sizes) -> sympy.Basic:
 def pins_a_size(condition: sympy.Basic) -> bool:
     """Whether it says that a size is a certain number."""
     is_equation = isinstance(condition, sympy.Eq) and any(side.is_number and side > 1 for side in condition.args)
-    return is_equation and not any(type(part).__name__.endswith("Mod") for part in condition.args)
+    return is_equation and not any(
+        isinstance(part, (sympy.Mod, _upstream.Mod, _upstream.PythonMod)) for part in condition.args
+    )
 
 
 @dataclasses.dataclass
@@ -219,6 +230,7 @@ class Trial:
             expected = tensors_in(original())
             shapes = [list(map(self.number, tensor.shape)) for tensor in tensors_in(traced)]
         except Exception:  # The condition was a check of the arguments, or a size depends on values.
+            log_fallback("PyTorch does not take a trial's sizes")
             return False
         if shapes != [list(tensor.shape) for tensor in expected]:
             return True
@@ -230,6 +242,7 @@ class Trial:
         try:
             torch.testing.assert_close(tensors_in(recorded()), expected, rtol=1e-2, atol=1e-2, equal_nan=True)
         except Exception:
+            log_fallback("the recorded calls differ at a trial's sizes")
             return True
         return False
 

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._execution._kinds import is_packed_object, is_script_object
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import holds_codes, module_path
+from torch_onnx_q._inspection._schemes import ADVICE
 from torch_onnx_q._text import _markdown
 
 _LARGER, _SMALL_CONSTANTS = 1.25, 4096  # A file may repeat scales, and adds shapes and numbers.
-_ADVICE = "docs/flows.md lists the ways to quantize that are recognised."
 
 
 def warn_of_configuration(model: object, float_layers: Sequence[str], findings: Findings) -> None:
@@ -22,7 +23,7 @@ def warn_of_configuration(model: object, float_layers: Sequence[str], findings: 
     for layer in float_layers if _has_configuration(model) else ():
         findings.warn(
             "The model has a quantization_config, but its layers compute with float weights, and so does the file. "
-            f"Its library may have dequantized them as it loaded or ran. {_ADVICE}",
+            f"Its library may have dequantized them as it loaded or ran. {ADVICE}",
             layer,
         )
 
@@ -43,7 +44,7 @@ def _own_tensors(module: nn.Module) -> Iterator[object]:
         value = pending.pop()
         if isinstance(value, Tensor) and (flatten := getattr(value, "__tensor_flatten__", None)):
             pending += [getattr(value, name) for name in flatten()[0]]
-        elif isinstance(value, (Tensor, torch.ScriptObject, torch.ScriptModule)):
+        elif isinstance(value, Tensor) or is_packed_object(value) or is_script_object(value):
             yield value
 
 
@@ -60,7 +61,7 @@ def warn_if_larger(model: object, captured_bytes: int, file: ir.Model, findings:
         return
     message = (
         f"The file holds {_markdown.byte_size(float_size)} of floats, and the model only {_markdown.byte_size(size)} "
-        f"of tensors: quantized weights were expanded. {_ADVICE}"
+        f"of tensors: quantized weights were expanded. {ADVICE}"
     )
     for value in sorted(floats, key=lambda value: -floats[value]):
         sources = (node.meta.get("node") for node in value.consumers())

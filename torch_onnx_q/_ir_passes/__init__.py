@@ -1,71 +1,75 @@
-"""IR passes: from the translated graph to the one that is saved."""
+"""IR passes: from the translated graph to the one that is saved. A target's own run between ours."""
 
 from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._ir_passes import (
-    _cleanup,
-    _control_flow,
-    _onnxruntime,
-    _openvino,
-    _opset,
-    _pooling,
-    _precision,
-    _qdq,
-    _tensorrt,
-)
+from torch_onnx_q._graph._onnx_graph import all_nodes
+from torch_onnx_q._ir_passes._cleanup import inline_functions, simplify
+from torch_onnx_q._ir_passes._control_flow import nest_control_flow
 from torch_onnx_q._ir_passes._metadata import describe, keep_checkpoints, remove_source
 from torch_onnx_q._ir_passes._names import declare_fixed_axes, make_names_unique, name_axes, name_values
-from torch_onnx_q._ir_passes._onnxruntime import avoid_crashes
-from torch_onnx_q._ir_passes._opset import check_requested, set_custom_opsets
+from torch_onnx_q._ir_passes._opset import check_requested, convert_opset, set_custom_opsets
+from torch_onnx_q._ir_passes._pairing import pair_quantizers
+from torch_onnx_q._ir_passes._pooling import pad_instead_of_ceil_mode
+from torch_onnx_q._ir_passes._precision import widen_bfloat16
 from torch_onnx_q._ir_passes._validity import check
-from torch_onnx_q._options import Options
+from torch_onnx_q._text._log import logged_pass, name_of_pass
 
 __all__ = [
-    "avoid_crashes",
+    "TIDYING",
+    "IrPass",
+    "after_target",
+    "before_target",
     "check",
     "check_requested",
     "declare_fixed_axes",
     "describe",
     "name_axes",
     "name_values",
-    "refine",
+    "pair_quantizers",
     "remove_source",
+    "run",
     "set_custom_opsets",
-    "tidy",
 ]
 
+IrPass = Callable[[ir.Model], object]  # It works in place. A pass of `onnx_ir.passes` is one.
 
-def refine(model: ir.Model, options: Options, findings: Findings, opset: int | None, optimize: bool) -> None:
-    """Takes the place of upstream's optimizer, which is slow and folds small integer weights into float."""
-    keep_checkpoints(model)  # First, while each node still knows its FX node.
-    make_names_unique(model)
-    _control_flow.nest(model, findings)  # Before anything is shared between the sides of a branch.
-    _cleanup.inline_functions(model)
-    _precision.widen_bfloat16(model, findings)
-    _cleanup.simplify(model, thorough=optimize)
-    _pooling.pad_instead_of_ceil_mode(model)
-    if options.target in ("openvino", "tensorrt"):
-        _qdq.pair_quantizers(model)
-    if options.target == "tensorrt":
-        _tensorrt.make_symmetric(model)
-    elif options.target == "openvino":
-        _openvino.keep_padding_out_of_averages(model)
-        _openvino.spell_out_tiny_scales(model)
-    else:
-        _onnxruntime.prevent_unfaithful_rewrites(model)
-        _onnxruntime.avoid_slow_fusions(model)
-    avoid_crashes(model)  # Whatever the target, verification opens the file in ONNX Runtime.
-    _opset.convert_opset(model, opset)  # After every pass that adds nodes, which are written for opset 18.
-    _cleanup.simplify(model, thorough=False)
-    make_names_unique(model)
+# Only the clean-up, for a graph that PyTorch's exporter made.
+TIDYING: tuple[IrPass, ...] = (
+    make_names_unique,
+    inline_functions,
+    functools.partial(simplify, thorough=True),
+    make_names_unique,
+)
 
 
-def tidy(model: ir.Model) -> None:
-    """Only the clean-up, for a graph that PyTorch's exporter made."""
-    make_names_unique(model)
-    _cleanup.inline_functions(model)
-    _cleanup.simplify(model, thorough=True)
-    make_names_unique(model)
+def before_target(findings: Findings, optimize: bool) -> list[IrPass]:
+    """These take the place of PyTorch's optimizer, which is slow and folds small integer weights into float."""
+    return [
+        keep_checkpoints,  # First, while each node still knows its FX node.
+        make_names_unique,
+        functools.partial(nest_control_flow, findings=findings),  # Before the sides of a branch share anything.
+        inline_functions,
+        functools.partial(widen_bfloat16, findings=findings),
+        functools.partial(simplify, thorough=optimize),
+        pad_instead_of_ceil_mode,
+    ]
+
+
+def after_target(opset: int | None) -> list[IrPass]:
+    return [
+        functools.partial(convert_opset, requested=opset),  # After every pass that adds nodes, which are opset 18's.
+        functools.partial(simplify, thorough=False),
+        make_names_unique,
+    ]
+
+
+def run(model: ir.Model, passes: Iterable[IrPass]) -> None:
+    for step in passes:
+        with logged_pass(name_of_pass(step), lambda: (node.op_type for node in all_nodes(model))):
+            step(model)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from torch_onnx_q._graph._onnx_graph import all_nodes, forward, free_name, subgraphs
-from torch_onnx_q._ir_passes._shape_arithmetic import SMALL, folded
+from torch_onnx_q._graph._onnx_graph import all_nodes, forward, free_name, operands, subgraphs
+from torch_onnx_q._ir_passes._shape_arithmetic import LITERAL, SMALL, folded, is_literal
 
 _RANDOM = {
     "Dropout",
@@ -39,25 +40,22 @@ def simplify(model: ir.Model, *, thorough: bool) -> None:
     sweep.visit(model.graph)
     common.RemoveUnusedNodesPass()(model)
     common.OutputFixPass()(model)
-    domains = {node.domain for node in all_nodes(model)} | {""}
-    for domain in sorted(domains | set(model.opset_imports)):
-        if domain in domains:
-            model.opset_imports.setdefault(domain, 1)
-        else:
-            del model.opset_imports[domain]
+    common.RemoveUnusedOpsetsPass()(model)
+    for domain in sorted({node.domain for node in all_nodes(model)}):
+        model.opset_imports.setdefault(domain, 1)
 
 
 class _Sweep:
     def __init__(self, main: ir.Graph, thorough: bool) -> None:
         self._main, self._thorough = main, thorough
-        self._literals: dict[tuple[Any, ...], ir.Value] = {}
+        self._literals: dict[tuple[object, ...], ir.Value] = {}
 
     def share_initializers(self) -> None:
         """Tied weights. Small tensors that merely happen to be equal keep their own modules' names."""
-        groups: dict[tuple[Any, ...], list[ir.Value]] = {}
+        groups: dict[tuple[object, ...], list[ir.Value]] = {}
         for value in self._main.initializers.values():
             tensor = value.const_value
-            if value.meta.get("literal"):
+            if tensor is not None and is_literal(value):
                 self._literals[self._key(tensor)] = value
             elif tensor is not None and tensor.size > SMALL and len(tensor.shape) > 1 and not value.is_graph_output():
                 sample = tensor.numpy()[0].tobytes()[:256]
@@ -70,33 +68,33 @@ class _Sweep:
                     forward(value, first)
 
     @staticmethod
-    def _key(tensor: Any) -> tuple[Any, ...]:
+    def _key(tensor: ir.TensorProtocol) -> tuple[object, ...]:
         return tensor.dtype, tuple(tensor.shape), tensor.tobytes()
 
-    def _literal(self, tensor: Any) -> ir.Value:
+    def _literal(self, tensor: ir.TensorProtocol) -> ir.Value:
         key = self._key(tensor)
         if key not in self._literals:
             name = free_name("const", self._main.initializers, len(self._literals))
             value = ir.Value(
                 name=name,
                 type=ir.TensorType(tensor.dtype),
-                shape=tensor.shape,
+                shape=ir.Shape(tensor.numpy().shape),
                 const_value=ir.tensor(tensor.numpy(), name=name),
             )
-            value.meta["literal"] = True
+            value.meta[LITERAL] = True
             self._main.register_initializer(value)
             self._literals[key] = value
         return self._literals[key]
 
     def visit(self, graph: ir.Graph) -> None:
-        seen: dict[tuple[Any, ...], ir.Node] = {}
+        seen: dict[tuple[object, ...], ir.Node] = {}
         for node in list(graph):
             for inner in subgraphs(node):
                 self.visit(inner)
             if node.domain or any(value.is_graph_output() for value in node.outputs):
                 continue
-            if node.op_type == "CastLike" and node.inputs[1].dtype is not None:  # type: ignore[union-attr]
-                node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", node.inputs[1].dtype)  # type: ignore
+            if node.op_type == "CastLike" and (dtype := operands(node)[1].dtype) is not None:
+                node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", dtype)
                 node.resize_inputs(1)
             replacements = self._replacements(node, seen)
             if replacements is not None:
@@ -104,9 +102,9 @@ class _Sweep:
                     forward(old, new)
                 graph.remove(node, safe=True)
 
-    def _replacements(self, node: ir.Node, seen: dict[tuple[Any, ...], ir.Node]) -> Any:
+    def _replacements(self, node: ir.Node, seen: dict[tuple[object, ...], ir.Node]) -> Any:
         if node.op_type == "Constant":
-            return [self._literal(ir.convenience.get_const_tensor(node.outputs[0]))]
+            return [self._literal(cast(ir.TensorProtocol, ir.convenience.get_const_tensor(node.outputs[0])))]
         if not self._thorough:
             return None
         _infer_type(node)
@@ -114,12 +112,17 @@ class _Sweep:
             return node.inputs[:1]
         if (array := folded(node)) is not None:
             return [self._literal(ir.tensor(np.asarray(array)))]
-        kinds = {attribute.type for attribute in node.attributes.values()}
-        if node.op_type in _RANDOM or kinds & {ir.AttributeType.GRAPH, ir.AttributeType.TENSOR}:
-            return None
-        settings = tuple(sorted((name, str(attribute.value)) for name, attribute in node.attributes.items()))
-        first = seen.setdefault((node.op_type, tuple(node.inputs), settings, len(node.outputs)), node)
-        return None if first is node else first.outputs
+        return _earlier_twin(node, seen)
+
+
+def _earlier_twin(node: ir.Node, seen: dict[tuple[object, ...], ir.Node]) -> Sequence[ir.Value] | None:
+    """The outputs of an equal node before this one."""
+    kinds = {attribute.type for attribute in node.attributes.values()}
+    if node.op_type in _RANDOM or kinds & {ir.AttributeType.GRAPH, ir.AttributeType.TENSOR}:
+        return None
+    settings = tuple(sorted((name, str(attribute.value)) for name, attribute in node.attributes.items()))
+    first = seen.setdefault((node.op_type, tuple(node.inputs), settings, len(node.outputs)), node)
+    return None if first is node else first.outputs
 
 
 def _infer_type(node: ir.Node) -> None:

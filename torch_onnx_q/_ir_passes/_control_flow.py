@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import onnx_ir as ir
 
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._onnx_graph import MARKER_DOMAIN, Builder, new_value, rewrite, subgraphs, values_read
+from torch_onnx_q._graph._onnx_graph import MARKER_DOMAIN, Builder, new_value, operands, rewrite, subgraphs, values_read
 
 _DEEPEST = 31  # Protobuf reads 100 nested messages, and a subgraph takes three.
 _SLOW_TO_LOAD = 12  # Older releases of ONNX Runtime take about a second here, and twice as long for each further level.
 
 
-def nest(model: ir.Model, findings: Findings) -> None:
+def nest_control_flow(model: ir.Model, findings: Findings) -> None:
     graph = model.graph
     markers = [node for node in graph if node.domain == MARKER_DOMAIN]
     entries = {node.attributes["key"].as_int(): node for node in markers if node.op_type == "LoopEnter"}
@@ -46,7 +45,7 @@ def _static_part(shape: ir.Shape | None) -> ir.Shape | None:
 
 
 def _subgraph(
-    graph: ir.Graph, name: str, nodes: list[ir.Node], inputs: Sequence[Any], results: Iterable[Any]
+    graph: ir.Graph, name: str, nodes: list[ir.Node], inputs: Sequence[ir.Value], results: Iterable[ir.Value]
 ) -> ir.Graph:
     op = Builder()
     outputs = []
@@ -58,7 +57,7 @@ def _subgraph(
     return ir.Graph(inputs, outputs, nodes=[*nodes, *op.nodes], name=name)
 
 
-def _top_level(graph: ir.Graph) -> dict[ir.Value, set[ir.Node]]:
+def _readers_by_value(graph: ir.Graph) -> dict[ir.Value, set[ir.Node]]:
     """For each value, the nodes of this graph that read it, themselves or in their subgraphs."""
     readers: dict[ir.Value, set[ir.Node]] = {}
     for node in graph:
@@ -68,9 +67,9 @@ def _top_level(graph: ir.Graph) -> dict[ir.Value, set[ir.Node]]:
 
 
 def _to_if(graph: ir.Graph, marker: ir.Node) -> None:
-    condition, *results = marker.inputs
+    condition, *results = operands(marker)
     halves = results[: len(results) // 2], results[len(results) // 2 :]
-    readers, sides = _top_level(graph), []
+    readers, sides = _readers_by_value(graph), []
     for own, other in (halves, halves[::-1]):
         needed_elsewhere = {condition, *other, *graph.outputs}
         inside: set[ir.Node] = set()
@@ -86,9 +85,9 @@ def _to_if(graph: ir.Graph, marker: ir.Node) -> None:
 
 def _to_loop(graph: ir.Graph, marker: ir.Node, entry: ir.Node | None) -> None:
     count = marker.attributes["carried"].as_int()
-    outer, results = marker.inputs[: count + 2], marker.inputs[count + 2 :]
+    outer, results = operands(marker)[: count + 2], operands(marker)[count + 2 :]
     flag = new_value(ir.DataType.BOOL, ir.Shape([]))
-    variables = [new_value(ir.DataType.INT64, ir.Shape([])), *(new_value(value.dtype) for value in outer[2:])]  # type: ignore
+    variables = [new_value(ir.DataType.INT64, ir.Shape([])), *(new_value(value.dtype) for value in outer[2:])]
     varying, inside = set(entry.outputs if entry else ()), []
     for node in graph:
         if node is not marker and node is not entry and any(value in varying for value in values_read(node)):

@@ -85,4 +85,5 @@ def make_names_unique(model: ir.Model) -> None:
             if item.name in given or item.name is None:
                 item.name = free_name(item.name or "val", taken, next(numbers))
                 taken.add(item.name)
-            given.update([item.name] if item.name else [])
+            if item.name:  # An empty name marks an output that is left out, and may repeat.
+                given.add(item.name)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q._graph._onnx_graph import Builder, constant_array, settings_of
+from torch_onnx_q._graph._onnx_graph import Builder, constant_array, operands, settings_of, sizes_of
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 
@@ -28,7 +28,7 @@ def _reduction(op: Builder, node: ir.Node) -> Any:
     )
 
 
-def _split(op: Builder, node: Any) -> Any:
+def _split(op: Builder, node: ir.Node) -> Any:
     count, axis = node.attributes.get_int("num_outputs"), node.attributes.get_int("axis", 0)
     if count is None:
         return None
@@ -43,43 +43,44 @@ def _shape(op: Builder, node: ir.Node) -> Any:
     return op.Slice(op.Shape(node.inputs[0]), [start], [end])
 
 
-def _layer_norm(op: Builder, node: Any) -> Any:
-    x, gain, *shift = node.inputs
+def _layer_norm(op: Builder, node: ir.Node) -> Any:
+    x, gain, *shift = operands(node)
     axis = node.attributes.get_int("axis", -1)
     if any(value.uses() for value in node.outputs[1:]) or x.dtype is None or (axis >= 0 and x.shape is None):
         return None
-    axes = list(range(axis if axis < 0 else axis - len(x.shape), 0))
+    axes = list(range(axis if axis < 0 else axis - len(sizes_of(x)), 0))
     number = x.dtype.numpy().type
     centred = op.Sub(x, op.ReduceMean(x, axes=axes))
     variance = op.ReduceMean(op.Pow(centred, number(2)), axes=axes)
     y = op.Mul(op.Div(centred, op.Sqrt(op.Add(variance, number(node.attributes.get_float("epsilon", 1e-5))))), gain)
-    return op.Add(y, shift[0]) if shift and shift[0] is not None else y
+    return op.Add(y, shift[0]) if shift else y
 
 
-def _triangle(op: Builder, node: Any) -> Any:
-    x, diagonal = node.inputs[0], node.inputs[1] if len(node.inputs) > 1 else None
+def _triangle(op: Builder, node: ir.Node) -> Any:
+    x, *diagonal = operands(node)
     if x.dtype is None:
         return None
     rows, columns = (op.Range(0, op.Gather(op.Shape(x), axis), 1) for axis in (-2, -1))
     distance = op.Sub(columns, op.Unsqueeze(rows, [1]))
     compare = op.GreaterOrEqual if node.attributes.get_int("upper", 1) else op.LessOrEqual
-    kept = compare(distance, 0 if diagonal is None else diagonal)
+    kept = compare(distance, diagonal[0] if diagonal else 0)
     return op.And(kept, x) if x.dtype == ir.DataType.BOOL else op.Where(kept, x, np.zeros((), x.dtype.numpy()))
 
 
-def _circular_pad(op: Builder, node: Any) -> Any:
-    x, pads, *rest = node.inputs
-    if node.attributes.get_string("mode") != "wrap" or len(rest) > 1 or x.shape is None:
+def _circular_pad(op: Builder, node: ir.Node) -> Any:
+    x, pads, *_ = operands(node)
+    if node.attributes.get_string("mode") != "wrap" or len(node.inputs) > 3 or x.shape is None:
         return None
-    rank, known = len(x.shape), constant_array(pads)
-    for axis in (axis for axis in range(rank) if known is None or known[axis::rank].any()):
+    rank, amounts = len(x.shape), constant_array(pads)
+    for axis in (axis for axis in range(rank) if amounts is None or amounts[axis::rank].any()):
         size, before, after = op.Gather(op.Shape(x), axis), op.Gather(pads, axis), op.Gather(pads, rank + axis)
         x = op.Gather(x, op.Mod(op.Range(op.Neg(before), op.Add(size, after), 1), size), axis=axis)
     return x
 
 
-def _cast_like(op: Builder, node: Any) -> Any:
-    return None if node.inputs[1].dtype is None else op.Cast(node.inputs[0], to=int(node.inputs[1].dtype))
+def _cast_like(op: Builder, node: ir.Node) -> Any:
+    x, like = operands(node)
+    return None if like.dtype is None else op.Cast(x, to=int(like.dtype))
 
 
 # By operator: the opset that brought its present form, and how to say it before that. A rule may decline.

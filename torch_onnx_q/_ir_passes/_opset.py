@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import onnx
 import onnx_ir as ir
@@ -55,8 +55,8 @@ def convert_opset(model: ir.Model, requested: int | None) -> None:
         target = needs[worst]
     for node in needs:
         if target < written:
-            known = onnx.defs.get_schema(node.op_type, target).attributes
-            for name in [name for name in node.attributes if name not in known]:
+            in_schema = onnx.defs.get_schema(node.op_type, target).attributes
+            for name in [name for name in node.attributes if name not in in_schema]:
                 del node.attributes[name]
         if node.op_type not in _CHANGED_AFTER_18:
             node.version = target
@@ -102,20 +102,22 @@ def _fits(node: ir.Node, opset: int) -> bool:
             return False
     allowed = {constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints}
     for value, formal in zip(node.inputs, schema.inputs):
-        known = value is not None and isinstance(value.type, ir.TensorType) and formal.type_str in allowed
-        if known and f"tensor({value.dtype.name.lower()})" not in allowed[formal.type_str]:  # type: ignore[union-attr]
+        is_typed = value is not None and isinstance(value.type, ir.TensorType) and formal.type_str in allowed
+        if is_typed and f"tensor({value.dtype.name.lower()})" not in allowed[formal.type_str]:  # type: ignore[union-attr]
             return False
     return True
 
 
-def _default(attribute: Any) -> Any:
+def _default(attribute: onnx.defs.OpSchema.Attribute) -> Any:
     value = onnx.helper.get_attribute_value(attribute.default_value) if attribute.default_value.name else None
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _is_harmless(node: ir.Node, name: str, value: Any) -> bool:
+def _is_harmless(node: ir.Node, name: str, value: object) -> bool:
     """torchlib sets `allowzero` on every Reshape. It matters only to a size of 0, and so only to empty tensors."""
     if name == "allowzero":
         shape = constant_array(node.inputs[1])
         return shape is None or bool(shape.all())
-    return (name == "dilations" and set(value) == {1}) or value == "output_half_pixel"  # What RoiAlign did before.
+    return (
+        name == "dilations" and set(cast(Sequence[int], value)) == {1}
+    ) or value == "output_half_pixel"  # What RoiAlign did before.

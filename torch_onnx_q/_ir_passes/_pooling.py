@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, rewrite, settings_of
+from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, operands, rewrite, settings_of, sizes_of
 
 
 def pad_instead_of_ceil_mode(model: ir.Model) -> None:
@@ -17,11 +17,11 @@ def pad_instead_of_ceil_mode(model: ir.Model) -> None:
             rewrite(node, functools.partial(_padded, node))
 
 
-def _padded(node: Any, op: Builder) -> Any:
+def _padded(node: ir.Node, op: Builder) -> Any:
     settings: dict[str, Any] = settings_of(node) | {"ceil_mode": 0}
-    x, window = node.inputs[0], settings["kernel_shape"]
+    x, window = operands(node)[0], settings["kernel_shape"]
     rank = len(window)
-    sizes = [] if x.shape is None else list(x.shape)[-rank:]
+    sizes = [] if x.shape is None else sizes_of(x)[-rank:]
     if not sizes or not all(isinstance(size, int) for size in sizes):
         return None
     pads, extra = list(settings.get("pads", [0] * 2 * rank)), []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._onnx_graph import WIDENED, Builder, all_nodes
+from torch_onnx_q._graph._onnx_graph import WIDENED, Builder, all_nodes, insert_after, insert_before
 
 BFLOAT16, FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
@@ -34,13 +34,13 @@ def widen_bfloat16(model: ir.Model, findings: Findings) -> None:
             if user.op_type == "Gather" and position == 0:  # Only the gathered rows need widening.
                 rows = user.outputs[0]
                 wide = op.Cast(rows, to=int(FLOAT))
-                user.graph.insert_after(user, op.nodes)  # type: ignore[union-attr]
+                insert_after(user, op)
                 wide.dtype, wide.shape, rows.dtype = FLOAT, rows.shape, BFLOAT16
                 rows.replace_all_uses_with(wide, replace_graph_outputs=True)
                 op.nodes[0].replace_input_with(0, rows)
             else:
                 user.replace_input_with(position, op.cast(value, FLOAT))
-                user.graph.insert_before(user, op.nodes)  # type: ignore[union-attr]
+                insert_before(user, op)
     if narrow:
         model.metadata_props[WIDENED] = "bfloat16"
         ends = f" These inputs and outputs are float32 too: {', '.join(boundary)}." if boundary else ""

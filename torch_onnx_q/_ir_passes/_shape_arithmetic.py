@@ -9,16 +9,18 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q._graph._onnx_graph import settings_of
+from torch_onnx_q._text._log import log_fallback
 
+LITERAL = "literal"  # In `value.meta`: a shape or a number that was a Constant node, and no tensor of the model.
 SMALL = 1024  # Elements. Shapes and scalars are folded, and weights never.
 
 
-def _divide(a: Any, b: Any) -> Any:
+def _divide(a: np.ndarray, b: np.ndarray) -> Any:
     """Integers truncate, and must not pass through a float: the end of a slice can be 2**63 - 1."""
     return a / b if a.dtype.kind not in "iu" else np.sign(a) * np.sign(b) * (np.abs(a) // np.abs(b))
 
 
-def _reshape(x: Any, shape: Any, allowzero: int = 0) -> Any:
+def _reshape(x: np.ndarray, shape: np.ndarray, allowzero: int = 0) -> Any:
     return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)])
 
 
@@ -43,14 +45,16 @@ _FOLDERS: dict[str, Callable[..., Any]] = {
 }
 
 
+def is_literal(value: ir.Value | None) -> bool:
+    return value is not None and LITERAL in value.meta
+
+
 def folded(node: ir.Node) -> Any:
     settings = settings_of(node)
     if node.op_type == "Shape" and (shape := node.inputs[0].shape) is not None:  # type: ignore[union-attr]
         sizes = list(shape)[settings.get("start", 0) : settings.get("end")]
         return np.array(sizes, np.int64) if all(isinstance(size, int) for size in sizes) else None
-    if node.op_type not in _FOLDERS or not all(
-        value is not None and value.meta.get("literal") for value in node.inputs
-    ):
+    if node.op_type not in _FOLDERS or not all(map(is_literal, node.inputs)):
         return None
     arrays = [value.const_value.numpy() for value in node.inputs]  # type: ignore[union-attr]
     if any(array.size > SMALL for array in arrays):
@@ -59,4 +63,5 @@ def folded(node: ir.Node) -> Any:
         with np.errstate(all="ignore"):
             return _FOLDERS[node.op_type](*arrays, **settings)
     except (ValueError, IndexError):  # It may be in a branch that never runs.
+        log_fallback(f"{node.op_type} on literals cannot be folded")
         return None

@@ -17,11 +17,12 @@ def check(model: ir.Model) -> None:
         common.CheckerPass(full_check=True)(model)
     except Exception as error:
         cause = " ".join(str(error.__cause__ or error).split())
+        # The checker is C++, and its text alone says where. That only goes into our message.
         named = re.search(r"(?:node name|Name): (\w+)", cause)
         node = next((node for node in all_nodes(model) if named and node.name == named[1]), None)
-        source = None if node is None else node.meta.get("node")
-        raise ExportError(
-            f"Its translation is not valid ONNX. Replace it through custom_translation_table. {cause[:500]}",
-            operator="" if node is None else node.op_type if source is None else str(source.target),
-            module=None if node is None else node.metadata_props.get(MODULE),
-        ) from error
+        reason = f"Its translation is not valid ONNX. Replace it through custom_translation_table. {cause[:500]}"
+        if node is None:
+            raise ExportError(reason) from error
+        source = node.meta.get("node")
+        operator = node.op_type if source is None else str(source.target)
+        raise ExportError(reason, operator=operator, module=node.metadata_props.get(MODULE)) from error

@@ -10,6 +10,7 @@ from torch_onnx_q._ops._affine import (
     quantize_dynamic,
     unpack,
 )
+from torch_onnx_q._ops._decoding import decode_weight
 from torch_onnx_q._ops._layers import (
     attention,
     block_gather,
@@ -30,6 +31,7 @@ __all__ = [
     "branch",
     "checkpoint",
     "clip_codes",
+    "decode_weight",
     "dequantize",
     "dequantize_blocks",
     "dequantize_channels",

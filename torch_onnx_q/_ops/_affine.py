@@ -99,3 +99,19 @@ def unpack(packed: Tensor, bits: int, width: int, dtype: torch.dtype) -> Tensor:
     parts = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
     codes = torch.stack(parts, -1).flatten(-2)[..., :width].to(dtype)
     return (codes - 2 ** (bits - 1) if dtype == torch.int8 else codes).contiguous()
+
+
+def along(axis: int, rank: int) -> list[int]:
+    """The shape that lays a vector along one axis."""
+    return [-1 if index == axis % rank else 1 for index in range(rank)]
+
+
+def narrowest_bits(codes: Tensor) -> int:
+    """2 or 4 if all codes fit in that many bits, otherwise the width of their type."""
+    if codes.dtype in (torch.int8, torch.uint8) and codes.numel():
+        low, high = map(int, torch.aminmax(codes))
+        for bits in (2, 4):
+            lowest = -(2 ** (bits - 1)) if codes.dtype == torch.int8 else 0
+            if lowest <= low and high < lowest + 2**bits:
+                return bits
+    return 8 * codes.element_size()

@@ -39,7 +39,7 @@ def dynamic_linear(
 
 
 def _conv_shape(codes: Tensor, scale: Tensor, zero_point: Tensor, weight: Tensor, *rest: object) -> Tensor:
-    stride, padding, dilation, groups = rest[3:]
+    *_, stride, padding, dilation, groups = rest
     y = torch.ops.aten.convolution(
         empty(codes.shape), empty(weight.shape), None, stride, padding, dilation, False, [0], groups
     )

@@ -5,18 +5,22 @@ Saved ExportedPrograms name these operators and their arguments: add to a schema
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
 
 import torch
 
 _library = torch.library.Library("torch_onnx_q", "DEF")
 
 
-def primitive(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """The decorated function is the eager kernel, and its annotations are the schema."""
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
-    def register(kernel: Callable[..., Any]) -> Any:
+
+def primitive(fake: Callable[..., object]) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+    """The decorated function is the eager kernel. Its annotations are the schema, and the operator's own type."""
+
+    def register(kernel: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         name = kernel.__name__
         _library.define(name + torch.library.infer_schema(kernel, mutates_args=()))
         _library.impl(name, kernel, "CompositeExplicitAutograd")
@@ -27,5 +31,5 @@ def primitive(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     return register
 
 
-def empty(shape: Any, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def empty(shape: Iterable[int | torch.SymInt], dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.empty(tuple(shape), dtype=dtype)

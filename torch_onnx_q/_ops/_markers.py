@@ -1,5 +1,7 @@
 """Operators that carry information between stages, and compute little or nothing."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import torch
@@ -67,8 +69,11 @@ def _loop_results(
     free: Sequence[int],
     length: int | None,
 ) -> list[Tensor]:
-    count = torch.library.get_ctx().new_dynamic_size() if length is None and collected else length
-    return _with_free_axes(initial, free) + [empty((count, *item.shape), item.dtype) for item in collected]
+    if not collected:
+        return _with_free_axes(initial, free)
+    count = torch.library.get_ctx().new_dynamic_size() if length is None else length
+    stacks = [empty((count, *item.shape), item.dtype) for item in collected]
+    return _with_free_axes(initial, free) + stacks
 
 
 @primitive(_loop_results)

@@ -56,7 +56,8 @@ def recurrence(
     if there is no `scale`. Where `active`, `[time, batch, 1]`, is false, a row keeps its state and sets no range.
     """
     state, outputs = list(state), []
-    for time in range(projected.shape[0])[:: -1 if reverse else 1]:
+    times = range(projected.shape[0])
+    for time in reversed(times) if reverse else times:
         hidden = state[0] if active is None else state[0] * active[time]
         from_hidden = _project(hidden, weight, scale, zero_point, levels)
         new = step(cell, projected[time], from_hidden if bias is None else from_hidden + bias, state)
@@ -85,8 +86,13 @@ def fused_recurrence(
     def restore(tensor: Tensor) -> Tensor:
         return tensor.unflatten(-1, (len(order), -1))[..., order, :].flatten(-2)
 
-    weights = [restore(weight if parameters else weight.T) for weight in (input_weight, hidden_weight)]
-    settings = [restore(tensor) for tensor in parameters] or [None] * 4  # type: ignore[list-item]
-    biases = [restore(half) for half in bias.chunk(2)]
-    projected = _project(x, weights[0], settings[0], settings[1], 0) + biases[0]
-    return recurrence(cell, projected, state, weights[1], settings[2], settings[3], biases[1], 0, reverse, None)
+    input_bias, hidden_bias = map(restore, bias.chunk(2))
+    if parameters:
+        input_scale, input_zero_point, hidden_scale, hidden_zero_point = map(restore, parameters)
+        projected = _project(x, restore(input_weight), input_scale, input_zero_point, 0) + input_bias
+        hidden_weight = restore(hidden_weight)
+        return recurrence(
+            cell, projected, state, hidden_weight, hidden_scale, hidden_zero_point, hidden_bias, 0, reverse, None
+        )
+    projected = _project(x, restore(input_weight.T), None, None, 0) + input_bias
+    return recurrence(cell, projected, state, restore(hidden_weight.T), None, None, hidden_bias, 0, reverse, None)

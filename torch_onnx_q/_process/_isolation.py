@@ -8,7 +8,6 @@ import random
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -60,7 +59,7 @@ def isolated() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def switched_on(module: Any, flag: str) -> Iterator[None]:
+def switched_on(module: object, flag: str) -> Iterator[None]:
     before = getattr(module, flag)
     setattr(module, flag, True)
     try:

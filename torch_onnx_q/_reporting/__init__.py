@@ -16,10 +16,11 @@ import torch
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import sentences
-from torch_onnx_q._inspection._schemes import float_bytes
+from torch_onnx_q._inspection._tensors import float_bytes
 from torch_onnx_q._reporting._report import STEPS, build_report
 from torch_onnx_q._reporting._terminal import Terminal
 from torch_onnx_q._text import _markdown
+from torch_onnx_q._text._log import log_fallback
 from torch_onnx_q._verification import Verification, Verifier
 
 
@@ -52,7 +53,7 @@ class Reporter:
         self._terminal = Terminal(self._settings.verbose)
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._terminal.close()
         profile = None
         if self._profiler is not None:
@@ -83,6 +84,7 @@ class Reporter:
         try:
             yield
         except Exception as error:
+            log_fallback(complaint)
             self._conversion.findings.warn(f"{complaint}. {summarize(error)}")
             self._terminal.say(f"{complaint}. {summarize(error)}")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import pathlib
@@ -14,6 +13,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+from torch_onnx_q._text._log import tolerated
 
 _WORKER = pathlib.Path(__file__).with_name("_worker.py")
 
@@ -48,7 +49,10 @@ class Runtime:
 
     def __exit__(self, *exception: object) -> None:
         self._process.kill()
-        with contextlib.suppress(BrokenPipeError), self._process:  # Closes the pipes, and waits.
+        with (
+            tolerated("the runtime's process has gone already", BrokenPipeError),
+            self._process,
+        ):  # Closes the pipes, and waits.
             pass
 
     def open(self, model: pathlib.Path | bytes, *, may_saturate: bool = True) -> Session:

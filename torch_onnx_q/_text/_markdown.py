@@ -18,7 +18,7 @@ def _one_line(value: object) -> str:
     return printable(" ".join(str(value).split()))
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     escaped = "".join(_ENTITIES.get(character, character) for character in _one_line(value))
     # An underscore inside a word is no markup, and module names are full of them.
     return re.sub(r"(?<![^\W_])_|_(?![^\W_])", "&#95;", escaped)

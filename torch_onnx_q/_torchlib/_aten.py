@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+import onnx_ir as ir
 import torch
 
 from torch_onnx_q._graph._onnx_graph import Builder
@@ -11,12 +10,11 @@ from torch_onnx_q._torchlib._registry import translates
 
 
 @translates(torch.ops.aten._int_mm.default)
-def int_mm(op: Builder, left: Any, right: Any) -> Any:
+def int_mm(op: Builder, left: ir.Value, right: ir.Value) -> ir.Value:
     return op.MatMulInteger(left, right)
 
 
 @translates(torch.ops.aten.copy.default)
-def copy(op: Builder, target: Any, source: Any, non_blocking: bool = False) -> Any:
+def copy(op: Builder, target: ir.Value, source: ir.Value | float, non_blocking: bool = False) -> ir.Value:
     """torchlib's does not broadcast."""
-    source = op.CastLike(op.value(source), target)
-    return op.Expand(source, op.Shape(target))
+    return op.Expand(op.CastLike(op.value(source), target), op.Shape(target))

@@ -2,31 +2,47 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _ops
-from torch_onnx_q._graph._onnx_graph import RUNTIME_DOMAIN, Builder
+from torch_onnx_q._graph._onnx_graph import RUNTIME_DOMAIN, Builder, sizes_of, type_of
 from torch_onnx_q._torchlib._affine import DOUBLE, FLOAT, as_scalar, is_single
 from torch_onnx_q._torchlib._registry import translates
 
 INT32 = ir.DataType.INT32
 
 
+def _given(*inputs: ir.Value | None) -> list[ir.Value | None]:
+    """Without the optional ones at the end that are left out."""
+    kept = list(inputs)
+    while kept[-1] is None:
+        kept.pop()
+    return kept
+
+
 @translates(_ops.integer_matmul)
 def integer_matmul(
-    op: Builder, codes: Any, scale: Any, zero_point: Any, weight: Any, weight_scale: Any, weight_zero: Any, bias: Any
-) -> Any:
+    op: Builder,
+    codes: ir.Value,
+    scale: ir.Value,
+    zero_point: ir.Value | None,
+    weight: ir.Value,
+    weight_scale: ir.Value,
+    weight_zero: ir.Value | None,
+    bias: ir.Value | None,
+) -> ir.Value:
     """With one scale, this is the pattern that ONNX Runtime fuses into MatMulIntegerToFloat."""
     per_row_zeros = zero_point is not None and not is_single(zero_point)
-    shared_zero = None if zero_point is None or per_row_zeros else op.cast(as_scalar(op, zero_point), codes.dtype)
-    zeros = [shared_zero, weight_zero] if weight_zero is not None else [] if shared_zero is None else [shared_zero]
-    sums = op.MatMulInteger(codes, weight, *zeros)
-    if per_row_zeros:  # ONNX Runtime takes one zero point. A row of ones gives the column sums to correct with.
-        ones = op.ConstantOfShape([1, weight.shape[0]], value=ir.tensor(np.ones(1, np.uint8)))
-        columns = op.MatMulInteger(ones, weight, *([] if weight_zero is None else [None, weight_zero]))
+    shared_zero = None if zero_point is None or per_row_zeros else op.cast(as_scalar(op, zero_point), type_of(codes))
+    sums = op.MatMulInteger(*_given(codes, weight, shared_zero, weight_zero))
+    if (
+        zero_point is not None and per_row_zeros
+    ):  # ONNX Runtime takes one zero point. A row of ones gives the column sums to correct with.
+        ones = op.ConstantOfShape([1, sizes_of(weight)[0]], value=ir.tensor(np.ones(1, np.uint8)))
+        columns = op.MatMulInteger(*_given(ones, weight, None, weight_zero))
         sums = op.Sub(sums, op.Mul(op.cast(zero_point, INT32), op.Squeeze(columns, [0])))
     y = op.Cast(sums, to=int(FLOAT))
     if is_single(scale):
@@ -38,11 +54,21 @@ def integer_matmul(
 
 @translates(_ops.requantizing_conv)
 def requantizing_conv(
-    op: Builder, codes: Any, scale: Any, zero_point: Any, weight: Any, weight_scale: Any, weight_zero: Any, *rest: Any
-) -> Any:
-    bias, stride, padding, dilation, groups = rest
-    weight_zero = np.zeros(list(weight_scale.shape), weight.dtype.numpy()) if weight_zero is None else weight_zero
-    inputs = [codes, scale, zero_point, weight, weight_scale, weight_zero, scale, zero_point]
+    op: Builder,
+    codes: ir.Value,
+    scale: ir.Value,
+    zero_point: ir.Value | None,
+    weight: ir.Value,
+    weight_scale: ir.Value,
+    weight_zero: ir.Value | None,
+    bias: ir.Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> ir.Value:
+    zeros = np.zeros(sizes_of(weight_scale), type_of(weight).numpy()) if weight_zero is None else weight_zero
+    inputs = [codes, scale, zero_point, weight, weight_scale, zeros, scale, zero_point]
     if bias is not None:
         steps = op.Round(op.Div(bias, op.Mul(scale, weight_scale)))
         inputs.append(op.Cast(op.Clip(steps, np.float32(-(2**30)), np.float32(2**30)), to=int(INT32)))
@@ -50,7 +76,7 @@ def requantizing_conv(
 
 
 @translates(_ops.segment_sum)
-def segment_sum(op: Builder, rows: Any, starts: Any, ends: Any) -> Any:
+def segment_sum(op: Builder, rows: ir.Value, starts: ir.Value, ends: ir.Value) -> ir.Value:
     """Differences of a running total. In float64, cancellation stays below float32's precision."""
     totals = op.CumSum(op.Pad(op.Cast(rows, to=int(DOUBLE)), [1, 0, 0, 0]), 0)
     return op.Cast(op.Sub(op.Gather(totals, ends), op.Gather(totals, starts)), to=int(FLOAT))
@@ -58,32 +84,41 @@ def segment_sum(op: Builder, rows: Any, starts: Any, ends: Any) -> Any:
 
 @translates(_ops.block_matmul)
 def block_matmul(
-    op: Builder, x: Any, packed: Any, scale: Any, zero_point: Any, bias: Any, bits: int, exact: bool
-) -> Any:
-    (rows, row_bytes), blocks = packed.shape, scale.shape[1]
+    op: Builder,
+    x: ir.Value,
+    packed: ir.Value,
+    scale: ir.Value,
+    zero_point: ir.Value | None,
+    bias: ir.Value | None,
+    bits: int,
+    exact: bool,
+) -> ir.Value:
+    (rows, row_bytes), blocks = sizes_of(packed), sizes_of(scale)[1]
     width = row_bytes * 8 // bits
-    inputs = [x, op.Reshape(packed, [rows, blocks, -1]), op.cast(scale, FLOAT), zero_point, None, bias]
-    while inputs[-1] is None:
-        inputs.pop()
+    inputs = _given(x, op.Reshape(packed, [rows, blocks, -1]), op.cast(scale, FLOAT), zero_point, None, bias)
     settings = {"K": width, "N": rows, "bits": bits, "block_size": width // blocks, "accuracy_level": 1 if exact else 4}
     return op.MatMulNBits(*inputs, domain=RUNTIME_DOMAIN, **settings)
 
 
 @translates(_ops.block_gather)
-def block_gather(op: Builder, packed: Any, indices: Any, scale: Any, zero_point: Any, bits: int) -> Any:
-    inputs = [packed, indices, op.cast(scale, FLOAT), *([] if zero_point is None else [zero_point])]
-    block = packed.shape[1] * 8 // bits // scale.shape[1]
+def block_gather(
+    op: Builder, packed: ir.Value, indices: ir.Value, scale: ir.Value, zero_point: ir.Value | None, bits: int
+) -> ir.Value:
+    inputs = _given(packed, indices, op.cast(scale, FLOAT), zero_point)
+    block = sizes_of(packed)[1] * 8 // bits // sizes_of(scale)[1]
     return op.GatherBlockQuantized(
         *inputs, domain=RUNTIME_DOMAIN, bits=bits, block_size=block, gather_axis=0, quantize_axis=1
     )
 
 
 @translates(_ops.attention)
-def attention(op: Builder, query: Any, key: Any, value: Any, bias: Any, causal: bool, scale: float) -> Any:
+def attention(
+    op: Builder, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value | None, causal: bool, scale: float
+) -> ir.Value:
     """An FX pass has turned any mask into `bias`. Heads that share a key are stacked as its queries."""
-    heads, groups = query.shape[1], key.shape[1]
+    heads, groups = sizes_of(query)[1], sizes_of(key)[1]
 
-    def regroup(x: Any, count: int) -> Any:
+    def regroup(x: ir.Value, count: int) -> ir.Value:
         return x if heads == groups else op.Reshape(x, [0, count, -1, 0])
 
     scores = op.MatMul(regroup(op.Mul(query, np.float32(scale)), groups), op.Transpose(key, perm=[0, 1, 3, 2]))
@@ -93,6 +128,8 @@ def attention(op: Builder, query: Any, key: Any, value: Any, bias: Any, causal: 
 
 
 @translates(_ops.fused_attention)
-def fused_attention(op: Builder, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float) -> Any:
-    inputs = [query, key, value] if bias is None else [query, key, value, None, None, bias]
+def fused_attention(
+    op: Builder, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value | None, heads: int, scale: float
+) -> ir.Value:
+    inputs = _given(query, key, value, None, None, bias)
     return op.MultiHeadAttention(*inputs, domain=RUNTIME_DOMAIN, num_heads=heads, scale=scale)

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _ops
-from torch_onnx_q._graph._onnx_graph import RUNTIME_DOMAIN, Builder, new_value
+from torch_onnx_q._graph._onnx_graph import RUNTIME_DOMAIN, Builder, new_value, sizes_of
 from torch_onnx_q._torchlib._affine import FLOAT, quantize_state
 from torch_onnx_q._torchlib._layers import integer_matmul
 from torch_onnx_q._torchlib._registry import translates
 
 
-def _lstm_step(op: Builder, inputs: list[Any], from_hidden: Any, state: list[Any], width: int) -> list[Any]:
+def _lstm_step(
+    op: Builder, inputs: list[ir.Value], from_hidden: ir.Value, state: list[ir.Value], width: int
+) -> list[ir.Value]:
     admit, keep, candidate, emit = op.Split(op.Add(from_hidden, inputs[0]), [width] * 4, axis=-1, outputs=4)
     memory = op.Add(op.Mul(op.Sigmoid(keep), state[1]), op.Mul(op.Sigmoid(admit), op.Tanh(candidate)))
     return [op.Mul(op.Sigmoid(emit), op.Tanh(memory)), memory]
 
 
-def _gru_step(op: Builder, inputs: list[Any], from_hidden: Any, state: list[Any], width: int) -> list[Any]:
+def _gru_step(
+    op: Builder, inputs: list[ir.Value], from_hidden: ir.Value, state: list[ir.Value], width: int
+) -> list[ir.Value]:
     gates, proposal = op.Split(from_hidden, [2 * width, width], axis=-1, outputs=2)
     reset, keep = op.Split(op.Sigmoid(op.Add(gates, inputs[0])), [width] * 2, axis=-1, outputs=2)
     candidate = op.Tanh(op.Add(inputs[1], op.Mul(proposal, reset)))
@@ -28,9 +30,20 @@ def _gru_step(op: Builder, inputs: list[Any], from_hidden: Any, state: list[Any]
 
 
 @translates(_ops.recurrence)
-def recurrence(op: Builder, cell: str, projected: Any, state: list[Any], weight: Any, *rest: Any) -> list[Any]:
-    scale, zero_point, bias, levels, reverse, active = rest
-    batch, width = state[0].shape
+def recurrence(
+    op: Builder,
+    cell: str,
+    projected: ir.Value,
+    state: list[ir.Value],
+    weight: ir.Value,
+    scale: ir.Value | None,
+    zero_point: ir.Value | None,
+    bias: ir.Value | None,
+    levels: int,
+    reverse: bool,
+    active: ir.Value | None,
+) -> list[ir.Value]:
+    batch, width = sizes_of(state[0])
 
     def row(size: int, dtype: ir.DataType = FLOAT) -> ir.Value:
         return new_value(dtype, ir.Shape([batch, size]))
@@ -68,19 +81,33 @@ def recurrence(op: Builder, cell: str, projected: Any, state: list[Any], weight:
 
 
 @translates(_ops.fused_recurrence)
-def fused_recurrence(op: Builder, cell: str, x: Any, state: list[Any], *rest: Any) -> list[Any]:
-    *weights, parameters, reverse = rest
+def fused_recurrence(
+    op: Builder,
+    cell: str,
+    x: ir.Value,
+    state: list[ir.Value],
+    input_weight: ir.Value,
+    hidden_weight: ir.Value,
+    bias: ir.Value,
+    parameters: list[ir.Value],
+    reverse: bool,
+) -> list[ir.Value]:
 
-    def one_direction(values: list[Any]) -> list[Any]:
+    def one_direction(values: list[ir.Value]) -> list[ir.Value]:
         return [op.Unsqueeze(value, [0]) for value in values]
 
-    rows, width = state[0].shape
+    rows, width = sizes_of(state[0])
     may_be_empty = not isinstance(rows, int) or rows == 0
     if may_be_empty:  # ONNX Runtime's recurrent kernels abort the process on an empty batch, so give it a row.
         rows = op.Shape(x, start=1, end=2)
         pads = op.Mul(op.Cast(op.Equal(rows, [0]), to=int(ir.DataType.INT64)), [0, 0, 0, 0, 1, 0])
         x, state = op.Pad(x, pads), [op.Pad(part, pads) for part in one_direction(state)]
-    inputs = [x, *one_direction(weights), None, *(state if may_be_empty else one_direction(state))]
+    inputs = [
+        x,
+        *one_direction([input_weight, hidden_weight, bias]),
+        None,
+        *(state if may_be_empty else one_direction(state)),
+    ]
     settings = {
         "hidden_size": width,
         "direction": "reverse" if reverse else "forward",
@@ -88,9 +115,9 @@ def fused_recurrence(op: Builder, cell: str, x: Any, state: list[Any], *rest: An
     }
     if parameters:
         y, *last = op.DynamicQuantizeLSTM(*inputs, None, *one_direction(parameters), domain=RUNTIME_DOMAIN, **settings)
+    elif cell == "lstm":
+        y, *last = op.LSTM(*inputs, **settings)
     else:
-        y, *last = (
-            op.LSTM(*inputs, **settings) if cell == "lstm" else op.GRU(*inputs, linear_before_reset=1, **settings)
-        )
+        y, *last = op.GRU(*inputs, linear_before_reset=1, **settings)
     results = [op.Squeeze(y, [1]), *(op.Squeeze(part, [0]) for part in last)]
     return [op.Slice(result, [0], rows, [-2]) for result in results] if may_be_empty else results

@@ -11,11 +11,11 @@ Translation = TypeVar("Translation", bound=Callable[..., Any])
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {}
 
 
-def translates(target: Any) -> Callable[[Translation], Translation]:
+def translates(target: object) -> Callable[[Translation], Translation]:
     """The function gets a builder and then the operator's arguments, so other translations can call it too."""
 
     def register(function: Translation) -> Translation:
-        def translate(*args: Any, **kwargs: Any) -> Any:
+        def translate(*args: object, **kwargs: object) -> Any:
             return function(Builder.for_translation(), *args, **kwargs)
 
         translate.__name__ = function.__name__

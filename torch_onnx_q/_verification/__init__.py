@@ -8,15 +8,16 @@ from typing import Any
 import torch
 
 from torch_onnx_q._arguments import _signatures
+from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._verification._reference import Sample
 from torch_onnx_q._verification._result import Verification
-from torch_onnx_q._verification._verifier import Verifier
+from torch_onnx_q._verification._verifier import OnnxSource, Verifier
 
 __all__ = ["Verification", "Verifier", "verify", "verify_samples"]
 
 
-def verify(model: Any, onnx_file_or_program: Any, inputs: Sequence[Any]) -> Verification:
+def verify(model: Model, onnx_file_or_program: OnnxSource, inputs: Sequence[Any]) -> Verification:
     """Check a file with the ONNX checker, run it in ONNX Runtime, and compare it with the model.
 
     Args:
@@ -33,7 +34,7 @@ def verify(model: Any, onnx_file_or_program: Any, inputs: Sequence[Any]) -> Veri
     return verify_samples(model, onnx_file_or_program, [_as_sample(model, example) for example in examples])
 
 
-def verify_samples(model: Any, source: Any, samples: list[Sample], evaluate: bool = False) -> Verification:
+def verify_samples(model: Model, source: OnnxSource, samples: list[Sample], evaluate: bool = False) -> Verification:
     with isolated(), Verifier(model, source, samples, evaluate) as verifier:
         for step in verifier.steps().values():
             if not step():
@@ -41,6 +42,6 @@ def verify_samples(model: Any, source: Any, samples: list[Sample], evaluate: boo
         return verifier.result
 
 
-def _as_sample(model: Any, example: Any) -> Sample:
+def _as_sample(model: Model, example: object) -> Sample:
     args = tuple(example) if isinstance(example, (list, tuple)) else (example,)
     return _signatures.split_keywords(_signatures.runnable(model), args)

@@ -17,7 +17,7 @@ _LARGEST_NOISE = 0.04
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class Comparison:
     sample: Sample
     expected: list[np.ndarray]
     actual: list[np.ndarray]
@@ -27,7 +27,7 @@ class Run:
 
 
 class Ends:
-    def __init__(self, reference: Reference, names: list[str], runs: list[Run], noise: float) -> None:
+    def __init__(self, reference: Reference, names: list[str], runs: list[Comparison], noise: float) -> None:
         self._reference, self._names, self._runs, self._noise = reference, names, runs, noise
         self._worst = min(runs, key=lambda run: min(run.figures(), default=_measures.IDENTICAL))
         # Noise is added to the model as we read it, so that is what it is measured against. Measured against

@@ -7,20 +7,27 @@ import pathlib
 
 import onnx_ir as ir
 
+from torch_onnx_q import _targets
 from torch_onnx_q._graph import _onnx_graph
+from torch_onnx_q._options import TARGETS, Options
+from torch_onnx_q._tracing._table import Trait
 from torch_onnx_q._verification import _inputs, _tolerances
 from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Weights
 from torch_onnx_q._verification._segments import Segment, find_segments
 from torch_onnx_q._verification._tolerances import Tolerance
 
-# With `exact=False` these take the runtime's own range, or none.
-_DYNAMIC_OPERATORS = {
-    *("quantized::linear_dynamic", "quantized::linear_relu_dynamic", "_quantized::linear_dynamic"),
-    *("aten::quantized_lstm", "aten::quantized_gru"),
-    *(f"quantized::quantized_{cell}_cell_dynamic" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")),
-}
 _AVERAGES = ("AveragePool", "GlobalAveragePool", "ReduceMean", "Resize")
 _ROUNDS = ("QuantizeLinear", "DynamicQuantizeLinear", "Round")
+
+
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "GatherBlockQuantized")
+
+
+def _recorded_options(model: ir.Model) -> Options:
+    """Those that shape a file. One from a later release may name a target that this one lacks."""
+    recorded = json.loads(model.metadata_props.get(_onnx_graph.OPTIONS, "{}"))
+    target = recorded["target"] if recorded.get("target") in TARGETS else Options.target
+    return Options(target, bool(recorded.get("exact", True)))
 
 
 class File:
@@ -28,8 +35,8 @@ class File:
         self.path, self.model = path, ir.load(path)
         self.inputs, self.outputs = _inputs.user_inputs(self.model), list(self.model.graph.outputs)
         self.is_ours = _onnx_graph.OPTIONS in self.model.metadata_props  # A float model's file is PyTorch's.
-        self.options = json.loads(self.model.metadata_props.get(_onnx_graph.OPTIONS, "{}"))
-        self.is_for_gpu = self.options.get("target") == "tensorrt"  # Then it must not matter that this CPU saturates.
+        self.options = _recorded_options(self.model)
+        self.host = _targets.load(self.options.target).host
         self.segments = find_segments(self.model)
         self.has_labels = any(segment.checkpoints or segment.hides_checkpoints() for segment in self.segments)
         self._weights = Weights(self.model)
@@ -38,7 +45,7 @@ class File:
     def is_all_float(self) -> bool:
         narrow = any(value.dtype and value.dtype.bitwidth <= 16 for value in self.model.graph.initializers.values())
         operators = {node.op_type for node in _onnx_graph.all_nodes(self.model)}
-        return not narrow and not any("Quantize" in name or name in INTEGER_KERNELS for name in operators)
+        return not narrow and operators.isdisjoint({*_QUANTIZERS, *INTEGER_KERNELS})
 
     def is_quantized(self, segment: Segment) -> bool:
         return self.rounds_activations(segment) or any(map(self._weights.is_quantized_layer, segment.all_nodes()))
@@ -53,10 +60,10 @@ class File:
         rounded = (node.outputs[0] for node in segment.all_nodes() if node.op_type in _ROUNDS)
         return segment.hides_checkpoints() or not all(map(self._weights.is_constant, rounded))
 
-    def is_inexact(self, segment: Segment, operator: str) -> bool:
-        if self.options.get("exact", True):
+    def is_inexact(self, segment: Segment, traits: Trait) -> bool:
+        if self.options.exact:
             return False
-        if operator in _DYNAMIC_OPERATORS:  # They take float16 weights too, and then quantize nothing.
+        if Trait.DYNAMIC in traits:  # They take float16 weights too, and then quantize nothing.
             return self.is_quantized(segment)
         return segment.has("MatMulNBits", "DynamicQuantizeLinear") or segment.hides_checkpoints()
 
@@ -71,7 +78,7 @@ class File:
 
     def noise(self) -> float:
         """The relative error that its layers have when they are right."""
-        if not self.options.get("exact", True):
+        if not self.options.exact:
             return 0.02
         roundings = {self.rounding_of(segment) for segment in self.segments}
         if _tolerances.BFLOAT16 in roundings:

@@ -5,27 +5,30 @@ from __future__ import annotations
 import dataclasses
 import functools
 import pathlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._capture_strategies._calls import is_float_input
-from torch_onnx_q._capture_strategies._position import Checkpoint
+from torch_onnx_q._execution._kinds import is_float_input
+from torch_onnx_q._execution._position import Checkpoint
 from torch_onnx_q._graph import _onnx_graph
 from torch_onnx_q._runtime import Runtime, Session, _cpu
+from torch_onnx_q._text._log import log_fallback
+from torch_onnx_q._tracing._table import Trait
 from torch_onnx_q._verification import _inputs, _measures, _tolerances, _watchers
 from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Kernels
 from torch_onnx_q._verification._reference import Reference, Sample
 from torch_onnx_q._verification._result import LayerResult
 from torch_onnx_q._verification._segments import Segment, as_in_file, cut
+from torch_onnx_q._verification._tensors import TensorComparison
 from torch_onnx_q._verification._tolerances import Tolerance
 from torch_onnx_q._verification._watchers import Recording
 
 _FLOAT, _UNLABELLED = "float operators", "quantized operators"
+_Key = Checkpoint | ir.Value | tuple[str, ir.Value]  # A call, a piece without one, or a step that the file skips.
 _RETRIES, _RETRY_NOISE = 5, 0.02  # Enough to move every value to another place between two codes.
 _RECURRENT = ("Scan", "LSTM", "GRU", "DynamicQuantizeLSTM")
 _RUNTIME_SATURATES = (
@@ -55,14 +58,16 @@ class LayerChecker:
         folder: pathlib.Path,
         reference: Reference,
         kernels: Kernels | None,
-        wrong_tensors: Mapping[ir.Node, str],
+        tensors: TensorComparison,
         noise_floor: Callable[[], float],
     ) -> None:
         """It cuts `file.model`."""
         self._file, self._runtime, self._reference, self._kernels = file, runtime, reference, kernels
-        self._wrong_tensors, self._noise_floor = wrong_tensors, functools.cache(noise_floor)
+        self._wrong_tensors, self._coarsened = tensors.problems, tensors.coarsened
+        self._noise_floor = functools.cache(noise_floor)
         self._wanted = {point for segment in file.segments for point in segment.checkpoints}
-        self._results: dict[Checkpoint | ir.Value | tuple[str, ir.Value], LayerResult] = {}
+        self._results: dict[_Key, LayerResult] = {}
+        self._quantized: set[_Key] = set()
         self._first_failure: tuple[Segment, _Run] | None = None
         self._compared_codes: set[Checkpoint] = set()
         self._stored = {
@@ -71,11 +76,11 @@ class LayerChecker:
         cut(file.model, file.segments)
         self._path = folder / "cut.onnx"
         ir.save(file.model, self._path, external_data="cut.data")
-        self._session: Session = runtime.open(self._path, may_saturate=not file.is_for_gpu)
+        self._session: Session = file.host.open(runtime, self._path)
 
     def results(self) -> list[LayerResult]:
         """Every quantized layer, and the float stretches between them that disagree."""
-        return [result for result in self._results.values() if not result.ok or result.operator != _FLOAT]
+        return [result for key, result in self._results.items() if not result.ok or key in self._quantized]
 
     def check(self, sample: Sample) -> None:
         recording = self._reference.record(sample, self._wanted)
@@ -96,12 +101,14 @@ class LayerChecker:
                 continue
             call, result = self._describe(segment, recording)
             result.problem = self._wrong_tensor(segment, result, call, recording)
-            disagreement = self._compare(segment, result, run, retries, probe)
+            disagreement = self._compare(segment, call, result, run, retries, probe)
             result.problem = result.problem or disagreement
             result.ok = not result.problem
             if not result.ok and not self._first_failure:
                 self._first_failure = segment, run
             self._merge(call or segment.value, result)
+            if call is not None or self._file.is_quantized(segment):
+                self._quantized.add(call or segment.value)
 
     def _check_for_skipped_steps(self, sample: Sample, recording: Recording) -> None:
         """What is one value in the file must be one in PyTorch, or else PyTorch computes something in between."""
@@ -138,7 +145,7 @@ class LayerChecker:
             try:
                 runs.append(self._run(other, self._reference.record(other, self._wanted, *changes)))
             except Exception:  # The model took another path, or does not take this input.
-                continue
+                log_fallback("a retry on other inputs fails")
         return runs
 
     def _expected(self, segment: Segment, recording: Recording) -> np.ndarray:
@@ -149,12 +156,12 @@ class LayerChecker:
     def _describe(self, segment: Segment, recording: Recording) -> tuple[Checkpoint | None, LayerResult]:
         """The call that a piece ends with, if it ends with one, and a result without figures."""
         point = (as_in_file(segment, recording.values, "out") or (None,))[0]
-        call = dataclasses.replace(point, role="") if point and point.role.startswith("out") else None
+        call = dataclasses.replace(point, role="") if point and point.side == "out" else None
         module = call.module if call and recording.calls.get(call) else segment.module()
         if module is None:
             module = point.module if point else ""
-        operator = call.operator if call else _UNLABELLED if self._file.is_quantized(segment) else _FLOAT
-        result = LayerResult(module, operator, True, 0)
+        unnamed = _UNLABELLED if call is None and self._file.is_quantized(segment) else _FLOAT
+        result = LayerResult(module, call.operator if call else unnamed, True, 0)
         if (heavy := segment.heavy_nodes()) and self._kernels is not None:
             found = self._kernels.of(segment.nodes) or [node.op_type for node in heavy]
             result.kernel, result.on_integer_kernel = ", ".join(dict.fromkeys(found)), set(found) <= INTEGER_KERNELS
@@ -175,13 +182,14 @@ class LayerChecker:
         layouts = (layout for w in weights for layout in (w, np.moveaxis(w, 1, -1).reshape(len(w), -1).T))
         own = set(map(_measures.fingerprint, layouts))
         for value in segment.weights() if own else ():
-            if self._stored[value] not in own and not str(value.name).endswith("_coarsened"):
+            if self._stored[value] not in own and value.name not in self._coarsened:
                 return f"the integers of '{value.name}' are not the model's"
         return ""
 
     def _compare(
         self,
         segment: Segment,
+        call: Checkpoint | None,
         result: LayerResult,
         run: _Run,
         retries: Callable[[bool, float], list[_Run]],
@@ -189,19 +197,20 @@ class LayerChecker:
     ) -> str:
         """Fill in the figures, and say what is wrong."""
         expected, actual = self._pair(segment, run)
+        traits = Trait.NONE if call is None else run.recording.traits.get(call, Trait.NONE)
         if expected.shape != actual.shape:
             return f"its shape is {list(actual.shape)}, and PyTorch's {list(expected.shape)}"
         if segment.checkpoints and actual.dtype.kind in "iu" and actual.itemsize == 1:
             centre = expected.mean() if expected.size else 0
             result.sqnr = _measures.sqnr(expected - centre, actual - centre)
             result.steps, problem = _tolerances.compare_codes(
-                expected, actual, result.operator, self._file.channel_axis(segment)
+                expected, actual, traits, self._file.channel_axis(segment)
             )
             return problem
         result.sqnr = _measures.sqnr(expected, actual)
         error = _measures.error_of(expected, actual)
-        is_call = result.operator not in (_FLOAT, _UNLABELLED)
-        is_inexact, rounding = self._file.is_inexact(segment, result.operator), self._file.rounding_of(segment)
+        is_call = call is not None
+        is_inexact, rounding = self._file.is_inexact(segment, traits), self._file.rounding_of(segment)
         if is_inexact and not (is_call and segment.has(*_RECURRENT)):
             problem = _tolerances.INEXACT.breach(expected, error)
             return problem or (self._breach_on_probe(segment, probe(), rounding) if is_call else "")
@@ -246,7 +255,7 @@ class LayerChecker:
             _tolerances.QUANTIZED_LAYER if is_steady else Tolerance(max(worst - margin, _tolerances.INEXACT.decibels))
         )
 
-    def _merge(self, key: Any, new: LayerResult) -> None:
+    def _merge(self, key: _Key, new: LayerResult) -> None:
         old = self._results.setdefault(key, new)
         old.sqnr, old.ok, old.problem = min(old.sqnr, new.sqnr), old.ok and new.ok, old.problem or new.problem
         old.steps = max((steps for steps in (old.steps, new.steps) if steps is not None), default=None)

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from torch_onnx_q._execution._kinds import is_quantized_tensor
+
 IDENTICAL = 200.0  # dB. Finite, so that it can be averaged and written as JSON.
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     """A quantized tensor as its codes, and a complex one as pairs, as files have them."""
     tensor = tensor.detach()
-    if tensor.is_quantized:
+    if is_quantized_tensor(tensor):
         tensor = tensor.int_repr()
     elif tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())

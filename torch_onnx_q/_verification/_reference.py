@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from torch_onnx_q import _upstream
-from torch_onnx_q._arguments._signatures import runnable
-from torch_onnx_q._capture_strategies import WriteGuard, flatten_outputs, restored
-from torch_onnx_q._capture_strategies._ends import copy_inputs
-from torch_onnx_q._capture_strategies._position import MODULE_CALL, Checkpoint
-from torch_onnx_q._capture_strategies._stand_in import StandIn
+from torch_onnx_q import _sources, _upstream
+from torch_onnx_q._arguments._signatures import Model, runnable
+from torch_onnx_q._execution._ends import copy_inputs, flatten_outputs
+from torch_onnx_q._execution._position import MODULE_CALL, Checkpoint
+from torch_onnx_q._execution._restoring import restored
+from torch_onnx_q._execution._stand_in import StandIn
+from torch_onnx_q._execution._write_guard import WriteGuard
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._verification._measures import to_array
 from torch_onnx_q._verification._watchers import Change, Noise, Recorder, Recording, Watcher
@@ -27,18 +26,22 @@ Sample = tuple[tuple[Any, ...], dict[str, Any]]
 class Reference:
     """Each run uses a fresh stand-in, so observers, buffers and caches of the user's model stay as they are."""
 
-    def __init__(self, model: Any, evaluate: bool) -> None:
+    def __init__(self, model: Model, evaluate: bool) -> None:
         self._model = runnable(model)
-        self._evaluate = evaluate
+        self._sources, self._evaluate = _sources.of_model(self._model), evaluate
         self._guard: WriteGuard | None = None
 
     def _run(self, sample: Sample, watcher: Watcher | None, quantizers: Collection[str] = ()) -> list[np.ndarray]:
         stand_in = StandIn(
-            self._model, Findings(), tracing=False, evaluate=self._evaluate, interpret=watcher is not None
+            self._model,
+            self._sources,
+            Findings(),
+            tracing=False,
+            evaluate=self._evaluate,
+            interpret=watcher is not None,
         )
         args, kwargs = copy_inputs(sample)
-        with restored(self._model), torch.no_grad(), warnings.catch_warnings(), contextlib.ExitStack() as stack:
-            warnings.simplefilter("ignore")
+        with restored(self._model), contextlib.ExitStack() as stack:
             if self._guard is not None:
                 stack.callback(self._guard.restore)
             if watcher is not None:
@@ -46,7 +49,7 @@ class Reference:
                 stack.enter_context(watcher)
                 for module in (module for module, path in stand_in.paths.items() if path in quantizers):
                     module.register_forward_pre_hook(lambda module, inputs: watcher.module_call(inputs))
-            outputs = stand_in.root(*args, **kwargs)
+            outputs = stand_in.run(args, kwargs)
         leaves = _upstream.pytree.tree_leaves(flatten_outputs(outputs))
         return [to_array(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves if leaf is not None]
 

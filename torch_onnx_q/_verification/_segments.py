@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q._capture_strategies._position import Checkpoint
-from torch_onnx_q._graph._onnx_graph import CHECKPOINTS, MODULE, values_read
+from torch_onnx_q._execution._position import Checkpoint
+from torch_onnx_q._graph._onnx_graph import CHECKPOINTS, MODULE, is_from_the_model, sizes_of, type_of, values_read
 from torch_onnx_q._verification._kernels import is_heavy, with_inner_nodes
 
 _READS_CODES = ("MatMulInteger", "DequantizeLinear", "QLinearConv")
@@ -44,14 +44,14 @@ class Segment:
         """The 8-bit weights that its integer operators read as they are stored."""
         read = (value for node in self.all_nodes() if node.op_type in _READS_CODES for value in node.inputs)
         stored = (value for value in read if value is not None and value.is_initializer() and value.shape is not None)
-        return [v for v in stored if v.dtype in (ir.DataType.INT8, ir.DataType.UINT8) and len(v.shape) > 1]  # type: ignore
+        return [v for v in stored if v.dtype in (ir.DataType.INT8, ir.DataType.UINT8) and len(sizes_of(v)) > 1]
 
     def module(self) -> str | None:
         """The last module in it that has stored tensors, which is where a wrong one would be."""
         owners = [
             node
             for node in self.nodes
-            if any(value.is_initializer() and not str(value.name).startswith("const_") for value in values_read(node))
+            if any(value.is_initializer() and is_from_the_model(value) for value in values_read(node))
         ]
         heavy = self.heavy_nodes()
         chosen = heavy if heavy and (self.weights() or not owners) else owners
@@ -101,12 +101,12 @@ def as_in_file(
     segment: Segment, values: Mapping[Checkpoint, np.ndarray], side: str
 ) -> tuple[Checkpoint, np.ndarray] | None:
     """PyTorch's value for a segment, in the file's type. Where it is both an output and an input, `side` chooses."""
-    known = [point for point in segment.checkpoints if point in values]
-    if not known:
+    recorded = [point for point in segment.checkpoints if point in values]
+    if not recorded:
         return None
-    point = next((point for point in known if point.role.startswith(side)), known[0])
+    point = next((point for point in recorded if point.side == side), recorded[0])
     array: Any = values[point]
-    dtype, signed = segment.value.dtype.numpy(), array.dtype == np.int8  # type: ignore[union-attr]
+    dtype, signed = type_of(segment.value).numpy(), array.dtype == np.int8
     if point.grid is not None:
         scale, zero_point, signed = point.grid
         array = np.rint(array.astype(np.float64) / np.float32(scale)) + zero_point

@@ -7,13 +7,13 @@ import math
 
 import numpy as np
 
+from torch_onnx_q._tracing._table import Trait
 from torch_onnx_q._verification import _measures
 
 _SLICE_MARGIN = 15  # dB. The worst of many short rows is well below their average.
 # The share of codes that may be one step off. Averages land on ties often, and a flat region repeats one flip.
 _SHARE_A_STEP_OFF = 0.4
 _SHARE_IN_A_LAYER = 0.13  # Its bias is rounded by at most an eighth of a step.
-_TRUNCATING = ("aten::interpolate", "aten::upsample_bilinear2d")  # PyTorch truncates some layouts' results.
 _DISTINCT_CODES = 8  # A channel with fewer may lie on one tie, and so flip as a whole.
 
 
@@ -73,13 +73,13 @@ def _place(flat_index: np.intp, array: np.ndarray) -> list[int]:
     return [int(index) for index in np.unravel_index(flat_index, array.shape)]
 
 
-def compare_codes(expected: np.ndarray, actual: np.ndarray, operator: str, channel_axis: int | None) -> tuple[int, str]:
+def compare_codes(expected: np.ndarray, actual: np.ndarray, traits: Trait, channel_axis: int | None) -> tuple[int, str]:
     """The largest difference in steps, and what is wrong. Only a layer with weights has a `channel_axis`."""
     off = actual.astype(np.int32) - expected
     steps, count = int(np.abs(off).max(initial=0)), int(np.count_nonzero(off))
     if steps > 1:
         return steps, f"up to {steps} steps off"
-    if not steps or operator in _TRUNCATING:
+    if not steps or Trait.TRUNCATES in traits:
         return steps, ""
     if count > 2 + off.size * _SHARE_A_STEP_OFF:
         return steps, f"{count / off.size:.0%} of its outputs are a step off"
@@ -92,7 +92,7 @@ def compare_codes(expected: np.ndarray, actual: np.ndarray, operator: str, chann
         for place in np.argwhere(np.abs(off.mean(axes)) > 0.95):
             kept = iter(place)
             codes = expected[tuple(slice(None) if axis in axes else next(kept) for axis in range(off.ndim))]
-            if len(np.unique(codes)) >= _DISTINCT_CODES and "pool" not in operator:
+            if len(np.unique(codes)) >= _DISTINCT_CODES and Trait.POOLS not in traits:
                 return steps, f"all of {kind} {place.tolist()} is a step off"
     return steps, ""
 

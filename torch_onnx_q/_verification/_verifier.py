@@ -16,17 +16,22 @@ import onnx
 import torch
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import ModelFailure, summarize
+from torch_onnx_q._pipelines import Contents
 from torch_onnx_q._runtime import Runtime, RuntimeFailure
+from torch_onnx_q._text._log import tolerated
 from torch_onnx_q._verification import _inputs, _measures, _tolerances
-from torch_onnx_q._verification._ends import Ends, Run
+from torch_onnx_q._verification._ends import Comparison, Ends
 from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._kernels import Kernels
 from torch_onnx_q._verification._layers import LayerChecker
 from torch_onnx_q._verification._reference import Reference, Sample
 from torch_onnx_q._verification._result import Verification
-from torch_onnx_q._verification._tensors import Expected, TensorComparison
+from torch_onnx_q._verification._tensors import TensorComparison, contents_of, parameters_of, read_model_again
+
+OnnxSource = str | os.PathLike[str] | onnx.ModelProto | torch.onnx.ONNXProgram
 
 _GROSS_ERROR = 20.0  # dB. Once each layer agrees, the end need only be above this: deep quantized networks are chaotic.
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -37,8 +42,8 @@ class Verifier:
 
     def __init__(
         self,
-        model: Any,
-        source: str | os.PathLike[str] | onnx.ModelProto | torch.onnx.ONNXProgram,
+        model: Model,
+        source: OnnxSource,
         samples: list[Sample],
         evaluate: bool = False,
         conversion: Conversion | None = None,
@@ -46,7 +51,7 @@ class Verifier:
         self.result = Verification()
         self._model, self._evaluate, self._conversion = model, evaluate, conversion
         self._reference, self._source, self._samples = Reference(model, evaluate), source, list(samples)
-        self._runs: list[Run] = []
+        self._runs: list[Comparison] = []
 
     def __enter__(self) -> Verifier:
         if isinstance(self._source, (str, os.PathLike)) and not os.path.isfile(self._source):
@@ -103,7 +108,7 @@ class Verifier:
         expected = [self._expected(sample) for sample in self._samples]
         self._shapes = ""
         try:
-            self._session = self._runtime.open(self._file.path, may_saturate=not self._file.is_for_gpu)
+            self._session = self._file.host.open(self._runtime, self._file.path)
             for sample, outputs in zip(self._samples, expected):
                 self._run_file(sample, outputs)
             for name, alone, together in _inputs.second_sizes(self._file.inputs, self._samples[0]):
@@ -118,8 +123,9 @@ class Verifier:
         self._shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
         results = self._session.run(feeds)
         actual = [results[str(value.name)] for value in self._file.outputs]
-        self._runs.append(Run(sample, _measures.comparable(expected, len(actual)), actual))
-        self.result.shapes_tried += [] if self._shapes in self.result.shapes_tried else [self._shapes]
+        self._runs.append(Comparison(sample, _measures.comparable(expected, len(actual)), actual))
+        if self._shapes not in self.result.shapes_tried:
+            self.result.shapes_tried.append(self._shapes)
 
     def _expected(self, sample: Sample) -> list[Any]:
         try:
@@ -129,7 +135,7 @@ class Verifier:
 
     def _first_valid(self, candidates: list[Sample]) -> tuple[Sample, list[Any]] | None:
         for sample in candidates:
-            with contextlib.suppress(Exception):  # The model does not take it.
+            with tolerated("the model does not take a second size", Exception):
                 return sample, self._reference.outputs(sample)
         return None
 
@@ -181,22 +187,20 @@ class Verifier:
             self._fail(problem)
         return self.result.ok
 
-    def _expected_tensors(self) -> Expected:
+    def _expected_tensors(self) -> Contents:
         if self._conversion is not None:
-            return Expected.of_conversion(self._conversion)
+            return contents_of(self._conversion)
         if self._file.is_ours:
             try:
-                return Expected.of_model(
-                    self._model, self._file.model, self._file.options, self._samples[0], self._evaluate
-                )
+                return read_model_again(self._model, self._file, self._samples[0], self._evaluate)
             except Exception as error:
                 self.result.notes.append(f"Only parameters and packed codes were compared by value. {summarize(error)}")
-        return Expected.of_attributes(self._model)
+        return parameters_of(self._model)
 
     def _note_limits(self) -> None:
-        if self._file.noise() > 1e-6 and self._file.options.get("exact", True):
+        if self._file.noise() > 1e-6 and self._file.options.exact:
             self.result.notes.append("PyTorch rounds to 16 bits at each step, so those layers have wider limits.")
-        if not self._file.options.get("exact", True):
+        if not self._file.options.exact:
             self.result.notes.append("The file was exported with exact=False, so the inexact layers have wider limits.")
 
     def _compare_layers(self, tensors: TensorComparison, ends: Ends) -> None:
@@ -209,7 +213,7 @@ class Verifier:
             self.result.notes.append(f"ONNX Runtime's choice of kernels could not be read. {summarize(error)}")
         try:
             checker = LayerChecker(
-                self._file, self._runtime, self._folder, self._reference, kernels, tensors.problems,
+                self._file, self._runtime, self._folder, self._reference, kernels, tensors,
                 lambda: min(ends.floors(10)),
             )  # fmt: skip
             for run in self._runs:
@@ -224,7 +228,7 @@ class Verifier:
             hint = checker.saturation_hint() if first.on_integer_kernel else ""
             self._fail(f"The first layer that differs is {first}. {hint}".rstrip())
 
-    def _fail_if_quantized(self, expected: Expected) -> None:
+    def _fail_if_quantized(self, expected: Contents) -> None:
         if not expected.has_labels and not self._reference.record(self._samples[0], ()).calls:
             return
         if self._file.is_all_float():

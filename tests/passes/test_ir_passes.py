@@ -1,0 +1,237 @@
+"""Each IR pass alone: the nodes that it leaves, and the same values as the graph had before."""
+
+import collections
+import dataclasses
+import sys
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+import torch
+
+import torch_onnx_q
+from support import dynamic, exported, mlp
+from torch_onnx_q import _ir_passes, _options, _targets
+from torch_onnx_q._findings import Findings
+from torch_onnx_q._graph._onnx_graph import CHECKPOINTS
+from torch_onnx_q._graph._program import LABELS
+from torch_onnx_q._text._log import name_of_pass
+
+HEADER = '<ir_version: 10, opset_import: ["": {opset}, "local": 1, "pkg.torch_onnx_q": 1]>'
+GRID = "float s = {0.05}, uint8 z = {128}"
+QDQ = "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)"
+
+
+def graph(body, constants="", x="float[1, 2, 4, 4] x", y="float[a, b, c, d] y", functions="", opset=18):
+    return f"{HEADER.format(opset=opset)} main ({x}) => ({y}) {f'<{constants}>' if constants else ''} {{ {body} }} {functions}"
+
+
+@dataclasses.dataclass
+class Case:
+    name: str  # Of the pass.
+    text: str
+    changes: dict  # In the count of each operator that matters.
+    same_as: str = ""  # A graph with the right values, where `text` cannot run.
+    prepare: object = lambda model: None
+    check: object = lambda model: True
+
+
+def with_a_labelled_fx_node(model):
+    source = torch.fx.Graph().placeholder("y")
+    source.meta[LABELS] = ["label"]
+    model.graph[0].meta["node"] = source
+
+
+def with_one_name_twice(model):
+    model.graph[1].outputs[0].name = model.graph[0].outputs[0].name
+
+
+def all_passes(target):
+    chosen = _targets.load(target)
+    common = [*_ir_passes.before_target(Findings(), True), *_ir_passes.after_target(14), *_ir_passes.TIDYING]
+    return [*common, *chosen.ir_passes, *chosen.host.precautions]
+
+
+POOL = "kernel_shape = [3, 3], strides = [2, 2]"
+CASES = [
+    Case(
+        "keep_checkpoints",
+        graph("y = Sin(x)"),
+        {"Sin": 0},
+        prepare=with_a_labelled_fx_node,
+        check=lambda model: model.graph.outputs[0].metadata_props[CHECKPOINTS] == "label",
+    ),
+    Case(
+        "make_names_unique",
+        graph("a = Sin(x)  b = Cos(x)  y = Sub(a, b)"),
+        {"Sub": 0},
+        prepare=with_one_name_twice,
+        check=lambda model: len({node.outputs[0].name for node in model.graph}) == 3,
+    ),
+    Case(
+        "nest_control_flow",
+        graph(
+            "total = ReduceSum<keepdims = 0>(x)  c = Less(total, s)  a = Sin(x)  b = Cos(x)  y = pkg.torch_onnx_q.Branch(c, a, b)",
+            "float s = {0}, float[1, 2, 4, 4] a, float[1, 2, 4, 4] b",
+        ),
+        {"Branch": -1, "If": 1, "Sin": -1, "Cos": -1},
+        graph(
+            "total = ReduceSum<keepdims = 0>(x)  c = Less(total, s)  a = Sin(x)  b = Cos(x)  y = Where(c, a, b)",
+            "float s = {0}",
+        ),
+    ),
+    Case(
+        "inline_functions",
+        graph(
+            "y = local.twice(x)",
+            functions='<domain: "local", opset_import: ["": 18]> twice (a) => (b) { b = Add(a, a) }',
+        ),
+        {"twice": -1, "Add": 1},
+    ),
+    Case(
+        "widen_bfloat16",
+        graph("y = Sin(x)", x="bfloat16[4] x", y="bfloat16[4] y"),
+        {"Sin": 0},
+        graph("y = Sin(x)", x="float[4] x", y="float[4] y"),
+    ),
+    Case(
+        "simplify",
+        graph(
+            "one = Constant<value = float {1}>()  two = Add(one, one)  i = Identity(x)  a = Mul(i, two)  b = Mul(x, two)  y = Sub(a, b)"
+        ),
+        {"Constant": -1, "Add": -1, "Identity": -1, "Mul": -1},
+    ),
+    Case(
+        "pad_instead_of_ceil_mode",
+        graph(f"y = MaxPool<{POOL}, ceil_mode = 1>(x)"),
+        {"MaxPool": 0},
+        check=lambda model: not model.graph[0].attributes.get_int("ceil_mode"),
+    ),
+    Case(
+        "convert_opset",
+        graph("y = Mish(x)"),
+        {"Mish": -1, "Softplus": 1},
+        check=lambda model: model.opset_imports[""] == 14,
+    ),
+    Case(
+        "prevent_unfaithful_rewrites",
+        graph(f"{QDQ}  r = QuantizeLinear(d, t, z)  y = DequantizeLinear(r, t, z)", f"{GRID}, float t = {{0.011}}"),
+        {"Cast": 2, "Mul": 1},
+    ),
+    Case(
+        "avoid_slow_fusions",
+        graph("a = Sin(x)  b = Add(a, x)  y = LayerNormalization(b, g)", "float[4] g = {1, 2, 3, 4}"),
+        {"Add": -1, "Sum": 1},
+    ),
+    Case(
+        "keep_casts_from_products",
+        graph("t = Transpose<perm = [1, 0, 2, 3]>(x)  c = Cast<to = 1>(t)  y = MatMul(c, x)"),
+        {"Concat": 1},
+    ),
+    Case(
+        "keep_shared_scalings",
+        graph(
+            "a = Mul(x, s)  b = Mul(a, s)  t = Transpose<perm = [0, 1, 3, 2]>(a)  y = MatMul(b, t)", "float s = {0.5}"
+        ),
+        {"Concat": 1},
+    ),
+    Case(
+        "hide_sizes_from_transforms",
+        graph(
+            "size = Size(x)  length = Sub(size, two)  y = DFT<inverse = 1, onesided = 1>(x, length)",
+            "int64 two = {2}",
+            "float[1, 5, 2] x",
+            "float[a, b, c] y",
+            opset=20,
+        ),
+        {"Abs": 1, "Reshape": 1},
+    ),
+    Case(
+        "pair_quantizers",
+        graph(f"q = QuantizeLinear(x, s, z)  p = MaxPool<{POOL}>(q)  y = DequantizeLinear(p, s, z)", GRID),
+        {"QuantizeLinear": 1, "DequantizeLinear": 1},
+    ),
+    Case(
+        "keep_padding_out_of_averages",
+        graph(f"{QDQ}  y = AveragePool<{POOL}, pads = [1, 1, 1, 1], count_include_pad = 1>(d)", GRID),
+        {"AveragePool": 1, "Mul": 1},
+    ),
+    Case(
+        "spell_out_tiny_scales",
+        graph(f"{QDQ}  y = Div(d, s)", "float s = {0.00001}, uint8 z = {128}"),
+        {"DequantizeLinear": -1, "Round": 1},
+    ),
+    Case(
+        "make_symmetric",
+        graph(f"{QDQ}  y = Sin(d)", GRID),
+        {"QuantizeLinear": 0},
+        check=lambda model: (
+            _targets.load("tensorrt").rules.violations(model) == []
+            and model.graph[1].outputs[0].dtype == ir.DataType.INT8
+        ),
+    ),
+]
+
+
+def run(proto):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return session.run(
+        None, {"x": np.random.default_rng(0).standard_normal(session.get_inputs()[0].shape, np.float32)}
+    )[0]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_a_pass_alone(case):
+    step = next(step for target in _options.TARGETS for step in all_passes(target) if name_of_pass(step) == case.name)
+    model = ir.from_proto(onnx.shape_inference.infer_shapes(onnx.parser.parse_model(case.text)))
+    case.prepare(model)
+    before = collections.Counter(node.op_type for node in model.graph)
+    _ir_passes.run(model, [step])
+    after = collections.Counter(node.op_type for node in model.graph)
+    assert {name: after[name] - before[name] for name in case.changes} == case.changes
+    assert case.check(model)
+    ir.passes.common.NameFixPass()(model)
+    expected = run(onnx.parser.parse_model(case.same_as or case.text))
+    np.testing.assert_allclose(run(ir.to_proto(model)), expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("target", _options.TARGETS)
+def test_every_pass_of_a_target_has_a_case(target):
+    assert set(map(name_of_pass, all_passes(target))) <= {case.name for case in CASES}
+
+
+NEW_TARGET = """
+from torch_onnx_q import _fx_passes
+from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
+from torch_onnx_q._targets._target import Rules, Target, Violation
+
+def violations(model):
+    return [Violation("a Tanh", "") for node in model.graph if node.op_type == "Tanh"]
+
+TARGET = Target(
+    fx_passes=(*_fx_passes.TIDYING, _fx_passes.lower_dynamic_linear),
+    ir_passes=(),
+    host=OnnxRuntimeHost(),
+    rules=Rules(violations, "Acme cannot run this.", "Use ReLU."),
+)
+"""
+
+
+def test_a_new_target_is_one_file(tmp_path, monkeypatch):
+    (tmp_path / "acme.py").write_text(NEW_TARGET, encoding="utf-8")
+    monkeypatch.setattr(_targets, "__path__", [*_targets.__path__, str(tmp_path)])
+    monkeypatch.setattr(_options, "TARGETS", (*_options.TARGETS, "acme"))
+    monkeypatch.setitem(sys.modules, "torch_onnx_q._targets.acme", None)
+    del sys.modules["torch_onnx_q._targets.acme"]
+    x = torch.randn(2, 32)
+    with torch_onnx_q.options(target="acme"):
+        file = exported(dynamic(mlp()), x, verify=True)
+        with pytest.raises(
+            torch_onnx_q.ExportError, match="Acme cannot run this.\n  a Tanh: the root module\nUse ReLU."
+        ):
+            exported(dynamic(mlp().append(torch.nn.Tanh())), x)
+    assert file.db(x) > 100 and file.operators["MatMulInteger"] == 2

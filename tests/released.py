@@ -1,0 +1,105 @@
+"""The models behind `data/release-*`. Nothing in them is random or calibrated, so every machine builds the same.
+
+With a release installed, `python tests/released.py` writes that release's folder.
+"""
+
+import json
+import pathlib
+import tempfile
+
+import no_telemetry  # noqa: F401
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.ao import quantization as tq
+from torchao import quantization as ao
+
+import torch_onnx_q
+from support import Net, archived, dynamic, mlp
+
+DATA = pathlib.Path(__file__).parent / "data"
+
+
+def pattern(*shape):
+    return (torch.arange(torch.Size(shape).numel()) * 37 % 23 - 11).reshape(shape) / 16
+
+
+def filled(model):
+    for parameter in model.parameters():
+        parameter.data = pattern(*parameter.shape) / 4
+    return model.eval()
+
+
+def static_with_a_dead_channel():
+    """Its bias overflows int32, so the file holds other codes for that channel."""
+    conv = torch.ao.nn.quantized.Conv2d(3, 4, 3)
+    scales, zero_points = torch.tensor([2**-7, 2**-7, 2**-7, 2**-36]), torch.zeros(4, dtype=torch.int64)
+    values = pattern(4, 3, 3, 3) * 16 * scales.reshape(4, 1, 1, 1)
+    conv.set_weight_bias(torch.quantize_per_channel(values, scales, zero_points, 0, torch.qint8), pattern(4) / 2)
+    conv.scale, conv.zero_point = 0.013, 64
+    quantize = torch.ao.nn.quantized.Quantize(0.021, 64, torch.quint8)
+    return nn.Sequential(quantize, conv, nn.MaxPool2d(2), torch.ao.nn.quantized.DeQuantize()).eval()
+
+
+def fake_quantized():
+    def on_grid(x, scale):
+        return torch.fake_quantize_per_tensor_affine(x, scale, 0, -64, 63)
+
+    def forward(m, x):
+        return on_grid(F.linear(on_grid(x, 0.021), on_grid(m.fc.weight, 2**-6), m.fc.bias), 0.037)
+
+    return filled(Net(forward, fc=nn.Linear(16, 8)))
+
+
+def int4():
+    model = filled(mlp())
+    ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)))
+    return model
+
+
+def table():
+    bag = filled(nn.Sequential(nn.EmbeddingBag(40, 16, mode="sum")))
+    return tq.quantize_dynamic(bag, {"0": tq.float_qparams_weight_only_qconfig_4bit})
+
+
+def lstm():
+    return dynamic(filled(Net(lambda m, x: m.lstm(x)[0], lstm=nn.LSTM(8, 8))))
+
+
+# By name: the model, its input, and the options of its export.
+MODELS = {
+    "dynamic": (lambda: dynamic(filled(mlp(8))), pattern(3, 8), {}),
+    "inexact": (lambda: dynamic(filled(mlp(8))), pattern(3, 8), {"exact": False, "uint8_weights": True}),
+    "lstm": (lstm, pattern(5, 2, 8), {}),
+    "table": (table, torch.arange(6).reshape(2, 3), {}),
+    "static": (static_with_a_dead_channel, pattern(2, 3, 8, 8), {}),
+    "static-openvino": (static_with_a_dead_channel, pattern(2, 3, 8, 8), {"target": "openvino"}),
+    "qat-tensorrt": (fake_quantized, pattern(3, 16), {"target": "tensorrt"}),
+    "int4-onnxruntime": (int4, pattern(3, 32), {"target": "onnxruntime"}),
+    "script": (lambda: archived(dynamic(filled(mlp(8)))), pattern(3, 8), {}),
+}
+WITH_PROGRAMS = ("dynamic", "lstm", "table", "static", "qat-tensorrt", "int4-onnxruntime")
+
+
+def schemas():
+    every = torch._C._jit_get_all_schemas()
+    return sorted(str(schema) for schema in every if schema.name.startswith("torch_onnx_q::"))
+
+
+def write(folder):
+    folder.mkdir()
+    (folder / "schemas.json").write_text(json.dumps(schemas(), indent=1) + "\n", encoding="utf-8")
+    for name, (build, x, options) in MODELS.items():
+        with tempfile.TemporaryDirectory() as artifacts, torch_onnx_q.options(**options):
+            settings = {"external_data": False, "dump_exported_program": True, "artifacts_dir": artifacts}
+            torch_onnx_q.export(build(), (x,), folder / f"{name}.onnx", **settings)
+            if name in WITH_PROGRAMS:
+                program = torch.export.load(next(pathlib.Path(artifacts).glob("*.pt2")))
+                for node in program.graph.nodes:
+                    node.meta.pop("stack_trace", None)  # It has the paths of the machine.
+                torch.export.save(program, folder / f"{name}.pt2")
+
+
+if __name__ == "__main__":
+    write(DATA / f"release-{torch_onnx_q.__version__}")

@@ -1,0 +1,60 @@
+"""Rules of docs/architecture.md that import-linter cannot check."""
+
+import ast
+import pathlib
+
+import torch_onnx_q
+from torch_onnx_q._options import TARGETS
+
+PACKAGE = pathlib.Path(torch_onnx_q.__file__).parent
+TREES = {str(file.relative_to(PACKAGE)): ast.parse(file.read_text(encoding="utf-8")) for file in PACKAGE.rglob("*.py")}
+
+
+def nodes(kind, *, within=""):
+    files = (file for file in TREES if file.startswith(within))
+    return [(file, node) for file in files for node in ast.walk(TREES[file]) if isinstance(node, kind)]
+
+
+def places(found):
+    return [f"{file}:{node.lineno}" for file, node in found]
+
+
+def test_the_top_level_stays_short():
+    assert len([path for path in PACKAGE.iterdir() if path.is_file()]) <= 14
+
+
+def test_parameters_have_real_types():
+    annotations = [ast.unparse(node.annotation) for _, node in nodes(ast.arg) if node.annotation]
+    assert annotations.count("Any") / len(annotations) < 0.03
+
+
+def test_no_stage_knows_a_target_by_name():
+    stages = (
+        "_capture_strategies",
+        "_fx_passes",
+        "_torchlib",
+        "_ir_passes",
+        "_verification",
+        "_conversion",
+        "_pipelines",
+    )
+    assert places((file, node) for file, node in nodes(ast.Constant, within=stages) if node.value in TARGETS) == []
+
+
+def test_no_pass_reads_an_argument_by_its_position():
+    subscripts = nodes(ast.Subscript, within=("_fx_passes", "_targets"))
+    assert places((file, node) for file, node in subscripts if ast.unparse(node.value).endswith(".args")) == []
+
+
+def test_no_error_is_swallowed_in_silence():
+    """A handler raises, logs, or puts the error into what it reports."""
+
+    def is_silent(handler):
+        text = ast.unparse(handler)
+        tells = "log_fallback(" in text or "._fail(" in text or "notes.append(" in text or "findings.warn(" in text
+        return not tells and not isinstance(handler.body[-1], ast.Raise)
+
+    answering = ("_runtime/_worker.py", "_cli/__init__.py")  # They hand the error to the parent process or the user.
+    handlers = [(file, node) for file, node in nodes(ast.ExceptHandler) if file not in answering and is_silent(node)]
+    suppressed = [(file, node) for file, node in nodes(ast.Attribute) if node.attr == "suppress"]
+    assert places(handlers + suppressed) == []

@@ -1,0 +1,50 @@
+"""What users stored with an earlier release opens and verifies."""
+
+import json
+
+import onnx
+import pytest
+import torch
+
+import released
+import torch_onnx_q
+from support import File, exported
+
+FOLDER = released.DATA / "release-0.2.0"
+
+
+@pytest.mark.parametrize("name", released.MODELS)
+def test_a_file_verifies_layer_by_layer(name):
+    build, x, _ = released.MODELS[name]
+    result = torch_onnx_q.verify(build(), FOLDER / f"{name}.onnx", [(x,)])
+    assert result.ok and result.layers, result
+    assert not any("compared by value" in note or "only by running" in note for note in result.notes)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 saved them")
+@pytest.mark.parametrize("name", released.WITH_PROGRAMS)
+def test_a_saved_program_runs_and_exports_as_its_model(name):
+    build, x, _ = released.MODELS[name]
+    program, model = torch.export.load(FOLDER / f"{name}.pt2"), build()
+    torch.testing.assert_close(program.module()(x), model(x), rtol=1e-4, atol=1e-5)
+    file = exported(program, x)
+    file.model = model
+    assert file.db(x) > 80
+    assert any(tensor.itemsize == 1 and tensor.ndim > 1 for tensor in file.tensors.values())
+
+
+def test_no_primitive_has_changed_its_schema():
+    assert set(json.loads((FOLDER / "schemas.json").read_text(encoding="utf-8"))) <= set(released.schemas())
+
+
+def test_a_name_alone_exempts_no_weight_from_checking(path):
+    build, x, _ = released.MODELS["static-openvino"]
+    assert "1.weight_coarsened" in File(FOLDER / "static.onnx").tensors
+    proto = onnx.load(FOLDER / "static-openvino.onnx")
+    weight = next(tensor for tensor in proto.graph.initializer if tensor.name == "1.weight")
+    codes = onnx.numpy_helper.to_array(weight).copy()
+    codes[3] = 0  # The dead channel, which no output shows.
+    weight.CopyFrom(onnx.numpy_helper.from_array(codes, "1.weight_coarsened"))
+    for node in proto.graph.node:
+        node.input[:] = [weight.name if name == "1.weight" else name for name in node.input]
+    assert "are not the model's" in torch_onnx_q.verify(build(), proto, [(x,)]).verdict()

@@ -1,0 +1,15 @@
+"""`pickle`, for `torch.load`, with a class that cannot be found as an ImportError."""
+
+from __future__ import annotations
+
+import pickle
+
+load = pickle.load
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        try:
+            return super().find_class(module, name)
+        except AttributeError as error:
+            raise ImportError(str(error)) from error

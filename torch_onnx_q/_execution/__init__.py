@@ -1,0 +1,1 @@
+"""Runs a user's model without changing it. Capture and verification both do."""

@@ -1,0 +1,100 @@
+"""Where a running model is, and the labels that let capture and verification name the same value."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import json
+import string
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch_onnx_q._errors import ExportError
+
+MAX_UNROLLED = 10_000
+MODULE_CALL = "forward"  # The operator in the label of a module that quantizes in float operators.
+
+
+def too_long(module: str | None = None) -> ExportError:
+    return ExportError(
+        f"A loop would unroll more than {MAX_UNROLLED:,} times. Export one step or a shorter chunk, and loop outside. "
+        "In TorchScript, a loop over a dynamic axis is not unrolled.",
+        module=module,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """One input or output of one call of a quantized operator. Files hold these as JSON: only add fields."""
+
+    module: str
+    operator: str
+    call: int  # How many calls of this operator the module made before.
+    role: str  # "in0", "out1", ...
+    # Set where PyTorch has fake-quantized values and the file has their codes.
+    grid: tuple[float, int, bool] | None = dataclasses.field(default=None, compare=False)  # Scale, zero point, signed.
+
+    @property
+    def side(self) -> str:
+        """The role without its number."""
+        return self.role.rstrip(string.digits)
+
+    def label(self) -> str:
+        return json.dumps({key: value for key, value in vars(self).items() if value is not None})
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Checkpoint:
+        return cls(**{field.name: fields.get(field.name) for field in dataclasses.fields(cls)})  # type: ignore[arg-type]
+
+
+class Place(NamedTuple):
+    module: str | None = None
+    operator: str = ""
+
+
+class Position:
+    def __init__(self) -> None:
+        self._stack: list[tuple[str, str]] = [("", "")]
+        self._calls: collections.Counter[tuple[str, str]] = collections.Counter()
+        self.latest_call = Checkpoint("", "", 0, "")
+        self._failure: tuple[BaseException | None, Place] = None, Place()
+
+    @property
+    def module(self) -> str:
+        return self._stack[-1][0]
+
+    @property
+    def source(self) -> str:
+        """A stack trace, for code that is interpreted and so has no Python frames."""
+        return self._stack[-1][1]
+
+    @contextlib.contextmanager
+    def at(self, module: str, source: str = "") -> Iterator[None]:
+        self._stack.append((module, source))
+        try:
+            yield
+        except Exception as error:
+            self.note_failure(error)
+            raise
+        finally:
+            self._stack.pop()
+
+    def note_failure(self, error: BaseException, operator: str = "") -> None:
+        """The innermost place that an error passes is the one that counts."""
+        if self._failure[0] is not error:
+            self._failure = error, Place(self.module, operator)
+
+    def place_of(self, error: BaseException) -> Place:
+        noted, place = self._failure
+        return place if noted is error else Place()
+
+    def forget_calls(self) -> None:
+        self._calls.clear()
+
+    def count_call(self, operator: str) -> None:
+        self.latest_call = Checkpoint(self.module, operator, self._calls[self.module, operator], "")
+        self._calls[self.module, operator] += 1
+
+    def checkpoint(self, role: str, grid: tuple[float, int, bool] | None = None) -> Checkpoint:
+        return dataclasses.replace(self.latest_call, role=role, grid=grid)

@@ -1,0 +1,119 @@
+"""Undoes what a run leaves in the user's model: through a shared container, a global, or the old exporter."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from torch_onnx_q._execution._kinds import is_quantized_tensor
+from torch_onnx_q._execution._nesting import leaves
+from torch_onnx_q._text._paths import qualified
+
+_CONTAINERS = (dict, list, set, collections.deque)
+_Container = dict[object, object] | list[object] | set[object] | collections.deque[object]
+_LARGEST_STATISTIC = 2**20  # A larger buffer is a weight, and not worth a copy.
+_MOST_ITEMS = 1000  # A larger container is data, such as a vocabulary, and is not searched for further ones.
+
+
+@contextlib.contextmanager
+def restored(model: object) -> Iterator[list[str]]:
+    """Put back attributes, containers, buffers and training flags.
+
+    The list then names the attributes that were given tensors, which a stand-in would not have seen.
+    """
+    named = model.named_modules() if isinstance(model, nn.Module) else ()
+    modules = {path: module for path, module in named if not isinstance(module, LazyModuleMixin)}
+    attributes = {path: dict(vars(module)) for path, module in modules.items()}
+    assigned: list[str] = []
+    with contextlib.ExitStack() as stack:
+        for module in modules.values():
+            if hasattr(module, "training"):  # TorchScript keeps it elsewhere, or has frozen it.
+                stack.callback(_restore_flag, module, module.training)
+            for tensor in filter(has_own_storage, module.buffers(recurse=False)):
+                if type(tensor) is Tensor and tensor.numel() <= _LARGEST_STATISTIC:
+                    stack.callback(_restore_values, tensor, tensor.detach().clone())
+        # Libraries keep scales on the parameter object, and move them or repack its data on the first call.
+        tensors = [t for m in modules.values() for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))]
+        for tensor in filter(has_own_storage, tensors):
+            stack.callback(_restore_data, tensor, tensor.data)
+        for container, is_helpers in _containers(map(vars, [*modules.values(), *tensors])):
+            stack.callback(_restore_contents, container, _contents(container), is_helpers)
+        try:
+            yield assigned
+        finally:
+            for path, module in modules.items():
+                new = (name for name, value in vars(module).items() if value is not attributes[path].get(name))
+                assigned += [qualified(path, name) for name in new if _holds_tensors([vars(module)[name]])]
+
+
+def _containers(roots: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
+    """Each container at any depth, and whether it belongs to a helper object. Helpers' own helpers are left out."""
+    seen, pending = set(), [(root, False) for root in roots]
+    while pending:
+        value, is_helpers = pending.pop()
+        if isinstance(value, (str, int, float, Tensor, nn.Module, type)) or value is None or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, (*_CONTAINERS, tuple)):
+            items = () if len(value) > _MOST_ITEMS else value.values() if isinstance(value, dict) else value
+            pending += [(item, is_helpers) for item in items]
+            if isinstance(value, _CONTAINERS):
+                yield value, is_helpers
+        elif not is_helpers and isinstance(getattr(value, "__dict__", None), dict):
+            pending.append((vars(value), True))
+
+
+def _contents(container: _Container) -> list[Any]:
+    return [part for pair in container.items() for part in pair] if isinstance(container, dict) else list(container)
+
+
+def _holds_tensors(values: list[Any]) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in leaves(values))
+
+
+def _restore_contents(container: _Container, before: list[Any], is_helpers: bool) -> None:
+    """A helper, such as a logger, may change for reasons of its own. It only must keep the tensors that it had."""
+    now = _contents(container)
+    if len(now) == len(before) and all(map(operator.is_, now, before)):
+        return
+    kept = set(map(id, before)) & set(map(id, now))
+    if is_helpers and not _holds_tensors([item for item in (*before, *now) if id(item) not in kept]):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        container.update(dict(zip(before[::2], before[1::2])))
+    elif isinstance(container, set):
+        container.update(before)
+    else:
+        container.extend(before)
+
+
+def _restore_flag(module: nn.Module, training: bool) -> None:
+    if module.training != training:
+        module.training = training
+
+
+def has_own_storage(tensor: Tensor) -> bool:
+    is_dense = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout == torch.strided
+    return is_dense and not (
+        nn.parameter.is_lazy(tensor) or is_quantized_tensor(tensor) or tensor.is_meta or tensor.is_nested
+    )
+
+
+def _restore_data(tensor: Tensor, before: Tensor) -> None:
+    if (tensor.data_ptr(), tensor.dtype, tensor.shape) != (before.data_ptr(), before.dtype, before.shape):
+        tensor.data = before
+
+
+def _restore_values(buffer: Tensor, before: Tensor) -> None:
+    """Bytes are compared, so that NaN equals itself."""
+    old, new = (before.new_empty(t.numel()).copy_(t.detach().flatten()).view(torch.uint8) for t in (before, buffer))
+    if not torch.equal(old, new):
+        buffer.data.copy_(before)

@@ -1,0 +1,147 @@
+"""A shallow copy of the module tree, which is run and traced so that the user's model never is."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, fx, nn
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._arguments._signatures import signature_of, with_signature
+from torch_onnx_q._errors import ExportError
+from torch_onnx_q._execution._adapter import Adapter, ModuleCopy, Run
+from torch_onnx_q._execution._graph_module import run_graph
+from torch_onnx_q._execution._kinds import is_untraceable
+from torch_onnx_q._execution._position import MAX_UNROLLED, Position, too_long
+from torch_onnx_q._execution._rebinding import Rebinder
+from torch_onnx_q._findings import Findings
+from torch_onnx_q._text._paths import qualified
+
+_MODULE_TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))}
+
+
+@dataclasses.dataclass(frozen=True)
+class Hidden:
+    """An attribute that torch.export must not find."""
+
+    owner: nn.Module
+    name: str
+    value: object
+    path: str
+    is_setting: bool
+
+
+class StandIn:
+    """Shares the model's tensors and containers. Each module reports its path as it runs.
+
+    With `tracing`, what torch.export must not find is kept in `hidden`. Without, buffers are copies.
+    Run it inside `restored`.
+    """
+
+    def __init__(
+        self,
+        model: object,
+        adapters: Sequence[Adapter],
+        findings: Findings,
+        *,
+        tracing: bool,
+        evaluate: bool = False,
+        interpret: bool = True,
+    ) -> None:
+        self.position = Position()
+        self.hidden: list[Hidden] = []
+        self.originals: dict[nn.Module, nn.Module] = {}
+        self.paths: dict[nn.Module, str] = {}
+        self._adapters, self._run = adapters, Run(self.position, findings, tracing, evaluate, interpret)
+        self._call_counts: collections.Counter[str] = collections.Counter()
+        self._copies: dict[int, nn.Module] = {}
+        self.root = self._copy(cast(nn.Module, model), "", None)
+        rebind = Rebinder(self._copies)
+        for module in self.paths:
+            vars(module).update({key: rebind(value) for key, value in vars(module).items()})
+        for module, path in self.paths.items():
+            if module is not self.root:
+                vars(module)["_call_impl"] = functools.partial(self._call, module, path)
+
+    def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        """Without gradients or warnings. Give it inputs that it may write to."""
+        with torch.no_grad(), warnings.catch_warnings(), self.position.at(""):
+            warnings.simplefilter("ignore")
+            return self.root(*args, **kwargs)
+
+    def _call(self, module: nn.Module, path: str, *args: object, **kwargs: object) -> object:
+        self._call_counts[path] += 1
+        if self._call_counts[path] > MAX_UNROLLED and self._run.interpret:
+            raise too_long(path)
+        with self.position.at(path):
+            return nn.Module._call_impl(module, *args, **kwargs)
+
+    def _copy(self, module: nn.Module, path: str, parent: nn.Module | None) -> nn.Module:
+        if isinstance(module, _upstream.OptimizedModule):  # From torch.compile.
+            module = module._orig_mod
+        if id(module) in self._copies:
+            return self._copies[id(module)]
+        replacements = (adapter.stand_in_for(module, path, self._run) for adapter in self._adapters)
+        twin = next((replacement for replacement in replacements if replacement is not None), None)
+        if twin is None:
+            twin = _shallow_copy(module)
+            for adapter in self._adapters:
+                adapter.adapt(ModuleCopy(twin, module, parent, path), self._run)
+        self._copies[id(module)], self.originals[twin], self.paths[twin] = twin, module, path
+        twin.training = twin.training and not self._run.evaluate
+        for name, child in twin._modules.items():
+            if child is not None:
+                twin._modules[name] = self._copy(child, qualified(path, name), twin)
+        if isinstance(module, fx.GraphModule):
+            self._interpret_graph(twin, module, path)
+        self._separate_tensors(twin, path)
+        return twin
+
+    def _interpret_graph(self, twin: nn.Module, module: fx.GraphModule, path: str) -> None:
+        for hooks in (twin._forward_pre_hooks, twin._forward_hooks):
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "__module__", "").startswith("torch.export"):  # Checks of the example's sizes.
+                    del hooks[key]
+        run = functools.partial(run_graph, twin, module, path, self.position)
+        vars(twin)["forward"] = with_signature(run, signature_of(module))
+
+    def _separate_tensors(self, twin: nn.Module, path: str) -> None:
+        are_settings = any(adapter.holds_settings(twin) for adapter in self._adapters)
+        tables: tuple[dict[str, Any], ...] = (twin._parameters, twin._buffers, vars(twin))
+        for table in tables:
+            may_be_written = table is not twin._parameters or vars(twin).get("max_norm") is not None
+            needs_copies = are_settings or (may_be_written and not self._run.tracing)
+            for name, value in list(table.items()):
+                if name in ("_parameters", "_buffers") or not (isinstance(value, Tensor) or is_untraceable(value)):
+                    continue
+                if isinstance(value, Tensor) and value.is_meta:
+                    raise ExportError(
+                        f"'{qualified(path, name)}' is on the meta device and has no values. Load the weights first.",
+                        module=path,
+                    )
+                if needs_copies and type(value) in (Tensor, nn.Parameter):
+                    value = table[name] = value.detach().clone()
+                if self._run.tracing and (are_settings or is_untraceable(value)):
+                    del table[name]
+                    self.hidden.append(Hidden(twin, name, value, qualified(path, name), are_settings))
+
+
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    twin: nn.Module = object.__new__(_plain_class(module) if isinstance(module, fx.GraphModule) else type(module))
+    for name, value in vars(module).items():
+        vars(twin)[name] = copy.copy(value) if name in _MODULE_TABLES else value
+    vars(twin).pop("_compiled_call_impl", None)
+    vars(twin)["extra_repr"] = str  # A quantized layer's would unpack the weight that is hidden.
+    return twin
+
+
+def _plain_class(module: fx.GraphModule) -> type:
+    """torch.export would run a GraphModule without calling it, and so without our mode."""
+    return type(type(module).__name__, (nn.Module,), {})

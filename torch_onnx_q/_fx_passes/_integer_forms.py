@@ -1,0 +1,116 @@
+"""Layers as explicit integer operators, where no runtime would fuse them from QDQ."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import fx
+
+from torch_onnx_q import _ops
+from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._fx_passes._layer_on_codes import LARGEST_BIAS, LayerOnCodes
+from torch_onnx_q._fx_passes._saturation import highest_dynamic_code, storable
+from torch_onnx_q._graph._aten_views import Window
+from torch_onnx_q._graph._fx_nodes import aten, calls, dtype_of, only_user, rank_of, shape_of, source_of
+from torch_onnx_q._ops._views import Dequantize, DequantizeBlocks, QuantizeBlocks, QuantizeDynamic
+from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._repairs import per_axis
+
+_TO_THE_END = 2**63 - 1
+
+
+def as_integer_matmul(context: Context, layer: LayerOnCodes) -> bool:
+    if not layer.call.is_linear or len(layer.weight.sizes) != 2 or not _has_parameters_per_row(layer.input):
+        return False
+    context.program.replace(layer.node, _integer_matmul(context, layer, layer.weight, layer.input.codes))
+    return True
+
+
+def _has_parameters_per_row(source: Dequantize | DequantizeBlocks) -> bool:
+    """Or for the whole tensor, and with a whole number as the zero point."""
+    if isinstance(source, Dequantize):
+        return True
+    if source.offset is not None or (source.zero_point is not None and dtype_of(source.zero_point).is_floating_point):
+        return False
+    shapes = [shape_of(parameter) for parameter in (source.scale, source.zero_point) if parameter is not None]
+    return not any(shape and shape[-1] != 1 for shape in shapes)
+
+
+def _integer_matmul(context: Context, layer: LayerOnCodes, weight: Weight, codes: fx.Node) -> fx.Node:
+    """The product of `codes`, which have the parameters of the layer's input, and an `[N, K]` weight."""
+    program, source = context.program, layer.input
+    zero_point: fx.Node | None
+    if isinstance(source, Dequantize):
+        scale = program.constant(torch.tensor(source.scale), weight.part("input_scale"))
+        zeros = torch.tensor(source.zero_point, dtype=dtype_of(codes))
+        zero_point = program.constant(zeros, weight.part("input_zero_point"))
+    else:
+        scale, zero_point = source.scale, source.zero_point
+    stored = storable(context, weight.permute((1, 0)), layer.node, layer.highest_code)
+    return program.call(layer.node, _ops.integer_matmul, codes, scale, zero_point, *stored, layer.call.bias)
+
+
+def as_patch_matmul(context: Context, layer: LayerOnCodes) -> bool:
+    """Lay each window's codes out as a row. With many channels, that and an integer matmul beat a float kernel."""
+    if layer.call.is_linear or layer.call.is_transposed or not isinstance(layer.input, Dequantize):
+        return False
+    _, channels, *window = layer.weight.sizes
+    is_worthwhile = (channels >= 16 or calls(only_user(layer.node), _ops.quantize)) and math.prod(window) <= 27
+    is_batched = rank_of(layer.call.x) == len(layer.weight.sizes)
+    if layer.call.window.groups != 1 or not is_worthwhile or not is_batched:
+        return False
+    spatial = len(window)
+    channels_last, channels_first = [0, *range(2, 2 + spatial), 1], [0, spatial + 1, *range(1, spatial + 1)]
+    add = functools.partial(context.program.call, layer.node)
+    image = add(aten.permute.default, layer.input.codes, channels_last)
+    rows = _windows_as_rows(add, image, window, layer.call.window, layer.input.zero_point)
+    flat = layer.weight.permute(channels_last).map(lambda tensor: tensor.flatten(1))
+    context.program.replace(
+        layer.node, add(aten.permute.default, _integer_matmul(context, layer, flat, rows), channels_first)
+    )
+    return True
+
+
+def _windows_as_rows(
+    add: Callable[..., fx.Node], image: fx.Node, lengths: Sequence[int], window: Window, zero_point: int
+) -> fx.Node:
+    """Of a channels-last image."""
+    stride, padding, dilation = (
+        per_axis(values, len(lengths)) for values in (window.stride, window.padding, window.dilation)
+    )
+    if any(padding):
+        both_sides = [amount for pad in reversed(padding) for amount in (pad, pad)]
+        image = add(aten.constant_pad_nd.default, image, [0, 0, *both_sides], zero_point)
+    for axis in reversed(range(len(lengths))):
+        reach = (lengths[axis] - 1) * dilation[axis]
+        parts = []
+        for start in range(0, reach + 1, dilation[axis]):
+            end = _TO_THE_END if start == reach else start - reach
+            parts.append(add(aten.slice.Tensor, image, axis + 1, start, end, stride[axis]))
+        image = add(aten.cat.default, parts, -1)
+    return image
+
+
+def as_requantizing_conv(context: Context, layer: LayerOnCodes) -> bool:
+    """A dynamic convolution, whose output is quantized with its input's parameters."""
+    source, quantizer, weight = layer.input, QuantizeBlocks.match(only_user(layer.node)), layer.weight
+    if layer.node.target is not aten.convolution.default or layer.call.is_transposed or quantizer is None:
+        return False
+    same_grid = quantizer.scale is source.scale and quantizer.zero_point is source.zero_point
+    if not same_grid or (quantizer.low, quantizer.high, quantizer.dtype) != (0, 255, torch.uint8):
+        return False
+    # With a smaller scale, a bias that fits int32 could not span the output's range.
+    if not weight.scales.min() > 255 / LARGEST_BIAS or weight.zero_point is not None:
+        return False
+    ranged = QuantizeDynamic.match(source_of(source.codes)) if calls(source.codes, operator.getitem) else None
+    stored = storable(context, weight, layer.node, 255 if ranged is None else highest_dynamic_code(ranged.levels))
+    x, window = (source.codes, source.scale, source.zero_point), layer.call.window
+    settings = (layer.call.bias, window.stride, window.padding, window.dilation, window.groups)
+    context.program.replace(
+        quantizer.node, context.program.call(layer.node, _ops.requantizing_conv, *x, *stored, *settings)
+    )
+    return True

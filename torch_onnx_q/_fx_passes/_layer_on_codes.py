@@ -1,0 +1,37 @@
+"""What the forms of an integer layer start from."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from torch import fx
+
+from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._graph._aten_views import WeightedLayer
+from torch_onnx_q._ops._views import Dequantize, DequantizeBlocks, quantizer_of
+from torch_onnx_q._ops._weight import Weight
+
+LARGEST_BIAS = 2**30  # Leaves room in the int32 accumulator for the products.
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerOnCodes:
+    """A layer whose input and weight are both dequantized from 8 bits."""
+
+    call: WeightedLayer
+    weight: Weight
+    input: Dequantize | DequantizeBlocks
+
+    @property
+    def node(self) -> fx.Node:
+        return self.call.node
+
+    @property
+    def highest_code(self) -> int:
+        """Of its input."""
+        quantizer = quantizer_of(self.input.codes)
+        return 255 if quantizer is None else quantizer.high
+
+
+LayerForm = Callable[[Context, LayerOnCodes], bool]  # It rewrites the layer and gives True, or declines.

@@ -1,0 +1,111 @@
+"""A layer between DequantizeLinear and QuantizeLinear, which runtimes fuse into one integer kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import torch
+from torch import Tensor, fx
+
+from torch_onnx_q import _ops
+from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._fx_passes._folding import constant_value
+from torch_onnx_q._fx_passes._layer_on_codes import LARGEST_BIAS, LayerOnCodes
+from torch_onnx_q._fx_passes._saturation import for_any_cpu
+from torch_onnx_q._graph._aten_views import WeightedLayer
+from torch_onnx_q._graph._fx_nodes import aten, dtype_of, module_path, only_user, rank_of
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._ops._affine import along
+from torch_onnx_q._ops._views import Dequantize, Quantize
+from torch_onnx_q._ops._weight import Weight
+
+_UNEQUAL_ZERO_POINTS = "A convolution whose channels have different zero points needs ONNX Runtime 1.27 or later."
+
+
+def dequantized_by_channel(program: Program, anchor: fx.Node, weight: Weight, axis: int) -> fx.Node:
+    if weight.zero_point is None:  # Newer releases of ONNX Runtime fuse no Gemm whose weight has none.
+        weight = dataclasses.replace(weight, zero_point=torch.zeros_like(weight.scales, dtype=weight.code_type))
+    return program.call(anchor, _ops.dequantize_channels, *weight.stored_as_vectors(program.constant), axis)
+
+
+def as_qdq(context: Context, layer: LayerOnCodes) -> bool:
+    program, call, weight = context.program, layer.call, layer.weight
+    source, quantizer = layer.input, Quantize.match(only_user(layer.node))
+    if not isinstance(source, Dequantize) or quantizer is None or call.is_transposed:
+        return False
+    if quantizer.dtype != dtype_of(source.codes):
+        return False
+    bias = None
+    if call.bias is not None:
+        if (fitted := _with_integer_bias(context, layer, torch.tensor(source.scale), quantizer)) is None:
+            return False
+        weight, bias = fitted
+    if not call.is_linear and weight.zero_point is not None and len(weight.zero_point.unique()) > 1:
+        context.findings.note(_UNEQUAL_ZERO_POINTS, module_path(call.node))
+    kernel = dequantized_by_channel(program, call.node, for_any_cpu(context, weight, call.node, layer.highest_code), 0)
+    if not call.is_linear or rank_of(call.x) == 2:
+        program.replace(call.node, program.call(call.node, call.node.target, call.x, kernel, bias, *call.settings))
+        return True
+    # Gemm takes matrices only. Reshaping the codes on both sides keeps the pattern whole.
+    add, (outputs, inputs) = functools.partial(program.call, call.node), weight.sizes
+    leading = [program.size(call.node, source.codes, axis) for axis in range(rank_of(call.x) - 1)]
+    rows = add(aten.reshape.default, source.codes, [-1, inputs])
+    product = add(aten.linear.default, add(_ops.dequantize, rows, source.scale, source.zero_point), kernel, bias)
+    codes = add(_ops.quantize, product, *quantizer.settings)
+    program.replace(quantizer.node, add(aten.reshape.default, codes, [*leading, outputs]))
+    return True
+
+
+def _with_integer_bias(
+    context: Context, layer: LayerOnCodes, input_scale: Tensor, quantizer: Quantize
+) -> tuple[Weight, fx.Node] | None:
+    """The weight to use, and the bias dequantized from int32. None if that would change too many codes."""
+    program = context.program
+    assert layer.call.bias is not None
+    values = constant_value(program, layer.call.bias)
+    if values is None or values.dim() != 1:
+        return None
+    weight = _with_room_for_bias(context, layer, values, input_scale, quantizer.scale)
+    if weight is None:
+        return None
+    weight_scale, _ = weight.vectors()
+    scale = input_scale * weight_scale
+    codes = (values.double() / scale.double()).round()
+    if (codes * scale - values).abs().max() > quantizer.scale * _tolerated_share_of_a_step(layer.call, quantizer):
+        return None
+    stored = program.constant(codes.int(), weight.bias_name), program.constant(scale, f"{weight.bias_name}_scale")
+    return weight, program.call(layer.node, _ops.dequantize_channels, *stored, None, 0)
+
+
+def _tolerated_share_of_a_step(layer: WeightedLayer, quantizer: Quantize) -> float:
+    """Rounding the bias must flip few codes, and fewer still where they are coarse."""
+    if not layer.is_linear and layer.window.groups != 1:  # It has no other integer form, so it is allowed more.
+        return 1 / 8
+    return 1 / 32 if quantizer.high - quantizer.low > 31 else 1 / 512
+
+
+def _with_room_for_bias(
+    context: Context, layer: LayerOnCodes, bias: Tensor, input_scale: Tensor, output_step: float
+) -> Weight | None:
+    """A dead channel has so small a scale that its bias overflows int32. Coarsen it, if no output can tell."""
+    weight = layer.weight
+    excess = (bias.double().abs() / (input_scale * weight.scales.flatten()).double() / LARGEST_BIAS).clamp(min=1)
+    if not excess.isfinite().all():
+        return None
+    if (excess == 1).all():
+        return weight
+    factor = excess.log2().ceil().exp2().float().reshape(along(0, len(weight.sizes)))
+    zero_point = 0 if weight.zero_point is None else weight.zero_point
+    centred = weight.codes.float() - zero_point
+    coarse = (centred / factor).round()
+    worst_error = ((coarse * factor - centred) * weight.scales).abs().flatten(1).sum(1).max() * input_scale * 255
+    if worst_error > output_step / 2:
+        return None
+    context.findings.note(
+        "A channel's weights are too small to affect its output, and were rounded so that its bias fits int32.",
+        module_path(layer.node),
+    )
+    name, codes = weight.part("coarsened"), (coarse + zero_point).to(weight.code_type)
+    context.findings.coarsened_weights.add(name)
+    return Weight.affine(name, codes, weight.scales * factor, weight.zero_point)

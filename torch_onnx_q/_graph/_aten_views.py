@@ -1,0 +1,190 @@
+"""Typed views of the aten nodes that passes read."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from torch import fx
+
+from torch_onnx_q._graph._fx_nodes import aten
+from torch_onnx_q._ops._views import View, named_arguments
+
+_TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
+CONVOLUTIONS = (aten.convolution.default, aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, *_TRANSPOSED)
+CONVOLUTIONS_PADDED_BY_NAME = (aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding)
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightedLayer(View):
+    """A linear layer or a convolution."""
+
+    operators = (aten.linear.default, *CONVOLUTIONS)
+
+    x: fx.Node
+    weight: fx.Node
+    bias: fx.Node | None
+
+    @property
+    def is_linear(self) -> bool:
+        return self.node.target is aten.linear.default
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.node.target in _TRANSPOSED or bool(named_arguments(self.node).get("transposed"))
+
+    @property
+    def output_axis(self) -> int:
+        """Of the weight."""
+        return 1 if self.is_transposed else 0
+
+    @property
+    def settings(self) -> list[object]:
+        """All that follows the bias."""
+        return list(named_arguments(self.node).values())[len(self.names()) :]
+
+    @property
+    def window(self) -> Window:
+        """Of a convolution."""
+        given = named_arguments(self.node)
+        return Window(given["stride"], given["padding"], given["dilation"], given["groups"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Embedding(View):
+    operators = (aten.embedding.default,)
+
+    table: fx.Node
+    indices: fx.Node
+
+
+@dataclasses.dataclass(frozen=True)
+class MatMul(View):
+    operators = (
+        aten.mm.default,
+        aten.matmul.default,
+    )
+
+    left: fx.Node
+    right: fx.Node
+
+
+@dataclasses.dataclass(frozen=True)
+class AddMM(View):
+    operators = (aten.addmm.default,)
+
+    bias: fx.Node
+    left: fx.Node
+    right: fx.Node
+    beta: float
+    alpha: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Arithmetic(View):
+    operators = (
+        aten.add.Tensor,
+        aten.mul.Tensor,
+        aten.div.Tensor,
+    )
+
+    left: fx.Node
+    right: fx.Node | float
+
+
+@dataclasses.dataclass(frozen=True)
+class Clamp(View):
+    operators = (
+        aten.hardtanh.default,
+        aten.clamp.default,
+    )
+
+    x: fx.Node
+    low: fx.Node | float | None
+    high: fx.Node | float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenBatchNorm(View):
+    operators = (aten._native_batch_norm_legit_no_training.default,)
+
+    x: fx.Node
+    gain: fx.Node | None
+    shift: fx.Node | None
+    mean: fx.Node
+    variance: fx.Node
+    momentum: float
+    eps: float
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchNorm(View):
+    operators = (aten.batch_norm.default,)
+
+    x: fx.Node
+    gain: fx.Node | None
+    shift: fx.Node | None
+    mean: fx.Node | None
+    variance: fx.Node | None
+    training: bool
+    momentum: float
+    eps: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Dropout(View):
+    operators = (
+        aten.dropout.default,
+        aten.dropout_.default,
+        aten.feature_dropout.default,
+        aten.alpha_dropout.default,
+    )
+
+    x: fx.Node
+    probability: float
+    training: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Split(View):
+    operators = (
+        aten.split.Tensor,
+        aten.unsafe_split.Tensor,
+        aten.split_with_sizes.default,
+    )
+
+    x: fx.Node
+    sizes: fx.Node | int | list[fx.Node | int]
+    axis: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Transpose(View):
+    operators = (aten.transpose.int,)
+
+    x: fx.Node
+    first_axis: int
+    second_axis: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Unsqueeze(View):
+    operators = (aten.unsqueeze.default,)
+
+    x: fx.Node
+    axis: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy(View):
+    operators = (aten.copy_.default,)
+
+    target: fx.Node
+    source: fx.Node

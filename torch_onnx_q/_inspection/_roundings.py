@@ -1,0 +1,87 @@
+"""Tells where a model rounds values in plain arithmetic, or in an operator of its own."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, fx
+
+from torch_onnx_q._graph._fx_nodes import (
+    dtype_of,
+    evaluate,
+    example_size,
+    holds_codes,
+    is_of_a_library,
+    same_sizes,
+    schema_name,
+    shape_of,
+    source_of,
+    writes_in_place,
+)
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._text._log import tolerated
+
+
+def _with_in_place_forms(*names: str) -> set[str]:
+    return {f"aten::{name}{end}" for name in names for end in ("", "_")}
+
+
+_KEEP_THE_GRID = _with_in_place_forms(
+    "to", "view", "reshape", "flatten", "permute", "transpose", "relu", "max_pool2d", "dropout"
+)
+_SCALINGS = _with_in_place_forms("add", "sub", "mul", "div", "clamp", "clip", "where", "detach", "_to_copy", "clone")
+_ROUNDINGS = _with_in_place_forms("round", "floor", "ceil", "trunc", "sign")
+_ROUNDED_TO = (torch.int8, torch.uint8, torch.int16, torch.int32)
+_LONGEST_QUANTIZER = 16  # Calls between a rounding and the layer.
+
+
+def keeps_the_grid(node: fx.Node) -> bool:
+    return schema_name(node) in _KEEP_THE_GRID
+
+
+def rounds(program: Program, node: fx.Node) -> bool:
+    result = node.meta.get("val")
+    has_source = schema_name(node) and node.args and isinstance(source_of(node), fx.Node)
+    source = source_of(node).meta.get("val") if has_source else None
+    if not isinstance(result, Tensor) or not isinstance(source, Tensor) or holds_codes(source):
+        return False
+    is_narrow = result.dtype in _ROUNDED_TO or (result.is_floating_point() and holds_codes(result))
+    if is_of_a_library(node):
+        return same_sizes(result.shape, source.shape) and (is_narrow or _is_a_staircase(program, node))
+    return schema_name(node) in _ROUNDINGS or (schema_name(node) in ("aten::to", "aten::_to_copy") and is_narrow)
+
+
+def _is_a_staircase(program: Program, node: fx.Node) -> bool:
+    """Whether most results ignore a slight change of their values. The kernel may be compiled, so it is run."""
+    source = source_of(node)
+    with tolerated(f"{node.target} cannot be tried for rounding", Exception):
+        others = {operand: program.computed(operand) for operand in node.all_input_nodes if operand is not source}
+        if writes_in_place(node) or any(value is None for value in others.values()):
+            return False
+
+        def run(values: Tensor) -> Tensor:
+            given = {**others, source: values.clone()}
+            return evaluate([*given, node], given.get)
+
+        x = program.computed(source)
+        if x is None:
+            shape = list(map(example_size, shape_of(source)))
+            x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype_of(source))
+        # The largest values stay as they are, since a quantizer may take its scale from them.
+        is_nudged = x.abs() < x.abs().flatten().kthvalue(math.ceil(0.9 * x.numel())).values
+        before, after = run(x), run(torch.where(is_nudged, x * (1 - max(1e-4, 2 * torch.finfo(x.dtype).eps)), x))
+        is_telling = is_nudged & (before != 0)  # ReLU is flat at 0 too.
+        return bool((before == after)[is_telling].float().mean() > 0.5)
+    return False
+
+
+def is_rounded(program: Program, x: object) -> bool:
+    """Whether a value is a rounding, scaled and moved about."""
+    level = {x} if isinstance(x, fx.Node) else set()
+    for _ in range(_LONGEST_QUANTIZER):
+        if any(rounds(program, node) for node in level):
+            return True
+        passed_through = (node for node in level if keeps_the_grid(node) or schema_name(node) in _SCALINGS)
+        level = {source for node in passed_through for source in node.all_input_nodes}
+    return False

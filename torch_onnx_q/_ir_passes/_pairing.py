@@ -1,0 +1,45 @@
+"""For runtimes that read QuantizeLinear and DequantizeLinear only as a pair."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, constant_array, producer, rewrite, settings_of
+
+_ON_CODES = (
+    *("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Gather", "Expand", "Tile"),
+    *("MaxPool", "Clip", "Concat", "Split", "Pad"),
+)
+
+
+def pair_quantizers(model: ir.Model) -> None:
+    """Q -> op -> DQ  ->  Q -> DQ -> op -> Q -> DQ, for each operator that works on codes. No value changes."""
+    for node in list(all_nodes(model)):
+        if node.op_type not in _ON_CODES or not node.inputs:
+            continue
+        data = node.inputs if node.op_type == "Concat" else node.inputs[:1]
+        quantizers = [producer(value, "QuantizeLinear") for value in data]
+        extra_outputs_used = node.op_type == "MaxPool" and any(value.uses() for value in node.outputs[1:])
+        if (
+            all(quantizers)
+            and not extra_outputs_used
+            and all(constant_array(v) is not None for v in quantizers[0].inputs[1:])
+        ):
+            rewrite(node, functools.partial(_on_values, node, len(data), quantizers[0].inputs[1:]))
+
+
+def _on_values(node: ir.Node, count: int, grid: Sequence[ir.Value], op: Builder) -> list[ir.Value]:
+    scale, zero_point = map(constant_array, grid)
+    inputs = [op.DequantizeLinear(value, *grid) for value in node.inputs[:count]] + list(node.inputs[count:])
+    for position in {"Clip": (1, 2), "Pad": (2,)}.get(node.op_type, ()):  # Codes among the other inputs.
+        inputs += [None] * (position + 1 - len(inputs))
+        code = constant_array(inputs[position]) if inputs[position] is not None else None
+        if code is not None or node.op_type == "Pad":
+            inputs[position] = (np.float32(code or 0) - zero_point) * scale
+    outputs = 1 if node.op_type == "MaxPool" else len(node.outputs)
+    results = getattr(op, node.op_type)(*inputs, outputs=outputs, **settings_of(node))
+    return [op.QuantizeLinear(result, *grid) for result in ([results] if outputs == 1 else results)]

@@ -1,0 +1,19 @@
+"""What a node that was captured by name only stands for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from torch_onnx_q import _upstream
+
+
+@dataclasses.dataclass(frozen=True)
+class OpaqueCall:
+    """What a `torch_onnx_q::opaque` node stands for. `arguments` has an Ellipsis for each of the node's tensors."""
+
+    operator: str
+    overload: _upstream.OpOverload | None
+    arguments: Sequence[object]
+    reason: str = ""  # Empty if the user's table has it, or `translate` is set.
+    translate: Callable[..., object] | None = None

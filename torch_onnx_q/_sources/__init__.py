@@ -1,0 +1,42 @@
+"""Sources: all that is known of one library, in one module that is loaded when a model first needs it."""
+
+from __future__ import annotations
+
+from torch_onnx_q._sources import _subclasses
+from torch_onnx_q._sources._registry import (
+    is_quantizing,
+    load,
+    names,
+    of_model,
+    of_operator,
+    of_quantized_values,
+    python_modules,
+)
+from torch_onnx_q._tracing._table import Operator, When
+
+__all__ = [
+    "find_row",
+    "is_quantizing",
+    "load",
+    "names",
+    "of_model",
+    "of_operator",
+    "of_quantized_values",
+    "python_modules",
+    "refusal_of",
+]
+
+
+def find_row(name: str, has_quantized: bool, has_subclass: bool) -> Operator | None:
+    if has_subclass:
+        return _subclasses.TABLE.rows.get((name, When.SUBCLASS))
+    for source in of_operator(name):
+        if (name, When.ALWAYS) in source.table.rows:
+            return source.table.rows[name, When.ALWAYS]
+    return of_quantized_values().table.rows.get((name, When.QUANTIZED)) if has_quantized else None
+
+
+def refusal_of(overload: str) -> str | None:
+    """Why an overload of an operator that has a row cannot be exported."""
+    tables = (source.table for source in of_operator(overload.partition(".")[0]))
+    return next((table.refused[overload] for table in tables if overload in table.refused), None)

@@ -1,0 +1,89 @@
+"""Finds the sources that a model or a call needs, and loads only those."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+import sys
+from collections.abc import Iterator
+from typing import cast
+
+from torch import nn
+
+from torch_onnx_q._execution._kinds import is_from, is_script
+from torch_onnx_q._sources._signs import Signs, signs_of
+from torch_onnx_q._sources._source import Source, ValueSource
+from torch_onnx_q._text._log import log
+from torch_onnx_q._tracing._table import full_names
+from torch_onnx_q._tracing._trace import untraced
+
+_PACKAGE = __name__.rpartition(".")[0]
+
+
+@functools.cache
+def names() -> list[str]:
+    """Every module here whose name is public is a source."""
+    modules = pkgutil.iter_modules(sys.modules[_PACKAGE].__path__)
+    return sorted(module.name for module in modules if not module.name.startswith("_"))
+
+
+@functools.cache
+def load(name: str) -> Source:
+    log.debug("Loading the source %s", name)
+    with untraced():  # A call in the middle of a trace may be the first to need it.
+        return importlib.import_module(f"{_PACKAGE}.{name}").SOURCE
+
+
+def of_quantized_values() -> ValueSource:
+    return cast(ValueSource, load("torch_ao"))
+
+
+@functools.lru_cache(maxsize=4096)
+def of_operator(operator: str) -> list[Source]:
+    namespace = operator.partition("::")[0]
+
+    def is_shown(signs: Signs) -> bool:
+        return namespace in signs.namespaces or operator in full_names(signs.operators)
+
+    return [load(name) for name in names() if is_shown(signs_of(name))]
+
+
+def of_defining_package(kind: type) -> list[Source]:
+    """Not those of its bases: a user's own subclass may compute anything."""
+    return [load(name) for name in names() if is_from(kind, *signs_of(name).packages)]
+
+
+def of_model(model: object) -> list[Source]:
+    """Those that a look at its modules asks for. Its calls may ask for more."""
+    kinds: set[type] = set()
+    attributes: set[str] = set()
+    for module in python_modules(model):
+        kinds.add(type(module))
+        if isinstance(module, nn.Module) and not is_script(module):
+            for table in (vars(module), module._parameters, module._buffers):
+                attributes.update(table)
+                kinds.update(map(type, table.values()))
+    bases = {base for kind in kinds for base in kind.__mro__}
+
+    def is_shown(signs: Signs) -> bool:
+        return any(is_from(base, *signs.packages) for base in bases) or not attributes.isdisjoint(signs.attributes)
+
+    return [load(name) for name in names() if is_shown(signs_of(name))]
+
+
+def python_modules(model: object) -> Iterator[object]:
+    """The model and each module in it, down to those that are TorchScript and no further."""
+    seen, pending = set(), [model]
+    while pending:
+        module = pending.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield module
+            if isinstance(module, nn.Module) and not is_script(module):
+                pending += module.children()
+
+
+def is_quantizing(operator: str) -> bool:
+    is_ours = operator.partition("::")[0] == "torch_onnx_q"
+    return is_ours or any(source.quantizes for source in of_operator(operator))

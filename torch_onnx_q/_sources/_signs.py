@@ -1,0 +1,59 @@
+"""How to tell that a model needs a source, without loading it.
+
+A source needs no row here if it has the name of its library's package and of its operators' namespace.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Signs:
+    packages: tuple[str, ...] = ()  # One of them defines the class of a module or of an attribute, or a base of it.
+    attributes: tuple[str, ...] = ()  # A module has one of these.
+    namespaces: tuple[str, ...] = ()  # The model calls an operator of one of these...
+    operators: str = ""  # ...or one of these, which are named as in a table row.
+
+
+_ROWS = {
+    "fake_quantize": Signs(
+        packages=("torch.ao.quantization", "torchao.quantization.pt2e"),
+        attributes=("fake_quant_enabled",),
+        operators="""
+            fake_quantize_per_tensor_affine fake_quantize_per_channel_affine fused_moving_avg_obs_fake_quant
+            _fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine
+            fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
+            _fake_quantize_per_tensor_affine_cachemask_tensor_qparams quantized_decomposed::fake_quant_per_channel
+        """,
+    ),
+    "pt2e": Signs(namespaces=("quantized_decomposed",)),
+    "torch_ao": Signs(
+        packages=("torch.ao.nn",),
+        namespaces=("quantized", "_quantized", "sparse", "prepacked"),
+        operators="""
+            quantize_per_tensor quantize_per_tensor_dynamic quantize_per_channel dequantize _choose_qparams_per_tensor
+            _make_per_tensor_quantized_tensor _make_per_channel_quantized_tensor
+            _empty_affine_quantized _empty_per_channel_affine_quantized
+            quantized_batch_norm quantized_max_pool1d quantized_max_pool2d quantized_max_pool3d
+            quantized_gru quantized_lstm
+        """,
+    ),
+    "torch_nn": Signs(
+        packages=("torch.nn.modules.rnn",),
+        operators="scaled_dot_product_attention gru lstm _pack_padded_sequence _pad_packed_sequence",
+    ),
+    "torchao": Signs(
+        packages=("torchao",),
+        namespaces=("torchao",),
+        operators="""
+            _int_mm _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu
+            _weight_int4pack_mm_with_scales_and_zeros quantized::int4mm_packed_weight_cpu
+        """,
+    ),
+    "torchscript": Signs(packages=("torch.jit",)),
+}
+
+
+def signs_of(source: str) -> Signs:
+    return _ROWS.get(source) or Signs(packages=(source,), namespaces=(source,))

@@ -1,0 +1,71 @@
+"""What a library's file provides."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from torch_onnx_q._execution._adapter import Adapter
+from torch_onnx_q._execution._calls import Function, Keywords
+from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._tracing._packed import Packed
+from torch_onnx_q._tracing._table import Table
+
+Method = Callable[..., object]  # It gets the stand-in's module, the user's module, and then the call's arguments.
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """A tensor subclass, taken apart."""
+
+    weight: Weight
+    input_scale: Tensor | None = None  # SmoothQuant and AWQ scale a layer's input first.
+    quantize_input: Callable[[Tensor], Tensor] | None = None  # It gives the dequantized values.
+    fault_in_linear: str = ""  # Why the library's own linear layer is wrong on it, if it is.
+
+
+class Source(Adapter):
+    """Override what the library needs. `Adapter` has the methods that change a module's stand-in."""
+
+    table: ClassVar[Table] = Table()
+    # By the name of a tensor subclass: from a name for it and the tensor to its parts, or None for an unknown variant.
+    subclasses: ClassVar[Mapping[str, Callable[[str, Any], Parts | None]]] = {}
+    # By a module's qualified class name: the methods that no operator can stand for.
+    methods: ClassVar[Mapping[str, Mapping[str, Method]]] = {}
+    quantizes: ClassVar[bool] = True  # Whether a call of one of its operators makes a model a quantized one.
+
+    def is_quantized(self, module: nn.Module) -> bool:
+        """From a look at one module, without its children."""
+        return False
+
+    def register_operators(self) -> None:
+        """Import what defines its operators, for a saved program that names them."""
+
+
+class ValueSource(Source, abc.ABC):
+    """The source that gives meaning to PyTorch's quantized tensors and packed objects."""
+
+    @abc.abstractmethod
+    def enter(self, real: Tensor) -> Tensor:
+        """The traced form of a quantized tensor."""
+
+    @abc.abstractmethod
+    def describe(self, real: Tensor) -> dict[str, Any]:
+        """The parameters of a quantized tensor, as a file records them."""
+
+    @abc.abstractmethod
+    def fall_back(self, func: Function, args: Sequence[Any], kwargs: Keywords) -> object:
+        """Record a call on such values that has no row, or raise Unsupported."""
+
+    @abc.abstractmethod
+    def weight_and_bias(self, packed: Packed) -> tuple[Tensor, Tensor | None]:
+        """As traced floats."""
+
+    @abc.abstractmethod
+    def own_weights(self, packed: torch.ScriptObject) -> Iterator[Tensor]:
+        """A layer's quantized weights, as the library itself unpacks them."""

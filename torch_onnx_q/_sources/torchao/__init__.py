@@ -1,0 +1,51 @@
+"""torchao: its operators, its tensor subclasses and its QAT. None of this imports torchao."""
+
+from __future__ import annotations
+
+import importlib
+from typing import ClassVar, cast
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from torch_onnx_q._execution._adapter import ModuleCopy, Run
+from torch_onnx_q._execution._kinds import derives_from
+from torch_onnx_q._sources._source import Source
+from torch_onnx_q._sources.torchao import _operators, _qat, _tensors
+
+_QUANTIZERS = "torchao.quantization.qat.fake_quantizer"
+
+
+class Torchao(Source):
+    table = _operators.TABLE
+    subclasses = _tensors.READERS
+    methods: ClassVar = {
+        f"{_QUANTIZERS}.IntxFakeQuantizer": {"forward": _qat.intx_fake_quantize},
+        f"{_QUANTIZERS}.Int4WeightFakeQuantizer": {"forward": _qat.int4_fake_quantize},
+    }
+
+    def is_quantized(self, module: nn.Module) -> bool:
+        return derives_from(type(module), "torchao.quantization") or _joins_a_subclass(module)
+
+    def adapt(self, copy: ModuleCopy, run: Run) -> None:
+        """`unwrap_tensor_subclass` leaves a weight in parts, behind a parametrization that joins them. Undo that."""
+        twin, original = copy.twin, copy.original
+        if not parametrize.is_parametrized(original):
+            return
+        chains = cast("dict[str, parametrize.ParametrizationList]", original.parametrizations)
+        if all(len(chain) == 1 and _joins_a_subclass(chain[0]) for chain in chains.values()):
+            twin.__class__ = parametrize.type_before_parametrizations(original)
+            del twin._modules["parametrizations"]
+            with torch.no_grad():
+                twin._parameters.update({name: getattr(original, name) for name in chains})
+
+    def register_operators(self) -> None:
+        importlib.import_module("torchao.quantization")
+
+
+def _joins_a_subclass(module: nn.Module) -> bool:
+    return derives_from(type(module), "torchao", "UnwrapTensorSubclass")
+
+
+SOURCE = Torchao()

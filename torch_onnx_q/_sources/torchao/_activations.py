@@ -1,0 +1,86 @@
+"""How torchao chooses scales, and quantizes a layer's input."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torch_onnx_q import _ops
+from torch_onnx_q._graph._fx_nodes import is_always_one
+from torch_onnx_q._ops._elements import Int
+from torch_onnx_q._tracing._ranges import choose_affine, choose_symmetric
+from torch_onnx_q._tracing._values import to_codes
+
+
+@dataclasses.dataclass(frozen=True)
+class ActivationRecipe:
+    mapping: str
+    per_token: bool
+    low: int = -128
+    high: int = 127
+    eps: float | None = None
+    scale: float | None = None  # Set, with the zero point, if they were calibrated.
+    zero_point: int = 0
+
+    def round_trip(self, x: Tensor) -> Tensor:
+        """`x` quantized and dequantized, which later passes join with the weight into an integer matmul."""
+        if self.scale is not None:
+            codes = to_codes(x, self.scale, self.zero_point, self.low, self.high, torch.int8)
+            return _ops.dequantize(codes, self.scale, self.zero_point)
+        block = [*[1] * (x.dim() - 1), x.shape[-1]] if self.per_token else x.shape
+        scale, chosen = choose(x, self.mapping, block, self.low, self.high, self.eps)
+        zero_point = chosen.to(torch.int8) if self.mapping == "ASYMMETRIC" else None
+        codes = _ops.quantize_blocks(x, scale, zero_point, self.low, self.high, torch.int8)
+        return _ops.dequantize_blocks(codes, scale, zero_point, None)
+
+
+_INTEGERS = {
+    getattr(torch, element.name): element
+    for bits in (*range(1, 9), 16, 32)
+    for element in (Int(bits, signed=True), Int(bits, signed=False))
+}
+
+
+def code_limits(dtype: torch.dtype | enum.Enum, low: int | None = None, high: int | None = None) -> tuple[int, int]:
+    """Of `torch.int4` and its kin, or of torchao's own `INT4`, whose value is its width, unless they are given."""
+    element = Int(dtype.value, signed=True) if isinstance(dtype, enum.Enum) else _INTEGERS[dtype]
+    lowest = -(2 ** (element.bits - 1)) if element.signed else 0
+    return lowest if low is None else low, lowest + 2**element.bits - 1 if high is None else high
+
+
+def block_counts(x: Tensor, block: Sequence[int]) -> list[int]:
+    def count(size: int, step: int) -> int:
+        if is_always_one(step):
+            return size
+        return 1 if statically_known_true(size == step) else size // step
+
+    return list(map(count, x.shape, block))
+
+
+def _block_ranges(x: Tensor, block: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The smallest and largest value of each block, with the rank of `x`."""
+    counts = block_counts(x, block)
+    whole = [axis for axis, count in enumerate(counts) if is_always_one(count)]
+    if all(axis in whole or statically_known_true(step == 1) for axis, step in enumerate(block)):
+        return (x.amin(whole, keepdim=True), x.amax(whole, keepdim=True)) if whole else (x, x)
+    split, inner = x.reshape([n for pair in zip(counts, block) for n in pair]), list(range(1, 2 * x.dim(), 2))
+    return split.amin(inner), split.amax(inner)
+
+
+def choose(
+    x: Tensor, mapping: str, block: Sequence[int], low: int, high: int, eps: float | None
+) -> tuple[Tensor, Tensor]:
+    eps = torch.finfo(x.dtype).smallest_normal if eps is None else eps
+    smallest, largest = _block_ranges(x, block)
+    if mapping == "ASYMMETRIC":
+        return choose_affine(smallest, largest, low, high, eps)
+    if mapping == "SYMMETRIC":
+        scale = choose_symmetric(smallest, largest, low, high, eps)
+    else:
+        scale = torch.maximum(smallest / float(low), largest / float(high)).clamp(min=eps)
+    return scale, torch.scalar_tensor(int((low + high + 1) / 2))

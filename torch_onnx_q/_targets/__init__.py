@@ -1,0 +1,14 @@
+"""Targets: each is one module that owns its passes, its rules and how to open its files."""
+
+from __future__ import annotations
+
+import importlib
+
+from torch_onnx_q._targets._target import Target
+
+__all__ = ["Target", "load"]
+
+
+def load(name: str) -> Target:
+    """`name` is one of `_options.TARGETS`."""
+    return importlib.import_module(f"{__name__}.{name}").TARGET

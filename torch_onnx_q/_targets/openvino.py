@@ -1,0 +1,117 @@
+"""OpenVINO: QDQ throughout, in forms that its low-precision rewrites leave faithful."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from torch_onnx_q import _fx_passes, _ops
+from torch_onnx_q._fx_passes import Context
+from torch_onnx_q._fx_passes._dynamic import INEXACT_NOTE, DynamicQuantizers
+from torch_onnx_q._fx_passes._integer_forms import as_requantizing_conv
+from torch_onnx_q._fx_passes._layer_on_codes import LayerOnCodes
+from torch_onnx_q._fx_passes._qdq_form import dequantized_by_channel
+from torch_onnx_q._fx_passes._recurrent import dequantized_at_load
+from torch_onnx_q._fx_passes._saturation import for_any_cpu
+from torch_onnx_q._graph._fx_nodes import aten
+from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, constant_array, producer, rewrite, settings_of
+from torch_onnx_q._graph._weights import dynamic_weight, store_weight
+from torch_onnx_q._ir_passes import pair_quantizers
+from torch_onnx_q._ops._views import Dequantize, DynamicLinear
+from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
+from torch_onnx_q._targets._target import Target
+
+_SMALLEST_SCALE = 1e-4  # Observers give a value that was always zero the scale 1.2e-7.
+
+
+def dynamic_linear_on_floats(context: Context) -> None:
+    """dynamic_linear(x, w)  ->  linear(dequantize(quantize_dynamic(x)), dequantize(w)), or on x itself if inexact
+
+    OpenVINO runs MatMulInteger in int32. Its kernel for compressed weights can quantize activations.
+    """
+    program, quantizers = context.program, DynamicQuantizers(context)
+    for layer in context.views(DynamicLinear):
+        if context.options.exact:
+            x = program.call(layer.node, _ops.dequantize_blocks, *quantizers.of(layer), None)
+        else:
+            x = layer.x
+            context.note_inexact(layer.node, INEXACT_NOTE)
+        values = store_weight(program, layer.node, dynamic_weight(program, layer))
+        program.replace(layer.node, program.call(layer.node, aten.linear.default, x, values, layer.bias))
+
+
+def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:
+    """OpenVINO fuses any static QDQ layer, whatever its bias and whatever follows it."""
+    if not isinstance(layer.input, Dequantize):
+        return False
+    weight = for_any_cpu(context, layer.weight, layer.node, layer.highest_code)
+    layer.call.update(weight=dequantized_by_channel(context.program, layer.node, weight, layer.call.output_axis))
+    return True
+
+
+def spell_out_tiny_scales(model: ir.Model) -> None:
+    """DequantizeLinear(QuantizeLinear(x))  ->  Clip(Round(x / scale)) * scale, for a tiny scale
+
+    OpenVINO would divide the biases around it by that scale, and then lose them or fail to compile.
+    """
+    for node in list(all_nodes(model)):
+        quantizer = producer(node.inputs[0], "QuantizeLinear") if node.op_type == "DequantizeLinear" else None
+        if quantizer is None:
+            continue
+        quantizing, dequantizing = (list(map(constant_array, each.inputs[1:])) for each in (quantizer, node))
+        is_static = all(
+            len(grid) == 2 and all(part is not None for part in grid) for grid in (quantizing, dequantizing)
+        )
+        if is_static and quantizing[0].max() < _SMALLEST_SCALE:
+            rewrite(node, functools.partial(_in_floats, quantizer.inputs[0], quantizing, dequantizing))
+
+
+def _in_floats(x: ir.Value, quantizing: list[np.ndarray], dequantizing: list[np.ndarray], op: Builder) -> ir.Value:
+    scale, zero_point = quantizing
+    limits = np.iinfo(zero_point.dtype)
+    codes = op.Add(op.Round(op.Div(x, scale)), zero_point.astype(np.float32))
+    codes = op.Clip(codes, np.float32(limits.min), np.float32(limits.max))
+    return op.Mul(op.Sub(codes, dequantizing[1].astype(np.float32)), dequantizing[0])
+
+
+def keep_padding_out_of_averages(model: ir.Model) -> None:
+    """A pool that counts its padding  ->  one that does not, times the share of each window that is no padding
+
+    OpenVINO would pad the codes with 0, and not with the zero point. It does so with a Pad before the pool too.
+    """
+    for node in list(all_nodes(model)):
+        is_padded = node.op_type == "AveragePool" and any(node.attributes.get_ints("pads", ()))
+        if is_padded and node.attributes.get_int("count_include_pad") and producer(node.inputs[0], "DequantizeLinear"):
+            rewrite(node, functools.partial(_without_padding, node))
+
+
+def _without_padding(pool: ir.Node, op: Builder) -> ir.Value:
+    x = pool.inputs[0]
+    ones = op.Expand(np.float32(1), op.Concat([1, 1], op.Shape(x, start=2), axis=0))
+    return op.Mul(
+        op.AveragePool(x, **settings_of(pool, "count_include_pad")), op.AveragePool(ones, **settings_of(pool))
+    )
+
+
+TARGET = Target(
+    fx_passes=(
+        *_fx_passes.TIDYING,
+        _fx_passes.use_unsigned_activations,
+        *_fx_passes.FINDING_LAYERS,
+        # OpenVINO miscomputes one of two recurrent operators that read the same input.
+        functools.partial(
+            _fx_passes.use_native_recurrences, inexact_forms=(dequantized_at_load,), may_share_an_input=False
+        ),
+        dynamic_linear_on_floats,
+        _fx_passes.lower_dynamic_recurrence,
+        functools.partial(_fx_passes.use_integer_kernels, forms=(with_qdq_weight, as_requantizing_conv)),
+        _fx_passes.lower_attention,
+        _fx_passes.cancel_head_split,
+        _fx_passes.merge_repeated_calls,
+        *_fx_passes.STORING,
+    ),
+    ir_passes=(pair_quantizers, keep_padding_out_of_averages, spell_out_tiny_scales),
+    host=OnnxRuntimeHost(),
+)

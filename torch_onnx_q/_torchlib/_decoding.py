@@ -1,0 +1,60 @@
+"""Weights of any kind, in standard operators. Runtimes fold all of it as they load the file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+import torch
+from onnx_ir import tensor_adapters
+
+from torch_onnx_q import _ops
+from torch_onnx_q._graph._onnx_graph import Builder, described, sizes_of
+from torch_onnx_q._ops._elements import packed_form, read_element
+from torch_onnx_q._torchlib._affine import FLOAT, dequantize_blocks, unpack
+from torch_onnx_q._torchlib._registry import translates
+
+
+@translates(_ops.decode_weight)
+def decode_weight(
+    op: Builder,
+    codes: ir.Value,
+    element: str,
+    levels: ir.Value | None,
+    packed_width: int | None,
+    scale: ir.Value,
+    zero_point: ir.Value | None,
+    offset: ir.Value | None,
+    block: Sequence[int],
+    order: ir.Value | None,
+    shape: Sequence[int],
+) -> ir.Value:
+    sizes = sizes_of(codes)
+    if packed_width is not None:
+        table = None if levels is None else torch.empty(sizes_of(levels), device="meta")
+        bits, dtype = packed_form(read_element(element, table, torch.uint8))
+        code_type, sizes = tensor_adapters.from_torch_dtype(dtype), [*sizes[:-1], packed_width]
+        codes = described(unpack(op, codes, bits, packed_width, code_type), code_type, sizes)
+    if levels is not None:
+        codes = described(op.Gather(op.cast(levels, FLOAT), op.cast(codes, ir.DataType.INT32)), FLOAT, sizes)
+
+    def in_even_blocks(parameter: ir.Value | None) -> ir.Value | None:
+        return None if parameter is None else _in_even_blocks(op, parameter, sizes, block, order)
+
+    scale = _in_even_blocks(op, scale, sizes, block, order)
+    values = dequantize_blocks(op, codes, scale, in_even_blocks(zero_point), in_even_blocks(offset))
+    return values if sizes == list(shape) else op.Reshape(values, list(shape))
+
+
+def _in_even_blocks(
+    op: Builder, parameter: ir.Value, sizes: Sequence[int], block: Sequence[int], order: ir.Value | None
+) -> ir.Value:
+    """Along an axis with a short last block or an order of its own, each position gets its own parameter."""
+    counts = sizes_of(parameter)
+    for axis, (size, step) in enumerate(zip(sizes, block)):
+        is_ordered = order is not None and axis == len(sizes) - 1
+        if counts[axis] > 1 and (is_ordered or size % step):
+            blocks = order if is_ordered else op.Div(op.Range(0, size, 1), step)
+            counts[axis] = size
+            parameter = described(op.Gather(op.cast(parameter, FLOAT), blocks, axis=axis), FLOAT, counts)
+    return parameter

@@ -1,0 +1,70 @@
+"""TorchScript, interpreted in Python so that its calls reach the same operator table as any model's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._arguments._signatures import signature_of
+from torch_onnx_q._errors import ExportError
+from torch_onnx_q._execution._nesting import map_leaves
+from torch_onnx_q._execution._position import Position
+from torch_onnx_q._torchscript._attributes import Attributes, ModuleRef
+from torch_onnx_q._torchscript._control_flow import all_nodes_of
+from torch_onnx_q._torchscript._interpreter import Interpreter
+from torch_onnx_q._torchscript._scalars import as_tensors
+
+
+class ScriptRunner:
+    def __init__(
+        self, model: object, path: str, position: Position, *, tracing: bool = False, evaluate: bool = False
+    ) -> None:
+        self._model: Any = model
+        self._path, self._position = path, position
+        self._tracing, self._evaluate = tracing, evaluate
+        self._is_module = isinstance(model, torch.nn.Module)
+        self._graphs: dict[str, torch.Graph] = {}
+        self._attributes: Attributes | None = None
+        self.methods = (
+            [n for n in self._model._c._method_names() if not n.startswith("__")] if self._is_module else ["forward"]
+        )
+        if "forward" not in self.methods and not path:
+            raise ExportError(f"The archive has no forward method, only {self.methods}. Call one from a Python module.")
+
+    def real(self, method: str) -> Any:
+        return self._model._c._get_method(method) if self._is_module else self._model
+
+    def plain_attributes(self) -> Iterator[tuple[str, Any]]:
+        """What a Python module around this one may read: numbers, strings and flags."""
+        if self._is_module:
+            for name, value in _upstream.script_members(self._model._c)["named_attributes"]:
+                if isinstance(value, (int, float, str, bool, type(None))):
+                    yield name, value
+
+    def operators(self) -> set[str]:
+        return {node.kind() for method in self.methods for node in all_nodes_of(self.real(method).inlined_graph)}
+
+    def hook(self, hook: object, interpret: bool) -> Any:
+        """A hook as the stand-in calls it. A scripted one needs the archive's own module."""
+        if not isinstance(hook, _upstream.ScriptFunction):
+            return hook
+        if interpret:
+            return lambda module, *values: self._run(hook.inlined_graph, values)
+        return lambda module, *values: hook(self._model, *values)
+
+    def call(self, method: str, *args: object, **kwargs: object) -> Any:
+        bound = signature_of(self.real(method)).bind(*args, **kwargs)
+        bound.apply_defaults()
+        if method not in self._graphs:
+            self._graphs[method] = self.real(method).inlined_graph
+        return self._run(self._graphs[method], bound.args)
+
+    def _run(self, graph: torch.Graph, args: Sequence[Any]) -> Any:
+        if self._attributes is None or not self._attributes.is_current():
+            self._attributes = Attributes(tracing=self._tracing, evaluate=self._evaluate)
+        owner = [ModuleRef(self._model._c, self._path)] if self._is_module else []
+        interpreter = Interpreter(self._attributes, self._position, self._path)
+        return map_leaves(as_tensors, interpreter.run(graph, [*owner, *args]))
