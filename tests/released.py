@@ -25,16 +25,21 @@ def pattern(*shape):
     return (torch.arange(torch.Size(shape).numel()) * 37 % 23 - 11).reshape(shape) / 16
 
 
+def wave(*shape):
+    """An input without the ties that `pattern` has."""
+    return (torch.arange(torch.Size(shape).numel()) * 1.7 + 0.3).sin().reshape(shape)
+
+
 def filled(model):
     for parameter in model.parameters():
         parameter.data = pattern(*parameter.shape) / 4
     return model.eval()
 
 
-def static_with_a_dead_channel():
-    """Its bias overflows int32, so the file holds other codes for that channel."""
+def static(last_scale=2**-7):
+    """With a tiny scale, a channel's bias overflows int32, and the file holds other codes for that channel."""
     conv = torch.ao.nn.quantized.Conv2d(3, 4, 3)
-    scales, zero_points = torch.tensor([2**-7, 2**-7, 2**-7, 2**-36]), torch.zeros(4, dtype=torch.int64)
+    scales, zero_points = torch.tensor([2**-7, 2**-7, 2**-7, last_scale]), torch.zeros(4, dtype=torch.int64)
     values = pattern(4, 3, 3, 3) * 16 * scales.reshape(4, 1, 1, 1)
     conv.set_weight_bias(torch.quantize_per_channel(values, scales, zero_points, 0, torch.qint8), pattern(4) / 2)
     conv.scale, conv.zero_point = 0.013, 64
@@ -69,15 +74,15 @@ def lstm():
 
 # By name: the model, its input, and the options of its export.
 MODELS = {
-    "dynamic": (lambda: dynamic(filled(mlp(8))), pattern(3, 8), {}),
-    "inexact": (lambda: dynamic(filled(mlp(8))), pattern(3, 8), {"exact": False, "uint8_weights": True}),
-    "lstm": (lstm, pattern(5, 2, 8), {}),
+    "dynamic": (lambda: dynamic(filled(mlp(8))), wave(3, 8), {}),
+    "inexact": (lambda: dynamic(filled(mlp(8))), wave(3, 8), {"exact": False, "uint8_weights": True}),
+    "lstm": (lstm, wave(5, 2, 8), {}),
     "table": (table, torch.arange(6).reshape(2, 3), {}),
-    "static": (static_with_a_dead_channel, pattern(2, 3, 8, 8), {}),
-    "static-openvino": (static_with_a_dead_channel, pattern(2, 3, 8, 8), {"target": "openvino"}),
-    "qat-tensorrt": (fake_quantized, pattern(3, 16), {"target": "tensorrt"}),
-    "int4-onnxruntime": (int4, pattern(3, 32), {"target": "onnxruntime"}),
-    "script": (lambda: archived(dynamic(filled(mlp(8)))), pattern(3, 8), {}),
+    "static": (lambda: static(2**-36), wave(2, 3, 8, 8), {}),
+    "static-openvino": (static, wave(2, 3, 8, 8), {"target": "openvino"}),
+    "qat-tensorrt": (fake_quantized, wave(3, 16), {"target": "tensorrt"}),
+    "int4-onnxruntime": (int4, wave(3, 32), {"target": "onnxruntime"}),
+    "script": (lambda: archived(dynamic(filled(mlp(8)))), wave(3, 8), {}),
 }
 WITH_PROGRAMS = ("dynamic", "lstm", "table", "static", "qat-tensorrt", "int4-onnxruntime")
 

@@ -47,12 +47,8 @@ def test_no_pass_reads_an_argument_by_its_position():
 
 
 def test_no_error_is_swallowed_in_silence():
-    """A handler raises, logs, or puts the error into what it reports."""
-
     def is_silent(handler):
-        text = ast.unparse(handler)
-        tells = "log_fallback(" in text or "._fail(" in text or "notes.append(" in text or "findings.warn(" in text
-        return not tells and not isinstance(handler.body[-1], ast.Raise)
+        return "log_fallback(" not in ast.unparse(handler) and not isinstance(handler.body[-1], ast.Raise)
 
     answering = ("_runtime/_worker.py", "_cli/__init__.py")  # They hand the error to the parent process or the user.
     handlers = [(file, node) for file, node in nodes(ast.ExceptHandler) if file not in answering and is_silent(node)]

@@ -37,14 +37,14 @@ def test_no_primitive_has_changed_its_schema():
     assert set(json.loads((FOLDER / "schemas.json").read_text(encoding="utf-8"))) <= set(released.schemas())
 
 
-def test_a_name_alone_exempts_no_weight_from_checking(path):
-    build, x, _ = released.MODELS["static-openvino"]
+def test_a_name_alone_exempts_no_weight_from_checking():
     assert "1.weight_coarsened" in File(FOLDER / "static.onnx").tensors
+    build, x, _ = released.MODELS["static-openvino"]
     proto = onnx.load(FOLDER / "static-openvino.onnx")
     weight = next(tensor for tensor in proto.graph.initializer if tensor.name == "1.weight")
     codes = onnx.numpy_helper.to_array(weight).copy()
-    codes[3] = 0  # The dead channel, which no output shows.
+    codes[0, 0, 0, 0] += 1
     weight.CopyFrom(onnx.numpy_helper.from_array(codes, "1.weight_coarsened"))
     for node in proto.graph.node:
         node.input[:] = [weight.name if name == "1.weight" else name for name in node.input]
-    assert "are not the model's" in torch_onnx_q.verify(build(), proto, [(x,)]).verdict()
+    assert "the integers of '1.weight_coarsened' are not" in torch_onnx_q.verify(build(), proto, [(x,)]).verdict()

@@ -79,7 +79,9 @@ def test_a_kind_of_weight(build, scheme, bytes_per_code, acme_source):
     values, fields = build()
     torch.testing.assert_close(Weight("w", **fields).values(), values, rtol=1e-6, atol=0)
     model, x = acme.linear(values, **fields), torch.randn(3, values.shape[1])
-    (layer,) = torch_onnx_q.analyze(model, (x,)).layers
+    analysis = torch_onnx_q.analyze(model, (x,))
+    assert analysis.error is None
+    (layer,) = analysis.layers
     assert (layer.weights, layer.parameters, layer.is_quantized) == (scheme, values.numel(), True)
     for target in ("onnx", "onnxruntime", "openvino"):
         with torch_onnx_q.options(target=target):

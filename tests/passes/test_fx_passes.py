@@ -122,7 +122,7 @@ CASES = [
     ),
     Case("remove_idle_calls", lambda m, x: x.clone().view(-1).sin(), X, {"clone": -1, "view": -1, "reshape": 1}),
     Case("split_by_slicing", lambda m, x: x.split(20, 1)[1].sin(), X, {"split": -1, "slice": 1}),
-    Case("count_by_sizes", lambda m, x: x * aten.sym_numel(x), X, {"sym_numel": -1}, is_dynamic=True),
+    Case("count_by_sizes", lambda m, x: x * x.numel(), X, {"sym_numel": -1}, is_dynamic=True),
     Case(
         "floor_negative_quotients",
         lambda m, x: x + (x.shape[0] - 8) // 3,

@@ -25,7 +25,8 @@ QDQ = "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)"
 
 
 def graph(body, constants="", x="float[1, 2, 4, 4] x", y="float[a, b, c, d] y", functions="", opset=18):
-    return f"{HEADER.format(opset=opset)} main ({x}) => ({y}) {f'<{constants}>' if constants else ''} {{ {body} }} {functions}"
+    initializers = f"<{constants}>" if constants else ""
+    return f"{HEADER.format(opset=opset)} main ({x}) => ({y}) {initializers} {{ {body} }} {functions}"
 
 
 @dataclasses.dataclass
@@ -54,6 +55,7 @@ def all_passes(target):
     return [*common, *chosen.ir_passes, *chosen.host.precautions]
 
 
+SIDES = "total = ReduceSum<keepdims = 0>(x)  c = Less(total, s)  a = Sin(x)  b = Cos(x)"
 POOL = "kernel_shape = [3, 3], strides = [2, 2]"
 CASES = [
     Case(
@@ -73,12 +75,12 @@ CASES = [
     Case(
         "nest_control_flow",
         graph(
-            "total = ReduceSum<keepdims = 0>(x)  c = Less(total, s)  a = Sin(x)  b = Cos(x)  y = pkg.torch_onnx_q.Branch(c, a, b)",
+            f"{SIDES}  y = pkg.torch_onnx_q.Branch(c, a, b)",
             "float s = {0}, float[1, 2, 4, 4] a, float[1, 2, 4, 4] b",
         ),
         {"Branch": -1, "If": 1, "Sin": -1, "Cos": -1},
         graph(
-            "total = ReduceSum<keepdims = 0>(x)  c = Less(total, s)  a = Sin(x)  b = Cos(x)  y = Where(c, a, b)",
+            f"{SIDES}  y = Where(c, a, b)",
             "float s = {0}",
         ),
     ),
@@ -99,7 +101,8 @@ CASES = [
     Case(
         "simplify",
         graph(
-            "one = Constant<value = float {1}>()  two = Add(one, one)  i = Identity(x)  a = Mul(i, two)  b = Mul(x, two)  y = Sub(a, b)"
+            "one = Constant<value = float {1}>()  two = Add(one, one)"
+            "  i = Identity(x)  a = Mul(i, two)  b = Mul(x, two)  y = Sub(a, b)"
         ),
         {"Constant": -1, "Add": -1, "Identity": -1, "Mul": -1},
     ),
@@ -231,7 +234,7 @@ def test_a_new_target_is_one_file(tmp_path, monkeypatch):
     with torch_onnx_q.options(target="acme"):
         file = exported(dynamic(mlp()), x, verify=True)
         with pytest.raises(
-            torch_onnx_q.ExportError, match="Acme cannot run this.\n  a Tanh: the root module\nUse ReLU."
+            torch_onnx_q.ExportError, match=r"Acme cannot run this.\n  a Tanh: the root module\nUse ReLU."
         ):
             exported(dynamic(mlp().append(torch.nn.Tanh())), x)
     assert file.db(x) > 100 and file.operators["MatMulInteger"] == 2

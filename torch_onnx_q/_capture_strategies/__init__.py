@@ -120,6 +120,7 @@ def _unless_a_size_was_kept(stock: Captured, request: Request, findings: Finding
     try:
         ours = _trace_stand_in(request, own)
     except FixedSize as error:
+        log_fallback("PyTorch's trace is kept, with a warning")
         findings.warn(f"The file is wrong at other sizes. {error.reason}", error.module or "")
     except ExportError:
         log_fallback("only PyTorch's own trace works")

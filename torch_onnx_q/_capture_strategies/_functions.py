@@ -16,6 +16,7 @@ from torch_onnx_q._errors import ExportError, Unsupported, summarize
 from torch_onnx_q._execution._nesting import leaves, map_leaves
 from torch_onnx_q._graph._fx_nodes import SYMBOLS, same_sizes
 from torch_onnx_q._ops._opaque_call import OpaqueCall
+from torch_onnx_q._text._log import log_fallback
 from torch_onnx_q._tracing import _values
 from torch_onnx_q._tracing._trace import current, is_traced, without_capture_mode
 
@@ -65,6 +66,7 @@ def _wrapped(function: type[torch.autograd.Function], symbolic_opset: int | None
                     raise ExportError(
                         str(reason), operator=function.__name__, module=current().position.module
                     ) from reason
+                log_fallback("`forward` stands in for `symbolic`")
                 current().warn(f"{reason} The file holds what its `forward` computes instead.")
         elif is_placeholder:
             current().warn(

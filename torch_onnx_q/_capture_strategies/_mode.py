@@ -20,6 +20,7 @@ from torch_onnx_q._execution._kinds import is_float_input, is_packed_object, is_
 from torch_onnx_q._execution._nesting import leaves, map_leaves
 from torch_onnx_q._graph._fx_nodes import SYMBOLS
 from torch_onnx_q._sources import _subclasses
+from torch_onnx_q._text._log import log_fallback
 from torch_onnx_q._text._paths import qualified
 from torch_onnx_q._tracing import _plain_calls, _values
 from torch_onnx_q._tracing._labels import mark
@@ -86,6 +87,7 @@ class CaptureMode(TorchFunctionMode):
         try:
             return _sources.of_quantized_values().fall_back(func, args, kwargs)
         except Unsupported as reason:
+            log_fallback("a call is recorded as a gap")
             return _opaque.leave_gap(func, args, kwargs, str(reason))
 
     def _plain(
@@ -174,6 +176,7 @@ class CaptureMode(TorchFunctionMode):
             else:
                 result = row.handler(*bound.arguments)
         except Unsupported as reason:
+            log_fallback("a call is recorded as a gap")
             return _opaque.leave_gap(func, args, kwargs, str(reason))
         if row.check in (Check.OUTPUTS, Check.BOTH_ENDS):
             (result,) = mark([result], "out", torch.is_tensor)

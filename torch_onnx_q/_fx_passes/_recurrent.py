@@ -18,6 +18,7 @@ from torch_onnx_q._graph._weights import dynamic_weight, store_weight
 from torch_onnx_q._ops._recurrent import ONNX_GATE_ORDER
 from torch_onnx_q._ops._views import DynamicLinear, Recurrence
 from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._text._paths import qualified
 
 aten = torch.ops.aten
 _WIDE = 192  # A Scan has a cost per step. From this width on, its integer matmul wins that back from a float kernel.
@@ -106,7 +107,7 @@ def _joined_bias(program: Program, layer: Recurrence, input_bias: fx.Node | None
         if half is None:
             return None
         halves.append(_reorder(layer.cell, half))
-    name = program.name(input_bias).replace("_ih", "") if input_bias else f"{module_path(layer.node)}.bias"
+    name = program.name(input_bias).replace("_ih", "") if input_bias else qualified(module_path(layer.node), "bias")
     return program.constant(torch.cat(halves), name)
 
 

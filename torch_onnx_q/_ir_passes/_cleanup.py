@@ -35,37 +35,49 @@ def inline_functions(model: ir.Model) -> None:
 
 
 def simplify(model: ir.Model, *, thorough: bool) -> None:
-    sweep = _Sweep(model.graph, thorough)
-    sweep.share_initializers()
-    sweep.visit(model.graph)
+    _share_tied_weights(model.graph)
+    _Sweep(model.graph, thorough).visit(model.graph)
     common.RemoveUnusedNodesPass()(model)
     common.OutputFixPass()(model)
-    common.RemoveUnusedOpsetsPass()(model)
-    for domain in sorted({node.domain for node in all_nodes(model)}):
-        model.opset_imports.setdefault(domain, 1)
+    _import_used_domains(model)
+
+
+def _import_used_domains(model: ir.Model) -> None:
+    """RemoveUnusedOpsetsPass would drop the standard domain from a file that is one GatherBlockQuantized."""
+    domains = {node.domain for node in all_nodes(model)} | {""}
+    for domain in sorted(domains | set(model.opset_imports)):
+        if domain in domains:
+            model.opset_imports.setdefault(domain, 1)
+        else:
+            del model.opset_imports[domain]
+
+
+def _share_tied_weights(graph: ir.Graph) -> None:
+    """Small tensors that merely happen to be equal keep their own modules' names."""
+    groups: dict[tuple[object, ...], list[tuple[ir.Value, ir.TensorProtocol]]] = {}
+    for value in graph.initializers.values():
+        tensor = value.const_value
+        if tensor is None or is_literal(value) or value.is_graph_output():
+            continue
+        if tensor.size > SMALL and len(tensor.shape) > 1:
+            sample = tensor.numpy()[0].tobytes()[:256]
+            groups.setdefault((tensor.dtype, tuple(tensor.shape), sample), []).append((value, tensor))
+    for group in (group for group in groups.values() if len(group) > 1):
+        firsts: dict[bytes, ir.Value] = {}
+        for value, tensor in group:
+            first = firsts.setdefault(hashlib.sha256(tensor.tobytes()).digest(), value)
+            if first is not value:
+                forward(value, first)
 
 
 class _Sweep:
     def __init__(self, main: ir.Graph, thorough: bool) -> None:
         self._main, self._thorough = main, thorough
-        self._literals: dict[tuple[object, ...], ir.Value] = {}
-
-    def share_initializers(self) -> None:
-        """Tied weights. Small tensors that merely happen to be equal keep their own modules' names."""
-        groups: dict[tuple[object, ...], list[ir.Value]] = {}
-        for value in self._main.initializers.values():
-            tensor = value.const_value
-            if tensor is not None and is_literal(value):
-                self._literals[self._key(tensor)] = value
-            elif tensor is not None and tensor.size > SMALL and len(tensor.shape) > 1 and not value.is_graph_output():
-                sample = tensor.numpy()[0].tobytes()[:256]
-                groups.setdefault((tensor.dtype, tuple(tensor.shape), sample), []).append(value)
-        for group in (group for group in groups.values() if len(group) > 1):
-            firsts: dict[bytes, ir.Value] = {}
-            for value in group:
-                first = firsts.setdefault(hashlib.sha256(value.const_value.tobytes()).digest(), value)  # type: ignore
-                if first is not value:
-                    forward(value, first)
+        self._literals = {
+            self._key(value.const_value): value
+            for value in main.initializers.values()
+            if value.const_value is not None and is_literal(value)
+        }
 
     @staticmethod
     def _key(tensor: ir.TensorProtocol) -> tuple[object, ...]:

@@ -21,17 +21,13 @@ class Int:
         return f"{'int' if self.signed else 'uint'}{self.bits}"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Float:
-    """A format that PyTorch computes with needs no `values`. Any other is held as unsigned codes."""
+    """A format that PyTorch cannot compute with is held as unsigned codes, and has the `levels` that they stand for."""
 
     name: str
     bits: int
-    values: tuple[float, ...] = ()
-
-    @property
-    def levels(self) -> Tensor | None:
-        return torch.tensor(self.values) if self.values else None
+    levels: Tensor | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,9 +44,14 @@ class LookupTable:
 
 Element = Int | Float | LookupTable
 
+
+def _levels(*values: float) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu")
+
+
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-E2M1 = Float("float4_e2m1", 4, (*_E2M1_MAGNITUDES, *(-value for value in _E2M1_MAGNITUDES)))
-E8M0 = Float("float8_e8m0", 8, (*(2.0 ** (code - 127) for code in range(255)), math.nan))
+E2M1 = Float("float4_e2m1", 4, _levels(*_E2M1_MAGNITUDES, *(-value for value in _E2M1_MAGNITUDES)))
+E8M0 = Float("float8_e8m0", 8, _levels(*(2.0 ** (code - 127) for code in range(255)), math.nan))
 _NARROW: tuple[Element, ...] = (E2M1, E8M0, *(Int(bits, signed) for bits in range(1, 8) for signed in (False, True)))
 _BY_NAME = {element.name: element for element in _NARROW}
 

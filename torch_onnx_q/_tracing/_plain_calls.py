@@ -14,6 +14,7 @@ from torch_onnx_q._execution._calls import Function, bind
 from torch_onnx_q._execution._nesting import leaves
 from torch_onnx_q._graph._fx_nodes import same_sizes, storage_of
 from torch_onnx_q._graph._sizes import FixedSize
+from torch_onnx_q._text._log import log_fallback
 from torch_onnx_q._tracing import _open_windows, _sequences
 from torch_onnx_q._tracing._size_decisions import tell_of_size_1
 from torch_onnx_q._tracing._size_trials import call_at_any_size
@@ -106,6 +107,7 @@ def _split(name: str, func: Function, args: Sequence[object], kwargs: Mapping[st
     try:
         return call_at_any_size(name, func, args, kwargs)
     except FixedSize:
+        log_fallback("a split keeps the example's number of pieces")
         sizes = next(value for value in leaves((args, kwargs)) if isinstance(value, Tensor)).shape
         axis = args[2] if len(args) > 2 else kwargs.get("dim", 0)
         message = "A dynamic axis is split into a number of pieces that depends on its size."

@@ -21,7 +21,7 @@ from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import ModelFailure, summarize
 from torch_onnx_q._pipelines import Contents
 from torch_onnx_q._runtime import Runtime, RuntimeFailure
-from torch_onnx_q._text._log import tolerated
+from torch_onnx_q._text._log import log_fallback, tolerated
 from torch_onnx_q._verification import _inputs, _measures, _tolerances
 from torch_onnx_q._verification._ends import Comparison, Ends
 from torch_onnx_q._verification._file import File
@@ -73,6 +73,7 @@ class Verifier:
         try:
             return step()
         except _NoRoom as error:
+            log_fallback("the temporary folder is full")
             self.result.is_complete = False
             return self._fail(
                 f"The temporary folder cannot be written ({error}), which says nothing about the file. "
@@ -100,6 +101,7 @@ class Verifier:
             onnx.checker.check_model(path, full_check=True)
             self._file = File(path)
         except Exception as error:
+            log_fallback("the checker rejects the file")
             return self._fail(f"The ONNX checker rejects the file. {summarize(error)}")
         return True
 
@@ -114,6 +116,7 @@ class Verifier:
             for name, alone, together in _inputs.second_sizes(self._file.inputs, self._samples[0]):
                 self._run_at_second_size(name, alone, together)
         except (RuntimeFailure, ValueError) as error:
+            log_fallback("the runtime fails on the file")
             inputs = f" on {self._shapes}" if self._shapes else ""
             return self._fail(f"ONNX Runtime cannot run the file{inputs}. {' '.join(str(error).split())[:500]}")
         return True
@@ -147,6 +150,7 @@ class Verifier:
             except RuntimeFailure:
                 if not together or not (found := self._first_valid(together)):
                     raise
+                log_fallback("an axis grows only with its equals")
                 self.result.notes.append(f"The file takes a second size of axis '{name}' only with its equals.")
         elif not (found := self._first_valid(together)):
             return self.result.notes.append(f"No valid input with a second size of axis '{name}' could be built.")
@@ -194,6 +198,7 @@ class Verifier:
             try:
                 return read_model_again(self._model, self._file, self._samples[0], self._evaluate)
             except Exception as error:
+                log_fallback("the model cannot be read again")
                 self.result.notes.append(f"Only parameters and packed codes were compared by value. {summarize(error)}")
         return parameters_of(self._model)
 
@@ -209,6 +214,7 @@ class Verifier:
             self.result.quantized_kernels = self._file.quantized_layers
             self.result.integer_kernels = min(kernels.integer_layers, self._file.quantized_layers)
         except Exception as error:  # It has loaded this file already, so it could not write the result.
+            log_fallback("the runtime's kernels cannot be read")
             kernels = None
             self.result.notes.append(f"ONNX Runtime's choice of kernels could not be read. {summarize(error)}")
         try:
@@ -221,6 +227,7 @@ class Verifier:
         except Exception as error:
             if isinstance(error, OSError) and (error.errno in _OUT_OF_ROOM or error.errno is None):
                 raise _NoRoom(error.strerror or error) from error
+            log_fallback("the layers cannot be checked")
             self._fail(f"The file's layers do not take the model's intermediate values. {summarize(error)}")
             return
         self.result.layers = checker.results()
