@@ -51,11 +51,23 @@ TRIALS: dict[str, tuple[object, str, Callable[..., object], list[IrPass]]] = {
 }
 
 
+class Branching(nn.Module):
+    """Beside a branch, no FX pass merges equal calls, so their labels are still apart."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shared, self.extra = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.shared(x).sigmoid() * self.shared(x)
+        return self.extra(y) if y.sum() > 0 else y
+
+
 def models() -> Iterator[tuple[str, nn.Module, tuple[object, ...], object]]:
     torch.manual_seed(0)
     tokens, length = torch.randint(1000, (2, 12)), {1: torch.export.Dim.AUTO}
     sizes = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
-    bert = zoo.Encoder(transformers.BertModel(transformers.BertConfig(num_hidden_layers=12, **sizes))).eval()
+    bert = zoo.FirstOutput(transformers.BertModel(transformers.BertConfig(num_hidden_layers=12, **sizes))).eval()
     inputs = tokens, torch.ones_like(tokens)
     yield "BERT, dynamic int8", torch.ao.quantization.quantize_dynamic(bert), inputs, (length, length)
     config = transformers.LlamaConfig(num_hidden_layers=12, tie_word_embeddings=True, use_cache=False, **sizes)
@@ -63,6 +75,8 @@ def models() -> Iterator[tuple[str, nn.Module, tuple[object, ...], object]]:
     layers = [layer for _ in range(12) for layer in (nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(), nn.Dropout())]
     images = torch.randn(2, 16, 8, 8)
     yield "CNN, PT2E", zoo.pt2e(nn.Sequential(*layers), images, zoo.quantizer("xnnpack")), (images,), None
+    branching = torch.jit.script(torch.ao.quantization.quantize_dynamic(Branching().eval()))
+    yield "TorchScript, branch", branching, (torch.randn(2, 16),), None
 
 
 def translated(model: nn.Module, inputs: tuple[object, ...], shapes: object) -> ir.Model:

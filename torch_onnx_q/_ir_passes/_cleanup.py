@@ -1,4 +1,7 @@
-"""One sweep that folds shape arithmetic, drops idle nodes, and shares what is computed or stored twice."""
+"""One sweep that folds shape arithmetic, drops idle nodes, and shares what is computed or stored twice.
+
+Each step says why upstream's pass does not do. `tools/cleanup_trials.py` measures that.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +56,10 @@ def _import_used_domains(model: ir.Model) -> None:
 
 
 def _share_tied_weights(graph: ir.Graph) -> None:
-    """Small tensors that merely happen to be equal keep their own modules' names."""
+    """DeduplicateHashedInitializersPass would also merge small tensors that happen to be equal.
+
+    Those must keep their own modules' names, by which verification finds them in the model.
+    """
     groups: dict[tuple[object, ...], list[tuple[ir.Value, ir.TensorProtocol]]] = {}
     for value in graph.initializers.values():
         tensor = value.const_value
@@ -84,6 +90,7 @@ class _Sweep:
         return tensor.dtype, tuple(tensor.shape), tensor.tobytes()
 
     def _literal(self, tensor: ir.TensorProtocol) -> ir.Value:
+        """LiftConstantsToInitializersPass would keep each copy, and so hide equal nodes from `_earlier_twin`."""
         key = self._key(tensor)
         if key not in self._literals:
             name = free_name("const", self._main.initializers, len(self._literals))
@@ -128,7 +135,7 @@ class _Sweep:
 
 
 def _earlier_twin(node: ir.Node, seen: dict[tuple[object, ...], ir.Node]) -> Sequence[ir.Value] | None:
-    """The outputs of an equal node before this one."""
+    """The outputs of an equal node before this one. CommonSubexpressionEliminationPass would drop this one's labels."""
     kinds = {attribute.type for attribute in node.attributes.values()}
     if node.op_type in _RANDOM or kinds & {ir.AttributeType.GRAPH, ir.AttributeType.TENSOR}:
         return None
@@ -150,6 +157,7 @@ def _infer_type(node: ir.Node) -> None:
 
 
 def _is_idle(node: ir.Node) -> bool:
+    """IdentityEliminationPass and onnxscript's no-op rules would leave idle Reshapes and Concats, and take longer."""
     source, output = node.inputs[0] if node.inputs else None, node.outputs[0]
     if source is None:
         return False

@@ -68,7 +68,10 @@ def name_axes(
 
 
 def make_names_unique(model: ir.Model) -> None:
-    """Across all subgraphs too: shape inference confuses a subgraph's value with a later one of the same name."""
+    """Across all subgraphs too, which NameFixPass does not do.
+
+    Shape inference confuses a subgraph's value with a later one of the same name, and the checker then fails.
+    """
     graph, nodes = model.graph, list(all_nodes(model))
     inner = [value for node in nodes for body in subgraphs(node) for value in body.inputs]
     values = [

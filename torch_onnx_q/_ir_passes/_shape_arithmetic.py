@@ -1,4 +1,7 @@
-"""Computes small operators on literals, as shapes and scalars need."""
+"""Computes small operators on literals, as shapes and scalars need.
+
+onnxscript's `fold_constants` would also fold small quantized weights into floats.
+"""
 
 from __future__ import annotations
 
