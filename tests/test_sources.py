@@ -11,6 +11,11 @@ from torch import nn
 import torch_onnx_q
 from support import Net, exported
 from torch_onnx_q import _sources
+from torch_onnx_q._arguments._request import Request
+from torch_onnx_q._capture_strategies import listen_for_quantization
+from torch_onnx_q._cli._models import load_model
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._inspection._schemes import find_layers
 from torch_onnx_q._tracing._table import When
 
 # It removes names only after PyTorch's own modules have read them.
@@ -115,3 +120,59 @@ def test_a_model_that_quantizes_inside_forward_is_ours_whatever_the_old_exporter
     model, x = Net(forward), torch.randn(2, 4)
     file = exported(model, x, dynamo=False)
     assert file.db(x) == 200 and file.operators["QuantizeLinear"] == 1
+
+
+def test_quantization_inside_a_scripted_function_is_heard():
+    @torch.jit._script.script
+    def round_trip(x):
+        return torch.quantize_per_tensor_dynamic(x, torch.quint8, False).dequantize()
+
+    model, x = Net(lambda m, x: m.part(x), part=round_trip), torch.randn(2, 4)
+    assert listen_for_quantization(Request(model, (x,))).source
+
+
+def opaque(name, kernel, schema="(Tensor x) -> Tensor"):
+    """An operator whose body no trace sees."""
+    operator = torch.library.custom_op(f"testing::{name}", kernel, mutates_args=(), schema=schema)
+    operator.register_fake(lambda x, *others: torch.empty_like(x))
+    return operator
+
+
+by_step = opaque("by_step", lambda x, step: (x / step).round() * step, "(Tensor x, Tensor step) -> Tensor")
+BEFORE_A_LAYER = {
+    "a scale from the values": (lambda x: by_step(x, x.abs().max() / 127), True),
+    "16 bits": (opaque("fine", lambda x: (x * 8000).round() / 8000), True),
+    "1 bit": (opaque("binary", torch.sign), True),
+    "a clamp": (opaque("narrow", lambda x: x.clamp(-0.25, 0.25)), False),
+    "a function in 16 bits": (opaque("coarse", lambda x: x.bfloat16().tanh().float()), False),
+    "a name": (opaque("quantum_leap", lambda x: x * 2), False),
+}
+
+
+@pytest.mark.parametrize("name", BEFORE_A_LAYER)
+def test_an_operator_of_a_library_is_suspected_for_what_it_does(name):
+    function, rounds = BEFORE_A_LAYER[name]
+    model = Net(lambda m, x: m.fc(function(x)), fc=nn.Linear(32, 4))
+    program = Program(torch.export.export(model, (torch.randn(3, 32),)))
+    assert [bool(layer.suspicion) for layer in find_layers(program, ())] == [rounds]
+
+
+def test_a_saved_program_of_aten_operators_needs_no_library(tmp_path, monkeypatch):
+    members = {"codes": torch.randint(-99, 99, (8, 32), dtype=torch.int8), "scales": torch.rand(8)}
+    model = Net(lambda m, x: torch.ops.aten._weight_int8pack_mm(x, m.codes, m.scales), **members)
+    torch.export.save(torch.export.export(model, (torch.randn(2, 32),)), tmp_path / "model.pt2")
+    monkeypatch.setitem(sys.modules, "torchao.quantization", None)
+    assert isinstance(load_model(str(tmp_path / "model.pt2"), allow_pickle=False), torch.export.ExportedProgram)
+
+
+@pytest.mark.parametrize(
+    "operator, quantizes",
+    [
+        ("tensorrt::quantize_op", True),
+        ("aimet::quantize_dequantize", True),
+        ("aten::lstm", False),
+        ("my::quantize", False),
+    ],
+)
+def test_only_a_source_makes_an_operator_a_sign_of_quantization(operator, quantizes):
+    assert _sources.is_quantizing(operator) == quantizes

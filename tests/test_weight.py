@@ -140,3 +140,10 @@ def test_codes_that_the_model_packs_are_never_held_at_a_byte_each(tmp_path):
         assert max(tensor.nbytes for tensor in program.constants.values()) == 128 * 128 // 2
     torch.testing.assert_close(captured.module()(x), model(x))
     assert torch_onnx_q.analyze(model, (x,)).parameters["nf4"] == 128 * 128
+
+
+def test_a_table_with_more_levels_than_the_layer_has_bytes(acme_source):
+    codes, levels = torch.randint(16, (2, 8)), torch.randn(16)
+    fields = {"element": LookupTable("acme4", levels), "block": (2, 8), "scale": torch.ones(1, 1), "packed_width": 8}
+    analysis = torch_onnx_q.analyze(acme.linear(levels[codes], stored=nibbles(codes), **fields), (torch.randn(3, 8),))
+    assert [layer.weights for layer in analysis.layers] == ["acme4 per tensor"] and not analysis.warnings

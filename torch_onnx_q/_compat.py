@@ -14,7 +14,7 @@ from torch_onnx_q import _analysis, _core, _saving, _upstream
 from torch_onnx_q._arguments import _symbolics
 from torch_onnx_q._arguments._request import Request, make_request
 from torch_onnx_q._arguments._signatures import Model
-from torch_onnx_q._capture_strategies import has_quantized_input, holds_quantization, quantizes_as_it_runs
+from torch_onnx_q._capture_strategies import has_quantized_input, holds_quantization, listen_for_quantization
 from torch_onnx_q._errors import ExportError, summarize, warn
 from torch_onnx_q._execution._restoring import restored
 from torch_onnx_q._findings import sentences
@@ -138,9 +138,9 @@ def _export_without_dynamo(given: dict[str, Any]) -> None:
 
 def _quantizes_inside_forward(given: dict[str, Any]) -> bool:
     with isolated(), tolerated("the arguments do not fit the model", ExportError):
-        return quantizes_as_it_runs(
-            make_request(given["model"], given["args"], given["kwargs"], legacy=True, evaluate=True)
-        )
+        request = make_request(given["model"], given["args"], given["kwargs"], legacy=True, evaluate=True)
+        heard = listen_for_quantization(request)
+        return heard.source or heard.conversion
     return False
 
 

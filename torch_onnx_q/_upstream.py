@@ -49,6 +49,7 @@ NAMES = {
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "pytree": "torch.utils._pytree",
     "disable_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "no_python_dispatcher": "torch._dispatch.python:no_python_dispatcher",
     "function_mode_count": "torch._C:_len_torch_function_stack",

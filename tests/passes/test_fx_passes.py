@@ -297,3 +297,14 @@ def test_passes_in_the_wrong_order_are_refused_with_the_reason():
     passes = [_fx_passes.lower_dynamic_linear, _fx_passes.use_native_recurrences]
     with pytest.raises(ValueError, match="use_native_recurrences must run before lower_dynamic_linear: the input"):
         _fx_passes.lower(context_of(lambda m, x: x.sin(), X, Options()), passes)
+
+
+def test_promote_types_alone():
+    def mixed(m, x):
+        return x[0, :16] * m.w[:, 0]
+
+    program = context_of(mixed, X, Options()).program
+    _fx_passes.promote_types(program)
+    (product,) = program.nodes(aten.mul.Tensor)
+    assert [source.meta["val"].dtype for source in product.all_input_nodes] == [torch.float32] * 2
+    torch.testing.assert_close(program.finish().module()(X), mixed(Net(None, **CONSTANTS), X))

@@ -238,3 +238,48 @@ def test_a_new_target_is_one_file(tmp_path, monkeypatch):
         ):
             exported(dynamic(mlp().append(torch.nn.Tanh())), x)
     assert file.db(x) > 100 and file.operators["MatMulInteger"] == 2
+
+
+def small_model():
+    model = ir.from_proto(
+        onnx.parser.parse_model(graph("linear = Sin(x)  y = Cos(linear)", x="float[n, 4] x", y="float[n, 4] y"))
+    )
+    return model, model.graph
+
+
+def test_name_values_moves_an_inner_value_out_of_the_way():
+    model, main = small_model()
+    _ir_passes.name_values(model, ["image"], ["linear"], Findings())
+    assert [main.inputs[0].name, *(node.outputs[0].name for node in main)] == ["image", "linear_0", "linear"]
+
+
+def test_name_axes_renames_each_use_of_an_axis():
+    model, main = small_model()
+    _ir_passes.name_axes(torch.onnx.ONNXProgram(model, None), {0: {0: "batch"}}, {}, Findings())
+    assert [str(value.shape[0]) for value in (*main.inputs, *main.outputs)] == ["batch", "batch"]
+
+
+def test_declare_fixed_axes():
+    model, main = small_model()
+    _ir_passes.declare_fixed_axes(model, {(0, 0): 3})
+    assert list(main.inputs[0].shape) == [3, 4]
+
+
+def test_remove_source():
+    model, main = small_model()
+    main[0].metadata_props.update({"pkg.torch.onnx.stack_trace": "a path", "printed": "<object at 0x7f00>"})
+    _ir_passes.remove_source(model)
+    assert main[0].metadata_props == {"printed": "<object>"}
+
+
+def test_describe():
+    model, main = small_model()
+    _ir_passes.describe(model, _options.Options(exact=False), {}, {0: {"scale": 0.5}})
+    assert '"exact": false' in model.metadata_props["pkg.torch_onnx_q.options"]
+    assert main.outputs[0].metadata_props == {"scale": "0.5"}
+
+
+def test_set_custom_opsets_adds_no_domain():
+    model, _ = small_model()
+    _ir_passes.set_custom_opsets(model, {"local": 3, "unused": 2, "": 9})
+    assert model.opset_imports == {"": 18, "local": 3, "pkg.torch_onnx_q": 1}

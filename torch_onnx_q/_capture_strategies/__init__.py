@@ -12,7 +12,7 @@ from torch_onnx_q import _sources, _upstream
 from torch_onnx_q._arguments import _dynamic_shapes
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._capture_strategies import _examples
-from torch_onnx_q._capture_strategies._detection import has_quantized_input, holds_quantization, quantizes_as_it_runs
+from torch_onnx_q._capture_strategies._detection import has_quantized_input, holds_quantization, listen_for_quantization
 from torch_onnx_q._capture_strategies._examples import Example
 from torch_onnx_q._capture_strategies._tracer import Captured, Tracer, depends_on_values
 from torch_onnx_q._errors import ExportError, ModelFailure, summarize
@@ -33,7 +33,7 @@ __all__ = [
     "capture",
     "has_quantized_input",
     "holds_quantization",
-    "quantizes_as_it_runs",
+    "listen_for_quantization",
 ]
 
 
@@ -158,7 +158,7 @@ def _trace_as_pytorch_does(request: Request) -> tuple[torch.export.ExportedProgr
     """The program, or else the error of its first strategy."""
     errors: list[Exception] = []
     for strategy in _upstream.CAPTURE_STRATEGIES:
-        if len(errors) == 1 and quantizes_as_it_runs(request):  # No other strategy can fake a quantized tensor.
+        if len(errors) == 1 and listen_for_quantization(request).source:  # No other strategy would do better.
             break
         with restored(request.model):
             trace = strategy(verbose=False)

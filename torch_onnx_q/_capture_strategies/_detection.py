@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import cast
 
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode
 
 from torch_onnx_q import _sources, _upstream
 from torch_onnx_q._arguments._request import Request
-from torch_onnx_q._execution._calls import Function, Keywords, operator_name
+from torch_onnx_q._execution._calls import Keywords, operator_name
 from torch_onnx_q._execution._ends import copy_inputs
 from torch_onnx_q._execution._kinds import is_quantized_tensor, is_script, is_untraceable
 from torch_onnx_q._execution._nesting import leaves
@@ -19,6 +19,7 @@ from torch_onnx_q._execution._restoring import restored
 from torch_onnx_q._execution._stand_in import StandIn
 from torch_onnx_q._execution._write_guard import WriteGuard
 from torch_onnx_q._findings import Findings
+from torch_onnx_q._graph._fx_nodes import holds_codes
 from torch_onnx_q._process._isolation import in_onnx_export
 from torch_onnx_q._sources._source import Source
 from torch_onnx_q._text._log import tolerated
@@ -50,28 +51,39 @@ def has_quantized_input(inputs: object) -> bool:
     return any(map(is_quantized_tensor, _upstream.pytree.tree_leaves(inputs)))
 
 
-class _Listener(TorchFunctionMode):
-    has_heard_quantization = False
+@dataclasses.dataclass
+class Heard:
+    """What a model called as it ran."""
 
-    def __torch_function__(
-        self, func: Function, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
+    source: bool = False  # An operator of a source.
+    conversion: bool = False  # Another library's operator, between floats and 8-bit codes.
+
+
+class _Listener(_upstream.TorchDispatchMode):  # type: ignore[name-defined]
+    """At the dispatcher, which the calls inside a scripted function pass too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.heard = Heard()
+
+    def __torch_dispatch__(
+        self, func: _upstream.OpOverload, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
     ) -> object:
-        result, name = func(*args, **(kwargs or {})), operator_name(func)
-        is_of_a_library = name.partition("::")[0] not in ("aten", "prims")
-        tensors = (leaf for leaf in leaves([args, result]) if isinstance(leaf, Tensor))
-        has_codes = is_of_a_library and any(
-            tensor.dtype != torch.bool and tensor.element_size() == 1 for tensor in tensors
-        )
-        self.has_heard_quantization |= has_codes or _sources.is_quantizing(name)
+        self.heard.source |= _sources.is_quantizing(operator_name(func))
+        result = func(*args, **(kwargs or {}))
+        if func.namespace not in ("aten", "prims"):
+            tensors = [leaf for leaf in leaves([args, result]) if isinstance(leaf, Tensor)]
+            has_codes = any(tensor.dtype != torch.bool and tensor.element_size() == 1 for tensor in tensors)
+            self.heard.conversion |= has_codes and not all(map(holds_codes, tensors))
         return result
 
 
-def quantizes_as_it_runs(request: Request) -> bool:
-    """Whether `forward` calls an operator of a source, or another library's on 8-bit codes."""
+def listen_for_quantization(request: Request) -> Heard:
+    """Runs the model, which may quantize inside `forward` with nothing to show for it in its attributes."""
     listener, model = _Listener(), request.model
     with tolerated("the model fails while we listen for quantization", Exception):
         stand_in = StandIn(model, _sources.of_model(model), Findings(), tracing=False, evaluate=request.evaluate)
         args, kwargs = copy_inputs((request.args, request.kwargs))
         with restored(model), WriteGuard(model).watching(), in_onnx_export(), listener:
             stand_in.run(args, kwargs)
-    return listener.has_heard_quantization
+    return listener.heard

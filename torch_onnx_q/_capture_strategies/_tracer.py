@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torch_onnx_q import _sources, _upstream
 from torch_onnx_q._arguments._request import Request
@@ -24,7 +24,7 @@ from torch_onnx_q._execution._nesting import map_leaves
 from torch_onnx_q._execution._stand_in import Hidden, StandIn
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import SYMBOLS, tensors_in
-from torch_onnx_q._graph._sizes import Axes
+from torch_onnx_q._graph._sizes import Axes, fixed_size
 from torch_onnx_q._ops._opaque_call import OpaqueCall
 from torch_onnx_q._process import _memory
 from torch_onnx_q._process._isolation import switched_on
@@ -70,7 +70,7 @@ class Tracer:
             if tensor is not None
         ]
         self.mode: CaptureMode | None = None
-        self._has_returned = False
+        self._has_fixed_an_axis = False
         self._quantized_inputs: dict[int, Tensor] = {}
         self._assumable: dict[int, Tensor] | None = None
         self._output_params: dict[int, dict[str, Any]] = {}
@@ -114,12 +114,7 @@ class Tracer:
         advice = ""
         if depends_on_values(error):
             advice = " Its control flow or shapes depend on tensor values: use torch.where, or script that part."
-        elif (
-            self._has_returned
-            and self._request.dynamic_shapes
-            and isinstance(error, (_upstream.UserError, ConstraintViolationError, ValueError))
-        ):
-            # Once `forward` has returned, torch.export compares the sizes that it needed with the declared ones.
+        elif self._has_fixed_an_axis:
             advice = " The model fixes an axis that was declared dynamic: make that axis static."
         module, operator = self._stand_in.position.place_of(error)
         reason = f"torch.export could not trace the model.{advice} {summarize(error)}"
@@ -188,7 +183,8 @@ class Tracer:
                 for hidden in stand_in.hidden:
                     vars(hidden.owner).pop(hidden.name, None)
             outputs = self._leave(trace, outputs)
-        self._has_returned = True
+        declared = (inputs[position].shape[axis] for position, axis in self._request.open_axes())
+        self._has_fixed_an_axis = any(fixed_size(size) is not None for size in declared)
         return outputs
 
     def _leave(self, trace: Trace, outputs: object) -> Any:

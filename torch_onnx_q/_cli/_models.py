@@ -24,6 +24,7 @@ from torch_onnx_q import _sources, _upstream
 from torch_onnx_q._cli import _unpickling
 from torch_onnx_q._cli._failure import Failure
 from torch_onnx_q._errors import summarize
+from torch_onnx_q._execution._calls import packet_of
 from torch_onnx_q._execution._kinds import is_script
 from torch_onnx_q._text._log import log_fallback, tolerated
 
@@ -143,8 +144,8 @@ def _from_exported_program(path: pathlib.Path, allow_pickle: bool) -> Any:
             raise Failure(f"{path}: '{member}' in this .pt2 file is not plain data. It may be a pickle, {_RUNS_CODE}")
     called = {match for text in texts.values() for match in re.findall(rb"torch\.ops\.(\w+)\.(\w+)", text)}
     try:
-        for namespace, name in called:
-            for source in _sources.of_operator(f"{namespace.decode()}::{name.decode()}"):
+        for operator in (b"::".join(parts).decode() for parts in called):
+            for source in _sources.of_operator(operator) if packet_of(operator) is None else ():
                 source.register_operators()
         with path.open("rb") as file:
             return torch.export.load(file)

@@ -13,7 +13,7 @@ from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._graph._aten_views import CONVOLUTIONS, CONVOLUTIONS_PADDED_BY_NAME
 from torch_onnx_q._graph._fx_nodes import ancestry, aten, example_size, holds_codes, is_of_a_library, source_of
 from torch_onnx_q._graph._program import Program
-from torch_onnx_q._ops._views import named_arguments
+from torch_onnx_q._ops._views import DecodeWeight, named_arguments
 
 # By operator: the kind of layer, and where its input and its weight stand. A product may have them either way round.
 _LAYERS: dict[object, tuple[str, int, int]] = {
@@ -43,7 +43,11 @@ class LayerCall:
 
     @property
     def largest(self) -> fx.Node:
-        return max(self.stored, key=lambda source: self.stored[source].numel())
+        """Not a table of levels, which can outnumber the codes of a small layer."""
+        levels = {weight.levels for step in self.steps if (weight := DecodeWeight.match(step))}
+        return max(
+            (source for source in self.stored if source not in levels), key=lambda node: self.stored[node].numel()
+        )
 
 
 def layer_calls(program: Program) -> Iterator[LayerCall]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q._graph._fx_nodes import (
+    ancestry,
     dtype_of,
     evaluate,
     example_size,
@@ -53,26 +54,31 @@ def rounds(program: Program, node: fx.Node) -> bool:
 
 
 def _is_a_staircase(program: Program, node: fx.Node) -> bool:
-    """Whether most results ignore a slight change of their values. The kernel may be compiled, so it is run."""
+    """Whether it keeps its own results and ignores a slight change of most values. It may be compiled, so we run it."""
     source = source_of(node)
+    steps = list(ancestry(node, lambda step: step is source))  # A scale may be computed from the values.
+    needs_other_inputs = any(
+        step.op == "placeholder" and step is not source and program.value(step) is None for step in steps
+    )
+    if needs_other_inputs or writes_in_place(node):
+        return False
+
+    def run(values: Tensor) -> Tensor:
+        return evaluate(steps, lambda step: values.clone() if step is source else program.value(step))
+
     with tolerated(f"{node.target} cannot be tried for rounding", Exception):
-        others = {operand: program.computed(operand) for operand in node.all_input_nodes if operand is not source}
-        if writes_in_place(node) or any(value is None for value in others.values()):
-            return False
-
-        def run(values: Tensor) -> Tensor:
-            given = {**others, source: values.clone()}
-            return evaluate([*given, node], given.get)
-
         x = program.computed(source)
         if x is None:
             shape = list(map(example_size, shape_of(source)))
             x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype_of(source))
         # The largest values stay as they are, since a quantizer may take its scale from them.
         is_nudged = x.abs() < x.abs().flatten().kthvalue(math.ceil(0.9 * x.numel())).values
-        before, after = run(x), run(torch.where(is_nudged, x * (1 - max(1e-4, 2 * torch.finfo(x.dtype).eps)), x))
-        is_telling = is_nudged & (before != 0)  # ReLU is flat at 0 too.
-        return bool((before == after)[is_telling].float().mean() > 0.5)
+        before, after = run(x), run(torch.where(is_nudged, x * (1 - max(2e-6, 2 * torch.finfo(x.dtype).eps)), x))
+        if torch.isclose(run(before), before, rtol=1e-3).float().mean() < 0.9:
+            return False
+        # A clamp is flat at its ends too, so those count only where there is nothing else.
+        is_telling = is_nudged & (before > before.min()) & (before < before.max())
+        return not is_telling.any() or bool((before == after)[is_telling].float().mean() > 0.5)
     return False
 
 

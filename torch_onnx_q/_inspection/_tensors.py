@@ -7,7 +7,8 @@ import math
 
 from torch import Tensor, fx
 
-from torch_onnx_q._graph._fx_nodes import holds_codes, source_of
+from torch_onnx_q._graph._aten_views import MatMul
+from torch_onnx_q._graph._fx_nodes import ancestry, holds_codes, source_of
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._inspection._layer_calls import layer_calls
 from torch_onnx_q._inspection._roundings import keeps_the_grid
@@ -63,7 +64,8 @@ def _parameters_of_codes(program: Program) -> set[fx.Node]:
                 found.add(operand)
     for layer in layer_calls(program):  # A library's own arithmetic has no such names.
         if holds_codes(layer.stored[layer.largest]):
-            found |= layer.stored.keys() - {layer.largest}
+            factors = {source for step in layer.steps if MatMul.match(step) for source in ancestry(step)}  # LoRA's.
+            found |= layer.stored.keys() - {layer.largest} - factors
     return found
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_onnx_q._errors import Unsupported
+from torch_onnx_q._graph._fx_nodes import index_of
 from torch_onnx_q._repairs._table import Call, per_axis, repairs
 
 aten = torch.ops.aten
@@ -86,12 +87,12 @@ def _transposed_convolution(call: Call) -> Tensor:
 
 
 def _reads_first_result_only(call: Call) -> bool:
-    return not any(user.args[1] != 0 and user.users for user in call.node.users)
+    return not any(index_of(user) != 0 and user.users for user in call.node.users)
 
 
 def _reads_statistics(call: Call) -> bool:
     return not getattr(call, "training", False) and any(
-        user.args[1] in (1, 2) and user.users for user in call.node.users
+        index_of(user) in (1, 2) and user.users for user in call.node.users
     )
 
 

@@ -110,7 +110,7 @@ def _loses_a_factor(call: Call) -> bool:
 
 
 def _is_antialiased(call: Call) -> bool:
-    return call.operator._schema.name.endswith("_aa")
+    return call.operator._schema.name in ("aten::_upsample_bilinear2d_aa", "aten::_upsample_bicubic2d_aa")
 
 
 def _cubic(distance: Tensor, a: float) -> Tensor:

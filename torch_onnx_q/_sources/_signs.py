@@ -27,6 +27,7 @@ _ROWS = {
             _fake_quantize_per_tensor_affine_cachemask_tensor_qparams quantized_decomposed::fake_quant_per_channel
         """,
     ),
+    "modelopt": Signs(operators="tensorrt::quantize_op dynamic_block_quantize_op"),
     "pt2e": Signs(namespaces=("quantized_decomposed",)),
     "torch_ao": Signs(
         packages=("torch.ao.nn",),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -22,7 +22,7 @@ class ScriptRunner:
     def __init__(
         self, model: object, path: str, position: Position, *, tracing: bool = False, evaluate: bool = False
     ) -> None:
-        self._model: Any = model
+        self._model = cast(Any, model)
         self._path, self._position = path, position
         self._tracing, self._evaluate = tracing, evaluate
         self._is_module = isinstance(model, torch.nn.Module)

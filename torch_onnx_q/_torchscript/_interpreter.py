@@ -21,11 +21,17 @@ from torch_onnx_q._graph._source_lines import as_stack_trace
 from torch_onnx_q._text._paths import qualified
 from torch_onnx_q._torchscript import _branches, _loops, _scalars
 from torch_onnx_q._torchscript._attributes import Attributes, ModuleRef
+from torch_onnx_q._torchscript._control_flow import all_nodes_of
 from torch_onnx_q._tracing import _sequences
 from torch_onnx_q._tracing._size_decisions import SIZE_AS_NUMBER, SIZE_BRANCH
 from torch_onnx_q._tracing._trace import changing_state, current
 
 MAX_NESTING = 64
+_FAST_PATHS = (
+    "aten::_native_multi_head_attention",
+    "aten::_transformer_encoder_layer_fwd",
+    "aten::_nested_tensor_from_mask",
+)
 _OF_A_TENSOR = ("prim::data", "prim::device", "prim::dtype", "aten::size", "aten::dim", "aten::numel")
 _ARITHMETIC = {f"aten::{name}{end}" for name in ("add", "sub", "mul", "div") for end in ("", "_")}
 _PYTHON_TYPES: dict[str, Any] = {
@@ -49,7 +55,9 @@ class Interpreter:
         self._attributes, self._path, self._depth = attributes, path, depth
 
     def run(self, graph: torch.Graph, inputs: Sequence[Any]) -> Any:
-        self._root_kind = str(next(graph.inputs()).type()) if inputs else ""
+        self._fast_path_owners = {
+            node.getModuleHierarchy() for node in all_nodes_of(graph) if node.kind() in _FAST_PATHS
+        }
         outputs = self.run_block(graph, inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -90,9 +98,7 @@ class Interpreter:
             return inputs[0].chunk(node.i("chunks"), node.i("dim"))
         if kind in ("aten::is_grad_enabled", "prim::requires_grad"):
             # With gradients, PyTorch's transformer layers avoid their fast paths, as they do when exported.
-            return [
-                bool(re.search("TransformerEncoder|MultiheadAttention", node.getModuleHierarchy() or self._root_kind))
-            ]
+            return [node.getModuleHierarchy().startswith(tuple(self._fast_path_owners))]
         result = self._RULES[kind](self, node, *inputs) if kind in self._RULES else _call(node, inputs)
         return [result] if node.outputsSize() == 1 else result or ()
 
