@@ -147,3 +147,11 @@ def test_a_table_with_more_levels_than_the_layer_has_bytes(acme_source):
     fields = {"element": LookupTable("acme4", levels), "block": (2, 8), "scale": torch.ones(1, 1), "packed_width": 8}
     analysis = torch_onnx_q.analyze(acme.linear(levels[codes], stored=nibbles(codes), **fields), (torch.randn(3, 8),))
     assert [layer.weights for layer in analysis.layers] == ["acme4 per tensor"] and not analysis.warnings
+
+
+def test_a_layer_with_as_many_scales_as_bytes():
+    model = nn.Sequential(nn.Linear(8, 4, bias=False)).eval()
+    model[0].weight = nn.Parameter(to_nf4(model[0].weight.detach(), 2, 2), requires_grad=False)
+    analysis = torch_onnx_q.analyze(model, (torch.randn(3, 8),))
+    assert [layer.weights for layer in analysis.layers] == ["nf4 in groups of 2"]
+    assert (analysis.float_bytes, analysis.warnings) == (4 * 8 * 4, [])

@@ -43,11 +43,13 @@ class LayerCall:
 
     @property
     def largest(self) -> fx.Node:
-        """Not a table of levels, which can outnumber the codes of a small layer."""
-        levels = {weight.levels for step in self.steps if (weight := DecodeWeight.match(step))}
-        return max(
-            (source for source in self.stored if source not in levels), key=lambda node: self.stored[node].numel()
-        )
+        """Packed codes count as the weights that they hold. A table of levels, which can outnumber them, does not."""
+        sizes = {source: tensor.numel() for source, tensor in self.stored.items()}
+        for weight in filter(None, map(DecodeWeight.match, self.steps)):
+            sizes[weight.codes] = math.prod(weight.shape)
+            if weight.levels is not None:
+                sizes[weight.levels] = 0
+        return max(self.stored, key=sizes.__getitem__)
 
 
 def layer_calls(program: Program) -> Iterator[LayerCall]:
