@@ -14,10 +14,11 @@ from torch_onnx_q import _analysis, _core, _saving, _upstream
 from torch_onnx_q._arguments import _symbolics
 from torch_onnx_q._arguments._request import Request, make_request
 from torch_onnx_q._arguments._signatures import Model
-from torch_onnx_q._capture_strategies import has_quantized_input, holds_quantization, listen_for_quantization
+from torch_onnx_q._capture_strategies import capture, has_quantized_input, holds_quantization, listen_for_quantization
 from torch_onnx_q._errors import ExportError, summarize, warn
+from torch_onnx_q._execution._kinds import is_script
 from torch_onnx_q._execution._restoring import restored
-from torch_onnx_q._findings import sentences
+from torch_onnx_q._findings import Findings, sentences
 from torch_onnx_q._inspection import _suspicions
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporting
@@ -110,7 +111,8 @@ def _is_legacy(given: dict[str, Any]) -> bool:
 
 
 def _export_without_dynamo(given: dict[str, Any]) -> None:
-    if not holds_quantization(given["model"]) and not has_quantized_input((given["args"], given["kwargs"])):
+    is_quantized = holds_quantization(given["model"]) or has_quantized_input((given["args"], given["kwargs"]))
+    if not is_quantized and not _quantizes_by_hand(given):
         try:
             _by_old_exporter(given)
         except Exception as error:
@@ -134,6 +136,18 @@ def _export_without_dynamo(given: dict[str, Any]) -> None:
             error.reason += f"\nPyTorch's old exporter fails too. {summarize(second)}"
             raise error from second
         warn(f"{error}\nPyTorch's old exporter wrote the file instead. Check it: that exporter may change the model.")
+
+
+def _quantizes_by_hand(given: dict[str, Any]) -> bool:
+    """The old exporter would write such a model as floats, without a word. Only a trace can tell for sure."""
+    model = given["model"]
+    if not isinstance(model, torch.nn.Module) or is_script(model):
+        return False
+    with isolated(), tolerated("the model cannot be tried for quantization", ExportError):
+        request = make_request(model, given["args"], given["kwargs"], legacy=True, evaluate=True, uses_symbolics=True)
+        if _suspicions.for_old_exporter(model) or listen_for_quantization(request).rounded_weight:
+            return capture(request, Findings()).recognised_layers > 0
+    return False
 
 
 def _quantizes_inside_forward(given: dict[str, Any]) -> bool:

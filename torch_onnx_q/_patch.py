@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_onnx_q import _compat, _options
+from torch_onnx_q import _compat, _options, _sources
 
 _lock = threading.Lock()
 
@@ -20,6 +20,8 @@ class _State:
 
 @functools.wraps(_compat.stock_export)
 def _patched(*args: Any, **kwargs: Any) -> Any:
+    if _sources.is_called_by_a_toolkit():
+        return _State.replaced(*args, **kwargs)
     with _options.defaults(_State.settings or {}):
         return _compat.export(*args, **kwargs)
 

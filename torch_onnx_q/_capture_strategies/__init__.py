@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
-from torch_onnx_q import _sources, _upstream
+from torch_onnx_q import _recognition, _sources, _upstream
 from torch_onnx_q._arguments import _dynamic_shapes
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._capture_strategies import _examples
@@ -26,7 +26,7 @@ from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._graph._sizes import Axes, FixedSize, pins_a_size
 from torch_onnx_q._process import _memory
 from torch_onnx_q._process._isolation import in_onnx_export
-from torch_onnx_q._text._log import log, log_fallback
+from torch_onnx_q._text._log import log, log_fallback, tolerated
 
 __all__ = [
     "Captured",
@@ -41,10 +41,10 @@ def capture(request: Request, findings: Findings) -> Captured:
     model = request.model
     if isinstance(model, torch.export.ExportedProgram):
         if not holds_quantization(model):
-            return Captured(model, is_stock=True)
-        args, kwargs = _dynamic_shapes.example_inputs(model)
-        shapes = _dynamic_shapes.dynamic_shapes_of(model, args, kwargs)
-        request = dataclasses.replace(request, model=model.module(), args=args, kwargs=kwargs, dynamic_shapes=shapes)
+            with in_onnx_export():
+                ours = _if_the_rule_finds_weights(model, lambda: _as_a_module(request, model), findings)
+            return ours or Captured(model, is_stock=True)
+        request = _as_a_module(request, model)
     elif isinstance(model, torch.nn.Module) or is_script(model):
         shapes = _upstream.convert_str_to_export_dim(request.dynamic_shapes)[0]
         request = dataclasses.replace(request, dynamic_shapes=shapes)
@@ -55,7 +55,8 @@ def capture(request: Request, findings: Findings) -> Captured:
             return _trace_stand_in(request, findings)
         program, error = _trace_as_pytorch_does(request)
         if program is not None and not holds_quantization(program) and not request.uses_symbolics:
-            return _unless_a_size_was_kept(Captured(program, is_stock=True), request, findings)
+            ours = _if_the_rule_finds_weights(program, lambda: request, findings)
+            return ours or _unless_a_size_was_kept(Captured(program, is_stock=True), request, findings)
         try:  # It may quantize inside `forward`, with nothing to show for it in its attributes.
             return _trace_stand_in(request, findings)
         except ExportError as ours:
@@ -63,6 +64,27 @@ def capture(request: Request, findings: Findings) -> Captured:
             if error is None or is_specific or isinstance(ours.__cause__, type(error)):
                 raise
             raise ExportError(f"torch.export could not trace the model. {summarize(error)}") from error
+
+
+def _as_a_module(request: Request, program: torch.export.ExportedProgram) -> Request:
+    args, kwargs = _dynamic_shapes.example_inputs(program)
+    shapes = _dynamic_shapes.dynamic_shapes_of(program, args, kwargs)
+    return dataclasses.replace(request, model=program.module(), args=args, kwargs=kwargs, dynamic_shapes=shapes)
+
+
+def _if_the_rule_finds_weights(
+    stock: torch.export.ExportedProgram, request: Callable[[], Request], findings: Findings
+) -> Captured | None:
+    """A model that merely rounds something, or holds integers, keeps PyTorch's own graph."""
+    if not _recognition.may_hold_quantized_weights(stock):
+        return None
+    own = Findings()
+    with tolerated("only PyTorch's own trace works", ExportError):
+        ours = _trace_stand_in(request(), own)
+        if ours.recognised_layers:
+            findings.add(own)
+            return ours
+    return None
 
 
 def _trace_stand_in(request: Request, findings: Findings) -> Captured:

@@ -19,7 +19,8 @@ from torch_onnx_q._execution._restoring import restored
 from torch_onnx_q._execution._stand_in import StandIn
 from torch_onnx_q._execution._write_guard import WriteGuard
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._fx_nodes import holds_codes
+from torch_onnx_q._graph._fx_nodes import holds_codes, is_float8
+from torch_onnx_q._graph._roundings import ROUNDINGS
 from torch_onnx_q._process._isolation import in_onnx_export
 from torch_onnx_q._sources._source import Source
 from torch_onnx_q._text._log import tolerated
@@ -57,13 +58,16 @@ class Heard:
 
     source: bool = False  # An operator of a source.
     conversion: bool = False  # Another library's operator, between floats and 8-bit codes.
+    rounded_weight: bool = False  # A rounding of as many values as one of its weights has.
 
 
 class _Listener(_upstream.TorchDispatchMode):  # type: ignore[name-defined]
     """At the dispatcher, which the calls inside a scripted function pass too."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: object) -> None:
         super().__init__()
+        parameters = model.parameters() if isinstance(model, nn.Module) else ()
+        self._weight_sizes = {p.numel() for p in parameters if not nn.parameter.is_lazy(p) and p.dim() > 1}
         self.heard = Heard()
 
     def __torch_dispatch__(
@@ -71,6 +75,8 @@ class _Listener(_upstream.TorchDispatchMode):  # type: ignore[name-defined]
     ) -> object:
         self.heard.source |= _sources.is_quantizing(operator_name(func))
         result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.numel() in self._weight_sizes:
+            self.heard.rounded_weight |= operator_name(func) in ROUNDINGS or is_float8(result.dtype)
         if func.namespace not in ("aten", "prims"):
             tensors = [leaf for leaf in leaves([args, result]) if isinstance(leaf, Tensor)]
             has_codes = any(tensor.dtype != torch.bool and tensor.element_size() == 1 for tensor in tensors)
@@ -80,7 +86,7 @@ class _Listener(_upstream.TorchDispatchMode):  # type: ignore[name-defined]
 
 def listen_for_quantization(request: Request) -> Heard:
     """Runs the model, which may quantize inside `forward` with nothing to show for it in its attributes."""
-    listener, model = _Listener(), request.model
+    listener, model = _Listener(request.model), request.model
     with tolerated("the model fails while we listen for quantization", Exception):
         stand_in = StandIn(model, _sources.of_model(model), Findings(), tracing=False, evaluate=request.evaluate)
         args, kwargs = copy_inputs((request.args, request.kwargs))

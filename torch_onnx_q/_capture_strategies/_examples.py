@@ -46,7 +46,7 @@ def enlarged(request: Request) -> Example | None:
     def enlarge(tensor: Tensor) -> Tensor:
         position = next(positions)
         for axis in (axis for owner, axis in ones if owner == position):
-            tensor = tensor.index_select(axis, torch.zeros(size, dtype=torch.int64))
+            tensor = tensor.index_select(axis, torch.zeros(size, dtype=torch.int64, device=tensor.device))
         return tensor
 
     args, kwargs = _upstream.pytree.tree_map_only(Tensor, enlarge, (request.args, request.kwargs))

@@ -11,12 +11,19 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_onnx_q import _sources
-from torch_onnx_q._capture_strategies import _opaque, _plain_layers
+from torch_onnx_q._capture_strategies import _opaque
 from torch_onnx_q._errors import ExportError, Unsupported
 from torch_onnx_q._execution import _calls
 from torch_onnx_q._execution._calls import Function, Keywords
-from torch_onnx_q._execution._float_layers import count_call
-from torch_onnx_q._execution._kinds import is_float_input, is_packed_object, is_quantized_tensor, is_tensor_subclass
+from torch_onnx_q._execution._devices import on_cpu
+from torch_onnx_q._execution._float_layers import count_call, count_rounding
+from torch_onnx_q._execution._kinds import (
+    is_float_input,
+    is_packed_object,
+    is_quantized_tensor,
+    is_tensor_subclass,
+    wraps_tensors,
+)
 from torch_onnx_q._execution._nesting import leaves, map_leaves
 from torch_onnx_q._graph._fx_nodes import SYMBOLS
 from torch_onnx_q._sources import _subclasses
@@ -29,6 +36,7 @@ from torch_onnx_q._tracing._table import Check, Operator, When
 from torch_onnx_q._tracing._trace import Trace, is_traced, untraced
 
 _READS_A_NUMBER = {f"aten::{name}" for name in ("__bool__", "__float__", "__index__", "__int__", "item", "tolist")}
+_COMPARES_TENSORS = {f"aten::{name}" for name in ("allclose", "equal", "is_nonzero")}  # For a Python bool.
 _GRADIENT_SWITCH = "aten::_set_grad_enabled"
 
 
@@ -38,10 +46,12 @@ class CaptureMode(TorchFunctionMode):
         self.trace = trace
 
     def __torch_function__(
-        self, func: Function, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
+        self, func: Function, types: Sequence[type], args: Sequence[object] = (), kwargs: Keywords | None = None
     ) -> object:
         if torch.compiler.is_dynamo_compiling():  # torch.cond compiles its branches, and this method with them.
             return func(*args, **(kwargs or {}))
+        if wraps_tensors(types):
+            return NotImplemented
         name = _calls.operator_name(func)
         try:
             result = self._route(name, func, args, kwargs or {})
@@ -98,19 +108,24 @@ class CaptureMode(TorchFunctionMode):
         if name in _READS_A_NUMBER and (constant := self.trace.constant(args[0])) is not None:
             with untraced():
                 return func(constant, *args[1:])
+        if name in _COMPARES_TENSORS and all(map(self.trace.is_constant, args[:2])):
+            constants = list(map(_values.constant_of, args[:2]))
+            with untraced():
+                return func(*constants, *args[2:], **kwargs)
         if name in ("aten::__bool__", "aten::item") and (assumed := self.trace.assume(args[0])) is not None:
             return assumed
         if real and all(value in self.trace.settings for value in values if isinstance(value, Tensor)):
             return self._on_settings(func, args, kwargs)
-        if real:
+        if real or any(isinstance(value, torch.device) for value in values):
             args, kwargs = map_leaves(self.enter, (args, kwargs))
-        operands = count_call(self.trace.position, name, args)
-        sides = _plain_layers.labelled_sides(args[operands.input], args[operands.weight]) if operands else ()
-        if operands and "in" in sides:
-            args = list(args)
-            (args[operands.input],) = mark([args[operands.input]], "in", is_float_input)
+        position = self.trace.position
+        is_counted = count_call(position, name, args) is not None or count_rounding(position, name, args, kwargs)
         result = _plain_calls.call(name, func, *args, **kwargs)
-        return mark([result], "out", torch.is_tensor)[0] if "out" in sides else result
+        if is_counted:
+            self.trace.note_call(result)
+        for follower in self.trace.after_calls:
+            result = follower(func, args, kwargs, result)
+        return result
 
     def _on_settings(self, func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
         with untraced():
@@ -123,12 +138,19 @@ class CaptureMode(TorchFunctionMode):
         """Bring a real value into the trace."""
         if is_packed_object(value):
             return Packed.of(cast("torch.ScriptObject", value), qualified(self.trace.position.module, "weight"))
+        if isinstance(value, torch.device):
+            return on_cpu(value)
         if not isinstance(value, Tensor) or is_traced(value) or is_tensor_subclass(value):
             return value
         if is_quantized_tensor(value):
             return _sources.of_quantized_values().enter(value)
         name = self.trace.names.get(value)
-        return value if name is None else self.trace.store(value, name)
+        if name is not None:
+            return self.trace.store(value, name)
+        if value.is_cpu:
+            return value
+        with untraced():
+            return on_cpu(value)
 
     def _fold(self, row: Operator, func: Function, args: Sequence[Any], kwargs: Keywords, values: list[Any]) -> Any:
         tensors = [value for value in values if isinstance(value, Tensor)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from torch_onnx_q import _sources, _upstream
+from torch_onnx_q import _recognition, _sources, _upstream
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._capture_strategies import _functions
 from torch_onnx_q._capture_strategies._ends import describe_traced, tag_input
@@ -18,6 +18,7 @@ from torch_onnx_q._capture_strategies._examples import Example
 from torch_onnx_q._capture_strategies._finishing import finish
 from torch_onnx_q._capture_strategies._mode import CaptureMode
 from torch_onnx_q._errors import ExportError, summarize
+from torch_onnx_q._execution._devices import on_cpu
 from torch_onnx_q._execution._ends import flatten_outputs
 from torch_onnx_q._execution._kinds import is_packed_object, is_quantized_tensor
 from torch_onnx_q._execution._nesting import map_leaves
@@ -27,7 +28,7 @@ from torch_onnx_q._graph._fx_nodes import SYMBOLS, tensors_in
 from torch_onnx_q._graph._sizes import Axes, fixed_size
 from torch_onnx_q._ops._opaque_call import OpaqueCall
 from torch_onnx_q._process import _memory
-from torch_onnx_q._process._isolation import switched_on
+from torch_onnx_q._process._isolation import switched
 from torch_onnx_q._text._log import log_fallback
 from torch_onnx_q._text._paths import qualified
 from torch_onnx_q._tracing import _size_decisions, _values
@@ -47,6 +48,7 @@ class Captured:
     opaque_calls: list[OpaqueCall] = dataclasses.field(default_factory=list)
     saturating_weights: frozenset[str] = frozenset()
     decomposed_layers: frozenset[str] = frozenset()
+    recognised_layers: int = 0  # Those whose weight is quantized in plain arithmetic.
 
 
 def depends_on_values(error: Exception) -> bool:
@@ -77,7 +79,7 @@ class Tracer:
 
     def trace(self, assuming: bool) -> Captured:
         """`assuming` decides branches on masks and other integer inputs by the example, with a check in the file."""
-        args, kwargs = self._example.args, self._example.kwargs
+        args, kwargs = pytree.tree_map(on_cpu, (self._example.args, self._example.kwargs))
         examples = enumerate(tensors_in((args, kwargs)))
         integers = {n: t for n, t in examples if not (t.is_floating_point() or is_quantized_tensor(t))}
         self._assumable = integers if assuming else None
@@ -95,10 +97,13 @@ class Tracer:
             error = escape.args[0]
             raise error from error.__cause__
         finally:
-            del vars(root)["_call_impl"]
+            vars(root).pop("_call_impl", None)
         assert self.mode is not None
+        finished = finish(program, self.mode.trace, self._stand_in)
+        recognised, found = _recognition.recognise(finished, self.mode.trace.has_read_modules)
         return Captured(
-            finish(program, self.mode.trace, self._stand_in),
+            recognised,
+            recognised_layers=found,
             input_params={
                 position: _sources.of_quantized_values().describe(tensor)
                 for position, tensor in self._quantized_inputs.items()
@@ -137,7 +142,7 @@ class Tracer:
     ) -> torch.export.ExportedProgram:
         export = functools.partial(torch.export.export, root, args, kwargs, strict=False)
         export = functools.partial(export, prefer_deferred_runtime_asserts_over_guards=True)
-        no_stack_traces = switched_on(_upstream.fx_config, "do_not_emit_stack_traces")
+        no_stack_traces = switched(_upstream.fx_config, "do_not_emit_stack_traces", True)
         size_1 = _upstream.shape_config.patch(backed_size_oblivious=self._example.keeps_size_1_open)
         with torch.no_grad(), size_1, no_stack_traces:
             try:

@@ -40,3 +40,7 @@ class Adapter:
     def holds_settings(self, module: nn.Module) -> bool:
         """Whether its tensors are settings. A run gets copies, and a trace computes on them at once."""
         return False
+
+    def reads(self, module: nn.Module) -> bool:
+        """Whether `adapt` gives it a `forward` that reads the user's module. Its tensors are not copied or traced."""
+        return False

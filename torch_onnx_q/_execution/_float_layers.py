@@ -1,11 +1,14 @@
-"""The float operators that are layers. Capture and verification count their calls alike."""
+"""The float operators that are layers or roundings. Capture and verification count their calls alike."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from torch_onnx_q._execution._position import Position
+import torch
+
+from torch_onnx_q._execution._position import ROUNDING, Position
+from torch_onnx_q._graph._fx_nodes import is_float8
 
 
 class Operands(NamedTuple):
@@ -18,6 +21,7 @@ _LAYERS = {
     **{f"aten::{name}{rank}d": Operands(0, 1) for name in ("conv", "conv_transpose") for rank in (1, 2, 3)},
     "aten::addmm": Operands(1, 2),
 }
+_ROUNDINGS = {f"aten::{name}{end}" for name in ("round", "floor", "ceil", "trunc") for end in ("", "_")}
 
 
 def count_call(position: Position, name: str, args: Sequence[object]) -> Operands | None:
@@ -27,3 +31,14 @@ def count_call(position: Position, name: str, args: Sequence[object]) -> Operand
         return None
     position.count_call(f"{name} on dequantized weights")
     return operands
+
+
+def count_rounding(position: Position, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Count a call that rounds to whole numbers or to 8-bit floats."""
+    dtypes = (
+        [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)] if name == "aten::to" else []
+    )
+    is_rounding = (name in _ROUNDINGS or any(map(is_float8, dtypes))) and bool(args)
+    if is_rounding:
+        position.count_call(ROUNDING)
+    return is_rounding

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 from torch_onnx_q import _upstream
@@ -32,6 +34,11 @@ def is_tensor_subclass(value: object) -> bool:
         and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
         and not isinstance(value, _upstream.FakeTensor)
     )
+
+
+def wraps_tensors(types: Iterable[type]) -> bool:
+    """As Brevitas's QuantTensor does. A mode that declines such a call sees the calls that the wrapper then makes."""
+    return not all(issubclass(kind, Tensor) for kind in types)
 
 
 def is_untraceable(value: object) -> bool:

@@ -14,6 +14,8 @@ from torch_onnx_q._errors import ExportError
 
 MAX_UNROLLED = 10_000
 MODULE_CALL = "forward"  # The operator in the label of a module that quantizes in float operators.
+ROUNDING = "rounding"  # And in that of any call that rounds.
+NOTED_CALL = "torch_onnx_q.call"  # In a node's custom metadata: the label of its call, until recognition has run.
 
 
 def too_long(module: str | None = None) -> ExportError:
@@ -34,6 +36,7 @@ class Checkpoint:
     role: str  # "in0", "out1", ...
     # Set where PyTorch has fake-quantized values and the file has their codes.
     grid: tuple[float, int, bool] | None = dataclasses.field(default=None, compare=False)  # Scale, zero point, signed.
+    limits: tuple[int, int] | None = dataclasses.field(default=None, compare=False)  # Of those codes.
 
     @property
     def side(self) -> str:

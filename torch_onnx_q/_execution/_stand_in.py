@@ -6,6 +6,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import types
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -17,13 +18,17 @@ from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._signatures import signature_of, with_signature
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._execution._adapter import Adapter, ModuleCopy, Run
+from torch_onnx_q._execution._devices import on_cpu
 from torch_onnx_q._execution._graph_module import run_graph
+from torch_onnx_q._execution._identity import ByIdentity
 from torch_onnx_q._execution._kinds import is_untraceable
 from torch_onnx_q._execution._position import MAX_UNROLLED, Position, too_long
 from torch_onnx_q._execution._rebinding import Rebinder
 from torch_onnx_q._findings import Findings
+from torch_onnx_q._graph._fx_nodes import holds_codes
 from torch_onnx_q._text._paths import qualified
 
+_LARGEST_COPIED_CODES = 2**20  # Bytes.
 _MODULE_TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))}
 
 
@@ -62,13 +67,14 @@ class StandIn:
         self._adapters, self._run = adapters, Run(self.position, findings, tracing, evaluate, interpret)
         self._call_counts: collections.Counter[str] = collections.Counter()
         self._copies: dict[int, nn.Module] = {}
+        self._on_cpu: ByIdentity[Tensor] = ByIdentity()  # So that tied weights stay tied.
         self.root = self._copy(cast(nn.Module, model), "", None)
         rebind = Rebinder(self._copies)
         for module in self.paths:
             vars(module).update({key: rebind(value) for key, value in vars(module).items()})
-        for module, path in self.paths.items():
-            if module is not self.root:
-                vars(module)["_call_impl"] = functools.partial(self._call, module, path)
+        for module in self.paths:
+            if module is not self.root:  # A method, since NNCF wraps it as one.
+                vars(module)["_call_impl"] = types.MethodType(self._call, module)
 
     def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """Without gradients or warnings. Give it inputs that it may write to."""
@@ -76,7 +82,8 @@ class StandIn:
             warnings.simplefilter("ignore")
             return self.root(*args, **kwargs)
 
-    def _call(self, module: nn.Module, path: str, *args: object, **kwargs: object) -> object:
+    def _call(self, module: nn.Module, /, *args: object, **kwargs: object) -> object:
+        path = self.paths[module]
         self._call_counts[path] += 1
         if self._call_counts[path] > MAX_UNROLLED and self._run.interpret:
             raise too_long(path)
@@ -91,7 +98,7 @@ class StandIn:
         replacements = (adapter.stand_in_for(module, path, self._run) for adapter in self._adapters)
         twin = next((replacement for replacement in replacements if replacement is not None), None)
         if twin is None:
-            twin = _shallow_copy(module)
+            twin = shallow_copy(module)
             for adapter in self._adapters:
                 adapter.adapt(ModuleCopy(twin, module, parent, path), self._run)
         self._copies[id(module)], self.originals[twin], self.paths[twin] = twin, module, path
@@ -114,26 +121,34 @@ class StandIn:
 
     def _separate_tensors(self, twin: nn.Module, path: str) -> None:
         are_settings = any(adapter.holds_settings(twin) for adapter in self._adapters)
+        is_read = any(adapter.reads(self.originals[twin]) for adapter in self._adapters)
         tables: tuple[dict[str, Any], ...] = (twin._parameters, twin._buffers, vars(twin))
         for table in tables:
             may_be_written = table is not twin._parameters or vars(twin).get("max_norm") is not None
-            needs_copies = are_settings or (may_be_written and not self._run.tracing)
+            needs_copies = are_settings or (may_be_written and not self._run.tracing and not is_read)
             for name, value in list(table.items()):
                 if name in ("_parameters", "_buffers") or not (isinstance(value, Tensor) or is_untraceable(value)):
                     continue
-                if isinstance(value, Tensor) and value.is_meta:
+                if isinstance(value, Tensor) and value.is_meta and table is not vars(twin):
                     raise ExportError(
                         f"'{qualified(path, name)}' is on the meta device and has no values. Load the weights first.",
                         module=path,
                     )
-                if needs_copies and type(value) in (Tensor, nn.Parameter):
+                if needs_copies and type(value) in (Tensor, nn.Parameter) and not _is_packed_weight(value):
                     value = table[name] = value.detach().clone()
-                if self._run.tracing and (are_settings or is_untraceable(value)):
+                if self._run.tracing and (are_settings or is_read or is_untraceable(value)):
                     del table[name]
                     self.hidden.append(Hidden(twin, name, value, qualified(path, name), are_settings))
+                elif self._run.tracing and value.device.type not in ("cpu", "meta"):
+                    table[name] = self._on_cpu.setdefault(value, on_cpu(value))
 
 
-def _shallow_copy(module: nn.Module) -> nn.Module:
+def _is_packed_weight(tensor: Tensor) -> bool:
+    """Too large to be a counter or a mask that a call updates. `WriteGuard` would undo a write all the same."""
+    return holds_codes(tensor) and tensor.nbytes > _LARGEST_COPIED_CODES
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
     twin: nn.Module = object.__new__(_plain_class(module) if isinstance(module, fx.GraphModule) else type(module))
     for name, value in vars(module).items():
         vars(twin)[name] = copy.copy(value) if name in _MODULE_TABLES else value

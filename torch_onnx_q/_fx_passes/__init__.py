@@ -11,11 +11,11 @@ from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
 from torch_onnx_q._fx_passes._dynamic import lower_dynamic_linear, lower_dynamic_recurrence
 from torch_onnx_q._fx_passes._expansion import Expander
 from torch_onnx_q._fx_passes._folding import fold_channel_arithmetic, rewrite_matmuls_as_linear
-from torch_onnx_q._fx_passes._layers import use_integer_kernels
+from torch_onnx_q._fx_passes._layers import share_sparse_weights, use_integer_kernels
 from torch_onnx_q._fx_passes._recurrent import use_native_recurrences
 from torch_onnx_q._fx_passes._size_arithmetic import count_by_sizes, floor_negative_quotients, split_by_slicing
 from torch_onnx_q._fx_passes._stock import decompose_as_stock
-from torch_onnx_q._fx_passes._storage import gather_before_dequantizing, pack_narrow_codes
+from torch_onnx_q._fx_passes._storage import gather_before_dequantizing, pack_narrow_codes, split_into_bit_planes
 from torch_onnx_q._fx_passes._tidying import (
     absorb_checkpoints,
     fold_weight_arithmetic,
@@ -56,7 +56,12 @@ TIDYING: tuple[FxPass, ...] = (
     merge_repeated_calls,
 )
 FINDING_LAYERS: tuple[FxPass, ...] = (rewrite_matmuls_as_linear, fold_channel_arithmetic, keep_codes)
-STORING: tuple[FxPass, ...] = (gather_before_dequantizing, pack_narrow_codes)
+STORING: tuple[FxPass, ...] = (
+    share_sparse_weights,
+    gather_before_dequantizing,
+    split_into_bit_planes,
+    pack_narrow_codes,
+)
 
 # A target that has both passes must first run the first, for this reason.
 ORDER: tuple[tuple[FxPass, FxPass, str], ...] = (
@@ -67,6 +72,8 @@ ORDER: tuple[tuple[FxPass, FxPass, str], ...] = (
     (keep_codes, use_integer_kernels, "a layer must stand next to its quantizers"),
     (use_native_recurrences, lower_dynamic_linear, "the input projection must still be one node"),
     (use_integer_kernels, pack_narrow_codes, "weights must still be plain constants"),
+    (use_integer_kernels, share_sparse_weights, "the integer matmul decides how the weight is stored"),
+    (split_into_bit_planes, pack_narrow_codes, "3-bit codes would be packed as 4-bit ones"),
     (gather_before_dequantizing, pack_narrow_codes, "a table's rows are unpacked after the gather"),
 )
 

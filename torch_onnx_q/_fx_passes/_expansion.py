@@ -13,26 +13,19 @@ from torch import Tensor, fx
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError, Unsupported, summarize
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._aten_views import BatchNorm, Dropout
-from torch_onnx_q._graph._fx_nodes import dtype_of, is_random, module_path, shape_of, source_of
+from torch_onnx_q._graph._aten_views import BatchNorm
+from torch_onnx_q._graph._fx_nodes import CASTS, dtype_of, is_random, module_path, shape_of, source_of
 from torch_onnx_q._graph._inlining import inline, trace_call
+from torch_onnx_q._graph._mutation import is_idle
 from torch_onnx_q._graph._program import Decompositions, Program
 from torch_onnx_q._graph._sizes import Axes, Trial
 from torch_onnx_q._repairs import Repair, find_repair
 from torch_onnx_q._text._log import log_fallback
 
 aten = torch.ops.aten
-_CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default)
-_COPIES = (aten.contiguous.default, aten.detach.default, aten.detach_.default, aten.lift_fresh_copy.default)
 _FLATTENS = (aten.flatten.using_ints, aten.unflatten.int, aten.reshape_as.default, aten.view_as.default)
 # Capture has warned if their number of pieces depends on a size.
 _SPLITS = (aten.split.Tensor, aten.chunk.default)
-
-
-def is_idle(node: fx.Node) -> bool:
-    if dropout := Dropout.match(node):
-        return not (dropout.probability and dropout.training)
-    return node.target in _COPIES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +89,7 @@ class Expander:
         norm = BatchNorm.match(node)
         if is_idle(node):
             program.replace(node, source_of(node))
-        elif target in _CASTS:
+        elif target in CASTS:
             program.replace(node, program.cast(node, source_of(node), dtype_of(node)))
         elif target is aten.rsub.Scalar and dtype_of(source_of(node)) != dtype_of(node):
             # Type promotion fails on `1.0 - mask`.

@@ -10,10 +10,12 @@ from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._integer_forms import as_integer_matmul, as_patch_matmul, as_requantizing_conv
 from torch_onnx_q._fx_passes._layer_on_codes import LayerForm, LayerOnCodes
 from torch_onnx_q._fx_passes._qdq_form import as_qdq
+from torch_onnx_q._fx_passes._saturation import storable
 from torch_onnx_q._graph._aten_views import WeightedLayer
 from torch_onnx_q._graph._fx_nodes import dtype_of
 from torch_onnx_q._graph._weights import find_weight
-from torch_onnx_q._ops._views import dequantizer_of
+from torch_onnx_q._ops._views import SparseLinear, dequantizer_of
+from torch_onnx_q._ops._weight import Weight
 
 _FASTEST_EXACT_FORMS = (as_qdq, as_integer_matmul, as_patch_matmul, as_requantizing_conv)
 
@@ -35,3 +37,15 @@ def use_integer_kernels(context: Context, forms: Sequence[LayerForm] = _FASTEST_
             for form in forms:
                 if form(context, layer):
                     break
+
+
+def share_sparse_weights(context: Context) -> None:
+    """sparse_linear(x, w)  ->  sparse_linear(x, w.T), where that is how the integer matmul beside it stores w"""
+    program = context.program
+    for layer in context.views(SparseLinear):
+        if layer.axis == 1 and all(map(SparseLinear.match, layer.weight.users)):
+            weight = Weight.of(
+                program.name(layer.weight), program.tensor(layer.weight).T, program.tensor(layer.scale)[None]
+            )
+            codes, scale, zero_point = storable(context, weight, layer.node, 255)
+            layer.update(weight=codes, scale=scale, zero_point=zero_point, axis=0)

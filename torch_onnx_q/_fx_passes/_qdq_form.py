@@ -15,7 +15,7 @@ from torch_onnx_q._fx_passes._layer_on_codes import LARGEST_BIAS, LayerOnCodes
 from torch_onnx_q._fx_passes._saturation import for_any_cpu
 from torch_onnx_q._graph._aten_views import WeightedLayer
 from torch_onnx_q._graph._fx_nodes import aten, dtype_of, module_path, only_user, rank_of
-from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._program import LABELS, Program
 from torch_onnx_q._ops._affine import along
 from torch_onnx_q._ops._views import Dequantize, Quantize
 from torch_onnx_q._ops._weight import Weight
@@ -41,6 +41,7 @@ def as_qdq(context: Context, layer: LayerOnCodes) -> bool:
         if (fitted := _with_integer_bias(context, layer, torch.tensor(source.scale), quantizer)) is None:
             return False
         weight, bias = fitted
+    call.node.meta.pop(LABELS, None)  # The fused kernel has no such value.
     if not call.is_linear and weight.zero_point is not None and len(weight.zero_point.unique()) > 1:
         context.findings.note(_UNEQUAL_ZERO_POINTS, module_path(call.node))
     kernel = dequantized_by_channel(program, call.node, for_any_cpu(context, weight, call.node, layer.highest_code), 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard, cast
 
 import torch
@@ -14,6 +14,7 @@ from torch_onnx_q._findings import TensorSpec
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default)
 
 
 def fake_values(arguments: fx.node.Argument) -> Any:
@@ -92,6 +93,23 @@ def holds_codes(tensor: Tensor) -> bool:
     return tensor.element_size() == 1 or not (tensor.is_floating_point() or tensor.is_complex())
 
 
+def is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+def is_float_cast(node: object) -> TypeGuard[fx.Node]:
+    """Between types of at least 16 bits, so that it changes no more than last bits."""
+    if not calls(node, *CASTS, aten._to_copy.default):
+        return False
+    return not any(holds_codes(end.meta["val"]) for end in (node, source_of(node)))
+
+
+def behind_casts(node: fx.Node) -> fx.Node:
+    while is_float_cast(node):
+        node = source_of(node)
+    return node
+
+
 def is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
@@ -137,11 +155,18 @@ def ancestry(node: fx.Node, is_leaf: Callable[[fx.Node], bool] = lambda node: Fa
 
 def evaluate(nodes: Iterable[fx.Node], stored: Callable[[fx.Node], object]) -> Any:
     """Run an ancestry for the value of its last node. `stored` gives a real tensor, or None for a call to run."""
+    steps = list(nodes)
+    last_reader = {source: node for node in steps for source in node.all_input_nodes}
     values: dict[fx.Node, Any] = {}
-    for node in nodes:
-        if (value := stored(node)) is None:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            args = (args[0].clone(), *args[1:]) if writes_in_place(node) else args  # type: ignore[union-attr]
-            value = node.target(*args, **kwargs)  # type: ignore[operator]
-        values[node] = value
-    return value
+    for node in steps:
+        values[node] = call_on_values(node, values) if (value := stored(node)) is None else value
+        for source in node.all_input_nodes:
+            if last_reader[source] is node:  # Each may be as large as a weight.
+                values.pop(source, None)
+    return values[steps[-1]]
+
+
+def call_on_values(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    args = (args[0].clone(), *args[1:]) if writes_in_place(node) else args  # type: ignore[union-attr]
+    return node.target(*args, **kwargs)  # type: ignore[operator]

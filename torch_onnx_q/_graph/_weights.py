@@ -10,6 +10,7 @@ from typing import cast
 
 from torch import Tensor, fx
 
+from torch_onnx_q import _ops
 from torch_onnx_q._graph._fx_nodes import aten, calls, module_path, source_of
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._ops._elements import read_element
@@ -24,6 +25,7 @@ from torch_onnx_q._ops._views import (
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._text._paths import qualified
 
+DEQUANTIZERS = (_ops.dequantize, _ops.dequantize_blocks, _ops.dequantize_channels, _ops.decode_weight)
 _TRANSPOSES = (aten.t.default, aten.permute.default, aten.transpose.int)
 # The names that PT2E, torch.export and frozen archives make up. They would tell a reader of the file nothing.
 _MADE_UP_NAME = re.compile(r"_frozen_param|constant|lifted_tensor")
@@ -45,11 +47,21 @@ def find_weight(program: Program, node: fx.Node, user: fx.Node) -> Weight | None
     view = dequantizer_of(node) or DecodeWeight.match(node)
     if view is None or program.value(view.codes) is None:
         return None
-    name = program.name(view.codes)
-    if _MADE_UP_NAME.search(name):
-        name = qualified(module_path(user), "weight")
-    weight = read_weight(node, name, program.value)
+    weight = read_weight(node, name_after_module(program.name(view.codes), user), program.value)
     return weight if weight is not None and weight.is_affine else None
+
+
+def find_decoded_weight(program: Program, node: fx.Node) -> Weight | None:
+    """A stored weight of any kind."""
+    view = DecodeWeight.match(node)
+    if view is None or program.value(view.codes) is None:
+        return None
+    return read_weight(node, program.name(view.codes), program.value)
+
+
+def name_after_module(name: str, user: fx.Node) -> str:
+    """A weight's own name, unless that was made up."""
+    return qualified(module_path(user), "weight") if _MADE_UP_NAME.search(name) else name
 
 
 def read_weight(node: fx.Node, name: str, value_of: ValueOf) -> Weight | None:

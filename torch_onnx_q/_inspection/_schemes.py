@@ -17,23 +17,33 @@ from torch_onnx_q._graph._fx_nodes import (
     ancestry,
     aten,
     calls,
+    dtype_of,
     example_size,
     holds_codes,
+    is_float8,
+    is_float_cast,
     module_path,
     shape_of,
     source_of,
 )
+from torch_onnx_q._graph._layer_calls import LayerCall, elements_of, layer_calls, packed_source, rounds_its_weight
 from torch_onnx_q._graph._program import Program
-from torch_onnx_q._graph._weights import dynamic_weight, read_weight
-from torch_onnx_q._inspection._layer_calls import LayerCall, elements_of, layer_calls
-from torch_onnx_q._inspection._roundings import is_rounded, keeps_the_grid, rounds
+from torch_onnx_q._graph._roundings import ROUNDS_TO, keeps_the_grid, rounding_behind
+from torch_onnx_q._graph._weights import DEQUANTIZERS, dynamic_weight, read_weight
 from torch_onnx_q._ops._affine import along
-from torch_onnx_q._ops._views import Dequantize, DequantizeBlocks, DynamicLinear, Recurrence
+from torch_onnx_q._ops._elements import element_of
+from torch_onnx_q._ops._views import (
+    Dequantize,
+    DynamicLinear,
+    Labelled,
+    Recurrence,
+    dequantizer_of,
+    quantizer_of,
+)
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._text._log import tolerated
 
 ADVICE = "docs/flows.md lists the ways to quantize that are recognised."
-_DEQUANTIZERS = (_ops.dequantize, _ops.dequantize_blocks, _ops.dequantize_channels, _ops.decode_weight)
 
 
 class Suspicion(str, enum.Enum):
@@ -88,22 +98,18 @@ def find_layers(program: Program, decomposed: Collection[str]) -> list[Layer]:
 def _describe(program: Program, call: LayerCall, is_decomposed: bool) -> Layer:
     node, largest, size = call.node, call.stored[call.largest], elements_of(call.weight)
     dtype = str(largest.dtype).removeprefix("torch.")
-    layer = functools.partial(Layer, module_path(node), call.kind, activations=_activations(call))
+    layer = functools.partial(Layer, module_path(node), call.kind, activations=_activations(program, call))
     is_on_integers = is_decomposed or node.target in (_ops.dynamic_linear, _ops.recurrence, aten._int_mm.default)
-    if holds_codes(largest) and (is_on_integers or any(calls(step, *_DEQUANTIZERS) for step in call.steps)):
+    if holds_codes(largest) and (is_on_integers or any(calls(step, *DEQUANTIZERS) for step in call.steps)):
         weight = _weight_of(program, call) or _likely_weight(call)
         return layer(weight.scheme(), parameters=math.prod(weight.shape), is_quantized=True)
 
-    stored = call.stored.values()
-    has_floats = any(not holds_codes(tensor) and tensor.numel() >= size for tensor in stored)
-    packed = [tensor for tensor in stored if holds_codes(tensor) and tensor.nbytes * 8 >= size > 1]
-    if packed and not has_floats:  # A pruning mask or a permutation has the floats beside it.
-        dtype = str(max(packed, key=Tensor.numel).dtype).removeprefix("torch.")
+    if (packed := packed_source(call)) is not None:
+        dtype = str(packed.dtype).removeprefix("torch.")
         return layer(f"{dtype}, not recognised", parameters=size, suspicion=Suspicion.UNPACKED)
-    tensor_steps = (step for step in call.steps if isinstance(step.meta.get("val"), Tensor))
-    if any(elements_of(step) >= size and rounds(program, step) for step in tensor_steps):
+    if rounds_its_weight(program, call):
         return layer(dtype, parameters=size, suspicion=Suspicion.ROUNDED_WEIGHT)
-    if call.kind != "embedding" and is_rounded(program, call.x):
+    if call.kind != "embedding" and rounding_behind(program, call.x) is not None:
         return layer(dtype, parameters=size, suspicion=Suspicion.ROUNDED_INPUT)
     result = _upstream.pytree.tree_leaves(node.meta["val"])[0]
     is_stored_narrower = largest.dtype == torch.float16 and result.dtype == torch.float32
@@ -114,7 +120,7 @@ def _weight_of(program: Program, call: LayerCall) -> Weight | None:
     dynamic = DynamicLinear.match(call.node) or Recurrence.match(call.node)
     if dynamic is not None and dynamic.scale is not None:
         return dynamic_weight(program, dynamic)
-    dequantizers = (step for step in reversed(call.steps) if calls(step, *_DEQUANTIZERS))
+    dequantizers = (step for step in reversed(call.steps) if calls(step, *DEQUANTIZERS))
     node = next((step for step in dequantizers if call.largest in ancestry(step)), None)
     weight = None
     with tolerated("a weight's parameters cannot be read for its scheme", Unsupported):  # A pass will refuse it.
@@ -138,15 +144,30 @@ def _likely_weight(call: LayerCall) -> Weight:
     return dataclasses.replace(flat, reshaped_to=tuple(codes.shape))
 
 
-def _activations(call: LayerCall) -> str:
+def _activations(program: Program, call: LayerCall) -> str:
     if call.kind == "embedding":
         return "none"
     dynamic = DynamicLinear.match(call.node) or Recurrence.match(call.node)
     if dynamic is not None and dynamic.scale is not None:
         return "dynamic, 7 bits" if dynamic.levels == 127 else "dynamic, 8 bits"
     source = call.x
-    while isinstance(source, fx.Node) and keeps_the_grid(source):
+    while isinstance(source, fx.Node) and (keeps_the_grid(source) or is_float_cast(source) or Labelled.match(source)):
         source = source_of(source)
-    if Dequantize.match(source):
-        return "static, 8 bits"
-    return "dynamic, 8 bits" if DequantizeBlocks.match(source) else "float"
+    if (dequantizer := dequantizer_of(source)) is not None:
+        is_static = isinstance(dequantizer, Dequantize) or program.value(dequantizer.scale) is not None
+        return f"{'static' if is_static else 'dynamic'}, {_bits_of_codes(dequantizer.codes)} bits"
+    rounding = rounding_behind(program, source)
+    if rounding is None:
+        return "float"
+    if is_float8(dtype_of(rounding)):
+        return element_of(dtype_of(rounding)).name
+    return rounding.meta.get("custom", {}).get(ROUNDS_TO, "rounded in float")
+
+
+def _bits_of_codes(codes: fx.Node) -> int:
+    """A reduced range still counts as 8 bits."""
+    while marker := Labelled.match(codes):
+        codes = marker.x
+    quantizer = quantizer_of(codes)
+    bits = 8 if quantizer is None else (quantizer.high - quantizer.low).bit_length()
+    return 8 if bits == 7 else bits

@@ -9,9 +9,9 @@ from torch import Tensor, fx
 
 from torch_onnx_q._graph._aten_views import MatMul
 from torch_onnx_q._graph._fx_nodes import ancestry, holds_codes, source_of
+from torch_onnx_q._graph._layer_calls import layer_calls
 from torch_onnx_q._graph._program import Program
-from torch_onnx_q._inspection._layer_calls import layer_calls
-from torch_onnx_q._inspection._roundings import keeps_the_grid
+from torch_onnx_q._graph._roundings import keeps_the_grid
 from torch_onnx_q._inspection._schemes import Layer, Suspicion
 from torch_onnx_q._ops._affine import narrowest_bits
 from torch_onnx_q._ops._elements import Int

@@ -20,6 +20,8 @@ from torch_onnx_q._ops._layers import (
     integer_matmul,
     requantizing_conv,
     segment_sum,
+    sparse_linear,
+    table_matmul,
 )
 from torch_onnx_q._ops._markers import branch, checkpoint, loop_enter, loop_exit, opaque, stored
 from torch_onnx_q._ops._recurrent import fused_recurrence, recurrence, step
@@ -48,7 +50,9 @@ __all__ = [
     "recurrence",
     "requantizing_conv",
     "segment_sum",
+    "sparse_linear",
     "step",
     "stored",
+    "table_matmul",
     "unpack",
 ]

@@ -81,7 +81,7 @@ def clip_codes(codes: Tensor, low: int, high: int) -> Tensor:
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """Pack 2- or 4-bit codes along the last axis, low bits first. Signed codes are shifted to start at 0."""
+    """Pack 1-, 2- or 4-bit codes along the last axis, low bits first. Signed codes are shifted to start at 0."""
     per_byte = 8 // bits
     unsigned = (codes + 2 ** (bits - 1)).to(torch.uint8) if codes.dtype == torch.int8 else codes
     if bits == 8:
@@ -115,3 +115,16 @@ def narrowest_bits(codes: Tensor) -> int:
             if lowest <= low and high < lowest + 2**bits:
                 return bits
     return 8 * codes.element_size()
+
+
+def bits_of(codes: Tensor) -> int:
+    """The fewest bits that hold all of these integers."""
+    if not codes.numel():
+        return 8 * codes.element_size()
+    low, high = map(int, torch.aminmax(codes))
+    return max(high, -low - 1, 0).bit_length() + 1 if codes.dtype.is_signed else max(high.bit_length(), 1)
+
+
+def swap_nibbles(pairs: Tensor) -> Tensor:
+    """Between our order of two 4-bit codes in a byte, and that of libraries that have the first in the high bits."""
+    return (pairs << 4) | (pairs >> 4)

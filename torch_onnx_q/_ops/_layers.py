@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_onnx_q._ops._affine import dequantize_blocks, quantize_blocks, quantize_dynamic, unpack
+from torch_onnx_q._ops._affine import dequantize_blocks, quantize_blocks, quantize_dynamic, swap_nibbles, unpack
+from torch_onnx_q._ops._elements import FOUR_BIT_TABLES
 from torch_onnx_q._ops._library import empty, primitive
 
 
@@ -36,6 +37,16 @@ def dynamic_linear(
 ) -> Tensor:
     """`quantized::linear_dynamic` on a plain `[N, K]` weight."""
     return integer_matmul(*quantize_dynamic(x, levels, False), weight.T, scale, zero_point, bias)
+
+
+@primitive(lambda x, columns, weight, scale, zero_point, axis: empty((*x.shape[:-1], weight.shape[1 - axis])))
+def sparse_linear(
+    x: Tensor, columns: Tensor, weight: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int
+) -> Tensor:
+    """A float product over the few inputs where `columns` is not zero. They run along `axis` of the weight's codes."""
+    chosen = columns.nonzero().flatten()
+    codes = weight.index_select(axis, chosen).movedim(axis, 0)
+    return x.index_select(-1, chosen) @ (_centred(codes, zero_point).float() * scale)
 
 
 def _conv_shape(codes: Tensor, scale: Tensor, zero_point: Tensor, weight: Tensor, *rest: object) -> Tensor:
@@ -91,6 +102,15 @@ def block_matmul(
 ) -> Tensor:
     """A linear layer whose weight stays packed in memory. Zero points are packed too, or float."""
     return functional.linear(x, _block_values(packed, scale, zero_point, bits), bias)
+
+
+@primitive(lambda x, packed, scale, table, block, outputs: empty((*x.shape[:-1], outputs)))
+def table_matmul(x: Tensor, packed: Tensor, scale: Tensor, table: str, block: int, outputs: int) -> Tensor:
+    """A linear layer on the flat layout of bitsandbytes, with one of `FOUR_BIT_TABLES`."""
+    count = outputs * x.shape[-1]
+    codes = unpack(swap_nibbles(packed), 4, count, torch.uint8)
+    values = FOUR_BIT_TABLES[table][codes.long()] * scale.repeat_interleave(block)[:count]
+    return functional.linear(x, values.reshape(outputs, -1))
 
 
 @primitive(lambda packed, indices, scale, zero_point, bits: empty((*indices.shape, packed.shape[1] * 8 // bits)))

@@ -144,6 +144,18 @@ class DynamicLinear(View):
 
 
 @dataclasses.dataclass(frozen=True)
+class SparseLinear(View):
+    operators = (_ops.sparse_linear,)
+
+    x: fx.Node
+    columns: fx.Node
+    weight: fx.Node
+    scale: fx.Node
+    zero_point: fx.Node | None
+    axis: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Recurrence(View):
     operators = (_ops.recurrence,)
 

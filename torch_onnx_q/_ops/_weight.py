@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_onnx_q import _ops
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._ops._affine import narrowest_bits, pack
+from torch_onnx_q._ops._affine import bits_of, pack
 from torch_onnx_q._ops._elements import Element, Int, element_of, packed_form
 from torch_onnx_q._text._paths import bias_name
 
@@ -111,6 +111,17 @@ class Weight:
         stored = pack(self.codes, packed_form(element)[0])
         return dataclasses.replace(self, stored=stored, element=element, packed_width=self.sizes[-1])
 
+    def compact(self) -> Weight:
+        """Packed, if its codes fit half a byte."""
+        if self.packed_width is not None or self.code_type not in (torch.int8, torch.uint8):
+            return self
+        if self.element.levels is None:
+            return self.packed(bits) if (bits := bits_of(self.stored)) <= 4 else self
+        if self.element.bits > 4:
+            return self
+        stored = pack(self.stored, packed_form(self.element)[0])
+        return dataclasses.replace(self, stored=stored, packed_width=self.sizes[-1])
+
     def unpacked(self) -> Weight:
         return dataclasses.replace(self, stored=self.codes, packed_width=None)
 
@@ -199,7 +210,8 @@ class Weight:
         """In the user's words, such as "int4 in groups of 32"."""
         element = self.element
         if isinstance(element, Int) and element.bits == 8:
-            element = Int(narrowest_bits(self.stored), element.signed)
+            bits = bits_of(self.stored)
+            element = Int(8 if bits == 7 else bits, element.signed)  # A reduced range is still called int8.
         remarks = [
             *([", in activation order"] if self.order is not None else []),
             *([f", with {self.scale.element.name} scales"] if isinstance(self.scale, Weight) else []),

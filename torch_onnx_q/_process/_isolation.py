@@ -59,15 +59,27 @@ def isolated() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def switched_on(module: object, flag: str) -> Iterator[None]:
+def switched(module: object, flag: str, value: bool) -> Iterator[None]:
     before = getattr(module, flag)
-    setattr(module, flag, True)
+    setattr(module, flag, value)
     try:
         yield
     finally:
         setattr(module, flag, before)
 
 
-def in_onnx_export() -> contextlib.AbstractContextManager[None]:
+def in_onnx_export(value: bool = True) -> contextlib.AbstractContextManager[None]:
     """Make `torch.onnx.is_in_onnx_export()` true. Upstream's decorator would not survive nesting."""
-    return switched_on(_upstream.flags, "_is_onnx_exporting")
+    return switched(_upstream.flags, "_is_onnx_exporting", value)
+
+
+@contextlib.contextmanager
+def as_if_not_exporting() -> Iterator[None]:
+    """Toolkits skip or replace their arithmetic while they take an export to be running."""
+    compiler = torch.compiler
+    with (
+        in_onnx_export(False),
+        switched(compiler, "_is_exporting_flag", False),
+        switched(compiler, "_is_compiling_flag", False),
+    ):
+        yield

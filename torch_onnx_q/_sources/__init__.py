@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from torch_onnx_q._sources import _subclasses
 from torch_onnx_q._sources._registry import (
+    is_activation,
+    is_called_by_a_toolkit,
     is_quantizing,
     load,
     names,
@@ -16,6 +18,8 @@ from torch_onnx_q._tracing._table import Operator, When
 
 __all__ = [
     "find_row",
+    "is_activation",
+    "is_called_by_a_toolkit",
     "is_quantizing",
     "load",
     "names",

@@ -6,10 +6,11 @@ import functools
 import importlib
 import pkgutil
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from torch_onnx_q._execution._kinds import is_from, is_script
 from torch_onnx_q._sources._signs import Signs, signs_of
@@ -87,3 +88,15 @@ def python_modules(model: object) -> Iterator[object]:
 def is_quantizing(operator: str) -> bool:
     is_ours = operator.partition("::")[0] == "torch_onnx_q"
     return is_ours or any(source.quantizes for source in of_operator(operator))
+
+
+def is_activation(tensor: Tensor) -> bool:
+    """Of a tensor subclass."""
+    return any(type(tensor).__name__ in source.activations for source in of_defining_package(type(tensor)))
+
+
+def is_called_by_a_toolkit() -> bool:
+    """Whether a library that has an exporter of its own is among the callers."""
+    packages = tuple(f"{package}." for name in names() if signs_of(name).exports for package in signs_of(name).packages)
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(f"{module}.".startswith(packages) for module in modules)

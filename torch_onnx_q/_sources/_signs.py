@@ -14,9 +14,13 @@ class Signs:
     attributes: tuple[str, ...] = ()  # A module has one of these.
     namespaces: tuple[str, ...] = ()  # The model calls an operator of one of these...
     operators: str = ""  # ...or one of these, which are named as in a table row.
+    exports: bool = False  # It calls `torch.onnx.export` itself, and relies on what PyTorch's exporter does.
 
 
 _ROWS = {
+    "aimet": Signs(("aimet_torch",), namespaces=("aimet",), exports=True),
+    "brevitas": Signs(("brevitas",), exports=True),
+    "compressed_tensors": Signs(attributes=("quantization_scheme", "ct_decompress_hook", "_original_forward_func")),
     "fake_quantize": Signs(
         packages=("torch.ao.quantization", "torchao.quantization.pt2e"),
         attributes=("fake_quant_enabled",),
@@ -27,8 +31,11 @@ _ROWS = {
             _fake_quantize_per_tensor_affine_cachemask_tensor_qparams quantized_decomposed::fake_quant_per_channel
         """,
     ),
-    "modelopt": Signs(operators="tensorrt::quantize_op dynamic_block_quantize_op"),
+    "modelopt": Signs(("modelopt",), operators="tensorrt::quantize_op dynamic_block_quantize_op", exports=True),
+    "nncf": Signs(("nncf",), exports=True),
     "pt2e": Signs(namespaces=("quantized_decomposed",)),
+    "quanto": Signs(("optimum.quanto",), namespaces=("quanto",)),
+    "quark": Signs(("quark",), namespaces=("quark",), exports=True),
     "torch_ao": Signs(
         packages=("torch.ao.nn",),
         namespaces=("quantized", "_quantized", "sparse", "prepacked"),

@@ -35,6 +35,7 @@ class Source(Adapter):
     table: ClassVar[Table] = Table()
     # By the name of a tensor subclass: from a name for it and the tensor to its parts, or None for an unknown variant.
     subclasses: ClassVar[Mapping[str, Callable[[str, Any], Parts | None]]] = {}
+    activations: ClassVar[tuple[str, ...]] = ()  # The names of its subclasses that are no weights.
     # By a module's qualified class name: the methods that no operator can stand for.
     methods: ClassVar[Mapping[str, Mapping[str, Method]]] = {}
     quantizes: ClassVar[bool] = True  # Whether a call of one of its operators makes a model a quantized one.

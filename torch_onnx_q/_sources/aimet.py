@@ -1,7 +1,18 @@
-"""AIMET. A call of its quantizers makes a model a quantized one. They take the usual fallbacks."""
+"""AIMET. Its quantizers return their input during any ONNX export, so they are run and not traced."""
 
 from __future__ import annotations
 
-from torch_onnx_q._sources._source import Source
+from torch import nn
 
-SOURCE = Source()
+from torch_onnx_q._execution._kinds import derives_from
+from torch_onnx_q._sources._quantizers import QuantizerSource
+
+
+class Aimet(QuantizerSource):
+    library = "AIMET"
+
+    def is_quantizer(self, module: nn.Module) -> bool:
+        return derives_from(type(module), "aimet_torch", "QuantizeDequantize", "FloatQuantizeDequantize")
+
+
+SOURCE = Aimet()

@@ -13,13 +13,13 @@ from torch_onnx_q._execution._adapter import ModuleCopy, Run
 from torch_onnx_q._execution._kinds import derives_from
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._ops._affine import along
+from torch_onnx_q._ops._elements import code_type
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._sources._source import Source
 from torch_onnx_q._tracing._table import Check, Table
 from torch_onnx_q._tracing._trace import current, untraced
 from torch_onnx_q._tracing._values import (
     Scalar,
-    code_type,
     constant_of,
     dequantize_weight,
     from_codes,

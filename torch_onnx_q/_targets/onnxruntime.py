@@ -3,94 +3,24 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from torch_onnx_q import _fx_passes, _ops
 from torch_onnx_q._fx_passes import Context
 from torch_onnx_q._fx_passes._attention import BiasedAttention, before_head_split
 from torch_onnx_q._fx_passes._recurrent import NativeWeights, dequantized_at_load_if_narrow, in_onnx_order
 from torch_onnx_q._fx_passes._saturation import for_any_cpu
-from torch_onnx_q._fx_passes._storage import find_weight_behind_cast
-from torch_onnx_q._graph._aten_views import Embedding, WeightedLayer
-from torch_onnx_q._graph._fx_nodes import aten, dtype_of, same_sizes, shape_of
+from torch_onnx_q._graph._fx_nodes import aten, same_sizes, shape_of
 from torch_onnx_q._graph._onnx_graph import RUNTIME_DOMAIN
 from torch_onnx_q._graph._program import Program
-from torch_onnx_q._ops._affine import narrowest_bits, pack
 from torch_onnx_q._ops._views import Recurrence
 from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._targets._onnxruntime_blocks import use_block_kernels
 from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
 from torch_onnx_q._targets._onnxruntime_rewrites import avoid_slow_fusions, prevent_unfaithful_rewrites
 from torch_onnx_q._targets._target import Target
-
-_BLOCK_SIZES = (256, 128, 64, 32, 16)  # Those that its block kernels take.
-
-
-class _Blocks(NamedTuple):
-    """A weight in the layout of the block operators."""
-
-    bits: int
-    packed: Tensor
-    scale: Tensor
-    zero_point: Tensor | None
-
-
-def use_block_kernels(context: Context) -> None:
-    """linear(x, dequantize(w))  ->  block_matmul(x, packed w), and the same for embeddings"""
-    program, exact = context.program, context.options.exact
-    for node in context.nodes(aten.linear.default, aten.embedding.default):
-        layer = Embedding.match(node) or WeightedLayer.of(node)
-        weight = find_weight_behind_cast(program, layer.table if isinstance(layer, Embedding) else layer.weight, node)
-        if weight is None or (blocks := _in_blocks(weight, is_table=isinstance(layer, Embedding))) is None:
-            continue
-        packed, scale = (
-            program.constant(blocks.packed, weight.name),
-            program.constant(blocks.scale, weight.part("scale")),
-        )
-        zero_point = (
-            None if blocks.zero_point is None else program.constant(blocks.zero_point, weight.part("zero_point"))
-        )
-        if isinstance(layer, Embedding):
-            result = program.call(node, _ops.block_gather, packed, layer.indices, scale, zero_point, blocks.bits)
-        else:
-            x = program.cast(node, layer.x, torch.float32)
-            bias = None if layer.bias is None else program.cast(node, layer.bias, torch.float32)
-            result = program.call(node, _ops.block_matmul, x, packed, scale, zero_point, bias, blocks.bits, exact)
-            if not exact:
-                context.note_inexact(node, "exact=False: MatMulNBits quantizes its input to int8.")
-        program.replace(node, program.cast(node, result, dtype_of(node)))
-
-
-def _in_blocks(weight: Weight, is_table: bool) -> _Blocks | None:
-    if len(weight.sizes) != 2 or weight.code_type not in (torch.int8, torch.uint8) or not weight.stored.numel():
-        return None
-    (rows, width), (_, group) = weight.sizes, weight.block
-    # ONNX Runtime 1.24 misreads a table's 4-bit zero points unless each row has an even number of them.
-    in_pairs = is_table and (weight.code_type == torch.uint8 or weight.zero_point is not None)
-    block = next((size for size in _BLOCK_SIZES if group % size == 0 and not (in_pairs and width // size % 2)), None)
-    if block is None:
-        return None
-
-    def per_block(parameter: Tensor) -> Tensor:
-        parameter = parameter.repeat_interleave(rows // parameter.shape[0], 0)
-        return parameter.repeat_interleave(width // block // parameter.shape[1], 1)
-
-    codes, scale = weight.codes, per_block(weight.scales)
-    bits = max(narrowest_bits(codes), 4)
-    middle = 2 ** (bits - 1)
-    zero_point = torch.zeros(scale.shape) if weight.zero_point is None else per_block(weight.zero_point).float()
-    if weight.code_type == torch.int8:  # `pack` moves the codes up.
-        zero_point = zero_point + middle
-    if weight.offset is not None:
-        zero_point = zero_point - per_block(weight.offset).float() / scale.float()
-    if (zero_point == middle).all():
-        return _Blocks(bits, pack(codes, bits), scale, None)
-    if torch.equal(zero_point, zero_point.round().clamp(0, 2**bits - 1)):
-        return _Blocks(bits, pack(codes, bits), scale, pack(zero_point.to(torch.uint8), bits))
-    takes_fractions = not is_table and bits == 4 and zero_point.isfinite().all()
-    return _Blocks(bits, pack(codes, bits), scale, zero_point) if takes_fractions else None
 
 
 def as_multi_head_attention(program: Program, call: BiasedAttention) -> fx.Node | None:

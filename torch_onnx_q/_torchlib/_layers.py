@@ -52,6 +52,23 @@ def integer_matmul(
     return y if bias is None else op.Add(y, bias)
 
 
+@translates(_ops.sparse_linear)
+def sparse_linear(
+    op: Builder,
+    x: ir.Value,
+    columns: ir.Value,
+    weight: ir.Value,
+    scale: ir.Value,
+    zero_point: ir.Value | None,
+    axis: int,
+) -> ir.Value:
+    chosen = op.Reshape(op.NonZero(columns), [-1])
+    values = op.Cast(op.Gather(weight, chosen, axis=axis), to=int(FLOAT))
+    values = op.Transpose(values, perm=[1, 0]) if axis else values
+    values = values if zero_point is None else op.Sub(values, op.cast(zero_point, FLOAT))
+    return op.MatMul(op.Gather(x, chosen, axis=-1), op.Mul(values, scale))
+
+
 @translates(_ops.requantizing_conv)
 def requantizing_conv(
     op: Builder,
@@ -98,6 +115,14 @@ def block_matmul(
     inputs = _given(x, op.Reshape(packed, [rows, blocks, -1]), op.cast(scale, FLOAT), zero_point, None, bias)
     settings = {"K": width, "N": rows, "bits": bits, "block_size": width // blocks, "accuracy_level": 1 if exact else 4}
     return op.MatMulNBits(*inputs, domain=RUNTIME_DOMAIN, **settings)
+
+
+@translates(_ops.table_matmul)
+def table_matmul(
+    op: Builder, x: ir.Value, packed: ir.Value, scale: ir.Value, table: str, block: int, outputs: int
+) -> ir.Value:
+    settings = {"K": sizes_of(x)[-1], "N": outputs, "block_size": block, "quant_type": int(table == "nf4")}
+    return op.MatMulBnb4(x, packed, scale, domain=RUNTIME_DOMAIN, **settings)
 
 
 @translates(_ops.block_gather)

@@ -21,7 +21,7 @@ def mark(values: Values, side: str, is_wanted: Callable[[Tensor], bool]) -> Valu
         if not is_wanted(value):
             return value
         label = trace.position.checkpoint(f"{side}{next(count)}").label()
-        if trace.is_constant(value):
+        if trace.is_constant(value) or trace.is_sealed:
             return value
         marked, parameters = _ops.checkpoint(value, label), _values.params_of(value)
         return marked if parameters is None else _values.tag(marked, parameters)

@@ -7,7 +7,7 @@ import contextvars
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -17,13 +17,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._errors import ExportError
+from torch_onnx_q._execution._calls import Function, Keywords
+from torch_onnx_q._execution._devices import on_cpu
 from torch_onnx_q._execution._identity import ByIdentity
-from torch_onnx_q._execution._position import Position
+from torch_onnx_q._execution._position import NOTED_CALL, Position
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import (
     ancestry,
     evaluate,
-    holds_codes,
     is_random,
     schema_name,
     storage_of,
@@ -105,6 +106,10 @@ class Trace:
         self.decomposed_layers: set[str] = set()  # Modules whose subclass was traced through.
         self.results: dict[object, ByIdentity[object]] = {}  # By the function under `once_per_trace`.
         self.loop_keys = itertools.count()
+        # Each gets a plain call's function, arguments and result, and gives the result to go on with.
+        self.after_calls: list[Callable[[Function, Sequence[object], Keywords, object], object]] = []
+        self.has_read_modules = False  # Whether a source has recorded a module's call in its own way.
+        self.is_sealed = False  # Inside such a call, which PyTorch's own run makes of other calls.
         self._traced: ByIdentity[Tensor] = ByIdentity()  # Of stored tensors.
         self.violations: list[Tensor] = []  # Each is true where an input breaks what `assume` assumed.
         self._examples: dict[fx.Node, Tensor] | None = None
@@ -142,10 +147,13 @@ class Trace:
     def store(self, real: Tensor, name: str) -> Tensor:
         """A traced tensor for a real one, which the program will hold under `name`."""
         if real not in self._traced:
-            self.stored.append((real, name))
-            traced = self._traced[real] = _ops.stored(len(self.stored) - 1, list(real.shape), real.dtype)
+            with untraced():
+                values = on_cpu(real)
+                shape, dtype = list(real.shape), real.dtype
+            self.stored.append((values, name))
+            traced = self._traced[real] = _ops.stored(len(self.stored) - 1, shape, dtype)
             self.catch_up()
-            self.set_value(traced, real)
+            self.set_value(traced, values)
             self._state[storage_of(traced)] = name
         return self._traced[real]
 
@@ -191,11 +199,6 @@ class Trace:
         found = (self._values[node] for node in ancestry(self.node_of(tensor)) if node in self._values)
         return max(found, key=lambda real: real.shape.numel(), default=None)
 
-    def is_made_from_codes(self, tensor: Tensor) -> bool:
-        if not is_traced(tensor) or not self.is_constant(tensor):
-            return False
-        return any(holds_codes(self._values[node]) for node in ancestry(self.node_of(tensor)) if node in self._values)
-
     def depends_on(self, tensor: Tensor, sources: Iterable[Tensor]) -> bool:
         """Whether it is computed from the values of one of these, and not just from their shapes."""
 
@@ -204,13 +207,15 @@ class Trace:
 
         return not set(map(self.node_of, sources)).isdisjoint(ancestry(self.node_of(tensor), reads_no_values))
 
-    def last_quantizer(self, tensor: Tensor) -> object:
-        """The dequantizing primitive that a value comes from through operators of one tensor, or None."""
-        node = self.node_of(tensor)
-        while node is not None and node.target not in (_ops.dequantize, _ops.dequantize_blocks):
-            sources = [source for source in node.all_input_nodes if isinstance(source.meta.get("val"), Tensor)]
-            node = sources[0] if len(sources) == 1 and node.target is not _ops.checkpoint else None
-        return None if node is None else node.target
+    def note_call(self, result: object) -> None:
+        """Recognition decides later whether the call that was counted last gets labels."""
+        if is_traced(result) and not self.is_sealed:
+            self.annotate(cast(Tensor, result), NOTED_CALL, self.position.latest_call.label())
+
+    def annotate(self, tensor: Tensor, key: str, text: str) -> None:
+        """In the metadata that PyTorch's own passes keep."""
+        if (node := self.node_of(tensor)) is not None:
+            node.meta["custom"] = {**node.meta.get("custom", {}), key: text}
 
     def catch_up(self) -> None:
         """Note the origin and constness of the nodes added since the last call."""

@@ -17,17 +17,12 @@ from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._execution._identity import ByIdentity
 from torch_onnx_q._ops._affine import along
+from torch_onnx_q._ops._elements import code_type
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._text._paths import qualified
 from torch_onnx_q._tracing._trace import Trace, current, is_traced, once_per_trace, untraced
 
 Scalar = float | Tensor  # A scale or a zero point: a number if it is known at export.
-
-
-def code_type(low: int, high: int) -> torch.dtype:
-    """The narrowest type for codes in this range."""
-    fitting = (torch.uint8, torch.int8, torch.int32)
-    return next(dtype for dtype in fitting if torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max)
 
 
 @dataclasses.dataclass(frozen=True)

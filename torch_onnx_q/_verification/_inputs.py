@@ -91,8 +91,8 @@ def _extras(size: int) -> list[int]:
 def _longer(tensor: torch.Tensor, axis: int, extra: int) -> torch.Tensor:
     size = tensor.shape[axis]
     if not tensor.is_floating_point():  # Repeating the last keeps offsets and sorted lengths in order.
-        return tensor.index_select(axis, torch.arange(size + extra).clamp(max=size - 1))
-    more = tensor.index_select(axis, torch.arange(extra) % size)
+        return tensor.index_select(axis, torch.arange(size + extra, device=tensor.device).clamp(max=size - 1))
+    more = tensor.index_select(axis, torch.arange(extra, device=tensor.device) % size)
     if more.isfinite().all():  # Copies would hide a file that mixes rows up. A mask's infinities stay in place.
         more = more.flip(list(range(more.dim())))
     return torch.cat([tensor, more], axis)

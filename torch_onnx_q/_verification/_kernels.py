@@ -16,7 +16,7 @@ INTEGER_KERNELS = {
 }
 _HEAVY_KERNELS = INTEGER_KERNELS | {
     *("Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulNBits", "GRU", "LSTM"),
-    *("RNN", "DeformConv", "Einsum", "Attention", "MultiHeadAttention"),
+    *("MatMulBnb4", "RNN", "DeformConv", "Einsum", "Attention", "MultiHeadAttention"),
 }
 # Where the second factor stands, if not second.
 _WEIGHT_POSITIONS = {"QGemm": 3, "QLinearMatMul": 3, "QLinearConv": 3}
@@ -58,7 +58,8 @@ class Weights:
         return bool(self._factors(node))
 
     def is_quantized_layer(self, node: ir.Node) -> bool:
-        return any(self._from_codes[value] for value in self._factors(node))
+        is_flat = node.op_type == "MatMulBnb4"  # Its codes are a vector.
+        return any(is_flat or self._from_codes[value] for value in self._factors(node))
 
     def is_constant(self, value: ir.Value) -> bool:
         return value in self._from_codes

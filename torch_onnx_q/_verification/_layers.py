@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._execution._kinds import is_float_input
-from torch_onnx_q._execution._position import Checkpoint
+from torch_onnx_q._execution._position import MODULE_CALL, Checkpoint
 from torch_onnx_q._graph import _onnx_graph
 from torch_onnx_q._runtime import Runtime, Session, _cpu
 from torch_onnx_q._text._log import log_fallback
@@ -200,6 +200,13 @@ class LayerChecker:
         traits = Trait.NONE if call is None else run.recording.traits.get(call, Trait.NONE)
         if expected.shape != actual.shape:
             return f"its shape is {list(actual.shape)}, and PyTorch's {list(expected.shape)}"
+        rounding = self._rounding_of(segment, result.module, run.recording)
+        is_narrow = rounding != _tolerances.QUANTIZED_LAYER
+        is_computed_by_hand = any(point.limits is not None for point in segment.checkpoints)
+        if is_narrow and is_computed_by_hand:
+            result.sqnr = _measures.sqnr(expected, actual)
+            result.steps, problem = _tolerances.compare_codes_in_16_bits(expected, actual, rounding)
+            return problem
         if segment.checkpoints and actual.dtype.kind in "iu" and actual.itemsize == 1:
             centre = expected.mean() if expected.size else 0
             result.sqnr = _measures.sqnr(expected - centre, actual - centre)
@@ -210,7 +217,13 @@ class LayerChecker:
         result.sqnr = _measures.sqnr(expected, actual)
         error = _measures.error_of(expected, actual)
         is_call = call is not None
-        is_inexact, rounding = self._file.is_inexact(segment, traits), self._file.rounding_of(segment)
+        # In 16 bits, PyTorch rounds `x / scale` once more than the file, so that many codes differ.
+        rounds_in_16_bits = (
+            is_narrow and call is not None and call.operator == MODULE_CALL and self._file.rounds_activations(segment)
+        )
+        is_inexact = self._file.is_inexact(segment, traits)
+        if rounds_in_16_bits:
+            rounding = rounding.or_looser(_tolerances.ROUNDED_IN_16_BITS)
         if is_inexact and not (is_call and segment.has(*_RECURRENT)):
             problem = _tolerances.INEXACT.breach(expected, error)
             return problem or (self._breach_on_probe(segment, probe(), rounding) if is_call else "")
@@ -234,6 +247,13 @@ class LayerChecker:
         if len(errors) <= _RETRIES // 2:
             return problem
         return _tolerances.INEXACT.breach(expected, error) or tolerance.breach(expected, np.median(errors, axis=0))
+
+    def _rounding_of(self, segment: Segment, module: str, recording: Recording) -> Tolerance:
+        """A layer of a float32 model may still compute its weight, or its product, in 16 bits."""
+        rounding = self._file.rounding_of(segment)
+        for dtype in recording.narrow_types.get(module, ()):
+            rounding = rounding.or_looser(_tolerances.BY_TYPE[dtype])
+        return rounding
 
     def _pair(self, segment: Segment, run: _Run) -> tuple[np.ndarray, np.ndarray]:
         return self._expected(segment, run.recording), run.results[str(segment.value.name)]

@@ -8,14 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_onnx_q._execution._kinds import is_quantized_tensor
+from torch_onnx_q import _upstream
+from torch_onnx_q._execution._kinds import is_quantized_tensor, is_tensor_subclass
 
 IDENTICAL = 200.0  # dB. Finite, so that it can be averaged and written as JSON.
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     """A quantized tensor as its codes, and a complex one as pairs, as files have them."""
-    tensor = tensor.detach()
+    with _upstream.no_torch_function():
+        return _to_array(tensor.dequantize() if is_tensor_subclass(tensor) else tensor)
+
+
+def _to_array(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu()
     if is_quantized_tensor(tensor):
         tensor = tensor.int_repr()
     elif tensor.is_complex():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -47,8 +48,9 @@ class Reference:
             if watcher is not None:
                 watcher.position = stand_in.position
                 stack.enter_context(watcher)
-                for module in (module for module, path in stand_in.paths.items() if path in quantizers):
-                    module.register_forward_pre_hook(lambda module, inputs: watcher.module_call(inputs))
+                for module, path in stand_in.paths.items():
+                    if path in quantizers or any(source.reads(stand_in.originals[module]) for source in self._sources):
+                        vars(module)["forward"] = functools.partial(watcher.module_call, module.forward)
             outputs = stand_in.run(args, kwargs)
         leaves = _upstream.pytree.tree_leaves(flatten_outputs(outputs))
         return [to_array(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves if leaf is not None]

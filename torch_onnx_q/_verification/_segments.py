@@ -110,6 +110,8 @@ def as_in_file(
     if point.grid is not None:
         scale, zero_point, signed = point.grid
         array = np.rint(array.astype(np.float64) / np.float32(scale)) + zero_point
+    if point.limits is not None:
+        array = np.clip(array, *point.limits)
     if signed and dtype == np.uint8:
         array = array.astype(np.int32) + 128
     elif not signed and dtype == np.int8:

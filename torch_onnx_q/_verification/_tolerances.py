@@ -6,6 +6,7 @@ import dataclasses
 import math
 
 import numpy as np
+import torch
 
 from torch_onnx_q._tracing._table import Trait
 from torch_onnx_q._verification import _measures
@@ -58,6 +59,8 @@ FLOAT_OPERATORS = Tolerance(60, 0.02)
 FLOAT16 = Tolerance(40, 0.04, 2**-8)
 BFLOAT16 = Tolerance(28, 0.2, 2**-5)
 INEXACT = Tolerance(12)
+BY_TYPE = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+ROUNDED_IN_16_BITS = Tolerance(22)  # A layer that quantizes its own input. A 4-bit code that flips is a large error.
 ON_TWO_LEVELS = Tolerance(40, 0.04)  # An inexact layer, on an input that every quantizer keeps.
 
 
@@ -95,6 +98,13 @@ def compare_codes(expected: np.ndarray, actual: np.ndarray, traits: Trait, chann
             if len(np.unique(codes)) >= _DISTINCT_CODES and Trait.POOLS not in traits:
                 return steps, f"all of {kind} {place.tolist()} is a step off"
     return steps, ""
+
+
+def compare_codes_in_16_bits(expected: np.ndarray, actual: np.ndarray, rounding: Tolerance) -> tuple[int, str]:
+    """bfloat16 has no more digits than a code. So a step is free, and the rest is judged as floats are."""
+    off = actual.astype(np.float64) - expected
+    centred = expected - np.median(expected) if expected.size else expected
+    return int(np.abs(off).max(initial=0)), rounding.breach(centred, off - off.clip(-1, 1))
 
 
 def _share_of_distinct_results(expected: np.ndarray, off: np.ndarray, channel_axis: int) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,8 +14,14 @@ from torch.overrides import TorchFunctionMode
 from torch_onnx_q import _sources, _upstream
 from torch_onnx_q._execution import _calls
 from torch_onnx_q._execution._calls import Function, Keywords
-from torch_onnx_q._execution._float_layers import count_call
-from torch_onnx_q._execution._kinds import is_float_input, is_packed_object, is_quantized_tensor, is_tensor_subclass
+from torch_onnx_q._execution._float_layers import count_call, count_rounding
+from torch_onnx_q._execution._kinds import (
+    is_float_input,
+    is_packed_object,
+    is_quantized_tensor,
+    is_tensor_subclass,
+    wraps_tensors,
+)
 from torch_onnx_q._execution._nesting import Values, leaves, map_leaves
 from torch_onnx_q._execution._position import MODULE_CALL, Checkpoint, Position
 from torch_onnx_q._tracing._table import Check, Operator, Trait
@@ -34,13 +40,15 @@ class Recording:
     traits: dict[Checkpoint, Trait] = dataclasses.field(default_factory=dict)  # Of the same calls.
     # Of each dynamic layer's outputs: the same kernel's, on slightly other inputs.
     nudged: dict[Checkpoint, np.ndarray] = dataclasses.field(default_factory=dict)
+    # By module: the 16-bit types that it computes in, which a float32 model may do too.
+    narrow_types: dict[str, set[torch.dtype]] = dataclasses.field(default_factory=dict)
 
 
 def shaking(amount: float, seed: int) -> Change:
     """Adds relative noise. Equal tensors stay equal."""
 
     def shake(value: Tensor) -> Tensor:
-        noise = torch.randn(value.shape, generator=torch.Generator().manual_seed(seed))
+        noise = torch.randn(value.shape, generator=torch.Generator().manual_seed(seed)).to(value.device)
         return (value.double() * (1 + amount * noise.double())).to(value.dtype)
 
     return shake
@@ -48,7 +56,7 @@ def shaking(amount: float, seed: int) -> Change:
 
 def to_two_levels(value: Tensor) -> Tensor:
     """0 and 1 lie on the grid of every quantizer that goes by the range, whatever its number of levels."""
-    return (torch.rand(value.shape, generator=torch.Generator().manual_seed(0)) < 0.5).to(value.dtype)
+    return (torch.rand(value.shape, generator=torch.Generator().manual_seed(0)) < 0.5).to(value)
 
 
 def _changed(values: Values, change: Change) -> Values:
@@ -58,12 +66,20 @@ def _changed(values: Values, change: Change) -> Values:
     return map_leaves(apply, values)
 
 
+def _is_activation(value: object) -> bool:
+    """quanto hands activations on as a subclass. Any other subclass among a call's arguments is a weight."""
+    is_subclass = isinstance(value, Tensor) and is_tensor_subclass(value)
+    return _sources.is_activation(cast(Tensor, value)) if is_subclass else is_float_input(value)
+
+
 class Watcher(TorchFunctionMode):
     position: Position
 
     def __torch_function__(
-        self, func: Function, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
+        self, func: Function, types: Sequence[type], args: Sequence[object] = (), kwargs: Keywords | None = None
     ) -> object:
+        if wraps_tensors(types):
+            return NotImplemented
         tensors = [value for value in leaves((args, kwargs or {})) if isinstance(value, Tensor)]
         has_subclass = any(map(is_tensor_subclass, tensors))
         name = _calls.operator_name(func)
@@ -78,9 +94,9 @@ class Watcher(TorchFunctionMode):
     def plain_call(self, name: str, func: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         return self.call(name, None, func, args, kwargs)
 
-    def module_call(self, args: tuple[object, ...]) -> tuple[object, ...]:
-        """Sees the arguments of a module that quantizes in float operators, and may change them."""
-        return args
+    def module_call(self, forward: Function, /, *args: object, **kwargs: object) -> object:
+        """Makes the call of a module that quantizes in float operators, or that a source has read."""
+        return forward(*args, **kwargs)
 
 
 class Recorder(Watcher):
@@ -90,6 +106,7 @@ class Recorder(Watcher):
         super().__init__()
         self.recording = Recording()
         self._wanted, self._change, self._nudge = wanted, change, nudge
+        self._narrow_types: set[torch.dtype] = set()  # Since the last layer. Another module may make its weight.
 
     def call(self, name: str, row: Operator | None, func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
         if row is None or row.check is Check.NOTHING:
@@ -104,20 +121,38 @@ class Recorder(Watcher):
         return self._leave(func(*args, **kwargs))
 
     def plain_call(self, name: str, func: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if count_rounding(self.position, name, args, kwargs):
+            self._keep(self.recording.values, "in", filter(is_float_input, args[:1]))
+            return self._leave(func(*args, **kwargs))
         if (positions := count_call(self.position, name, args)) is None:
-            return func(*args, **kwargs)
+            return self._noting_precision(func(*args, **kwargs))
         args = list(args)
         (args[positions.input],) = self._enter([args[positions.input]])
-        return self._leave(func(*args, **kwargs))
+        return self._leave_layer(func(*args, **kwargs))
 
-    def module_call(self, args: tuple[object, ...]) -> tuple[object, ...]:
+    def module_call(self, forward: Function, /, *args: object, **kwargs: object) -> object:
         self.position.count_call(MODULE_CALL)
-        return self._enter(args)
+        call = self.position.latest_call
+        args, kwargs = self._enter((args, kwargs))
+        result = forward(*args, **kwargs)
+        self.position.latest_call = call
+        return self._leave_layer(result)
+
+    def _leave_layer(self, result: object) -> object:
+        self._noting_precision(result)
+        self.recording.narrow_types.setdefault(self.position.module, set()).update(self._narrow_types)
+        self._narrow_types.clear()
+        return self._leave(result)
+
+    def _noting_precision(self, result: object) -> object:
+        if type(result) is Tensor and result.dtype in (torch.float16, torch.bfloat16) and result.dim() > 1:
+            self._narrow_types.add(result.dtype)
+        return result
 
     def _enter(self, args: Values) -> Values:
         if self._change is not None and self.position.checkpoint("in0") in self._wanted:
             args = _changed(args, self._change)
-        self._keep(self.recording.values, "in", filter(is_float_input, leaves([args])))
+        self._keep(self.recording.values, "in", filter(_is_activation, leaves([args])))
         return args
 
     def _leave(self, result: object) -> object:
@@ -151,9 +186,13 @@ class Noise(Watcher):
             return self._flip(row, result, args[0])
         return result
 
+    def module_call(self, forward: Function, /, *args: object, **kwargs: object) -> object:
+        return forward(*_changed(args, shaking(self._amount, self._seed)), **kwargs)
+
     def _flip(self, row: Operator, result: Tensor, source: object) -> Tensor:
         self._seed += 1
         is_drawn = torch.rand(result.shape, generator=torch.Generator().manual_seed(self._seed)) < self._share
+        is_drawn = is_drawn.to(result.device)
         if (
             is_quantized_tensor(result)
             and result.qscheme() == torch.per_tensor_affine

@@ -10,13 +10,14 @@ from torch import Tensor
 from torch_onnx_q import _ops
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._graph._fx_nodes import is_always_one
+from torch_onnx_q._ops._elements import code_type
+from torch_onnx_q._sources._int4_kernel import unpack_int4
 from torch_onnx_q._sources._subclasses import WEIGHT_ONLY
 from torch_onnx_q._sources.torchao._activations import block_counts, choose, code_limits
-from torch_onnx_q._sources.torchao._tensors import unpack_int4
 from torch_onnx_q._tracing._ranges import dequantize_reshaped
 from torch_onnx_q._tracing._table import Check, Table
 from torch_onnx_q._tracing._trace import untraced
-from torch_onnx_q._tracing._values import code_type, constant_of, dequantize_weight, name_of, to_codes
+from torch_onnx_q._tracing._values import constant_of, dequantize_weight, name_of, to_codes
 
 TABLE = Table()
 

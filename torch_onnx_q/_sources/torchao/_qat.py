@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch_onnx_q import _ops
 from torch_onnx_q._execution._kinds import derives_from, is_float_input
 from torch_onnx_q._execution._position import MODULE_CALL
+from torch_onnx_q._ops._elements import code_type
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._sources.torchao._activations import ActivationRecipe, code_limits
 from torch_onnx_q._tracing._labels import mark
 from torch_onnx_q._tracing._trace import current, untraced
-from torch_onnx_q._tracing._values import code_type, dequantize_weight, name_of
+from torch_onnx_q._tracing._values import dequantize_weight, name_of
 
 
 def intx_fake_quantize(module: Any, original: nn.Module, x: Tensor) -> Tensor:

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._execution._kinds import derives_from
+from torch_onnx_q._ops._affine import swap_nibbles
 from torch_onnx_q._ops._elements import LookupTable
 from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._sources._int4_kernel import unpack_int4
 from torch_onnx_q._sources._source import Parts
 from torch_onnx_q._sources.torchao._activations import ActivationRecipe
+from torch_onnx_q._sources.torchao._block_formats import read_mx, read_nvfp4
 
 _DROPS_ZERO_POINT = (
     "torchao's own kernel leaves out a zero point of this layer, so the model that you validated is broken. "
@@ -70,17 +73,6 @@ def _float8(name: str, tensor: Any) -> Parts | None:
     return _parts(_affine(name, tensor), tensor) if tensor.act_quant_kwargs is None else None
 
 
-def unpack_int4(name: str, packed: Tensor, group: int, scales_and_offsets: Tensor) -> Weight:
-    """The packing depends on the CPU, so let the kernel undo it: multiply the identity, with unit scales."""
-    unit = torch.zeros(scales_and_offsets.shape)
-    unit[..., 0] = 1
-    columns = len(scales_and_offsets) * group
-    identity = (torch.eye(columns)[start : start + 512] for start in range(0, columns, 512))
-    codes = [torch.ops.aten._weight_int4pack_mm_for_cpu(rows, packed, group, unit).to(torch.int8) for rows in identity]
-    scale, offset = scales_and_offsets.permute(2, 1, 0).contiguous()
-    return Weight.of(name, torch.cat(codes).T.contiguous(), scale, None, offset).packed(4)
-
-
 def _int4(name: str, tensor: Any) -> Parts | None:
     if getattr(tensor, "act_mapping_type", None) is not None:
         return None
@@ -95,7 +87,7 @@ def _nf4(name: str, tensor: Any) -> Parts:
     scale = tensor.dequantize_scalers(tensor.quantized_scalers, tensor.quantization_factor, tensor.scaler_block_size)
     weight = Weight(
         name,
-        stored=(pairs << 4) | (pairs >> 4),  # torchao has the first code in the high bits.
+        stored=swap_nibbles(pairs),
         element=LookupTable("nf4", tensor.nf4),
         block=(1, tensor.block_size),
         scale=scale.unsqueeze(1),
@@ -111,4 +103,6 @@ READERS: dict[str, Callable[[str, Any], Parts | None]] = {
     "Float8Tensor": _float8,
     "Int4OpaqueTensor": _int4,
     "NF4Tensor": _nf4,
+    "MXTensor": read_mx,
+    "NVFP4Tensor": read_nvfp4,
 }

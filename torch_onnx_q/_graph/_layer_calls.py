@@ -13,6 +13,7 @@ from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._graph._aten_views import CONVOLUTIONS, CONVOLUTIONS_PADDED_BY_NAME
 from torch_onnx_q._graph._fx_nodes import ancestry, aten, example_size, holds_codes, is_of_a_library, source_of
 from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._roundings import rounds
 from torch_onnx_q._ops._views import DecodeWeight, named_arguments
 
 # By operator: the kind of layer, and where its input and its weight stand. A product may have them either way round.
@@ -100,3 +101,17 @@ def elements_of(node: fx.Node) -> int:
 def _is_packed(node: fx.Node) -> bool:
     value = node.meta.get("val")
     return isinstance(value, Tensor) and holds_codes(value) and value.dtype != torch.int64 and elements_of(node) >= 64
+
+
+def packed_source(call: LayerCall) -> Tensor | None:
+    """The stored codes that its weight is made from. A pruning mask or a permutation has the floats beside it."""
+    size, stored = elements_of(call.weight), call.stored.values()
+    if any(not holds_codes(tensor) and tensor.numel() >= size for tensor in stored):
+        return None
+    packed = [tensor for tensor in stored if holds_codes(tensor) and tensor.nbytes * 8 >= size > 1]
+    return max(packed, key=Tensor.numel, default=None)
+
+
+def rounds_its_weight(program: Program, call: LayerCall) -> bool:
+    tensor_steps = (step for step in call.steps if isinstance(step.meta.get("val"), Tensor))
+    return any(elements_of(step) >= elements_of(call.weight) and rounds(program, step) for step in tensor_steps)

@@ -23,6 +23,8 @@ from torch_onnx_q._graph._fx_nodes import (
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._text._log import tolerated
 
+ROUNDS_TO = "torch_onnx_q.rounds_to"  # In a rounding's custom metadata: the name of the format that it simulates.
+
 
 def _with_in_place_forms(*names: str) -> set[str]:
     return {f"aten::{name}{end}" for name in names for end in ("", "_")}
@@ -32,7 +34,7 @@ _KEEP_THE_GRID = _with_in_place_forms(
     "to", "view", "reshape", "flatten", "permute", "transpose", "relu", "max_pool2d", "dropout"
 )
 _SCALINGS = _with_in_place_forms("add", "sub", "mul", "div", "clamp", "clip", "where", "detach", "_to_copy", "clone")
-_ROUNDINGS = _with_in_place_forms("round", "floor", "ceil", "trunc", "sign")
+ROUNDINGS = _with_in_place_forms("round", "floor", "ceil", "trunc", "sign")
 _ROUNDED_TO = (torch.int8, torch.uint8, torch.int16, torch.int32)
 _LONGEST_QUANTIZER = 16  # Calls between a rounding and the layer.
 
@@ -50,7 +52,7 @@ def rounds(program: Program, node: fx.Node) -> bool:
     is_narrow = result.dtype in _ROUNDED_TO or (result.is_floating_point() and holds_codes(result))
     if is_of_a_library(node):
         return same_sizes(result.shape, source.shape) and (is_narrow or _is_a_staircase(program, node))
-    return schema_name(node) in _ROUNDINGS or (schema_name(node) in ("aten::to", "aten::_to_copy") and is_narrow)
+    return schema_name(node) in ROUNDINGS or (schema_name(node) in ("aten::to", "aten::_to_copy") and is_narrow)
 
 
 def _is_a_staircase(program: Program, node: fx.Node) -> bool:
@@ -82,12 +84,14 @@ def _is_a_staircase(program: Program, node: fx.Node) -> bool:
     return False
 
 
-def is_rounded(program: Program, x: object) -> bool:
-    """Whether a value is a rounding, scaled and moved about."""
-    level = {x} if isinstance(x, fx.Node) else set()
+def rounding_behind(program: Program, x: object) -> fx.Node | None:
+    """The rounding that a value is, scaled and moved about. Its scales may be rounded too, and are fewer."""
+    level = [x] if isinstance(x, fx.Node) else []
+    found: list[fx.Node] = []
     for _ in range(_LONGEST_QUANTIZER):
-        if any(rounds(program, node) for node in level):
-            return True
-        passed_through = (node for node in level if keeps_the_grid(node) or schema_name(node) in _SCALINGS)
-        level = {source for node in passed_through for source in node.all_input_nodes}
-    return False
+        found += [node for node in level if rounds(program, node)]
+        passed_through = (
+            node for node in level if node not in found and (keeps_the_grid(node) or schema_name(node) in _SCALINGS)
+        )
+        level = list(dict.fromkeys(source for node in passed_through for source in node.all_input_nodes))
+    return max(found, key=lambda node: math.prod(map(example_size, shape_of(node))), default=None)

@@ -1,0 +1,139 @@
+"""Layers whose kernels no trace can enter, or that change themselves as they run. Their source reads them whole."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._arguments._signatures import with_signature
+from torch_onnx_q._errors import ExportError, Unsupported
+from torch_onnx_q._execution._adapter import ModuleCopy, Run
+from torch_onnx_q._execution._devices import on_cpu
+from torch_onnx_q._execution._kinds import is_float_input, is_from, is_tensor_subclass
+from torch_onnx_q._execution._position import MODULE_CALL
+from torch_onnx_q._execution._stand_in import shallow_copy
+from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._process._isolation import switched
+from torch_onnx_q._sources._source import Source
+from torch_onnx_q._text._paths import qualified
+from torch_onnx_q._tracing._labels import mark
+from torch_onnx_q._tracing._trace import current
+from torch_onnx_q._tracing._values import dequantize_weight
+
+
+def private_copy(module: nn.Module) -> Any:
+    """It shares the values of the module's tensors, and takes new tensors and attributes without the module seeing."""
+    private = shallow_copy(module)
+    for table in ("_parameters", "_buffers"):
+        vars(private)[table] = {name: _alias(tensor) for name, tensor in getattr(module, table).items()}
+    return private
+
+
+def _alias(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or is_tensor_subclass(tensor):
+        return tensor
+    with _upstream.no_torch_function():
+        alias = tensor.detach().as_subclass(type(tensor))
+    vars(alias).update(vars(tensor))
+    return alias
+
+
+def copy_on_cpu(module: nn.Module) -> Any:
+    private = private_copy(module)
+    vars(private).update(on_cpu(vars(private)))
+    return private
+
+
+def set_forward(copy: ModuleCopy, forward: Callable[[Tensor], object]) -> None:
+    """For a module of one input, however that is passed."""
+    signature = inspect.signature(types.MethodType(type(copy.original).forward, copy.original))
+
+    def call(*args: Tensor, **kwargs: Tensor) -> object:
+        return forward(*args, *kwargs.values())
+
+    vars(copy.twin)["forward"] = with_signature(call, signature)
+
+
+def between_labels(record: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Record the module's call that was counted last. Verification compares its ends, and nothing inside."""
+    trace = current()
+    call = trace.position.latest_call
+    (x,) = mark([x], "in", is_float_input)
+    with switched(trace, "is_sealed", True):
+        result = record(x)
+    trace.position.latest_call = call
+    return mark([result], "out", torch.is_tensor)[0]
+
+
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """In float32."""
+    return torch.nn.functional.linear(x.float(), dequantize_weight(weight), None if bias is None else bias.float())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ReadLayer:
+    module: Any  # The user's own, to be read only.
+    path: str
+    is_training: bool
+
+    @property
+    def weight_name(self) -> str:
+        return qualified(self.path, "weight")
+
+
+class LayerSource(Source, abc.ABC):
+    """A trace gets `record` in the place of each module that it `reads`, and every other run gets `run`."""
+
+    library: ClassVar[str]
+
+    @abc.abstractmethod
+    def record(self, layer: ReadLayer, x: Tensor) -> Tensor:
+        """What the layer computes from a traced input, or raise Unsupported."""
+
+    def run(self, private: Any, x: Tensor) -> object:
+        """The library's own `forward`, on a `private_copy` that lives for one call."""
+        return type(private).forward(private, x)
+
+    def is_quantized(self, module: nn.Module) -> bool:
+        return self.reads(module)
+
+    def adapt(self, copy: ModuleCopy, run: Run) -> None:
+        if not self.reads(copy.original):
+            return
+        layer = ReadLayer(copy.original, copy.path, copy.original.training and not run.evaluate)
+        set_forward(copy, functools.partial(self.trace_call if run.tracing else self._run_call, layer))
+
+    def _run_call(self, layer: ReadLayer, x: Tensor) -> object:
+        private = private_copy(layer.module)
+        private.training = layer.is_training
+        return self.run(private, x)
+
+    def trace_call(self, layer: ReadLayer, x: Tensor) -> Tensor:
+        return self.labelled(functools.partial(self.record, layer), x)
+
+    def labelled(self, record: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        trace = current()
+        trace.has_read_modules = True
+        trace.position.count_call(MODULE_CALL)
+        try:
+            return between_labels(record, x)
+        except Unsupported as reason:
+            message = f"This layer of {self.library} cannot be exported. {reason}"
+            raise ExportError(message, module=trace.position.module) from reason
+
+
+def require_own_forward(module: nn.Module, package: str) -> None:
+    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    if not is_from(owner, package):
+        raise Unsupported(
+            f"{owner.__name__} overrides its `forward`. Hold the library's layer as a child module, and call that."
+        )

@@ -1,0 +1,162 @@
+"""The modules with which a toolkit simulates quantization. We run each, and the rule tells what it does."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._errors import ExportError, summarize
+from torch_onnx_q._execution._adapter import ModuleCopy, Run
+from torch_onnx_q._execution._position import MODULE_CALL
+from torch_onnx_q._graph._fx_nodes import example_size
+from torch_onnx_q._process._isolation import as_if_not_exporting, in_onnx_export, switched
+from torch_onnx_q._recognition._grids import ANY_SHAPE, Grid, find_grid
+from torch_onnx_q._recognition._rule import follow
+from torch_onnx_q._sources._modules import between_labels, set_forward
+from torch_onnx_q._sources._source import Source
+from torch_onnx_q._text._log import tolerated
+from torch_onnx_q._text._paths import qualified
+from torch_onnx_q._tracing._labels import mark
+from torch_onnx_q._tracing._trace import current, untraced
+from torch_onnx_q._tracing._values import Scalar, dequantize_weight, from_codes, name_of, to_codes
+
+_SMALLEST_WEIGHT = 64
+
+
+class QuantizerSource(Source, abc.ABC):
+    """A toolkit needs to say only which of its modules are quantizers."""
+
+    library: ClassVar[str]
+
+    @abc.abstractmethod
+    def is_quantizer(self, module: nn.Module) -> bool: ...
+
+    def is_quantized(self, module: nn.Module) -> bool:
+        return self.is_quantizer(module)
+
+    def adapt(self, copy: ModuleCopy, run: Run) -> None:
+        if self.is_quantizer(copy.original):
+            quantizer = _Quantizer(self.library, copy)
+            set_forward(copy, quantizer.record if run.tracing else quantizer.run_uncompiled)
+
+
+@contextlib.contextmanager
+def _uncompiled() -> Iterator[None]:
+    """Quark compiles its kernel, which would hide it from the rule and take seconds for each shape."""
+    with torch.compiler.set_stance("force_eager"), _upstream.dynamo_config.patch(error_on_nested_fx_trace=False):
+        yield
+
+
+class _Quantizer:
+    def __init__(self, library: str, modules: ModuleCopy) -> None:
+        self._library, self._twin, self._original = library, modules.twin, modules.original
+
+    def run_uncompiled(self, x: Tensor) -> Tensor:
+        with _uncompiled():
+            return type(self._twin).forward(self._twin, x)
+
+    def _run(self, x: Tensor) -> Tensor:
+        """On a new copy, since it may keep statistics or the shape of its input."""
+        with as_if_not_exporting(), _uncompiled():
+            private = copy.deepcopy(self._original).cpu().eval()
+            return type(private).forward(private, x).as_subclass(Tensor)
+
+    def _trace_through(self, x: Tensor) -> Tensor:
+        try:
+            with in_onnx_export(False):
+                return type(self._twin).forward(self._twin, x)
+        except ExportError:
+            raise
+        except Exception as error:
+            raise ExportError(
+                f"This quantizer of {self._library} has no fixed grid, and its code cannot be traced. "
+                f"Calibrate it, with static ranges. {summarize(error)}",
+                module=current().position.module,
+            ) from error
+
+    def record(self, x: Tensor) -> Tensor:
+        trace = current()
+        trace.has_read_modules = True
+        trace.position.count_call(MODULE_CALL)
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            return self._trace_through(x)
+        if (real := trace.constant(x)) is not None:
+            return self._on_a_constant(x, real)
+        shape = list(x.shape)
+        with untraced():
+            if self._is_idle():
+                return x
+            grid = self._grid(shape)
+        if grid is None:
+            return between_labels(self._trace_through, x)
+        if grid.is_one_integer_grid:  # The label of its output goes on to the codes, and says all.
+            call = trace.position.latest_call
+            with switched(trace, "is_sealed", True):
+                values = through_grid(x, grid)
+            trace.position.latest_call = call
+            return mark([values], "out", torch.is_tensor)[0]
+        return between_labels(functools.partial(through_grid, grid=grid), x)
+
+    def _is_idle(self) -> bool:
+        sample = torch.randn(ANY_SHAPE, generator=torch.Generator().manual_seed(0))
+        with tolerated("a quantizer does not take any shape", Exception):
+            return torch.equal(self._run(sample.clone()), sample)
+        return False
+
+    def _grid(self, shape: list[int]) -> Grid | None:
+        grid = find_grid(self._run)
+        if grid is not None and grid.scale.numel() == grid.zero_point.numel() == 1:
+            return grid
+        grid = find_grid(self._run, list(map(example_size, shape)))
+        counts = () if grid is None else torch.broadcast_shapes(grid.scale.shape, grid.zero_point.shape)
+        return grid if all(count == 1 or isinstance(size, int) for count, size in zip(counts, shape)) else None
+
+    def _on_a_constant(self, x: Tensor, real: Tensor) -> Tensor:
+        name, results = name_of(x), []
+
+        def compute() -> Tensor:
+            results.append(self._run(real.clone()))
+            return results[-1]
+
+        with untraced():
+            weight = follow(compute, name) if real.dim() > 1 else None
+            values = results[-1] if results else compute()
+            is_idle = weight is None and torch.equal(values, real)
+        if weight is not None:
+            return dequantize_weight(weight).to(values.dtype)
+        if is_idle:
+            return x
+        if real.dim() > 1 and values.numel() >= _SMALLEST_WEIGHT:
+            current().warn(
+                "A toolkit quantizes a weight in a way that is not recognised. The file stores its results as floats. "
+                "Use an integer or float8 format for this layer."
+            )
+        return current().store(values, name)
+
+
+def through_grid(x: Tensor, grid: Grid) -> Tensor:
+    """A traced activation, quantized and dequantized."""
+    with untraced():
+        is_single = grid.scale.numel() == grid.zero_point.numel() == 1
+        numbers = (float(grid.scale), int(grid.zero_point)) if is_single else None
+        zeros = grid.zero_point.to(grid.dtype) if grid.zero_point.any() else None
+    scale: Scalar
+    zero_point: Scalar
+    if numbers is not None:
+        scale, zero_point = numbers
+    else:
+        trace = current()
+        scale = trace.store(grid.scale, qualified(trace.position.module, "scale"))
+        zero_point = 0 if zeros is None else trace.store(zeros, qualified(trace.position.module, "zero_point"))
+    if grid.dtype.is_floating_point:
+        return ((x.float() / scale).clamp(grid.low, grid.high).to(grid.dtype).float() * scale).to(x.dtype)
+    codes = to_codes(x, scale, zero_point, grid.low, grid.high, grid.dtype)
+    return from_codes(codes, scale, zero_point).to(x.dtype)

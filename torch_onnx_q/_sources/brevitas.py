@@ -1,0 +1,16 @@
+"""Brevitas. It computes in plain arithmetic, which the rule reads."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from torch_onnx_q._execution._kinds import derives_from
+from torch_onnx_q._sources._source import Source
+
+
+class Brevitas(Source):
+    def is_quantized(self, module: nn.Module) -> bool:
+        return derives_from(type(module), "brevitas.proxy")
+
+
+SOURCE = Brevitas()

@@ -1,0 +1,112 @@
+"""GPTQ and AWQ through gptqmodel. Its layers repack on their first call, each kernel in its own way."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torch_onnx_q._errors import Unsupported
+from torch_onnx_q._execution._kinds import derives_from
+from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._process._isolation import as_if_not_exporting
+from torch_onnx_q._recognition._rule import follow
+from torch_onnx_q._sources._int4_kernel import unpack_int4
+from torch_onnx_q._sources._modules import (
+    LayerSource,
+    ReadLayer,
+    copy_on_cpu,
+    linear,
+    private_copy,
+    require_own_forward,
+)
+from torch_onnx_q._text._log import tolerated
+from torch_onnx_q._tracing._trace import untraced
+from torch_onnx_q._tracing._values import dequantize_weight
+
+_LEAST_AGREEMENT = 0.05  # Relative error. A 16-bit kernel is ten times closer, and a misread layer far off.
+_ADVICE = "Load the model with backend='torch' in its quantization config, and export it before it runs."
+
+
+def _repacked(name: str, private: Any) -> Weight:
+    """From PyTorch's 4-bit kernel, which has offsets, and the columns sorted by group."""
+    weight = unpack_int4(name, private.qweight, private.group_size, private.scales_and_zeros)
+    offset = torch.zeros(()) if weight.offset is None else weight.offset.float()
+    zero_point = (8 - offset / weight.scales.float()).nan_to_num(0, 0, 0).round()
+    codes, sorted_columns = (weight.codes + 8).to(torch.uint8), getattr(private, "ret_idx", None)
+    if sorted_columns is None or torch.equal(sorted_columns, sorted_columns.sort().values):
+        return Weight.of(name, codes, weight.scales, zero_point).compact()
+    restored = Weight.of(name, codes[:, sorted_columns.argsort()], weight.scales, zero_point)
+    return dataclasses.replace(restored, order=private.g_idx).compact()
+
+
+def _by_own_arithmetic(name: str, private: Any) -> Weight | None:
+    if derives_from(type(private), "gptqmodel", "AWQuantLinear") and not hasattr(private, "dequantize_weight"):
+        dequantize = importlib.import_module("gptqmodel.quantization.awq.utils.packing_utils").dequantize_gemm
+        operands = (private.qweight, private.qzeros, private.scales, private.bits, private.group_size)
+        return follow(lambda: dequantize(*operands).t(), name)
+    if _is_a_table(private):
+        return follow(lambda: type(private).dequantize_weight(private), name)
+    return follow(lambda: type(private).dequantize_weight(private).t(), name)
+
+
+def _read(name: str, module: nn.Module) -> Weight | None:
+    private = copy_on_cpu(module)
+    private._triton_dequant_enabled = False
+    if getattr(private, "scales_and_zeros", None) is not None:
+        return _repacked(name, private)
+    return _by_own_arithmetic(name, private)
+
+
+def _is_a_table(module: nn.Module) -> bool:
+    return derives_from(type(module), "gptqmodel", "TorchQuantEmbeddings")
+
+
+def _run(private: Any, x: Tensor) -> Tensor:
+    vars(private).pop("dequantize_weight", None)  # It is compiled, and bound to the user's module.
+    return type(private).forward(private, x)
+
+
+def _agrees(weight: Weight, module: nn.Module, dtype: torch.dtype) -> bool:
+    """A kernel that we do not know may keep another layout in the same buffers."""
+    private, values = private_copy(module), weight.values()
+    private.adapter = None
+    if _is_a_table(module):
+        sample = torch.arange(min(len(values), 8))
+        ours = values[sample]
+    else:
+        sample = torch.randn(4, values.shape[1], generator=torch.Generator().manual_seed(0)).to(dtype)
+        ours = functional.linear(sample.float(), values, None if private.bias is None else private.bias.float().cpu())
+    theirs = _run(private, sample.to(private.qweight.device)).float().cpu()
+    return bool((ours - theirs).norm() <= _LEAST_AGREEMENT * theirs.norm())
+
+
+class GptqModel(LayerSource):
+    library = "gptqmodel"
+
+    def reads(self, module: nn.Module) -> bool:
+        return derives_from(type(module), "gptqmodel", "BaseQuantLinear")
+
+    def run(self, private: Any, x: Tensor) -> object:
+        return _run(private, x)
+
+    def record(self, layer: ReadLayer, x: Tensor) -> Tensor:
+        module, dtype = layer.module, x.dtype
+        require_own_forward(module, "gptqmodel")
+        weight = None
+        with untraced(), as_if_not_exporting(), tolerated("a layer of gptqmodel cannot be read", Exception):
+            found = _read(layer.weight_name, module)
+            weight = found if found is not None and _agrees(found, module, dtype) else None
+        if weight is None:
+            raise Unsupported(f"Its kernel, {type(module).__name__}, has a layout that is not known. {_ADVICE}")
+        if _is_a_table(module):
+            return functional.embedding(x, dequantize_weight(weight)).to(module.scales.dtype)
+        y = linear(x, weight, module.bias).to(dtype)
+        return module.adapter.apply(x=x, out=y) if module.adapter else y
+
+
+SOURCE = GptqModel()

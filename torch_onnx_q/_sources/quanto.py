@@ -1,0 +1,161 @@
+"""optimum-quanto. Its weights are tensor subclasses, and so are the activations that it hands from layer to layer."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from torch_onnx_q._errors import Unsupported
+from torch_onnx_q._execution._adapter import ModuleCopy, Run
+from torch_onnx_q._execution._calls import Function, Keywords, operator_name
+from torch_onnx_q._execution._devices import on_cpu
+from torch_onnx_q._execution._identity import ByIdentity
+from torch_onnx_q._execution._kinds import derives_from
+from torch_onnx_q._execution._nesting import leaves, map_leaves
+from torch_onnx_q._graph._fx_nodes import example_size, tensors_in
+from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._process._isolation import switched
+from torch_onnx_q._recognition._grids import Grid
+from torch_onnx_q._recognition._rule import follow
+from torch_onnx_q._sources._modules import LayerSource, ReadLayer, require_own_forward
+from torch_onnx_q._sources._quantizers import through_grid
+from torch_onnx_q._sources._source import Parts
+from torch_onnx_q._text._log import tolerated
+from torch_onnx_q._tracing._trace import Trace, current, once_per_trace, untraced
+from torch_onnx_q._tracing._values import dequantize_weight
+
+_ACTIVATION = "ActivationQBytesTensor"
+_REQUANTIZING = ("aten::softmax", "aten::where")  # Their results are quantized if their input is.
+
+
+def _read(name: str, tensor: Any) -> Parts | None:
+    weight = follow(on_cpu(tensor).dequantize, name)
+    return weight and Parts(weight)
+
+
+@once_per_trace
+def _weight(layer: ReadLayer) -> Weight:
+    with untraced():
+        parts = _read(layer.weight_name, layer.module.qweight)
+    if parts is None:
+        raise Unsupported("Its weight is packed for a GPU kernel. Freeze the model on the CPU.")
+    return parts.weight
+
+
+def _hook_key(hooks: dict[int, Any], name: str) -> int | None:
+    return next((key for key, hook in hooks.items() if getattr(hook, "__name__", "") == name), None)
+
+
+def _quantizes(module: nn.Module) -> tuple[bool, bool]:
+    """Its input, and its output."""
+    keys = _hook_key(module._forward_pre_hooks, "quantize_input"), _hook_key(module._forward_hooks, "quantize_output")
+    return keys[0] is not None, keys[1] is not None
+
+
+def _grid_of(activation: Any) -> Grid:
+    dtype = activation.qtype.dtype
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return Grid(activation._scale.float().cpu(), torch.zeros(()), int(limits.min), int(limits.max), dtype)
+
+
+def _sample(module: Any, side: str) -> Tensor:
+    """An activation as the layer would make it."""
+    zeros = module.output_scale.new_zeros(1)
+    return module.quantize_input(module, (zeros,)) if side == "input" else module.quantize_output(module, (), zeros)
+
+
+@once_per_trace
+def _activations(trace: Trace) -> ByIdentity[Tensor]:
+    """For each traced value that quanto holds quantized, a real one with its type and scale."""
+    trace.after_calls.append(_follow_call)
+    return ByIdentity()
+
+
+def _follow_call(func: Function, args: Sequence[object], kwargs: Keywords, result: object) -> object:
+    """Which calls keep an activation quantized is up to quanto, so each is tried on a real one."""
+    known, results = _activations(current()), tensors_in(result)
+    if current().is_sealed or not results or not any(value in known for value in leaves((args, kwargs))):
+        return result
+    samples = []
+    with tolerated("a call cannot be tried on quanto's activations", Exception):
+        real_args, real_kwargs = map_leaves(functools.partial(_real_like, known), (args, kwargs))
+        with untraced():
+            samples = tensors_in(func(*real_args, **real_kwargs))
+    for tensor, sample in zip(results, samples):
+        if type(sample).__name__ != _ACTIVATION:
+            continue
+        if operator_name(func) in _REQUANTIZING:
+            with untraced():
+                grid = _grid_of(sample)
+            with switched(current(), "is_sealed", True):
+                result = tensor = through_grid(tensor, grid)
+        known[tensor] = sample
+    return result
+
+
+def _real_like(known: ByIdentity[Tensor], value: object) -> object:
+    if not isinstance(value, Tensor):
+        return example_size(value)
+    with untraced():
+        shape, dtype = list(map(example_size, value.shape)), value.dtype
+        example: Any = known.get(value)
+        if example is None:
+            return real if (real := current().constant(value)) is not None else torch.zeros(shape, dtype=dtype)
+        quantize = importlib.import_module("optimum.quanto").quantize_activation
+        return quantize(torch.zeros(shape, dtype=dtype), example.qtype, example._scale.cpu())
+
+
+class Quanto(LayerSource):
+    library = "quanto"
+    subclasses: ClassVar = dict.fromkeys(("WeightQBytesTensor", "WeightQBitsTensor"), _read)
+    activations = (_ACTIVATION,)
+
+    def reads(self, module: nn.Module) -> bool:
+        return derives_from(type(module), "optimum.quanto", "QModuleMixin")
+
+    def adapt(self, copy: ModuleCopy, run: Run) -> None:
+        if self.reads(copy.original):  # These two are a part of the layer's call.
+            for hooks, name in ((copy.twin._forward_pre_hooks, "input"), (copy.twin._forward_hooks, "output")):
+                hooks.pop(_hook_key(hooks, f"quantize_{name}"), None)  # type: ignore[call-overload]
+        super().adapt(copy, run)
+
+    def run(self, private: Any, x: Tensor) -> object:
+        takes_codes, gives_codes = _quantizes(private)
+        y = super().run(private, private.quantize_input(private, (x,)) if takes_codes else x)
+        return private.quantize_output(private, (), y) if gives_codes else y
+
+    def trace_call(self, layer: ReadLayer, x: Tensor) -> Tensor:
+        module, trace = layer.module, current()
+        takes_codes, gives_codes = _quantizes(module)
+        first = _activations(trace).get(x) if takes_codes or gives_codes else None  # One that is quantized stays so.
+        with untraced():
+            first = _sample(module, "input") if takes_codes and first is None else first
+            last = _sample(module, "output") if gives_codes else None
+            before, after = (None if sample is None else _grid_of(sample) for sample in (first, last))
+
+        def record(x: Tensor) -> Tensor:
+            y = self.record(layer, x if before is None else through_grid(x, before))
+            return y if after is None else through_grid(y, after)
+
+        y = self.labelled(record, x)
+        if last is not None:
+            _activations(trace)[y] = last
+        return y
+
+    def record(self, layer: ReadLayer, x: Tensor) -> Tensor:
+        module = layer.module
+        require_own_forward(module, "optimum.quanto")
+        if module.weight_qtype is None:
+            return type(module).forward(module, x)
+        weight = dequantize_weight(_weight(layer)).to(x.dtype)
+        if isinstance(module, nn.Linear):
+            return torch.nn.functional.linear(x, weight, module.bias)
+        return module._conv_forward(x, weight, module.bias)
+
+
+SOURCE = Quanto()

@@ -1,0 +1,166 @@
+"""ONNX Runtime's kernels that keep a narrow weight packed in memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, fx
+
+from torch_onnx_q import _ops
+from torch_onnx_q._fx_passes import Context
+from torch_onnx_q._fx_passes._storage import can_gather_rows
+from torch_onnx_q._graph._aten_views import Embedding, WeightedLayer
+from torch_onnx_q._graph._fx_nodes import aten, behind_casts, dtype_of, module_path
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._weights import find_decoded_weight, find_weight, store_weight
+from torch_onnx_q._ops._affine import narrowest_bits, pack, swap_nibbles
+from torch_onnx_q._ops._elements import FOUR_BIT_TABLES, packed_form
+from torch_onnx_q._ops._weight import Weight
+
+_BLOCK_SIZES = (256, 128, 64, 32, 16)  # Those that its block kernels take.
+_EXPANDED = "ONNX Runtime has no packed kernel for {} here. It expands such a weight to float as it loads the file."
+
+
+class _Blocks(NamedTuple):
+    """A weight in the layout of the block operators."""
+
+    bits: int
+    packed: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+
+    def stored(self, program: Program, weight: Weight) -> tuple[fx.Node, fx.Node, fx.Node | None]:
+        packed, scale = program.constant(self.packed, weight.name), program.constant(self.scale, weight.part("scale"))
+        if self.zero_point is None:
+            return packed, scale, None
+        return packed, scale, program.constant(self.zero_point, weight.part("zero_point"))
+
+
+def use_block_kernels(context: Context) -> None:
+    """linear(x, dequantize(w))  ->  block_matmul(x, packed w) or table_matmul, and the same for embeddings"""
+    program = context.program
+    for node in context.nodes(*WeightedLayer.operators, *Embedding.operators):
+        layer = Embedding.match(node) or WeightedLayer.of(node)
+        source = behind_casts(layer.table if isinstance(layer, Embedding) else layer.weight)
+        weight = find_weight(program, source, node) or find_decoded_weight(program, source)
+        if weight is None:
+            continue
+        if isinstance(layer, Embedding):
+            result = _as_block_gather(program, layer, weight)
+        elif layer.is_linear and len(weight.shape) == 2:
+            result = _as_table_matmul(program, layer, weight) or _as_block_matmul(context, layer, weight)
+        else:
+            result = None
+        if result is not None:
+            program.replace(node, program.cast(node, result, dtype_of(node)))
+        elif not (isinstance(layer, Embedding) and can_gather_rows(weight)):
+            context.findings.note(_EXPANDED.format(weight.scheme()), module_path(node))
+
+
+def _as_block_gather(program: Program, layer: Embedding, weight: Weight) -> fx.Node | None:
+    if not weight.is_affine or (blocks := _in_blocks(weight, is_table=True)) is None:
+        return None
+    packed, scale, zero_point = blocks.stored(program, weight)
+    return program.call(layer.node, _ops.block_gather, packed, layer.indices, scale, zero_point, blocks.bits)
+
+
+def _as_block_matmul(context: Context, layer: WeightedLayer, weight: Weight) -> fx.Node | None:
+    program, node, exact = context.program, layer.node, context.options.exact
+    if weight.element.levels is not None or weight.reshaped_to is not None or not isinstance(weight.scale, Tensor):
+        return None
+    runs = _in_runs(weight)
+    if runs is None or (blocks := _in_blocks(runs.weight, is_table=False)) is None:
+        return None
+    even, columns = runs
+    stored = blocks.stored(program, weight)
+    x = program.cast(node, layer.x, torch.float32)
+    if columns is not None:
+        x = program.call(node, aten.index_select.default, x, -1, program.constant(columns, weight.part("columns")))
+    if padding := even.sizes[1] - weight.sizes[1]:
+        x = program.call(node, aten.constant_pad_nd.default, x, [0, padding])
+    bias = None if layer.bias is None else program.cast(node, layer.bias, torch.float32)
+    if not exact:
+        context.note_inexact(node, "exact=False: MatMulNBits quantizes its input to int8.")
+    return program.call(node, _ops.block_matmul, x, *stored, bias, blocks.bits, exact)
+
+
+class _Runs(NamedTuple):
+    weight: Weight
+    columns: Tensor | None  # Of the given weight, in their new order.
+
+
+def _in_runs(weight: Weight) -> _Runs | None:
+    """With the columns of each group side by side, and a short last group filled up."""
+    if weight.is_affine:
+        return _Runs(weight, None)
+    (rows, width), (height, group) = weight.sizes, weight.block
+    if rows % height or weight.code_type.is_floating_point:
+        return None
+    columns, groups = None, torch.arange(math.ceil(width / group))
+    if weight.order is not None:
+        sizes, groups = weight.order.bincount().sort(descending=True, stable=True)
+        if not (sizes[:-1] == group).all():
+            return None
+        columns = groups.argsort()[weight.order].argsort(stable=True).int()
+
+    def ordered(parameter: Tensor | None) -> Tensor | None:
+        return parameter if parameter is None or parameter.shape[1] == 1 else parameter[:, groups]
+
+    codes = torch.nn.functional.pad(weight.codes if columns is None else weight.codes[:, columns], (0, -width % group))
+    scale, zero_point, offset = map(ordered, weight.parameters)
+    return _Runs(Weight.affine(weight.name, codes, cast(Tensor, scale), zero_point, offset), columns)
+
+
+def _as_table_matmul(program: Program, layer: WeightedLayer, weight: Weight) -> fx.Node | None:
+    levels, block = weight.element.levels, weight.block[-1]
+    if levels is None or len(levels) != 16 or weight.zero_point is not None or weight.offset is not None:
+        return None
+    table = next((name for name, own in FOUR_BIT_TABLES.items() if torch.allclose(own, levels.float(), 0, 1e-7)), None)
+    rows, width = weight.sizes
+    runs_on = rows == 1 or width % block == 0
+    has_each_scale = weight.scales.numel() == math.ceil(rows * width / block)
+    if table is None or block not in _BLOCK_SIZES or not runs_on or not has_each_scale or weight.order is not None:
+        return None
+    node, add = layer.node, functools.partial(program.call, layer.node)
+    packed = program.constant(swap_nibbles(weight.compact().stored).flatten(), weight.name)
+    if isinstance(weight.scale, Weight):  # The runtime computes these once, and the file keeps their codes.
+        scale = add(aten.reshape.default, store_weight(program, node, weight.scale), [-1])
+    else:
+        scale = program.cast(node, program.constant(weight.scale.flatten(), weight.part("scale")), torch.float32)
+    y = add(_ops.table_matmul, program.cast(node, layer.x, torch.float32), packed, scale, table, block, weight.shape[0])
+    return y if layer.bias is None else add(aten.add.Tensor, y, program.cast(node, layer.bias, torch.float32))
+
+
+def _in_blocks(weight: Weight, is_table: bool) -> _Blocks | None:
+    if len(weight.sizes) != 2 or weight.code_type not in (torch.int8, torch.uint8) or not weight.stored.numel():
+        return None
+    (rows, width), (_, group) = weight.sizes, weight.block
+    # ONNX Runtime 1.24 misreads a table's 4-bit zero points unless each row has an even number of them.
+    in_pairs = is_table and (weight.code_type == torch.uint8 or weight.zero_point is not None)
+    block = next((size for size in _BLOCK_SIZES if group % size == 0 and not (in_pairs and width // size % 2)), None)
+    if block is None:
+        return None
+
+    def per_block(parameter: Tensor) -> Tensor:
+        parameter = parameter.repeat_interleave(rows // parameter.shape[0], 0)
+        return parameter.repeat_interleave(width // block // parameter.shape[1], 1)
+
+    scale, own_bits = per_block(weight.scales), packed_form(weight.element)[0] if weight.packed_width else None
+    is_whole = weight.offset is None and (weight.zero_point is None or not weight.zero_point.is_floating_point())
+    bits = max(own_bits or narrowest_bits(weight.stored), 2 if is_whole and not is_table else 4)
+    middle = 2 ** (bits - 1)
+    zero_point = torch.zeros(scale.shape) if weight.zero_point is None else per_block(weight.zero_point).float()
+    if weight.code_type == torch.int8:  # `pack` moves the codes up.
+        zero_point = zero_point + middle
+    if weight.offset is not None:
+        zero_point = zero_point - per_block(weight.offset).float() / scale.float()
+    packed = weight.stored if bits == own_bits else pack(weight.codes, bits)  # No copy of what is laid out so already.
+    if (zero_point == middle).all():
+        return _Blocks(bits, packed, scale, None)
+    if torch.equal(zero_point, zero_point.round().clamp(0, 2**bits - 1)):
+        return _Blocks(bits, packed, scale, pack(zero_point.to(torch.uint8), bits))
+    takes_fractions = not is_table and bits == 4 and zero_point.isfinite().all()
+    return _Blocks(bits, packed, scale, zero_point) if takes_fractions else None
