@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 import torch_onnx_q
+import zoo
 from support import File, axes
 from torch_onnx_q import _core
 from torch_onnx_q._analysis import from_conversion
@@ -59,3 +60,19 @@ def noise(*shape, dtype=torch.float32):
         return (torch.randn(shape[0] + trial, *shape[1:], generator=generator).to(dtype),)
 
     return inputs
+
+
+def greedy_tokens(model, file, count=12):
+    """PyTorch's and the file's, for a `zoo.WithCache`."""
+    from transformers import AutoTokenizer
+
+    prompts = ["The capital of France is", "One plus one is usually"]
+    tokens = AutoTokenizer.from_pretrained(zoo.LANGUAGE_MODEL)(prompts, return_tensors="pt")["input_ids"]
+    expected = model.model.generate(tokens, max_new_tokens=count, min_new_tokens=count, do_sample=False)[:, -count:]
+    past, actual = model.example(2, 1, 0)[1], []
+    for _ in range(count):
+        logits, *present = map(torch.from_numpy, file(tokens, past))
+        logits[..., model.model.generation_config.eos_token_id] = -torch.inf
+        tokens, past = logits[:, -1:].argmax(-1), present
+        actual.append(tokens)
+    return expected, torch.cat(actual, 1)

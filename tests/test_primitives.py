@@ -90,6 +90,8 @@ SAMPLES = {
         1,
     ),
     "segment_sum": lambda: (floats(6, 4), torch.tensor([0, 2]), torch.tensor([2, 6])),
+    "sparse_linear": lambda: (floats(3, 8), torch.arange(8.0) % 3, weight(4, 8), scales(4), None, 1),
+    "table_matmul": lambda: (floats(3, 24), codes(48), scales(6), "nf4", 16, 4),
     "unpack": lambda: (codes(3, 4), 4, 7, torch.int8),
 }
 

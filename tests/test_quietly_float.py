@@ -23,34 +23,31 @@ def layer(function, **tensors):
     return module
 
 
-def nibbles(m, x):
-    codes = (m.packed[..., None] >> torch.arange(0, 32, 4)) & 15
-    return x @ ((codes.flatten(1) - 8) * m.scale).T
-
-
 def codes(dtype):
     return torch.randn(32, 32).mul(3).to(dtype)
+
+
+def unpacked(m, x):
+    codes = (m.packed[..., None] >> torch.arange(0, 32, 4)) & 15
+    return x @ ((codes.flatten(1) - 8) * m.scale).tanh().T
 
 
 def halves(m, x):
     weight = torch.empty(32, 32)
     weight[:16], weight[16:] = m.packed >> 4, m.packed & 15
-    return x @ ((weight - 8) * m.scale).T
+    return x @ ((weight - 8) * m.scale).tanh().T
 
 
 SCALE = torch.rand(32, 1)
+# None of these is codes times a scale.
 STORED = {
-    "int8": lambda: layer(lambda m, x: F.linear(x, m.codes * m.scale), codes=codes(torch.int8), scale=SCALE),
-    "scaled_after": lambda: layer(lambda m, x: x @ m.codes.float() * 0.1, codes=codes(torch.int8)),
-    "on_the_left": lambda: layer(lambda m, x: (m.codes.float() @ x.T).T, codes=codes(torch.int8)),
-    "einsum": lambda: layer(lambda m, x: torch.einsum("bi,oi->bo", x, m.codes / 9), codes=codes(torch.int8)),
-    "nibbles": lambda: layer(nibbles, packed=torch.randint(2**31, (32, 4), dtype=torch.int32), scale=SCALE),
+    "int8": lambda: layer(lambda m, x: F.linear(x, (m.codes * m.scale).sin()), codes=codes(torch.int8), scale=SCALE),
+    "on_the_left": lambda: layer(lambda m, x: (m.codes.sin() @ x.T).T, codes=codes(torch.int8)),
+    "einsum": lambda: layer(lambda m, x: torch.einsum("bi,oi->bo", x, m.codes.sin()), codes=codes(torch.int8)),
+    "nibbles": lambda: layer(unpacked, packed=torch.randint(2**31, (32, 4), dtype=torch.int32), scale=SCALE),
     "written_in_halves": lambda: layer(halves, packed=codes(torch.uint8)[:16].clone(), scale=SCALE),
-    "signs": lambda: layer(lambda m, x: F.linear(x, torch.where(m.signs, 1.0, -1.0)), signs=torch.randn(32, 32) > 0),
-    "float8": lambda: layer(lambda m, x: F.linear(x, m.codes.float()), codes=codes(torch.float8_e4m3fn)),
-    "codebook": lambda: layer(
-        lambda m, x: F.linear(x, m.book[m.codes.long()]), book=torch.randn(16), codes=codes(torch.uint8) % 16
-    ),
+    "two_scales": lambda: layer(lambda m, x: x @ (m.codes * m.scale * m.scale.T), codes=codes(torch.int8), scale=SCALE),
+    "float8": lambda: layer(lambda m, x: F.linear(x, m.codes.float().sin()), codes=codes(torch.float8_e4m3fn)),
 }
 
 
@@ -78,9 +75,9 @@ fake_quantize_in_numpy.register_fake(torch.empty_like)
 @pytest.mark.parametrize(
     "function, message",
     [
-        (lambda m, x: F.linear(x, fake_quantize_in_numpy(m.weight)), "rounds its weight"),
-        (lambda m, x: F.linear(x, (m.weight / 0.1).round().clamp(-8, 7) * 0.1), "rounds its weight"),
-        (lambda m, x: F.linear(x, m.weight + (m.weight.sign() - m.weight).detach()), "rounds its weight"),
+        (lambda m, x: F.linear(x, fake_quantize_in_numpy(m.weight).sin()), "rounds its weight"),
+        (lambda m, x: F.linear(x, m.weight.sign() * m.weight.abs().log2().round().exp2() / 3), "rounds its weight"),
+        (lambda m, x: F.linear(x, m.weight + (m.weight.sign() - m.weight).detach() / 2), "rounds its weight"),
         (lambda m, x: F.linear(x + ((x * 9).round() / 9 - x).detach(), m.weight), "rounds its input"),
         (lambda m, x: (x * 9).to(torch.int8).float() @ m.weight, "rounds its input"),
     ],

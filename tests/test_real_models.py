@@ -8,6 +8,7 @@ from torch.ao.quantization import quantize_dynamic
 import torch_onnx_q
 import zoo
 from networks import eager_mobilenet
+from promise import greedy_tokens
 from support import File, axes, exported
 
 pytestmark = pytest.mark.real_models
@@ -84,20 +85,12 @@ def test_an_eager_mobilenet_at_full_size():
 
 
 @pytest.mark.parametrize("bits, target", [(8, "onnx"), (4, "onnxruntime")])
-def test_greedy_decoding_gives_pytorchs_tokens(bits, target, transformers, path):
+def test_greedy_decoding_gives_pytorchs_tokens(bits, target, path):
     model = zoo.weight_only(zoo.language_model(), bits)
     with torch_onnx_q.options(target=target):
         torch_onnx_q.export(model, model.example(2, 3, 4), path, verbose=False, **model.export_settings())
-    prompts = ["The capital of France is", "One plus one is usually"]
-    tokens = transformers.AutoTokenizer.from_pretrained(zoo.LANGUAGE_MODEL)(prompts, return_tensors="pt")["input_ids"]
-    expected = model.model.generate(tokens, max_new_tokens=12, min_new_tokens=12, do_sample=False)[:, tokens.shape[1] :]
-    file, past, actual = File(path), model.example(2, 1, 0)[1], []
-    for _ in range(12):
-        logits, *present = map(torch.from_numpy, file(tokens, past))
-        logits[..., model.model.generation_config.eos_token_id] = -torch.inf
-        tokens, past = logits[:, -1:].argmax(-1), present
-        actual.append(tokens)
-    assert torch.equal(torch.cat(actual, 1), expected)
+    file = File(path)
+    assert torch.equal(*greedy_tokens(model, file))
     assert file.bytes < 135e6 * (bits / 8 + 0.14)
 
 

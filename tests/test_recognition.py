@@ -188,16 +188,35 @@ def scale():
 
 
 STORED = {
-    "int8": (lambda: stored(lambda m, x: F.linear(x, m.codes * m.scale), codes=codes(), scale=scale()), "int8 per channel"),
+    "int8": (
+        lambda: stored(lambda m, x: F.linear(x, m.codes * m.scale), codes=codes(), scale=scale()),
+        "int8 per channel",
+    ),
     "scaled after": (lambda: stored(lambda m, x: x @ m.codes.float() * 0.1, codes=codes()), "int8 per tensor"),
     "on the left": (lambda: stored(lambda m, x: (m.codes.float() @ x.T).T, codes=codes()), "int8 per tensor"),
-    "einsum": (lambda: stored(lambda m, x: torch.einsum("bi,oi->bo", x, m.codes / 9), codes=codes()), "int8 per tensor"),
-    "nibbles": (lambda: stored(nibbles, packed=torch.randint(2**31, (64, 8)).int(), scale=scale()), "uint4 per channel"),
-    "halves": (lambda: stored(halves, packed=codes()[:32].view(torch.uint8).clone(), scale=scale()), "uint4 per channel"),
-    "float8": (lambda: stored(lambda m, x: F.linear(x, m.codes.float()), codes=codes(torch.float8_e4m3fn)), "float8_e4m3fn per tensor"),
-    "codebook": (lambda: stored(lambda m, x: F.linear(x, m.book[m.codes.long()]), book=torch.randn(16), codes=codes() % 16), "table16 per tensor"),
+    "einsum": (
+        lambda: stored(lambda m, x: torch.einsum("bi,oi->bo", x, m.codes / 9), codes=codes()),
+        "int8 per tensor",
+    ),
+    "nibbles": (
+        lambda: stored(nibbles, packed=torch.randint(2**31, (64, 8)).int(), scale=scale()),
+        "uint4 per channel",
+    ),
+    "halves": (
+        lambda: stored(halves, packed=codes()[:32].view(torch.uint8).clone(), scale=scale()),
+        "uint4 per channel",
+    ),
+    "float8": (
+        lambda: stored(lambda m, x: F.linear(x, m.codes.float()), codes=codes(torch.float8_e4m3fn)),
+        "float8_e4m3fn per tensor",
+    ),
+    "codebook": (
+        lambda: stored(lambda m, x: F.linear(x, m.book[m.codes.long()]), book=torch.randn(16), codes=codes() % 16),
+        "table16 per tensor",
+    ),
+    "signs": (lambda: stored(lambda m, x: x @ torch.where(m.signs, 1.0, -1.0), signs=codes() > 0), "int2 per tensor"),
     "order": (lambda: shuffled(64), "uint4 in groups of 16, in activation order"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", STORED)
@@ -234,15 +253,18 @@ def test_a_program_and_the_old_flag_take_the_same_route(path):
     [
         lambda m, x: m.body((x * 9).round().clamp(-9, 9) / 9),
         lambda m, x: m.body(x).round(),
-        lambda m, x: m.body(x @ m.neighbours.float()),
     ],
 )
 @pytest.mark.filterwarnings("ignore::torch_onnx_q.ExportWarning")
 def test_a_float_model_that_rounds_keeps_its_stock_graph(function):
     model, (x,) = Net(function, body=mlp(64)), ROWS(0)
-    model.register_buffer("neighbours", torch.randn(64, 64) > 0)
     stock = torch.onnx.export(model, (x,), verbose=False).model_proto.graph
     assert [node.op_type for node in exported(model, x).proto.graph.node] == [node.op_type for node in stock.node]
+
+
+def test_a_matrix_of_zeros_and_ones_is_no_weight():
+    model = stored(lambda m, x: x @ m.neighbours.float(), neighbours=torch.randn(64, 64) > 0)
+    assert not any(layer.is_quantized for layer in torch_onnx_q.analyze(model, ROWS(0)).layers)
 
 
 def test_a_wrong_reading_is_not_accepted():

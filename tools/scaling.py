@@ -19,12 +19,8 @@ import torch_onnx_q
 SIZES = {"base": (30, 1024), "10 times the layers": (300, 1024), "10 times the weights": (30, 3238)}
 
 
-def measure(layers: int, width: int) -> tuple[float, float]:
+def export_cost(model: nn.Module, x: torch.Tensor) -> tuple[float, float]:
     """Seconds, and the most bytes by which the process grew."""
-    warnings.simplefilter("ignore")
-    blocks = (quantize_dynamic(nn.Sequential(nn.Linear(width, width), nn.GELU())) for _ in range(layers))
-    model, x = nn.Sequential(*blocks).eval(), torch.randn(2, width)
-    torch_onnx_q.export(model[:1], x, verbose=False)  # Imports and caches, which do not grow with the model.
     process, done = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 
@@ -32,13 +28,21 @@ def measure(layers: int, width: int) -> tuple[float, float]:
         while not done.wait(0.005):
             sizes.append(process.memory_info().rss)
 
-    threading.Thread(target=watch).start()
+    threading.Thread(target=watch, daemon=True).start()
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         torch_onnx_q.export(model, x, pathlib.Path(folder, "model.onnx"), verbose=False)
         seconds = time.perf_counter() - start
     done.set()
     return seconds, max(sizes) - sizes[0]
+
+
+def measure(layers: int, width: int) -> tuple[float, float]:
+    warnings.simplefilter("ignore")
+    blocks = (quantize_dynamic(nn.Sequential(nn.Linear(width, width), nn.GELU())) for _ in range(layers))
+    model, x = nn.Sequential(*blocks).eval(), torch.randn(2, width)
+    torch_onnx_q.export(model[:1], x, verbose=False)  # Imports and caches, which do not grow with the model.
+    return export_cost(model, x)
 
 
 def main() -> None:

@@ -146,7 +146,7 @@ def _packed_layer(weight, method, bits, group, shuffled, second_format):
 
 
 def packed(method, bits=4, group=32, desc_act=False, second_format=False, dtype=torch.float16):
-    """A "gptq" or an "awq" checkpoint."""
+    """A "gptq", an "awq" or an "auto-round" checkpoint."""
     from safetensors.torch import load_file, save_file
 
     folder = published(llama(torch.float16))
@@ -158,6 +158,9 @@ def packed(method, bits=4, group=32, desc_act=False, second_format=False, dtype=
     settings = {"zero_point": True, "version": "gemm"}
     if method == "gptq":
         settings = {"sym": False, "desc_act": desc_act, "checkpoint_format": "gptq_v2" if second_format else "gptq"}
+    if method == "auto-round":
+        settings = {"sym": False, "packing_format": "auto_round:auto_gptq", "backend": "torch"}
+        settings["block_name_to_quantize"] = "model.layers"
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = {"quant_method": method, "bits": bits, "group_size": group, **settings}
     (folder / "config.json").write_text(json.dumps(config))

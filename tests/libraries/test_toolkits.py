@@ -173,22 +173,33 @@ LINEAR = {
     "modelopt 16 bits": (modelopt_16_bits, "int8 per channel", "static, 16 bits", 8.6),
     "nncf": (nncf, "int8 per channel", STATIC, 8.8),
     "nncf int8 weights": (lambda: nncf_weights("INT8_ASYM"), "uint8 per channel", "float", 8.6),
-    "nncf int4 weights": (lambda: nncf_weights("INT4_SYM", group_size=32, all_layers=True), "int4 in groups of 32", "float", 4.9),
+    "nncf int4 weights": (
+        lambda: nncf_weights("INT4_SYM", group_size=32, all_layers=True),
+        "int4 in groups of 32",
+        "float",
+        4.9,
+    ),
     "aimet": (aimet, "int8", STATIC, 8.9),
     "aimet 4 and 16 bits": (lambda: aimet(default_param_bw=4, default_output_bw=16), "int4", "static, 16 bits", 4.6),
     "aimet float8": (lambda: aimet(float8=True), "float8_e4m3fn per channel", FLOAT8, 8.6),
     "quark": (lambda: quark(INT8, INT8), "int8 per tensor", STATIC, 8.4),
     "quark float8": (lambda: quark(FP8, FP8, frozen=False), "float8_e4m3fn per tensor", FLOAT8, 8.4),
-    "quark groups": (lambda: quark(("Uint4PerGroupSpec", {"ch_axis": 1, "group_size": 32})), "uint4 in groups of 32", "float", 5.6),
+    "quark groups": (
+        lambda: quark(("Uint4PerGroupSpec", {"ch_axis": 1, "group_size": 32})),
+        "uint4 in groups of 32",
+        "float",
+        5.6,
+    ),
     "quanto": (lambda: quanto("qint8", "qint8"), "int8 per channel", STATIC, 8.8),
     "quanto unfrozen": (lambda: quanto("qint8", "qfloat8", frozen=False), "int8 per channel", FLOAT8, 8.6),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", LINEAR)
 def test_linear_layers(name):
     make, weights, activations, bits = LINEAR[name]
-    file = kept(make(), ROWS, 100 if activations == "float" else 40)
+    exact = 65 if name.startswith("nncf") else 100  # NNCF rounds each dequantized weight to float16.
+    file = kept(make(), ROWS, exact if activations == "float" else 40)
     assert len(file.layers) == 2 and all(w.startswith(weights) and a == activations for w, a in file.schemes), (
         file.schemes
     )

@@ -30,6 +30,7 @@ X, IMAGE, TOKENS, SEQUENCE = floats(3, 32), floats(2, 16, 6, 6), torch.tensor([[
 CONSTANTS = {
     "w": codes(16, 32),
     "w4": codes(16, 32, limit=8),
+    "w3": codes(16, 32, limit=4),
     "kernel": codes(16, 16, 3, 3),
     "gates": codes(32, 32),
     "hidden": codes(8, 32, limit=128),
@@ -113,6 +114,14 @@ def stored_types(program):
 
 INEXACT = {"options": Options(exact=False), "tolerance": 0.05}
 CASES = [
+    Case("split_into_bit_planes", lambda m, x: F.linear(x, weight(m, "w3")), X, {"unpack": 2}),
+    Case(
+        "share_sparse_weights",
+        lambda m, x: _ops.sparse_linear(x, x[0].relu(), m.w, m.bias, None, 1),
+        X,
+        {"sparse_linear": 0},
+        check=lambda program: (32, 16) in [tensor.shape for tensor in program.exported.constants.values()],
+    ),
     Case(
         "absorb_checkpoints",
         lambda m, x: _ops.checkpoint(x.sin(), "label"),

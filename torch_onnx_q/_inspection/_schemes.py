@@ -43,7 +43,7 @@ from torch_onnx_q._ops._views import (
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._text._log import tolerated
 
-ADVICE = "docs/flows.md lists the ways to quantize that are recognised."
+ADVICE = "docs/libraries.md lists the ways to quantize that are recognised."
 
 
 class Suspicion(str, enum.Enum):

@@ -68,7 +68,7 @@ def recognise_dynamic_activations(program: Program) -> None:
         region = _region_behind(program, x, constant, roundings)
         reading = None
         with tolerated("a layer's input cannot be tried for codes", Exception):
-            reading = region and _read(region, roundings)
+            reading = None if region is None else _read(region, roundings)
         if reading is not None:
             _replace(program, x, reading)
 
@@ -77,7 +77,8 @@ def _region_behind(
     program: Program, x: fx.Node, constant: Collection[fx.Node], roundings: Collection[fx.Node]
 ) -> Region | None:
     """Back to the first tensor before a rounding that all of it is computed from."""
-    frontier, steps = {x}, []
+    frontier = {x}
+    steps: list[fx.Node] = []
     while frontier and len(steps) < _LONGEST:
         node = max(frontier)
         if len(frontier) == 1 and any(step in roundings for step in steps) and not holds_codes(node.meta["val"]):
@@ -103,7 +104,10 @@ def _read(region: Region, roundings: Collection[fx.Node]) -> _Reading | None:
     runs = [region.run(sample) for sample in _samples(list(map(example_size, shape_of(region.root))))]
     rounded = _rounded_steps(region, roundings)
     operands = dict.fromkeys(
-        operand for step in rounded for operand in step.args if _is_a_parameter(operand, x, rounded, runs[0])
+        cast(_Operand, operand)
+        for step in rounded
+        for operand in step.args
+        if _is_a_parameter(operand, x, rounded, runs[0])
     )
     for codes in rounded:
         dtype = _code_type([run[codes] for run in runs])

@@ -199,7 +199,9 @@ class Follower(_upstream.TorchDispatchMode):  # type: ignore[name-defined]
     def _of_result(
         self, func: _upstream.OpOverload, args: Sequence[Any], kwargs: Keywords, result: Tensor, index: int
     ) -> Form | None:
-        operator, (source, *rest) = func.overloadpacket, args or (None,)
+        if not args:
+            return None
+        operator, (source, *rest) = func.overloadpacket, args
         if operator in _FAKE_QUANTIZERS:
             return _of_fake_quantizer(operator, result, *rest) if index == 0 else None
         if operator is aten.cat:

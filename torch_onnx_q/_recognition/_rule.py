@@ -27,8 +27,7 @@ def follow(compute: Callable[[], Tensor], name: str = "") -> Weight | None:
         del follower
         if form is None or not all(parameter.isfinite().all() for parameter in form.parameters):
             return None
-        weight = min(_readings(form, name), key=_parameter_count)
-        weight = _recentred(weight).compact()
+        weight = _recentred(_best_reading(form, name)).compact()
         return weight if reproduces(weight, values, precision) else None
 
 
@@ -43,6 +42,16 @@ def _parameter_count(weight: Weight) -> int:
     return sum(parameter.numel() for parameter in (*weight.parameters, weight.order) if parameter is not None)
 
 
+def _best_reading(form: Form, name: str) -> Weight:
+    weight = min(_readings(form, name), key=_parameter_count)
+    if weight.zero_point is None or weight.zero_point.numel() < form.codes.numel() or form.element is not None:
+        return weight
+    whole = Form.of_codes(form.codes.float() - form.parameters[1])  # What looked like a zero point is a part of them.
+    if whole is None or whole.element is not None:
+        return weight
+    return _best_reading(dataclasses.replace(form, codes=whole.codes, zero_points=()), name)
+
+
 def _readings(form: Form, name: str) -> Iterator[Weight]:
     """The ways to divide it into blocks, the plainest first."""
     plain = _in_blocks(form, name)
@@ -54,10 +63,6 @@ def _readings(form: Form, name: str) -> Iterator[Weight]:
     if form.scaled_as is not None and math.prod(form.scaled_as) == form.codes.numel():
         regrouped = _in_blocks(form.moved(lambda tensor: tensor.reshape(form.scaled_as or ())), name)
         yield dataclasses.replace(regrouped, reshaped_to=tuple(form.codes.shape))
-    if form.zero_points and form.element is None:  # What looked like a zero point may be a part of the codes.
-        whole = Form.of_codes(form.codes.float() - form.parameters[1])
-        if whole is not None and whole.element is None:
-            yield from _readings(dataclasses.replace(form, codes=whole.codes, zero_points=()), name)
 
 
 def _without_repeats(parameter: Tensor, shape: Sequence[int]) -> Tensor:

@@ -125,7 +125,7 @@ class Bitsandbytes(LayerSource):
         module = layer.module
         require_own_forward(module, "bitsandbytes")
         weight = _weight(layer)
-        if isinstance(module, nn.Embedding):
+        if _is_one_of(module, "Embedding4bit", "Embedding8bit"):
             return functional.embedding(x, dequantize_weight(weight)).to(module.dtype)
         if _is_one_of(module, *_EIGHT_BITS):
             if layer.is_training:

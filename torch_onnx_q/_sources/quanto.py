@@ -35,7 +35,7 @@ _REQUANTIZING = ("aten::softmax", "aten::where")  # Their results are quantized 
 
 def _read(name: str, tensor: Any) -> Parts | None:
     weight = follow(on_cpu(tensor).dequantize, name)
-    return weight and Parts(weight)
+    return None if weight is None else Parts(weight)
 
 
 @once_per_trace
@@ -121,7 +121,8 @@ class Quanto(LayerSource):
     def adapt(self, copy: ModuleCopy, run: Run) -> None:
         if self.reads(copy.original):  # These two are a part of the layer's call.
             for hooks, name in ((copy.twin._forward_pre_hooks, "input"), (copy.twin._forward_hooks, "output")):
-                hooks.pop(_hook_key(hooks, f"quantize_{name}"), None)  # type: ignore[call-overload]
+                if (key := _hook_key(hooks, f"quantize_{name}")) is not None:
+                    del hooks[key]
         super().adapt(copy, run)
 
     def run(self, private: Any, x: Tensor) -> object:

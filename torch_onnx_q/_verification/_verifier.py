@@ -243,7 +243,7 @@ class Verifier:
         elif self._conversion is not None and not expected.has_labels:
             self._fail(
                 "No layer could be checked, because the model is quantized in a way that is not recognised. "
-                "docs/flows.md lists the ways that are."
+                "docs/libraries.md lists the ways that are."
             )
         elif not self._file.has_labels and (expected.has_labels or not self._file.is_ours):
             self._fail(
