@@ -76,7 +76,7 @@ fake_quantize_in_numpy.register_fake(torch.empty_like)
     "function, message",
     [
         (lambda m, x: F.linear(x, fake_quantize_in_numpy(m.weight).sin()), "rounds its weight"),
-        (lambda m, x: F.linear(x, m.weight.sign() * m.weight.abs().log2().round().exp2() / 3), "rounds its weight"),
+        (lambda m, x: F.linear(x, (m.weight * 9).round().sin()), "rounds its weight"),
         (lambda m, x: F.linear(x, m.weight + (m.weight.sign() - m.weight).detach() / 2), "rounds its weight"),
         (lambda m, x: F.linear(x + ((x * 9).round() / 9 - x).detach(), m.weight), "rounds its input"),
         (lambda m, x: (x * 9).to(torch.int8).float() @ m.weight, "rounds its input"),

@@ -111,6 +111,52 @@ def test_ties_of_another_rounding_are_kept():
     assert not file.float_kernels and file.db(torch.arange(-64, 64).reshape(2, 64) / 32) > 100
 
 
+def from_the_minimum(x, _):
+    low, high = x.aminmax(dim=-1, keepdim=True)
+    step = (high - low) / 15
+    zero_point = (-low / step).round()
+    return (((x / step).round() + zero_point).clamp(0, 15) - zero_point) * step
+
+
+def half_up(x, step):
+    return (x / step + 0.5).floor().clamp(-127, 127) * step
+
+
+def with_a_dead_zone(x, _):
+    steps = (x / 0.003).round().clamp(-2047, 2047)
+    return torch.where(steps.abs() <= 2, 0, steps) * 0.003
+
+
+@pytest.mark.parametrize(
+    "on_input, change",
+    [
+        (from_the_minimum, lambda x: (x * 0.05).sigmoid()),
+        (lambda x, _: (x / (x.std() / 4)).round() * (x.std() / 4), lambda x: F.pad(x[:, 1:], (0, 1), value=1e3)),
+        (lambda x, _: half_up(half_up(x, 0.1), 0.2), lambda x: x),
+        (with_a_dead_zone, lambda x: x / 100),
+    ],
+)
+def test_what_only_resembles_a_grid_keeps_its_arithmetic(on_input, change):
+    file = kept(by_hand(nn.Linear(64, 32), learned, on_input).eval(), ROWS, 60)
+    assert file.db(change(noise(200, 64)(0)[0])) > 60
+
+
+def test_a_convolution_after_another_rounding_stays_on_integers():
+    assert not kept(by_hand(nn.Conv2d(16, 16, 3), learned, half_up).eval(), IMAGES, 60).float_kernels
+
+
+def test_a_write_to_a_parameter_is_refused_by_name():
+    def binarised(m, x):
+        m.layer.weight.data = m.layer.weight.data.sign()
+        return m.layer(x)
+
+    model = nn.Sequential(Net(binarised, layer=nn.Linear(64, 8))).eval()
+    before = model[0].layer.weight.clone()
+    with pytest.raises(torch_onnx_q.ExportError, match=r"module '0'.*assigns to `.data`"):
+        exported(model, *ROWS(0))
+    assert torch.equal(model[0].layer.weight, before)
+
+
 def test_codes_without_bounds_are_not_clipped():
     file = kept(perceptron(learned, lambda x, step: (x / step).round() * step), ROWS, 60)
     assert file.schemes == {("int8 per channel", "rounded in float")} and file.db(ROWS(0)[0] * 100) > 80
@@ -231,6 +277,11 @@ def test_stored_codes(name):
 def test_a_column_order_and_a_short_group_stay_packed_in_onnx_runtime(width):
     file = kept(shuffled(width), noise(6, width), 100, target="onnxruntime")
     assert file.kernels["MatMulNBits"] == 1 and not file.float_kernels
+
+
+def test_a_bias_that_is_broadcast_in_onnx_runtime():
+    model = stored(lambda m, x: torch.addmm(m.bias, x, m.codes / 3), codes=codes() % 16, bias=torch.ones(1))
+    assert kept(model, ROWS, 100, "onnxruntime").kernels["MatMulNBits"] == 1
 
 
 def test_a_weight_that_onnx_runtime_expands_is_named():

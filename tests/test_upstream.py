@@ -44,6 +44,9 @@ OWNERS = {
     "_orig_mod": lambda: torch.compile(mlp(), backend="eager"),
     "_init_fn": custom_operator,
     "_is_onnx_exporting": lambda: _upstream.flags,
+    "_is_exporting_flag _is_compiling_flag": lambda: torch.compiler,
+    "error_on_nested_fx_trace": lambda: _upstream.dynamo_config,
+    "_conv_forward": lambda: nn.Conv2d,
     "do_not_emit_stack_traces": lambda: _upstream.fx_config,
     "backed_size_oblivious": lambda: _upstream.shape_config,
     "evaluate_sym_node tracked_fakes backed_var_to_val deferred_runtime_asserts num_deferred_runtime_asserts": ShapeEnv,
@@ -54,10 +57,12 @@ OWNERS = {
     "_get_all_tensors": lambda: onnx.external_data_helper,
     (
         "_to_copy _unsafe_view _int_mm _assert_tensor_metadata _native_batch_norm_legit_no_training "
-        "_weight_int4pack_mm_for_cpu _scaled_mm"
+        "_weight_int4pack_mm_for_cpu _scaled_mm _convert_weight_to_int4pack_for_cpu _reshape_alias "
+        "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams"
     ): lambda: torch.ops.aten,
 }
 PINNED = {name: owner for names, owner in OWNERS.items() for name in names.split()}
+OF_OTHER_LIBRARIES = {"_scale", "_model", "_orig_forward", "_triton_dequant_enabled"}  # tests/libraries needs them.
 
 
 @pytest.mark.parametrize("name", _upstream.NAMES)
@@ -80,7 +85,7 @@ def test_no_private_name_goes_unpinned():
                 imported |= {f"{node.module}.{alias.name}" for alias in node.names}
             elif isinstance(node, ast.Import):
                 imported |= {alias.name for alias in node.names}
-    assert {name for name in used if name.startswith("_") and not name.endswith("__")} <= set(PINNED)
+    assert {name for name in used if name.startswith("_") and not name.endswith("__")} <= {*PINNED, *OF_OTHER_LIBRARIES}
     assert [name for name in imported if "._" in name and not name.startswith("torch_onnx_q")] == []
 
 

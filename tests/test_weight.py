@@ -87,7 +87,11 @@ def test_a_kind_of_weight(build, scheme, bytes_per_code, acme_source):
         with torch_onnx_q.options(target=target):
             file = exported(model, x, standard=False, verify=target == "onnx")
         assert file.db(x) > 120
-        assert file.tensors["0.weight"].nbytes <= bytes_per_code * values.numel() and file.largest_float() <= 256
+        filled = -values.shape[1] % 32 * ROWS if file.kernels["MatMulNBits"] else 0  # It takes whole blocks.
+        assert (
+            file.tensors["0.weight"].nbytes <= bytes_per_code * (values.numel() + filled)
+            and file.largest_float() <= 256
+        )
 
 
 def test_packed_integers_reach_the_block_kernel(acme_source):

@@ -29,12 +29,13 @@ def bitsandbytes() -> nn.Module:
 
 
 def compressed_tensors() -> nn.Module:
-    from compressed_tensors import compressors, quantization
+    from compressed_tensors import quantization
+    from compressed_tensors.compressors.base import compress_module
 
     model = nn.Sequential(_float_layer())
     quantization.apply_quantization_config(model, quantization.QuantizationConfig(config_groups={"W4A16": ["Linear"]}))
     model[0].weight_scale.data.uniform_(1e-3, 2e-3)
-    compressors.base.compress_module(model[0])
+    compress_module(model[0])
     return model[0]
 
 

@@ -141,7 +141,7 @@ def _packed_layer(weight, method, bits, group, shuffled, second_format):
     if method == "awq":
         codes, zeros = (part.T.unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1) for part in (codes, zeros))
         return {"qweight": _words(codes, bits), "qzeros": _words(zeros, bits), "scales": scales.T}
-    stored_zeros = _words(zeros.T if second_format else zeros.T - 1, bits)
+    stored_zeros = _words(zeros.T if second_format or method == "auto-round" else zeros.T - 1, bits)
     return {"qweight": _words(codes, bits).T, "qzeros": stored_zeros, "scales": scales.T, "g_idx": index.int()}
 
 
@@ -158,9 +158,9 @@ def packed(method, bits=4, group=32, desc_act=False, second_format=False, dtype=
     settings = {"zero_point": True, "version": "gemm"}
     if method == "gptq":
         settings = {"sym": False, "desc_act": desc_act, "checkpoint_format": "gptq_v2" if second_format else "gptq"}
-    if method == "auto-round":
-        settings = {"sym": False, "packing_format": "auto_round:auto_gptq", "backend": "torch"}
-        settings["block_name_to_quantize"] = "model.layers"
+    if method == "auto-round":  # It has the second format of zero points.
+        settings = {"sym": False, "packing_format": "auto_round", "backend": "auto_round:torch"}
+        settings |= {"block_name_to_quantize": "model.layers", "data_type": "int"}
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = {"quant_method": method, "bits": bits, "group_size": group, **settings}
     (folder / "config.json").write_text(json.dumps(config))

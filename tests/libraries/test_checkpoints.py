@@ -231,6 +231,11 @@ def test_variants_that_cannot_be_taken_are_named():
         torch_onnx_q.export(nn.Sequential(four_bit_layer(64, 32, kind=Doubled)).eval(), torch.randn(2, 64))
     with pytest.raises(ExportError, match=r"module '0'.*of bitsandbytes.*has_fp16_weights=False"):
         torch_onnx_q.export(nn.Sequential(Linear8bitLt(64, 32)).eval(), torch.randn(2, 64))
+    patched = four_bit_layer(64, 64)
+    own = patched.forward
+    patched.forward = lambda x: own(x) + x
+    with pytest.raises(ExportError, match=r"module '0'.*of bitsandbytes.*has been replaced"):
+        torch_onnx_q.export(nn.Sequential(patched).eval(), torch.randn(2, 64))
     model = after_a_call(compressed_tensors("W4A16"))
     model.model.layers[0].mlp.up_proj.weight.data += 0.01
     with pytest.raises(ExportError, match=r"mlp\.up_proj'.*of compressed-tensors.*Quantize it again"):

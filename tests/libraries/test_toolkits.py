@@ -169,6 +169,7 @@ LINEAR = {
     "modelopt": (lambda: modelopt("INT8_DEFAULT_CFG"), "int8 per channel", STATIC, 8.8),
     "modelopt smoothquant": (lambda: modelopt("INT8_SMOOTHQUANT_CFG"), "int8 per channel", STATIC, 9),
     "modelopt float8": (lambda: modelopt("FP8_DEFAULT_CFG"), "float8_e4m3fn per tensor", FLOAT8, 8.4),
+    "modelopt tokens": (lambda: modelopt("FP8_PER_CHANNEL_PER_TOKEN_CFG"), "float8_e4m3fn per channel", FLOAT8, 8.6),
     "modelopt awq": (lambda: modelopt("INT4_AWQ_CFG"), "int4", "float", 4.8),
     "modelopt 16 bits": (modelopt_16_bits, "int8 per channel", "static, 16 bits", 8.6),
     "nncf": (nncf, "int8 per channel", STATIC, 8.8),
@@ -237,6 +238,13 @@ def test_16_bit_models_reach_integer_kernels(dtype):
 def test_a_quantizer_that_cannot_be_traced_is_named():
     model = quark(INT8, ("Int8PerTensorSpec", {"is_dynamic": True}))
     with pytest.raises(torch_onnx_q.ExportError, match=r"0\._input_quantizer.*of Quark.*static ranges"):
+        torch_onnx_q.export(model, ROWS(0))
+
+
+def test_a_hook_inside_a_layer_of_quanto_is_named():
+    model = quanto("qint8", "qint8")
+    model.body[0].register_forward_pre_hook(lambda module, inputs: (inputs[0] + 1,))
+    with pytest.raises(torch_onnx_q.ExportError, match=r"body\.0.*of quanto.*Move that hook"):
         torch_onnx_q.export(model, ROWS(0))
 
 

@@ -27,6 +27,7 @@ from torch_onnx_q._graph._sizes import Axes, FixedSize, pins_a_size
 from torch_onnx_q._process import _memory
 from torch_onnx_q._process._isolation import in_onnx_export
 from torch_onnx_q._text._log import log, log_fallback, tolerated
+from torch_onnx_q._tracing._trace import is_traced
 
 __all__ = [
     "Captured",
@@ -185,12 +186,19 @@ def _trace_as_pytorch_does(request: Request) -> tuple[torch.export.ExportedProgr
         with restored(request.model):
             trace = strategy(verbose=False)
             result = trace(request.model, request.args, request.kwargs, dynamic_shapes=request.dynamic_shapes)
+        if result.success and _has_lost_values(result.exported_program):
+            return None, None
         if result.success:
             _memory.release_later(node.meta.get("val") for node in result.exported_program.graph.nodes)
             return result.exported_program, None
         log.debug("Fallback: PyTorch's %s fails", strategy.__name__, exc_info=result.exception)
         errors.append(result.exception)
     return None, errors[0]
+
+
+def _has_lost_values(program: torch.export.ExportedProgram) -> bool:
+    """As after a write to a parameter's `.data`. Our own trace tells the user where."""
+    return any(map(is_traced, (*program.state_dict.values(), *program.constants.values())))
 
 
 def _run_once(request: Request, example: Example) -> list[int]:

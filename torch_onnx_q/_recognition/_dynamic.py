@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any, cast
@@ -30,9 +31,11 @@ from torch_onnx_q._graph._fx_nodes import (
     module_path,
     rank_of,
     same_sizes,
+    schema_name,
     shape_of,
+    tensors_in,
 )
-from torch_onnx_q._graph._layer_calls import constant_nodes
+from torch_onnx_q._graph._layer_calls import constant_nodes, elements_of
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._roundings import rounds
 from torch_onnx_q._graph._weights import DEQUANTIZERS
@@ -42,6 +45,7 @@ from torch_onnx_q._text._log import tolerated
 from torch_onnx_q._text._paths import qualified
 
 _LONGEST = 96  # Calls in a quantizer, with the choice of its range.
+_EXTREMES = {f"aten::{name}" for name in ("amax", "amin", "aminmax", "max", "min")}
 _Values = dict[fx.Node, Any]
 _Operand = fx.Node | float
 
@@ -94,28 +98,51 @@ def _region_behind(
 
 
 def _samples(shape: Sequence[int]) -> list[Tensor]:
-    """Codes that no clamp bounds must stay in range at any magnitude, and on either side of zero."""
+    """At several magnitudes, on either side of zero, nearly constant, and with one outlier."""
     noise = torch.randn(tuple(shape), generator=torch.Generator().manual_seed(0))
-    return [noise, noise * 1e-3, noise * 1e5, noise.abs() + 3, -noise.abs() - 3, noise**5]
+    flat, spike = 1 + noise * 1e-3, noise.index_fill(-1, torch.tensor(0), 1e4)
+    return [noise, noise * 1e-3, noise * 1e5, flat, -flat, spike, -spike]
 
 
 def _read(region: Region, roundings: Collection[fx.Node]) -> _Reading | None:
-    x = region.steps[-1]
+    x, rounded = region.steps[-1], _rounded_steps(region, roundings)
     runs = [region.run(sample) for sample in _samples(list(map(example_size, shape_of(region.root))))]
-    rounded = _rounded_steps(region, roundings)
+    # Values far beyond the range that was chosen: only a clamp keeps their codes small.
+    usual = runs[0]
+    ranges = {step: usual[step] for step in region.steps if _is_smaller(usual[step], usual[x])}
+    beyond = region.run(usual[region.root] * 1e3, ranges)
+    bounding = runs if _takes_its_range_from_extremes(region) else [*runs, beyond]
     operands = dict.fromkeys(
         cast(_Operand, operand)
         for step in rounded
         for operand in step.args
-        if _is_a_parameter(operand, x, rounded, runs[0])
+        if _is_a_parameter(operand, x, rounded, usual)
     )
     for codes in rounded:
-        dtype = _code_type([run[codes] for run in runs])
+        dtype = _code_type([run[codes] for run in bounding])
         for zero_point, scale, divides in itertools.product((0, *operands), (*operands, 1), (False, True)):
             reading = dtype and _Reading(codes, dtype, zero_point, scale, divides)
-            if reading and all(_holds(reading, run, run[x]) for run in runs):
+            if reading and all(_holds(reading, run, region) for run in (*runs, beyond)):
                 return reading
     return None
+
+
+def _is_smaller(value: object, whole: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.numel() < whole.numel()
+
+
+def _takes_its_range_from_extremes(region: Region) -> bool:
+    """Then the samples reach its largest codes, which they would not with a mean or a deviation."""
+
+    def reduces(step: fx.Node) -> bool:
+        sources = [source for source in step.all_input_nodes if isinstance(source.meta.get("val"), Tensor)]
+        results = tensors_in(step.meta.get("val"))
+        return bool(sources and results) and math.prod(map(example_size, results[0].shape)) < max(
+            map(elements_of, sources)
+        )
+
+    names = {schema_name(step) for step in region.steps if reduces(step)}
+    return bool(names) and names <= _EXTREMES
 
 
 def _rounded_steps(region: Region, roundings: Collection[fx.Node]) -> list[fx.Node]:
@@ -148,7 +175,9 @@ def _code_type(samples: Sequence[Tensor]) -> torch.dtype | None:
     return dtype if dtype.itemsize == 1 else None
 
 
-def _holds(reading: _Reading, values: _Values, expected: Tensor) -> bool:
+def _holds(reading: _Reading, values: _Values, region: Region) -> bool:
+    expected = values[region.steps[-1]]
+    lost = 2e-7 * float(values[region.root].abs().max())  # By a straight-through estimator, in float32.
     zero_point, scale = (
         torch.as_tensor(values[operand] if isinstance(operand, fx.Node) else operand).float()
         for operand in (reading.zero_point, reading.scale)
@@ -157,29 +186,36 @@ def _holds(reading: _Reading, values: _Values, expected: Tensor) -> bool:
         return False
     centred = values[reading.codes].float().round() - zero_point
     actual = centred / scale if reading.divides else centred * scale
-    return actual.shape == expected.shape and torch.allclose(actual, expected.float(), rtol=1e-3, atol=1e-12)
+    return actual.shape == expected.shape and torch.allclose(actual, expected.float(), rtol=1e-3, atol=lost)
 
 
 def _replace(program: Program, x: fx.Node, reading: _Reading) -> None:
-    def tensor(operand: _Operand, dtype: torch.dtype, part: str) -> fx.Node:
-        value = program.computed(operand) if isinstance(operand, fx.Node) else torch.tensor(operand)
-        if value is not None:
-            value = value.reshape(()) if value.numel() == 1 else value
-            return program.constant(value.to(dtype), qualified(module_path(x), f"input_{part}"))
-        node = program.cast(x, cast(fx.Node, operand), dtype)
-        return node if rank_of(node) in (0, rank_of(x)) else program.call(x, aten.reshape.default, node, [])
-
-    scale = tensor(reading.scale, torch.float32, "scale")
-    if reading.divides:
-        scale = program.call(x, aten.reciprocal.default, scale)
-    zero_point = None if reading.zero_point == 0 else tensor(reading.zero_point, torch.int32, "zero_point")
     readers, anchor = list(x.users), x.next  # The codes may be `x` itself.
     limits, steps = torch.iinfo(reading.dtype), program.cast(anchor, reading.codes, torch.float32)
     unit = program.constant(torch.ones(()), "unit_scale")
     codes = program.call(anchor, _ops.quantize_blocks, steps, unit, None, limits.min, limits.max, reading.dtype)
-    values = program.cast(
-        anchor, program.call(anchor, _ops.dequantize_blocks, codes, scale, zero_point, None), dtype_of(x)
-    )
+    values = program.cast(anchor, _dequantized(program, anchor, codes, reading), dtype_of(x))
     for reader in readers:
         reader.replace_input_with(x, values)
     program.prune(x)
+
+
+def _dequantized(program: Program, anchor: fx.Node, codes: fx.Node, reading: _Reading) -> fx.Node:
+    def constant(operand: _Operand) -> Tensor | None:
+        return program.computed(operand) if isinstance(operand, fx.Node) else torch.tensor(operand)
+
+    def tensor(operand: _Operand, dtype: torch.dtype, part: str) -> fx.Node:
+        if (value := constant(operand)) is not None:
+            value = value.reshape(()) if value.numel() == 1 else value
+            return program.constant(value.to(dtype), qualified(module_path(codes), f"input_{part}"))
+        node = program.cast(anchor, cast(fx.Node, operand), dtype)
+        return node if rank_of(node) in (0, rank_of(codes)) else program.call(anchor, aten.reshape.default, node, [])
+
+    factor, zero = constant(reading.scale), constant(reading.zero_point)
+    if factor is not None and zero is not None and factor.numel() == zero.numel() == 1 and factor > 0:
+        step = float(1 / factor.float() if reading.divides else factor.float())
+        return program.call(anchor, _ops.dequantize, codes, step, int(zero))
+    scale = tensor(reading.scale, torch.float32, "scale")
+    scale = program.call(anchor, aten.reciprocal.default, scale) if reading.divides else scale
+    zero_point = None if reading.zero_point == 0 else tensor(reading.zero_point, torch.int32, "zero_point")
+    return program.call(anchor, _ops.dequantize_blocks, codes, scale, zero_point, None)

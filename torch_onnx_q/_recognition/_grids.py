@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -80,12 +81,16 @@ def _agrees(grid: Grid, quantize: Quantizer, shape: Sequence[int], generator: to
     def between(low: float, high: float) -> Tensor:
         return low + (high - low) * torch.rand(tuple(shape), generator=generator)
 
-    whole = between(grid.low - 3, grid.high + 3).round() - grid.zero_point
+    count = grid.high - grid.low + 7  # Each level, and a few beyond the ends.
+    if tuple(shape) == ANY_SHAPE and grid.scale.numel() == 1:
+        shape = (math.ceil(count / shape[1]) + 2, shape[1])
+    order = torch.randperm(max(count, math.prod(shape)), generator=generator)[: math.prod(shape)]
+    whole = (order % count + grid.low - 3).reshape(tuple(shape)) - grid.zero_point
     if grid.dtype.is_floating_point:  # Each level, and a little off it.
         levels = (whole * between(-8, 0).exp2()).clamp(grid.low, grid.high).to(grid.dtype).float()
         trials = [levels * between(0.98, 1.02)]
     else:
-        trials = [whole + between(-0.45, 0.45)]
+        trials = [whole - 0.45, whole + 0.45]
         if (grid.scale.log2() % 1 == 0).all():  # Such a scale divides exactly, so ties are common and must agree too.
             trials.append(whole + 0.5)
     samples = (steps * grid.scale for steps in trials)

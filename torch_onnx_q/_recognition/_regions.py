@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -24,11 +24,12 @@ class Region:
             for source in operands
         }
 
-    def run(self, sample: Tensor) -> dict[fx.Node, Any]:
-        """The value of each node, operands included."""
-        values = {**self._given, self.root: sample}
+    def run(self, sample: Tensor, fixed: Mapping[fx.Node, Tensor] | None = None) -> dict[fx.Node, Any]:
+        """The value of each node, operands included. The steps in `fixed` are not computed."""
+        values = {**self._given, **(fixed or {}), self.root: sample}
         for step in self.steps:
-            values[step] = values[source_of(step)] if is_float_cast(step) else call_on_values(step, values)
+            if step not in values:
+                values[step] = values[source_of(step)] if is_float_cast(step) else call_on_values(step, values)
         return values
 
     def result(self, sample: Tensor) -> Tensor:

@@ -32,10 +32,14 @@ def follow(compute: Callable[[], Tensor], name: str = "") -> Weight | None:
 
 
 def reproduces(weight: Weight, values: Tensor, precision: float) -> bool:
-    """To within the rounding of a type whose `eps` is `precision`."""
-    pairs = zip(weight.values().split(_ROWS_TO_COMPARE), values.split(_ROWS_TO_COMPARE))
-    limit = max(2 * precision, 1e-5) * max(abs(float(end)) for end in torch.aminmax(values))
-    return all(bool((ours - theirs).abs().max() <= limit) for ours, theirs in pairs)
+    """Each row, to within the rounding of a type whose `eps` is `precision`."""
+    floor = 1e-3 * max(abs(float(end)) for end in torch.aminmax(values))
+
+    def agree(ours: Tensor, theirs: Tensor) -> bool:
+        error, size = (rows.abs().reshape(len(rows), -1).amax(1) for rows in (ours - theirs, theirs))
+        return bool((error <= max(2 * precision, 1e-5) * size.float().clamp(min=floor)).all())
+
+    return all(map(agree, weight.values().split(_ROWS_TO_COMPARE), values.split(_ROWS_TO_COMPARE)))
 
 
 def _parameter_count(weight: Weight) -> int:

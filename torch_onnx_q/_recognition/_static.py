@@ -16,8 +16,10 @@ from torch_onnx_q._graph._fx_nodes import (
     calls,
     dtype_of,
     holds_codes,
+    is_of_a_library,
     is_random,
     same_sizes,
+    schema_name,
     shape_of,
 )
 from torch_onnx_q._graph._layer_calls import constant_nodes
@@ -41,12 +43,17 @@ def recognise_static_activations(program: Program) -> None:
     constant = constant_nodes(program)
     roundings = [node for node in program.nodes() if node not in constant and rounds(program, node)]
     search = _Search(program, constant, set(roundings))
-    for rounding in roundings:
+    for rounding in filter(_may_round_as_onnx_does, roundings):
         for region in search.regions(rounding) if not rounding._erased else ():
             grid = find_grid(region.result)
             if grid is not None and grid.is_one_integer_grid and not _is_only_the_rounding(region, grid):
                 _replace(program, region, rounding, grid)
                 break
+
+
+def _may_round_as_onnx_does(node: fx.Node) -> bool:
+    """`floor(x + 0.5)` and its kin take ties another way, and those are common where `x` is on a grid already."""
+    return schema_name(node) == "aten::round" or is_of_a_library(node)
 
 
 class _Search:

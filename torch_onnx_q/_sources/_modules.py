@@ -53,14 +53,34 @@ def copy_on_cpu(module: nn.Module) -> Any:
     return private
 
 
-def set_forward(copy: ModuleCopy, forward: Callable[[Tensor], object]) -> None:
-    """For a module of one input, however that is passed."""
-    signature = inspect.signature(types.MethodType(type(copy.original).forward, copy.original))
+def set_forward(
+    copy: ModuleCopy, run: Run, library: str, forward: Callable[[Tensor], object], obstacle: str = ""
+) -> None:
+    """For a module of one input, however that is passed. A trace refuses one with an `obstacle`."""
+    if _has_a_patched_forward(copy.original):
+        obstacle = "Its `forward` has been replaced. Use a forward hook, or a parent module."
+    if obstacle and not run.tracing:
+        return
 
     def call(*args: Tensor, **kwargs: Tensor) -> object:
-        return forward(*args, *kwargs.values())
+        try:
+            if obstacle:
+                raise Unsupported(obstacle)
+            return forward(*args, *kwargs.values())
+        except Unsupported as reason:
+            raise ExportError(f"This layer of {library} cannot be exported. {reason}", module=copy.path) from reason
 
+    signature = inspect.signature(types.MethodType(type(copy.original).forward, copy.original))
     vars(copy.twin)["forward"] = with_signature(call, signature)
+
+
+def _has_a_patched_forward(module: nn.Module) -> bool:
+    """Not counting the wrappers of accelerate, which move tensors, and those of compressed-tensors."""
+    attributes = vars(module)
+    forward = attributes.get("_old_forward" if "_hf_hook" in attributes else "forward")
+    function = getattr(forward, "__func__", forward)
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return function not in (None, type(module).forward) and not home.startswith("compressed_tensors.")
 
 
 def between_labels(record: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -93,7 +113,8 @@ class ReadLayer:
 class LayerSource(Source, abc.ABC):
     """A trace gets `record` in the place of each module that it `reads`, and every other run gets `run`."""
 
-    library: ClassVar[str]
+    library: ClassVar[str]  # As users know it.
+    package: ClassVar[str]
 
     @abc.abstractmethod
     def record(self, layer: ReadLayer, x: Tensor) -> Tensor:
@@ -103,6 +124,13 @@ class LayerSource(Source, abc.ABC):
         """The library's own `forward`, on a `private_copy` that lives for one call."""
         return type(private).forward(private, x)
 
+    def obstacle(self, module: nn.Module) -> str:
+        """Why `record` and `run` cannot stand for this module's call, and what to do. Empty if they can."""
+        owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+        if is_from(owner, self.package):
+            return ""
+        return f"{owner.__name__} overrides its `forward`. Hold the library's layer as a child module, and call that."
+
     def is_quantized(self, module: nn.Module) -> bool:
         return self.reads(module)
 
@@ -110,7 +138,8 @@ class LayerSource(Source, abc.ABC):
         if not self.reads(copy.original):
             return
         layer = ReadLayer(copy.original, copy.path, copy.original.training and not run.evaluate)
-        set_forward(copy, functools.partial(self.trace_call if run.tracing else self._run_call, layer))
+        forward = functools.partial(self.trace_call if run.tracing else self._run_call, layer)
+        set_forward(copy, run, self.library, forward, self.obstacle(copy.original))
 
     def _run_call(self, layer: ReadLayer, x: Tensor) -> object:
         private = private_copy(layer.module)
@@ -124,16 +153,4 @@ class LayerSource(Source, abc.ABC):
         trace = current()
         trace.has_read_modules = True
         trace.position.count_call(MODULE_CALL)
-        try:
-            return between_labels(record, x)
-        except Unsupported as reason:
-            message = f"This layer of {self.library} cannot be exported. {reason}"
-            raise ExportError(message, module=trace.position.module) from reason
-
-
-def require_own_forward(module: nn.Module, package: str) -> None:
-    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-    if not is_from(owner, package):
-        raise Unsupported(
-            f"{owner.__name__} overrides its `forward`. Hold the library's layer as a child module, and call that."
-        )
+        return between_labels(record, x)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._errors import ExportError, summarize
+from torch_onnx_q._errors import ExportError, Unsupported, summarize
 from torch_onnx_q._execution._adapter import ModuleCopy, Run
 from torch_onnx_q._execution._position import MODULE_CALL
 from torch_onnx_q._graph._fx_nodes import example_size
@@ -44,8 +44,8 @@ class QuantizerSource(Source, abc.ABC):
 
     def adapt(self, copy: ModuleCopy, run: Run) -> None:
         if self.is_quantizer(copy.original):
-            quantizer = _Quantizer(self.library, copy)
-            set_forward(copy, quantizer.record if run.tracing else quantizer.run_uncompiled)
+            quantizer = _Quantizer(copy)
+            set_forward(copy, run, self.library, quantizer.record if run.tracing else quantizer.run_uncompiled)
 
 
 @contextlib.contextmanager
@@ -56,11 +56,11 @@ def _uncompiled() -> Iterator[None]:
 
 
 class _Quantizer:
-    def __init__(self, library: str, modules: ModuleCopy) -> None:
-        self._library, self._twin, self._original = library, modules.twin, modules.original
+    def __init__(self, modules: ModuleCopy) -> None:
+        self._twin, self._original = modules.twin, modules.original
 
     def run_uncompiled(self, x: Tensor) -> Tensor:
-        with _uncompiled():
+        with in_onnx_export(False), _uncompiled():
             return type(self._twin).forward(self._twin, x)
 
     def _run(self, x: Tensor) -> Tensor:
@@ -76,10 +76,9 @@ class _Quantizer:
         except ExportError:
             raise
         except Exception as error:
-            raise ExportError(
-                f"This quantizer of {self._library} has no fixed grid, and its code cannot be traced. "
-                f"Calibrate it, with static ranges. {summarize(error)}",
-                module=current().position.module,
+            advice = "Calibrate it, with static ranges."
+            raise Unsupported(
+                f"It has no fixed grid, and its code cannot be traced. {advice} {summarize(error)}"
             ) from error
 
     def record(self, x: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ class Signs:
 
 _ROWS = {
     "aimet": Signs(("aimet_torch",), namespaces=("aimet",), exports=True),
+    "auto_round": Signs(("auto_round_extension",)),
     "brevitas": Signs(("brevitas",), exports=True),
     "compressed_tensors": Signs(attributes=("quantization_scheme", "ct_decompress_hook", "_original_forward_func")),
     "fake_quantize": Signs(

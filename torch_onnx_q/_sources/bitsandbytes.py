@@ -17,7 +17,7 @@ from torch_onnx_q._execution._kinds import derives_from
 from torch_onnx_q._ops._affine import swap_nibbles
 from torch_onnx_q._ops._elements import LookupTable
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._sources._modules import LayerSource, ReadLayer, linear, require_own_forward
+from torch_onnx_q._sources._modules import LayerSource, ReadLayer, linear
 from torch_onnx_q._tracing._trace import current, once_per_trace, untraced
 from torch_onnx_q._tracing._values import dequantize_weight
 
@@ -110,7 +110,7 @@ def _int8_linear(x: Tensor, weight: Weight, bias: Tensor | None, threshold: floa
 
 
 class Bitsandbytes(LayerSource):
-    library = "bitsandbytes"
+    library = package = "bitsandbytes"
 
     def reads(self, module: nn.Module) -> bool:
         return _is_one_of(module, *_FOUR_BITS, *_EIGHT_BITS)
@@ -123,7 +123,6 @@ class Bitsandbytes(LayerSource):
 
     def record(self, layer: ReadLayer, x: Tensor) -> Tensor:
         module = layer.module
-        require_own_forward(module, "bitsandbytes")
         weight = _weight(layer)
         if _is_one_of(module, "Embedding4bit", "Embedding8bit"):
             return functional.embedding(x, dequantize_weight(weight)).to(module.dtype)

@@ -142,7 +142,10 @@ def _without_offloading(twin: nn.Module) -> Any:
 
 
 class CompressedTensors(LayerSource):
-    library = "compressed-tensors"
+    library, package = "compressed-tensors", "compressed_tensors"
+
+    def obstacle(self, module: nn.Module) -> str:
+        return ""  # It quantizes around the `forward` of any class, and so do we.
 
     def reads(self, module: nn.Module) -> bool:
         has_weight = "weight" in module._parameters or "weight_packed" in module._parameters

@@ -22,7 +22,6 @@ from torch_onnx_q._sources._modules import (
     copy_on_cpu,
     linear,
     private_copy,
-    require_own_forward,
 )
 from torch_onnx_q._text._log import tolerated
 from torch_onnx_q._tracing._trace import untraced
@@ -86,7 +85,7 @@ def _agrees(weight: Weight, module: nn.Module, dtype: torch.dtype) -> bool:
 
 
 class GptqModel(LayerSource):
-    library = "gptqmodel"
+    library = package = "gptqmodel"
 
     def reads(self, module: nn.Module) -> bool:
         return derives_from(type(module), "gptqmodel", "BaseQuantLinear")
@@ -96,7 +95,6 @@ class GptqModel(LayerSource):
 
     def record(self, layer: ReadLayer, x: Tensor) -> Tensor:
         module, dtype = layer.module, x.dtype
-        require_own_forward(module, "gptqmodel")
         weight = None
         with untraced(), as_if_not_exporting(), tolerated("a layer of gptqmodel cannot be read", Exception):
             found = _read(layer.weight_name, module)

@@ -22,7 +22,7 @@ from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._process._isolation import switched
 from torch_onnx_q._recognition._grids import Grid
 from torch_onnx_q._recognition._rule import follow
-from torch_onnx_q._sources._modules import LayerSource, ReadLayer, require_own_forward
+from torch_onnx_q._sources._modules import LayerSource, ReadLayer
 from torch_onnx_q._sources._quantizers import through_grid
 from torch_onnx_q._sources._source import Parts
 from torch_onnx_q._text._log import tolerated
@@ -111,15 +111,23 @@ def _real_like(known: ByIdentity[Tensor], value: object) -> object:
 
 
 class Quanto(LayerSource):
-    library = "quanto"
+    library, package = "quanto", "optimum.quanto"
     subclasses: ClassVar = dict.fromkeys(("WeightQBytesTensor", "WeightQBitsTensor"), _read)
     activations = (_ACTIVATION,)
 
     def reads(self, module: nn.Module) -> bool:
         return derives_from(type(module), "optimum.quanto", "QModuleMixin")
 
+    def obstacle(self, module: nn.Module) -> str:
+        before, after = module._forward_pre_hooks, module._forward_hooks
+        is_last = _hook_key(before, "quantize_input") in (None, *list(before)[-1:])
+        is_first = _hook_key(after, "quantize_output") in (None, *list(after)[:1])
+        if is_last and is_first:
+            return super().obstacle(module)
+        return "A hook runs between it and a quantizer of its own. Move that hook to a parent module."
+
     def adapt(self, copy: ModuleCopy, run: Run) -> None:
-        if self.reads(copy.original):  # These two are a part of the layer's call.
+        if self.reads(copy.original) and not self.obstacle(copy.original):  # These two are a part of the layer's call.
             for hooks, name in ((copy.twin._forward_pre_hooks, "input"), (copy.twin._forward_hooks, "output")):
                 if (key := _hook_key(hooks, f"quantize_{name}")) is not None:
                     del hooks[key]
@@ -150,7 +158,6 @@ class Quanto(LayerSource):
 
     def record(self, layer: ReadLayer, x: Tensor) -> Tensor:
         module = layer.module
-        require_own_forward(module, "optimum.quanto")
         if module.weight_qtype is None:
             return type(module).forward(module, x)
         weight = dequantize_weight(_weight(layer)).to(x.dtype)

@@ -13,7 +13,7 @@ from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes import Context
 from torch_onnx_q._fx_passes._storage import can_gather_rows
 from torch_onnx_q._graph._aten_views import Embedding, WeightedLayer
-from torch_onnx_q._graph._fx_nodes import aten, behind_casts, dtype_of, module_path
+from torch_onnx_q._graph._fx_nodes import aten, behind_casts, dtype_of, module_path, shape_of
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._weights import find_decoded_weight, find_weight, store_weight
 from torch_onnx_q._ops._affine import narrowest_bits, pack, swap_nibbles
@@ -50,7 +50,7 @@ def use_block_kernels(context: Context) -> None:
             continue
         if isinstance(layer, Embedding):
             result = _as_block_gather(program, layer, weight)
-        elif layer.is_linear and len(weight.shape) == 2:
+        elif layer.is_linear and len(weight.shape) == len(weight.sizes) == 2:
             result = _as_table_matmul(program, layer, weight) or _as_block_matmul(context, layer, weight)
         else:
             result = None
@@ -84,7 +84,12 @@ def _as_block_matmul(context: Context, layer: WeightedLayer, weight: Weight) -> 
     bias = None if layer.bias is None else program.cast(node, layer.bias, torch.float32)
     if not exact:
         context.note_inexact(node, "exact=False: MatMulNBits quantizes its input to int8.")
-    return program.call(node, _ops.block_matmul, x, *stored, bias, blocks.bits, exact)
+    if bias is None or tuple(shape_of(bias)) == weight.shape[:1]:
+        return program.call(node, _ops.block_matmul, x, *stored, bias, blocks.bits, exact)
+    product = program.call(
+        node, _ops.block_matmul, x, *stored, None, blocks.bits, exact
+    )  # It does not broadcast a bias.
+    return program.call(node, aten.add.Tensor, product, bias)
 
 
 class _Runs(NamedTuple):

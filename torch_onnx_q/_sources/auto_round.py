@@ -1,0 +1,16 @@
+"""auto-round. The rule reads its arithmetic. Its first call caches tensors, and so must not be a trace."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from torch_onnx_q._execution._kinds import derives_from
+from torch_onnx_q._sources._source import Source
+
+
+class AutoRound(Source):
+    def is_quantized(self, module: nn.Module) -> bool:
+        return derives_from(type(module), "auto_round_extension")
+
+
+SOURCE = AutoRound()
