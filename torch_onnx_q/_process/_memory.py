@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import linecache
+import platform
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
@@ -14,6 +16,7 @@ from torch_onnx_q import _upstream
 
 _GRAPH_BYTES = 500_000  # About what a small model's graphs take.
 _WORTH_COLLECTING = 16_000_000  # A collection takes as long as a small export.
+_WORTH_TRIMMING = 2**22  # Elements.
 
 
 class _Pending:
@@ -26,6 +29,12 @@ class _Pending:
 def count_garbage(weight_bytes: int) -> None:
     """Graphs hold weights in reference cycles. Python's collector counts objects, and so lets gigabytes wait."""
     _Pending.garbage += weight_bytes
+
+
+def trim_after(elements: int) -> None:
+    """Call it after work on a weight. glibc keeps the temporaries' pages, between the codes that stay."""
+    if elements >= _WORTH_TRIMMING and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def release_later(values: Iterable[Any]) -> None:

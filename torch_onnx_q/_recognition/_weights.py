@@ -9,11 +9,19 @@ from torch import Tensor, fx
 
 from torch_onnx_q._graph._aten_views import AddMM, MatMul
 from torch_onnx_q._graph._fx_nodes import ancestry, aten, calls, dtype_of, module_path, rank_of
-from torch_onnx_q._graph._layer_calls import LayerCall, constant_nodes, layer_calls, packed_source, rounds_its_weight
+from torch_onnx_q._graph._layer_calls import (
+    LayerCall,
+    constant_nodes,
+    elements_of,
+    layer_calls,
+    packed_source,
+    rounds_its_weight,
+)
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._roundings import rounds
 from torch_onnx_q._graph._weights import DEQUANTIZERS, name_after_module, store_weight
 from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._process._memory import trim_after
 from torch_onnx_q._recognition._rule import follow
 from torch_onnx_q._text._log import tolerated
 from torch_onnx_q._text._paths import qualified
@@ -37,6 +45,7 @@ def recognise_weights(program: Program) -> int:
         if weight is None:
             continue
         node = call.node
+        trim_after(elements_of(call.weight))
         values = program.cast(node, store_weight(program, node, weight), dtype_of(call.weight))
         if product is None:
             node.replace_input_with(call.weight, values)

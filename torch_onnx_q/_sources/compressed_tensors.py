@@ -84,6 +84,7 @@ def _read(name: str, module: Any) -> tuple[Weight, torch.dtype]:
         codes = codes_of(levels, _SMALL_FLOATS[settings.num_bits])
     else:
         codes = levels.to(torch.int8 if settings.type == "int" else torch.float8_e4m3fn)
+    del wide, levels  # Each is as large as the float weight.
     weight = Weight.of(name, codes, given if is_16_bits else scale, None if settings.symmetric else zero_point)
     weight = dataclasses.replace(
         weight,

@@ -19,6 +19,7 @@ from torch_onnx_q._execution._identity import ByIdentity
 from torch_onnx_q._ops._affine import along
 from torch_onnx_q._ops._elements import code_type
 from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._process._memory import trim_after
 from torch_onnx_q._text._paths import qualified
 from torch_onnx_q._tracing._trace import Trace, current, is_traced, once_per_trace, untraced
 
@@ -143,6 +144,7 @@ def dequantize(value: Tensor) -> Any:
 
 
 def dequantize_weight(weight: Weight) -> Tensor:
+    trim_after(math.prod(weight.sizes))
     return weight.dequantized(current().store, lambda operator, *arguments: operator(*arguments))
 
 
