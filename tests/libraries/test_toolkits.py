@@ -176,7 +176,7 @@ LINEAR = {
     "nncf int8 weights": (lambda: nncf_weights("INT8_ASYM"), "uint8 per channel", "float", 8.6),
     "nncf int4 weights": (
         lambda: nncf_weights("INT4_SYM", group_size=32, all_layers=True),
-        "int4 in groups of 32",
+        "uint4 in groups of 32",
         "float",
         4.9,
     ),

@@ -53,19 +53,17 @@ class Form:
             return cls(values)
         if not values.numel() or not values.dim() or values.is_complex():
             return None
-        if values.is_floating_point():
-            first_row = values[(0,) * (values.dim() - 1)]  # It tells most tensors apart at little cost.
-            if not all(torch.equal(part, part.round()) for part in (first_row, values)):
-                return cls._of_small_floats(first_row, values)
+        if values.is_floating_point() and not _all_of(values, lambda part: part == part.round()):
+            return cls._of_small_floats(values)
         low, high = (end.item() for end in torch.aminmax(values))
         fitting = (dtype for dtype in _CODE_TYPES if torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max)
         dtype = next(fitting, torch.int32 if max(-low, high) <= 2**16 else None)
         return None if dtype is None else cls(values.to(dtype, copy=True))
 
     @classmethod
-    def _of_small_floats(cls, first_row: Tensor, values: Tensor) -> Form | None:
+    def _of_small_floats(cls, values: Tensor) -> Form | None:
         for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
-            if all(torch.equal(part, part.to(dtype).to(part.dtype)) for part in (first_row, values)):
+            if _all_of(values, functools.partial(_survives_a_cast, dtype=dtype)):
                 is_e2m1 = torch.isin(values.float(), cast(Tensor, E2M1.levels)).all()
                 return cls(codes_of(values, E2M1), E2M1) if is_e2m1 else cls(values.to(dtype))
         return None
@@ -76,7 +74,7 @@ class Form:
         return dataclasses.replace(self, offsets=_with_term(self.offsets, term, sign))
 
     def times(self, factor: Tensor) -> Form:
-        is_mask = factor.shape == self.codes.shape and bool(((factor == 0) | (factor == 1)).all())
+        is_mask = factor.shape == self.codes.shape and _all_of(factor, lambda part: (part == 0) | (part == 1))
         if is_mask and not (
             self.zero_points or self.offsets or self.element is not None or is_float8(self.codes.dtype)
         ):
@@ -104,6 +102,15 @@ class Form:
     def parameters(self) -> tuple[Tensor, Tensor, Tensor]:
         """Scale, zero point and offset."""
         return torch.ones(()) if self.scale is None else self.scale, _total(self.zero_points), _total(self.offsets)
+
+
+def _all_of(values: Tensor, holds: Callable[[Tensor], Tensor]) -> bool:
+    first_row = values[(0,) * (values.dim() - 1)]  # It tells most tensors apart at little cost.
+    return all(bool(holds(part).all()) for part in (first_row, values))
+
+
+def _survives_a_cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values == values.to(dtype).to(values.dtype)
 
 
 def _total(terms: Sequence[Tensor]) -> Tensor:

@@ -25,7 +25,7 @@ def follow(compute: Callable[[], Tensor], name: str = "") -> Weight | None:
             values = compute()
         form, precision = follower.form_of(values), follower.precision
         del follower
-        if form is None or not all(parameter.isfinite().all() for parameter in form.parameters):
+        if form is None or not all(end.isfinite() for part in form.parameters for end in torch.aminmax(part)):
             return None
         weight = _recentred(_best_reading(form, name)).compact()
         return weight if reproduces(weight, values, precision) else None

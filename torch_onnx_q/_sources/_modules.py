@@ -61,6 +61,8 @@ def set_forward(
         obstacle = "Its `forward` has been replaced. Use a forward hook, or a parent module."
     if obstacle and not run.tracing:
         return
+    if obstacle:
+        copy.twin._forward_pre_hooks.clear()  # They might fail first, and less clearly.
 
     def call(*args: Tensor, **kwargs: Tensor) -> object:
         try:
