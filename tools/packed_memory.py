@@ -84,7 +84,7 @@ def measure(make: Callable[[], nn.Module]) -> tuple[float, float]:
     warnings.simplefilter("ignore")
     first, model = make().eval(), nn.Sequential().eval()
     for number in range(LAYERS):
-        layer = copy.deepcopy(first)
+        layer = make().eval() if make is quanto else copy.deepcopy(first)  # quanto's tensors cannot be copied.
         _codes(max((*layer.parameters(), *layer.buffers()), key=torch.Tensor.numel)).bitwise_xor_(number)  # Untied.
         model.extend([layer, nn.Tanh()])
     x = torch.randn(2, WIDTH, dtype=torch.bfloat16)
