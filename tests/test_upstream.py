@@ -10,8 +10,9 @@ from torch import nn
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import torch_onnx_q
-from support import archived, dynamic, exported, mlp
+from support import Net, archived, dynamic, exported, mlp
 from torch_onnx_q import ExportError, _upstream
+from torch_onnx_q._process._isolation import as_if_not_exporting
 
 X = torch.ones(2, 32)
 
@@ -44,7 +45,6 @@ OWNERS = {
     "_orig_mod": lambda: torch.compile(mlp(), backend="eager"),
     "_init_fn": custom_operator,
     "_is_onnx_exporting": lambda: _upstream.flags,
-    "_is_exporting_flag _is_compiling_flag": lambda: torch.compiler,
     "error_on_nested_fx_trace": lambda: _upstream.dynamo_config,
     "_conv_forward": lambda: nn.Conv2d,
     "do_not_emit_stack_traces": lambda: _upstream.fx_config,
@@ -73,6 +73,19 @@ def test_each_private_import_exists(name):
 @pytest.mark.parametrize("name", PINNED)
 def test_each_private_attribute_exists(name):
     assert hasattr(PINNED[name](), name)
+
+
+def test_a_toolkit_can_be_run_as_if_outside_the_export():
+    heard = []
+
+    def listen(m, x):
+        with as_if_not_exporting():
+            heard.extend([torch.compiler.is_exporting(), torch.compiler.is_compiling()])
+        heard.append(torch.compiler.is_exporting())
+        return x + 1
+
+    torch.export.export(Net(listen), (X,), strict=False)
+    assert heard == [False, False, True]
 
 
 def test_no_private_name_goes_unpinned():

@@ -59,7 +59,7 @@ def isolated() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def switched(module: object, flag: str, value: bool) -> Iterator[None]:
+def switched(module: object, flag: str, value: object) -> Iterator[None]:
     before = getattr(module, flag)
     setattr(module, flag, value)
     try:
@@ -76,10 +76,10 @@ def in_onnx_export(value: bool = True) -> contextlib.AbstractContextManager[None
 @contextlib.contextmanager
 def as_if_not_exporting() -> Iterator[None]:
     """Toolkits skip or replace their arithmetic while they take an export to be running."""
-    compiler = torch.compiler
-    with (
-        in_onnx_export(False),
-        switched(compiler, "_is_exporting_flag", False),
-        switched(compiler, "_is_compiling_flag", False),
-    ):
+    with in_onnx_export(False), contextlib.ExitStack() as stack:
+        for state in ("exporting", "compiling"):
+            if hasattr(torch.compiler, f"_is_{state}_flag"):
+                stack.enter_context(switched(torch.compiler, f"_is_{state}_flag", False))
+            else:  # torch 2.16 keeps it in C++.
+                stack.enter_context(switched(torch.compiler, f"is_{state}", lambda: False))
         yield
