@@ -141,6 +141,69 @@ def test_what_only_resembles_a_grid_keeps_its_arithmetic(on_input, change):
     assert file.db(change(noise(200, 64)(0)[0])) > 60
 
 
+def above_the_minimum(x, _):
+    low, high = x.aminmax(dim=-1, keepdim=True)
+    step = (high - low) / 255
+    return ((x - low) / step).round().clamp(0, 255) * step + low
+
+
+def with_a_learned_offset(x, step):
+    return ((x - 0.31) / step).round().clamp(-128, 127) * step + 0.31
+
+
+@pytest.mark.parametrize("on_input", [from_the_minimum, above_the_minimum, with_a_learned_offset])
+def test_inputs_without_a_code_for_zero(on_input):
+    file = kept(by_hand(nn.Linear(64, 32), learned, on_input).eval(), ROWS, 60)
+    assert file.integer_kernels and not file.float_kernels and file.db(ROWS(0)[0] / 100 + 1) > 60
+
+
+def dorefa(weight, _):
+    unit = weight.tanh() / (2 * weight.tanh().abs().max()) + 0.5
+    return 2 * (unit * 15).round() / 15 - 1
+
+
+@pytest.mark.parametrize("on_input", [learned, asymmetric])
+@pytest.mark.parametrize("layer, inputs", [(nn.Linear(64, 32), ROWS), (nn.Conv2d(16, 8, 3, padding=1), IMAGES)])
+def test_weights_with_an_offset(layer, inputs, on_input):
+    file = kept(by_hand(layer, dorefa, on_input).eval(), inputs, 60)
+    assert file.integer_kernels and not file.float_kernels
+
+
+def asymmetric_over(x, axes):
+    low, high = x.amin(axes, keepdim=True).clamp(max=0), x.amax(axes, keepdim=True).clamp(min=0)
+    step = (high - low) / 255
+    zero_point = (-low / step).round()
+    return (((x / step).round() + zero_point).clamp(0, 255) - zero_point) * step
+
+
+@pytest.mark.parametrize("axes, is_integer", [((0, 1, 2, 3), True), ((1, 2, 3), True), ((0, 2, 3), False), (3, False)])
+def test_convolutions_with_ranges_chosen_at_run_time(axes, is_integer):
+    """A scale that differs within a window cannot be taken out of its sum."""
+    model = by_hand(nn.Conv2d(16, 8, 3, padding=1), learned, lambda x, _: asymmetric_over(x, axes))
+    assert kept(model.eval(), IMAGES, 60).float_kernels == (not is_integer)
+
+
+PRODUCTS = {
+    "right": lambda x, w: x @ w.T,
+    "left": lambda x, w: (w @ x.mT).mT,
+    "einsum": lambda x, w: torch.einsum("bti,oi->bot", x, w),
+    "einsum, weight first": lambda x, w: torch.einsum("io, ...i -> ...o", w.T, x),
+    "einsum, inner axis": lambda x, w: torch.einsum("bit,oi->bto", x.transpose(1, 2), w),
+}
+
+
+@pytest.mark.parametrize("on_input", [learned, per_token])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_each_form_of_a_product_reaches_integer_kernels(name, on_input):
+    model = Net(
+        lambda m, x: PRODUCTS[name](on_input(x, m.step), learned(m.layer.weight, m.step / 30)),
+        layer=nn.Linear(64, 32),
+        step=nn.Parameter(torch.tensor(0.03)),
+    )
+    file = kept(model.eval(), noise(2, 5, 64), 60, dynamic=(0, 1))
+    assert file.integer_kernels and not file.float_kernels and not file.kernels["Einsum"]
+
+
 def test_a_convolution_after_another_rounding_stays_on_integers():
     assert not kept(by_hand(nn.Conv2d(16, 16, 3), learned, half_up).eval(), IMAGES, 60).float_kernels
 

@@ -159,6 +159,14 @@ CASES = [
         X,
         {"addmm": -1, "t": -1, "linear": 1},
     ),
+    Case("rewrite_matmuls_as_linear", lambda m, x: weight(m) @ x.t(), X, {"matmul": -1, "t": -1, "linear": 1}),
+    Case("split_off_offsets", lambda m, x: F.linear(on_grid(x) + 0.01, weight(m)), X, {"mul": 1, "add": 0}),
+    Case(
+        "split_off_offsets",
+        lambda m, x: F.linear(on_grid(x), _ops.dequantize_blocks(m.w, m.scale, None, m.scale)),
+        X,
+        {"linear": 1, "mul": 1, "add": 1},
+    ),
     Case(
         "fold_channel_arithmetic",
         lambda m, x: F.linear(on_grid(x), weight(m)) / m.bias.exp() + m.bias,

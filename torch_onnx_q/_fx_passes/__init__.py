@@ -10,8 +10,10 @@ from torch_onnx_q._fx_passes._context import Context, FxPass
 from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
 from torch_onnx_q._fx_passes._dynamic import lower_dynamic_linear, lower_dynamic_recurrence
 from torch_onnx_q._fx_passes._expansion import Expander
-from torch_onnx_q._fx_passes._folding import fold_channel_arithmetic, rewrite_matmuls_as_linear
+from torch_onnx_q._fx_passes._folding import fold_channel_arithmetic
 from torch_onnx_q._fx_passes._layers import share_sparse_weights, use_integer_kernels
+from torch_onnx_q._fx_passes._offsets import split_off_offsets
+from torch_onnx_q._fx_passes._products import rewrite_matmuls_as_linear
 from torch_onnx_q._fx_passes._recurrent import use_native_recurrences
 from torch_onnx_q._fx_passes._size_arithmetic import count_by_sizes, floor_negative_quotients, split_by_slicing
 from torch_onnx_q._fx_passes._stock import decompose_as_stock
@@ -41,6 +43,7 @@ __all__ = [
     "lower_dynamic_recurrence",
     "merge_repeated_calls",
     "promote_types",
+    "split_off_offsets",
     "use_integer_kernels",
     "use_native_recurrences",
     "use_unsigned_activations",
@@ -69,6 +72,7 @@ ORDER: tuple[tuple[FxPass, FxPass, str], ...] = (
     (merge_repeated_calls, lower_dynamic_linear, "Q, K and V should share one quantized input"),
     (use_unsigned_activations, keep_codes, "codes must have no other readers than their dequantizers"),
     (fold_channel_arithmetic, keep_codes, "QAT's convolution meets its quantizer only once its batch norm is folded"),
+    (split_off_offsets, use_integer_kernels, "they take no offsets"),
     (keep_codes, use_integer_kernels, "a layer must stand next to its quantizers"),
     (use_native_recurrences, lower_dynamic_linear, "the input projection must still be one node"),
     (use_integer_kernels, pack_narrow_codes, "weights must still be plain constants"),

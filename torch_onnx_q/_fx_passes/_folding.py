@@ -1,4 +1,4 @@
-"""Brings quantized layers into one form: a linear layer or a convolution, with all that is constant folded in."""
+"""Folds the constant arithmetic after a quantized layer into its scales and its bias."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._graph._aten_views import AddMM, Arithmetic, FrozenBatchNorm, MatMul, WeightedLayer
+from torch_onnx_q._graph._aten_views import Arithmetic, FrozenBatchNorm, WeightedLayer
 from torch_onnx_q._graph._fx_nodes import calls, only_user, rank_of, shape_of
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._weights import find_weight, store_weight
@@ -18,21 +18,6 @@ from torch_onnx_q._ops._views import Dequantize
 from torch_onnx_q._ops._weight import Weight
 
 aten = torch.ops.aten
-
-
-def rewrite_matmuls_as_linear(context: Context) -> None:
-    """addmm(b, x, w), x @ w  ->  linear(x, w.T, b), for a quantized w, so that one pattern serves all"""
-    program = context.program
-    for node in context.nodes(*AddMM.operators, *MatMul.operators):
-        product = AddMM.match(node) or MatMul.of(node)
-        weight = find_weight(program, product.right, node)
-        if weight is None or len(weight.sizes) != 2:
-            continue
-        if isinstance(product, AddMM) and not (rank_of(product.bias) == 1 and product.alpha == product.beta == 1):
-            continue
-        values = store_weight(program, node, weight.permute((1, 0)))
-        bias = product.bias if isinstance(product, AddMM) else None
-        program.replace(node, program.call(node, aten.linear.default, product.left, values, bias))
 
 
 def constant_value(program: Program, node: fx.Node) -> Tensor | None:

@@ -15,7 +15,7 @@ from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._layer_on_codes import LARGEST_BIAS, LayerOnCodes
 from torch_onnx_q._fx_passes._saturation import highest_dynamic_code, storable
 from torch_onnx_q._graph._aten_views import Window
-from torch_onnx_q._graph._fx_nodes import aten, calls, dtype_of, only_user, rank_of, shape_of, source_of
+from torch_onnx_q._graph._fx_nodes import aten, calls, dtype_of, is_always_one, only_user, rank_of, shape_of, source_of
 from torch_onnx_q._ops._views import Dequantize, DequantizeBlocks, QuantizeBlocks, QuantizeDynamic
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._repairs import per_axis
@@ -24,20 +24,23 @@ _TO_THE_END = 2**63 - 1
 
 
 def as_integer_matmul(context: Context, layer: LayerOnCodes) -> bool:
-    if not layer.call.is_linear or len(layer.weight.sizes) != 2 or not _has_parameters_per_row(layer.input):
+    if not layer.call.is_linear or len(layer.weight.sizes) != 2 or not _fits_an_integer_matmul(layer.input):
         return False
     context.program.replace(layer.node, _integer_matmul(context, layer, layer.weight, layer.input.codes))
     return True
 
 
-def _has_parameters_per_row(source: Dequantize | DequantizeBlocks) -> bool:
-    """Or for the whole tensor, and with a whole number as the zero point."""
+def has_parameters_per_row(source: DequantizeBlocks, row_axes: int = 1) -> bool:
+    """Or for the whole tensor. A row takes up this many of the last axes."""
+    parameters = filter(None, (source.scale, source.zero_point, source.offset))
+    return all(is_always_one(size) for parameter in parameters for size in shape_of(parameter)[-row_axes:])
+
+
+def _fits_an_integer_matmul(source: Dequantize | DequantizeBlocks, row_axes: int = 1) -> bool:
     if isinstance(source, Dequantize):
         return True
-    if source.offset is not None or (source.zero_point is not None and dtype_of(source.zero_point).is_floating_point):
-        return False
-    shapes = [shape_of(parameter) for parameter in (source.scale, source.zero_point) if parameter is not None]
-    return not any(shape and shape[-1] != 1 for shape in shapes)
+    is_fractional = source.zero_point is not None and dtype_of(source.zero_point).is_floating_point
+    return source.offset is None and not is_fractional and has_parameters_per_row(source, row_axes)
 
 
 def _integer_matmul(context: Context, layer: LayerOnCodes, weight: Weight, codes: fx.Node) -> fx.Node:
@@ -56,7 +59,7 @@ def _integer_matmul(context: Context, layer: LayerOnCodes, weight: Weight, codes
 
 def as_patch_matmul(context: Context, layer: LayerOnCodes) -> bool:
     """Lay each window's codes out as a row. With many channels, that and an integer matmul beat a float kernel."""
-    if layer.call.is_linear or layer.call.is_transposed or not isinstance(layer.input, Dequantize):
+    if layer.call.is_linear or layer.call.is_transposed:
         return False
     _, channels, *window = layer.weight.sizes
     is_worthwhile = (channels >= 16 or calls(only_user(layer.node), _ops.quantize)) and math.prod(window) <= 27
@@ -64,6 +67,8 @@ def as_patch_matmul(context: Context, layer: LayerOnCodes) -> bool:
     if layer.call.window.groups != 1 or not is_worthwhile or not is_batched:
         return False
     spatial = len(window)
+    if not _fits_an_integer_matmul(layer.input, row_axes=1 + spatial):
+        return False
     channels_last, channels_first = [0, *range(2, 2 + spatial), 1], [0, spatial + 1, *range(1, spatial + 1)]
     add = functools.partial(context.program.call, layer.node)
     image = add(aten.permute.default, layer.input.codes, channels_last)
@@ -76,7 +81,11 @@ def as_patch_matmul(context: Context, layer: LayerOnCodes) -> bool:
 
 
 def _windows_as_rows(
-    add: Callable[..., fx.Node], image: fx.Node, lengths: Sequence[int], window: Window, zero_point: int
+    add: Callable[..., fx.Node],
+    image: fx.Node,
+    lengths: Sequence[int],
+    window: Window,
+    zero_point: fx.Node | int | None,
 ) -> fx.Node:
     """Of a channels-last image."""
     stride, padding, dilation = (
@@ -84,7 +93,7 @@ def _windows_as_rows(
     )
     if any(padding):
         both_sides = [amount for pad in reversed(padding) for amount in (pad, pad)]
-        image = add(aten.constant_pad_nd.default, image, [0, 0, *both_sides], zero_point)
+        image = _padded(add, image, [0, 0, *both_sides], zero_point)
     for axis in reversed(range(len(lengths))):
         reach = (lengths[axis] - 1) * dilation[axis]
         parts = []
@@ -93,6 +102,17 @@ def _windows_as_rows(
             parts.append(add(aten.slice.Tensor, image, axis + 1, start, end, stride[axis]))
         image = add(aten.cat.default, parts, -1)
     return image
+
+
+def _padded(
+    add: Callable[..., fx.Node], codes: fx.Node, amounts: list[int], zero_point: fx.Node | int | None
+) -> fx.Node:
+    if not isinstance(zero_point, fx.Node):
+        return add(aten.constant_pad_nd.default, codes, amounts, zero_point or 0)
+    # The operator pads with a number, and this zero point is a tensor.
+    wide_codes, zero = (add(aten._to_copy.default, part, dtype=torch.int32) for part in (codes, zero_point))
+    padded = add(aten.constant_pad_nd.default, add(aten.sub.Tensor, wide_codes, zero), amounts, 0)
+    return add(aten._to_copy.default, add(aten.add.Tensor, padded, zero), dtype=dtype_of(codes))
 
 
 def as_requantizing_conv(context: Context, layer: LayerOnCodes) -> bool:

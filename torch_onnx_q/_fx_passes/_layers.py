@@ -17,15 +17,15 @@ from torch_onnx_q._graph._weights import find_weight
 from torch_onnx_q._ops._views import SparseLinear, dequantizer_of
 from torch_onnx_q._ops._weight import Weight
 
-_FASTEST_EXACT_FORMS = (as_qdq, as_integer_matmul, as_patch_matmul, as_requantizing_conv)
+_FASTEST_EXACT_FORMS = (as_qdq, as_integer_matmul, as_requantizing_conv, as_patch_matmul)
 
 
 def use_integer_kernels(context: Context, forms: Sequence[LayerForm] = _FASTEST_EXACT_FORMS) -> None:
     """layer(dequantize(q), dequantize(w), b)  ->  the first of `forms` that takes it. By default:
 
     QDQ with an int32 bias     if a quantizer follows, as runtimes fuse that into one kernel
+    requantizing_conv          for PyTorch's dynamic convolution
     integer_matmul             for any other linear layer or wide convolution; its bias stays float
-    requantizing_conv          for a dynamic convolution
     the layer as it is         for any other convolution: float kernels beat ConvInteger
     """
     for call in context.views(WeightedLayer):

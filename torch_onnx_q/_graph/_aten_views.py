@@ -6,7 +6,7 @@ import dataclasses
 
 from torch import fx
 
-from torch_onnx_q._graph._fx_nodes import aten
+from torch_onnx_q._graph._fx_nodes import aten, calls, rank_of
 from torch_onnx_q._ops._views import View, named_arguments
 
 _TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
@@ -85,6 +85,14 @@ class AddMM(View):
     right: fx.Node
     beta: float
     alpha: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Einsum(View):
+    operators = (aten.einsum.default,)
+
+    equation: str
+    tensors: list[fx.Node]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,3 +196,18 @@ class Copy(View):
 
     target: fx.Node
     source: fx.Node
+
+
+def axis_order(node: fx.Node) -> list[int] | None:
+    """Of a call that only permutes axes: the axis of its source that each one is."""
+    if calls(node, aten.permute.default):
+        return [axis % rank_of(node) for axis in named_arguments(node)["dims"]]
+    if calls(node, aten.t.default, aten.numpy_T.default):
+        return list(reversed(range(rank_of(node))))
+    swap = Transpose.match(node)
+    if (swap is None and not calls(node, aten.mT.default)) or not rank_of(node):
+        return None
+    first, second = (swap.first_axis, swap.second_axis) if swap else (-2, -1)
+    order = list(range(rank_of(node)))
+    order[first], order[second] = order[second], order[first]
+    return order

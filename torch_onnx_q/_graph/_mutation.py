@@ -26,12 +26,13 @@ def is_idle(node: fx.Node) -> bool:
 
 def made_functional(program: Program) -> Program:
     """The same program without writes, or a new one."""
-    for node in program.nodes(aten._assert_tensor_metadata.default):
-        program.graph.erase_node(node)
-    if remove_mutation(program):
+    if remove_mutation(_without_assertions(program)):
         return program
     log.debug("Fallback: a write can be observed, so PyTorch makes the whole graph functional")
-    program = Program(program.finish().run_decompositions({}))
+    return _without_assertions(Program(program.finish().run_decompositions({})))
+
+
+def _without_assertions(program: Program) -> Program:
     for node in program.nodes(aten._assert_tensor_metadata.default):
         program.graph.erase_node(node)
     return program

@@ -108,12 +108,8 @@ def along(axis: int, rank: int) -> list[int]:
 
 def narrowest_bits(codes: Tensor) -> int:
     """2 or 4 if all codes fit in that many bits, otherwise the width of their type."""
-    if codes.dtype in (torch.int8, torch.uint8) and codes.numel():
-        low, high = map(int, torch.aminmax(codes))
-        for bits in (2, 4):
-            lowest = -(2 ** (bits - 1)) if codes.dtype == torch.int8 else 0
-            if lowest <= low and high < lowest + 2**bits:
-                return bits
+    if codes.dtype in (torch.int8, torch.uint8) and (bits := bits_of(codes)) <= 4:
+        return 2 if bits <= 2 else 4
     return 8 * codes.element_size()
 
 

@@ -16,26 +16,27 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._graph._aten_views import WeightedLayer
+from torch_onnx_q._graph._aten_views import WeightedLayer, axis_order
 from torch_onnx_q._graph._fx_nodes import (
     SYMBOLS,
     aten,
-    behind_casts,
     calls,
     dtype_of,
     example_size,
     holds_codes,
     is_always_one,
     is_float8,
+    is_float_cast,
     is_random,
     module_path,
     rank_of,
     same_sizes,
     schema_name,
     shape_of,
+    source_of,
     tensors_in,
 )
-from torch_onnx_q._graph._layer_calls import constant_nodes, elements_of
+from torch_onnx_q._graph._layer_calls import LayerCall, constant_nodes, elements_of, layer_calls
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._roundings import rounds
 from torch_onnx_q._graph._weights import DEQUANTIZERS
@@ -52,22 +53,24 @@ _Operand = fx.Node | float
 
 @dataclasses.dataclass(frozen=True)
 class _Reading:
-    """`(codes - zero_point) * scale`, or `/ scale`."""
+    """`(codes - zero_point) * scale + offset`, or with `/ scale`."""
 
     codes: fx.Node
     dtype: torch.dtype
     zero_point: _Operand
     scale: _Operand
     divides: bool
+    offset: _Operand
+    has_code_for_zero: bool = False  # Whether the zero point is always one of the codes.
 
 
 def recognise_dynamic_activations(program: Program) -> None:
     """layer((codes - z) * s, w)  ->  layer(dequantize(cast(codes), s, z), w), for a quantized w"""
     constant = constant_nodes(program)
     roundings = {node for node in program.nodes() if node not in constant and rounds(program, node)}
-    for layer in program.views(WeightedLayer) if roundings else ():
-        x = behind_casts(layer.x)
-        if not calls(behind_casts(layer.weight), *DEQUANTIZERS) or x in constant:
+    for layer in list(layer_calls(program)) if roundings else ():
+        x = _input_of(layer, constant)
+        if x is None or not calls(_behind_moves(layer.weight), *DEQUANTIZERS):
             continue
         region = _region_behind(program, x, constant, roundings)
         reading = None
@@ -75,6 +78,18 @@ def recognise_dynamic_activations(program: Program) -> None:
             reading = None if region is None else _read(region, roundings)
         if reading is not None:
             _replace(program, x, reading)
+
+
+def _behind_moves(node: fx.Node) -> fx.Node:
+    while is_float_cast(node) or axis_order(node) is not None:
+        node = source_of(node)
+    return node
+
+
+def _input_of(layer: LayerCall, constant: Collection[fx.Node]) -> fx.Node | None:
+    """As it is now, since a layer may share it with an earlier one."""
+    inputs = [source for source in layer.node.all_input_nodes if source not in constant]
+    return _behind_moves(inputs[0]) if inputs and layer.kind in ("linear", "convolution") else None
 
 
 def _region_behind(
@@ -118,12 +133,15 @@ def _read(region: Region, roundings: Collection[fx.Node]) -> _Reading | None:
         for operand in step.args
         if _is_a_parameter(operand, x, rounded, usual)
     )
+    shifts = [(0, 0), *((operand, 0) for operand in operands), *((0, operand) for operand in operands)]
     for codes in rounded:
         dtype = _code_type([run[codes] for run in bounding])
-        for zero_point, scale, divides in itertools.product((0, *operands), (*operands, 1), (False, True)):
-            reading = dtype and _Reading(codes, dtype, zero_point, scale, divides)
+        for (zero_point, offset), scale, divides in itertools.product(shifts, (*operands, 1), (False, True)):
+            reading = dtype and _Reading(codes, dtype, zero_point, scale, divides, offset)
             if reading and all(_holds(reading, run, region) for run in (*runs, beyond)):
-                return reading
+                zeros = (_value(zero_point, run) for run in (*runs, beyond))
+                is_a_code = all(torch.equal(zero, zero.to(reading.dtype).float()) for zero in zeros)
+                return dataclasses.replace(reading, has_code_for_zero=is_a_code)
     return None
 
 
@@ -156,13 +174,13 @@ def _rounded_steps(region: Region, roundings: Collection[fx.Node]) -> list[fx.No
 
 
 def _is_a_parameter(operand: object, x: fx.Node, rounded: Collection[fx.Node], values: _Values) -> bool:
-    """One number, or one for each row."""
+    """One number, or one for each row or column."""
     if not isinstance(operand, fx.Node):
         return type(operand) in (int, float)
     if operand in rounded or not isinstance(values[operand], Tensor):
         return False
     ones = list(map(is_always_one, shape_of(operand)))
-    return all(ones) or (len(ones) == rank_of(x) and ones[-1])
+    return all(ones) or (len(ones) == rank_of(x) and any(ones[-2:]))
 
 
 def _code_type(samples: Sequence[Tensor]) -> torch.dtype | None:
@@ -175,17 +193,16 @@ def _code_type(samples: Sequence[Tensor]) -> torch.dtype | None:
     return dtype if dtype.itemsize == 1 else None
 
 
+def _value(operand: _Operand, values: _Values) -> Tensor:
+    return torch.as_tensor(values[operand] if isinstance(operand, fx.Node) else operand).float()
+
+
 def _holds(reading: _Reading, values: _Values, region: Region) -> bool:
     expected = values[region.steps[-1]]
     lost = 2e-7 * float(values[region.root].abs().max())  # By a straight-through estimator, in float32.
-    zero_point, scale = (
-        torch.as_tensor(values[operand] if isinstance(operand, fx.Node) else operand).float()
-        for operand in (reading.zero_point, reading.scale)
-    )
-    if not torch.equal(zero_point, zero_point.to(reading.dtype).float()):
-        return False
+    zero_point, scale, offset = (_value(part, values) for part in (reading.zero_point, reading.scale, reading.offset))
     centred = values[reading.codes].float().round() - zero_point
-    actual = centred / scale if reading.divides else centred * scale
+    actual = (centred / scale if reading.divides else centred * scale) + offset
     return actual.shape == expected.shape and torch.allclose(actual, expected.float(), rtol=1e-3, atol=lost)
 
 
@@ -212,10 +229,13 @@ def _dequantized(program: Program, anchor: fx.Node, codes: fx.Node, reading: _Re
         return node if rank_of(node) in (0, rank_of(codes)) else program.call(anchor, aten.reshape.default, node, [])
 
     factor, zero = constant(reading.scale), constant(reading.zero_point)
-    if factor is not None and zero is not None and factor.numel() == zero.numel() == 1 and factor > 0:
+    is_plain = reading.has_code_for_zero and reading.offset == 0
+    if is_plain and factor is not None and zero is not None and factor.numel() == zero.numel() == 1 and factor > 0:
         step = float(1 / factor.float() if reading.divides else factor.float())
         return program.call(anchor, _ops.dequantize, codes, step, int(zero))
     scale = tensor(reading.scale, torch.float32, "scale")
     scale = program.call(anchor, aten.reciprocal.default, scale) if reading.divides else scale
-    zero_point = None if reading.zero_point == 0 else tensor(reading.zero_point, torch.int32, "zero_point")
-    return program.call(anchor, _ops.dequantize_blocks, codes, scale, zero_point, None)
+    zero_type = torch.int32 if reading.has_code_for_zero else torch.float32
+    zero_point = None if reading.zero_point == 0 else tensor(reading.zero_point, zero_type, "zero_point")
+    offset = None if reading.offset == 0 else tensor(reading.offset, torch.float32, "offset")
+    return program.call(anchor, _ops.dequantize_blocks, codes, scale, zero_point, offset)

@@ -15,6 +15,7 @@ TARGET = Target(
         _fx_passes.use_native_recurrences,
         _fx_passes.lower_dynamic_linear,
         _fx_passes.lower_dynamic_recurrence,
+        _fx_passes.split_off_offsets,
         _fx_passes.use_integer_kernels,
         _fx_passes.lower_attention,
         _fx_passes.cancel_head_split,

@@ -71,6 +71,7 @@ TARGET = Target(
         ),
         _fx_passes.lower_dynamic_linear,
         _fx_passes.lower_dynamic_recurrence,
+        _fx_passes.split_off_offsets,
         _fx_passes.use_integer_kernels,
         functools.partial(_fx_passes.lower_attention, preferred=as_multi_head_attention),
         _fx_passes.cancel_head_split,
