@@ -116,6 +116,8 @@ GPTQ = {
     "awq": (lambda: packed("awq"), 50, "uint4 in groups of 32", 4.8, NBITS),
     "auto-round": (lambda: packed("auto-round", dtype=float32), 50, "uint4 in groups of 32", 5.3, NBITS),
     "auto-round 3 bits": (lambda: packed("auto-round", 3), 50, "uint3 in groups of 32", 3.8, NBITS),
+    "auto-round 2 bits": (lambda: packed("auto-round", 2, dtype=bfloat16), 30, "uint2 in groups of 32", 2.8, NBITS),
+    "auto-round 8 bits": (lambda: packed("auto-round", 8), 50, "uint8 in groups of 32", 8.8, NBITS),
 }
 HQQ = {
     "1 bit": (lambda: hqq(1), 100, "uint1 in groups of 64", 2, NBITS),
@@ -135,6 +137,7 @@ TORCHAO = {
     "NVFP4": (lambda: torchao("NVFP4WeightOnlyConfig"), 30, f"{E2M1} in groups of 16", 4.5, EXPANDED),
     "unwrapped": (lambda: torchao("NVFP4WeightOnlyConfig", unwrap=True), 30, f"{E2M1} in groups of 16", 4.5, EXPANDED),
     "MXFP8": (mx, 18, f"{E4M3} in groups of 32, with float8_e8m0 scales", 8.3, EXPANDED),
+    "lora": (lambda: with_lora(torchao("NVFP4WeightOnlyConfig")), 30, f"{E2M1} in groups of 16", 5.1, EXPANDED),
     "MXFP4": (lambda: mx(weight_dtype=FP4, activation_dtype=FP4), COARSE, f"{E2M1} in groups of 32", 4.3, EXPANDED),
 }
 LIBRARIES = {

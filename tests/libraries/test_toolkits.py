@@ -46,13 +46,13 @@ def calibrated(model, inputs):
     return model.eval()
 
 
-def brevitas(bits=8, weight_bits=8, **more):
+def brevitas(bits=8, weight_bits=8, inputs=ROWS, **more):
     from brevitas import nn as layers
 
     settings = {"weight_bit_width": weight_bits, **more}
     first, second = layers.QuantLinear(128, 256, True, **settings), layers.QuantLinear(256, 128, True, **settings)
     model = nn.Sequential(layers.QuantIdentity(bit_width=bits), first, layers.QuantReLU(bit_width=bits), second)
-    return calibrated(model.train(), ROWS)
+    return calibrated(model.train().to(inputs(0)[0].dtype), inputs)
 
 
 def brevitas_float8():
@@ -229,10 +229,35 @@ def test_narrow_convolutions_of_quanto():
     assert len(file.layers) == 4 and file.bytes < 0.25 * 4 * sum(layer.parameters for layer in file.layers)
 
 
+INT8_MODELS = {
+    "brevitas": lambda model, inputs: brevitas(inputs=inputs),
+    "modelopt": lambda model, inputs: modelopt("INT8_DEFAULT_CFG", model, inputs),
+    "nncf": nncf,
+    "aimet": aimet,
+    "quark": lambda model, inputs: quark(INT8, INT8, model=model, inputs=inputs),
+}
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_16_bit_models_reach_integer_kernels(dtype):
+@pytest.mark.parametrize("name", INT8_MODELS)
+def test_16_bit_models_reach_integer_kernels(name, dtype):
     inputs = noise(8, 128, dtype=dtype)
-    assert kept(modelopt("INT8_DEFAULT_CFG", mlp(128).to(dtype), inputs), inputs, 30).integer_kernels == 2
+    assert kept(INT8_MODELS[name](mlp(128).to(dtype), inputs), inputs, 28).integer_kernels == 2
+
+
+@pytest.mark.parametrize("name", INT8_MODELS)
+def test_a_lora_on_top(name):
+    import peft
+
+    def with_lora(model):
+        config = peft.LoraConfig(r=4, target_modules=["2" if name != "brevitas" else "3"], init_lora_weights=False)
+        return peft.inject_adapter_in_model(config, model).eval()
+
+    if name in ("nncf", "aimet"):  # Their models no longer run if layers are added later.
+        file = kept(INT8_MODELS[name](with_lora(mlp(128)), ROWS), ROWS, 40)
+    else:
+        file = kept(with_lora(INT8_MODELS[name](mlp(128), ROWS)), ROWS, 40)
+    assert file.integer_kernels >= 2 and 8 * file.bytes / WEIGHTS <= 10
 
 
 def test_a_quantizer_that_cannot_be_traced_is_named():
@@ -248,14 +273,47 @@ def test_a_hook_inside_a_layer_of_quanto_is_named():
         torch_onnx_q.export(model, ROWS(0))
 
 
-def test_a_toolkit_keeps_its_own_exporter(tmp_path):
+def brevitas_exporter(model, path):
     from brevitas.export import export_onnx_qcdq
 
+    export_onnx_qcdq(model, args=ROWS(0), export_path=str(path))
+
+
+def modelopt_exporter(model, path):
+    from modelopt.torch._deploy.utils import OnnxBytes, get_onnx_bytes_and_metadata
+
+    bundle, _ = get_onnx_bytes_and_metadata(model, ROWS(0))
+    path.write_bytes(OnnxBytes.from_bytes(bundle).get_onnx_model_file_bytes())
+
+
+def aimet_exporter(model, path):
+    import aimet_torch
+
+    aimet_torch.onnx.export(model, ROWS(0), str(path), dynamo=False)
+
+
+def quark_exporter(model, path):
+    from quark.torch import export_onnx
+
+    export_onnx(model, str(path.parent), ROWS(0))
+    (path.parent / "quark_model.onnx").replace(path)
+
+
+OWN_EXPORTERS = {
+    "brevitas": brevitas_exporter,
+    "modelopt": modelopt_exporter,
+    "aimet": aimet_exporter,
+    "quark": quark_exporter,
+}
+
+
+@pytest.mark.parametrize("name", OWN_EXPORTERS)
+def test_a_toolkit_keeps_its_own_exporter(name, tmp_path):
     def own_file():
-        export_onnx_qcdq(model, args=ROWS(0), export_path=str(tmp_path / "own.onnx"))
+        OWN_EXPORTERS[name](model, tmp_path / "own.onnx")
         return (tmp_path / "own.onnx").read_bytes()
 
-    model = brevitas()
+    model = INT8_MODELS[name](mlp(128), ROWS)
     before = own_file()
     with torch_onnx_q.patch():
         assert own_file() == before
