@@ -157,6 +157,28 @@ def test_inputs_without_a_code_for_zero(on_input):
     assert file.integer_kernels and not file.float_kernels and file.db(ROWS(0)[0] / 100 + 1) > 60
 
 
+def test_a_short_example_does_not_hide_the_levels_of_a_range_over_its_axis():
+    def per_column(x, _):
+        low, high = x.aminmax(dim=0, keepdim=True)
+        width = (high - low).clamp(min=1e-8)
+        return (((x - low) / width).clamp(0, 1) * 255 + 0.5).floor() / 255 * width + low
+
+    file = kept(by_hand(nn.Linear(64, 32), learned, per_column).eval(), noise(2, 64), 60)
+    assert file.db(*noise(16, 64)(0)) > 60
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda m, x: F.linear(above_the_minimum(x, None), dorefa(m.layer.weight[0], None)),
+        lambda m, x: F.linear(learned(x, m.step) + 1 / x.shape[0], learned(m.layer.weight, m.step / 30)),
+    ],
+)
+def test_an_offset_beside_a_vector_or_from_a_size(product):
+    model = Net(product, layer=nn.Linear(64, 32), step=nn.Parameter(torch.tensor(0.03)))
+    assert kept(model.eval(), ROWS, 60).layers
+
+
 def dorefa(weight, _):
     unit = weight.tanh() / (2 * weight.tanh().abs().max()) + 0.5
     return 2 * (unit * 15).round() / 15 - 1
@@ -192,15 +214,19 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("on_input", [learned, per_token])
+@pytest.mark.parametrize(
+    "on_input, dtype", [(learned, torch.float32), (per_token, torch.float32), (learned, torch.bfloat16)]
+)
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_each_form_of_a_product_reaches_integer_kernels(name, on_input):
+def test_each_form_of_a_product_reaches_integer_kernels(name, on_input, dtype):
     model = Net(
         lambda m, x: PRODUCTS[name](on_input(x, m.step), learned(m.layer.weight, m.step / 30)),
         layer=nn.Linear(64, 32),
         step=nn.Parameter(torch.tensor(0.03)),
     )
-    file = kept(model.eval(), noise(2, 5, 64), 60, dynamic=(0, 1))
+    file = kept(
+        model.eval().to(dtype), noise(2, 5, 64, dtype=dtype), 60 if dtype == torch.float32 else 28, dynamic=(0, 1)
+    )
     assert file.integer_kernels and not file.float_kernels and not file.kernels["Einsum"]
 
 

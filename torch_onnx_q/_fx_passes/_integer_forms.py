@@ -24,7 +24,7 @@ _TO_THE_END = 2**63 - 1
 
 
 def as_integer_matmul(context: Context, layer: LayerOnCodes) -> bool:
-    if not layer.call.is_linear or len(layer.weight.sizes) != 2 or not _fits_an_integer_matmul(layer.input):
+    if not layer.call.is_linear or not fits_an_integer_matmul(layer):
         return False
     context.program.replace(layer.node, _integer_matmul(context, layer, layer.weight, layer.input.codes))
     return True
@@ -36,7 +36,18 @@ def has_parameters_per_row(source: DequantizeBlocks, row_axes: int = 1) -> bool:
     return all(is_always_one(size) for parameter in parameters for size in shape_of(parameter)[-row_axes:])
 
 
-def _fits_an_integer_matmul(source: Dequantize | DequantizeBlocks, row_axes: int = 1) -> bool:
+def fits_an_integer_matmul(layer: LayerOnCodes) -> bool:
+    """A convolution does where that beats a float kernel: with many channels and a small window."""
+    call, sizes = layer.call, layer.weight.sizes
+    if call.is_linear:
+        return len(sizes) == 2 and _has_codes_for_rows(layer.input, row_axes=1)
+    _, channels, *window = sizes
+    is_worthwhile = (channels >= 16 or calls(only_user(call.node), _ops.quantize)) and math.prod(window) <= 27
+    is_plain = not call.is_transposed and call.window.groups == 1 and rank_of(call.x) == len(sizes)
+    return is_worthwhile and is_plain and _has_codes_for_rows(layer.input, row_axes=1 + len(window))
+
+
+def _has_codes_for_rows(source: Dequantize | DequantizeBlocks, row_axes: int) -> bool:
     if isinstance(source, Dequantize):
         return True
     is_fractional = source.zero_point is not None and dtype_of(source.zero_point).is_floating_point
@@ -58,17 +69,11 @@ def _integer_matmul(context: Context, layer: LayerOnCodes, weight: Weight, codes
 
 
 def as_patch_matmul(context: Context, layer: LayerOnCodes) -> bool:
-    """Lay each window's codes out as a row. With many channels, that and an integer matmul beat a float kernel."""
-    if layer.call.is_linear or layer.call.is_transposed:
+    """Lay each window's codes out as a row."""
+    if layer.call.is_linear or not fits_an_integer_matmul(layer):
         return False
-    _, channels, *window = layer.weight.sizes
-    is_worthwhile = (channels >= 16 or calls(only_user(layer.node), _ops.quantize)) and math.prod(window) <= 27
-    is_batched = rank_of(layer.call.x) == len(layer.weight.sizes)
-    if layer.call.window.groups != 1 or not is_worthwhile or not is_batched:
-        return False
+    window = layer.weight.sizes[2:]
     spatial = len(window)
-    if not _fits_an_integer_matmul(layer.input, row_axes=1 + spatial):
-        return False
     channels_last, channels_first = [0, *range(2, 2 + spatial), 1], [0, spatial + 1, *range(1, spatial + 1)]
     add = functools.partial(context.program.call, layer.node)
     image = add(aten.permute.default, layer.input.codes, channels_last)

@@ -11,9 +11,18 @@ from torch import Tensor, fx
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._fx_passes._integer_forms import has_parameters_per_row
+from torch_onnx_q._fx_passes._integer_forms import fits_an_integer_matmul, has_parameters_per_row
+from torch_onnx_q._fx_passes._layer_on_codes import LayerOnCodes
 from torch_onnx_q._graph._aten_views import Arithmetic, WeightedLayer
-from torch_onnx_q._graph._fx_nodes import aten, calls, dtype_of, is_always_one, rank_of, shape_of
+from torch_onnx_q._graph._fx_nodes import (
+    aten,
+    calls,
+    dtype_of,
+    fake_values,
+    is_always_one,
+    rank_of,
+    tensors_in,
+)
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._weights import find_weight, store_weight
 from torch_onnx_q._ops._affine import along
@@ -47,8 +56,7 @@ def _weight_for_integer_kernels(program: Program, layer: WeightedLayer, x: fx.No
         return None
     plain, offset = _without_offset(weight)
     is_per_channel = offset is None or offset.numel() == len(offset)
-    is_whole = layer.is_linear or (not layer.is_transposed and layer.window.groups == 1)
-    return weight if plain.fits_integer_kernels() and is_per_channel and is_whole else None
+    return weight if len(weight.sizes) > 1 and plain.fits_integer_kernels() and is_per_channel else None
 
 
 def _split_off_the_inputs(program: Program, layer: WeightedLayer) -> None:
@@ -58,7 +66,9 @@ def _split_off_the_inputs(program: Program, layer: WeightedLayer) -> None:
         return
     add, offset = functools.partial(program.call, layer.node), None
     if added is not None:
-        is_one_number = not isinstance(added.right, fx.Node) or all(map(is_always_one, shape_of(added.right)))
+        is_one_number = all(
+            is_always_one(size) for tensor in tensors_in(fake_values(added.right)) for size in tensor.shape
+        )
         offset = added.right if is_one_number and rank_of(added.node) == rank_of(x) else None
     elif (source := DequantizeBlocks.match(x)) and has_parameters_per_row(source):
         x, offset = _apart(add, source)
@@ -83,7 +93,8 @@ def _split_off_the_weights(program: Program, layer: WeightedLayer) -> None:
     if (weight := _weight_for_integer_kernels(program, layer, layer.x)) is None:
         return
     plain, offset = _without_offset(weight)
-    if offset is None:
+    source = dequantizer_of(layer.x)
+    if offset is None or source is None or not fits_an_integer_matmul(LayerOnCodes(layer, plain, source)):
         return
     add = functools.partial(program.call, layer.node)
 

@@ -6,7 +6,7 @@ import dataclasses
 
 from torch import fx
 
-from torch_onnx_q._graph._fx_nodes import aten, calls, rank_of
+from torch_onnx_q._graph._fx_nodes import aten, calls, is_float_cast, rank_of, source_of
 from torch_onnx_q._ops._views import View, named_arguments
 
 _TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
@@ -211,3 +211,10 @@ def axis_order(node: fx.Node) -> list[int] | None:
     order = list(range(rank_of(node)))
     order[first], order[second] = order[second], order[first]
     return order
+
+
+def behind_moves(node: fx.Node) -> fx.Node:
+    """Behind permutations of axes, and casts between floats."""
+    while is_float_cast(node) or axis_order(node) is not None:
+        node = source_of(node)
+    return node

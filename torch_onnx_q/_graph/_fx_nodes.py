@@ -64,6 +64,18 @@ def example_size(size: object) -> Any:
     return 2 if size.node.hint is None else size.node.hint
 
 
+def symbol_of(size: object) -> object:
+    """Of a dynamic size that is no expression of others. Otherwise None."""
+    return size.node.expr if isinstance(size, SYMBOLS) and size.node.expr.is_symbol else None
+
+
+def size_with(size: object, symbols: Mapping[object, int]) -> Any:
+    """Like `example_size`, with other numbers for these symbols. It needs all of a size's symbols, or none."""
+    if not isinstance(size, SYMBOLS) or size.node.expr.free_symbols.isdisjoint(symbols):
+        return example_size(size)
+    return size.node.pytype(size.node.expr.subs(symbols))
+
+
 def without_values(value: object) -> Any:
     """An argument with each tensor reduced to its shape and type."""
     if isinstance(value, torch.Tensor):

@@ -13,7 +13,7 @@ from torch_onnx_q._graph._roundings import rounding_behind, rounds
 from torch_onnx_q._graph._weights import DEQUANTIZERS
 from torch_onnx_q._recognition import _labels
 from torch_onnx_q._recognition._dynamic import recognise_dynamic_activations
-from torch_onnx_q._recognition._precision import compute_in_float32, move_float8_as_float32
+from torch_onnx_q._recognition._precision import compute_in_float32, move_float8_as_float32, multiply_in_float32
 from torch_onnx_q._recognition._static import recognise_static_activations
 from torch_onnx_q._recognition._weights import fold_rounded_biases, looks_quantized, recognise_weights
 from torch_onnx_q._text._log import logged_pass
@@ -68,5 +68,6 @@ _ON_ACTIVATIONS = (
     _labels.label_roundings,
     _labels.move_labels_onto_codes,
     compute_in_float32,
+    multiply_in_float32,
     move_float8_as_float32,
 )

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._graph._aten_views import WeightedLayer, axis_order
+from torch_onnx_q._graph._aten_views import WeightedLayer, behind_moves
 from torch_onnx_q._graph._fx_nodes import (
     SYMBOLS,
     aten,
@@ -26,14 +26,12 @@ from torch_onnx_q._graph._fx_nodes import (
     holds_codes,
     is_always_one,
     is_float8,
-    is_float_cast,
     is_random,
     module_path,
     rank_of,
     same_sizes,
     schema_name,
     shape_of,
-    source_of,
     tensors_in,
 )
 from torch_onnx_q._graph._layer_calls import LayerCall, constant_nodes, elements_of, layer_calls
@@ -70,26 +68,20 @@ def recognise_dynamic_activations(program: Program) -> None:
     roundings = {node for node in program.nodes() if node not in constant and rounds(program, node)}
     for layer in list(layer_calls(program)) if roundings else ():
         x = _input_of(layer, constant)
-        if x is None or not calls(_behind_moves(layer.weight), *DEQUANTIZERS):
+        if x is None or not calls(behind_moves(layer.weight), *DEQUANTIZERS):
             continue
-        region = _region_behind(program, x, constant, roundings)
         reading = None
         with tolerated("a layer's input cannot be tried for codes", Exception):
+            region = _region_behind(program, x, constant, roundings)
             reading = None if region is None else _read(region, roundings)
         if reading is not None:
             _replace(program, x, reading)
 
 
-def _behind_moves(node: fx.Node) -> fx.Node:
-    while is_float_cast(node) or axis_order(node) is not None:
-        node = source_of(node)
-    return node
-
-
 def _input_of(layer: LayerCall, constant: Collection[fx.Node]) -> fx.Node | None:
     """As it is now, since a layer may share it with an earlier one."""
     inputs = [source for source in layer.node.all_input_nodes if source not in constant]
-    return _behind_moves(inputs[0]) if inputs and layer.kind in ("linear", "convolution") else None
+    return behind_moves(inputs[0]) if inputs and layer.kind in ("linear", "convolution") else None
 
 
 def _region_behind(
@@ -121,7 +113,7 @@ def _samples(shape: Sequence[int]) -> list[Tensor]:
 
 def _read(region: Region, roundings: Collection[fx.Node]) -> _Reading | None:
     x, rounded = region.steps[-1], _rounded_steps(region, roundings)
-    runs = [region.run(sample) for sample in _samples(list(map(example_size, shape_of(region.root))))]
+    runs = [region.run(sample) for sample in _samples(region.sample_shape())]
     # Values far beyond the range that was chosen: only a clamp keeps their codes small.
     usual = runs[0]
     ranges = {step: usual[step] for step in region.steps if _is_smaller(usual[step], usual[x])}

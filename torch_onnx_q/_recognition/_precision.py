@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._graph._aten_views import WeightedLayer
+from torch_onnx_q._graph._aten_views import AddMM, Einsum, MatMul, WeightedLayer, axis_order, behind_moves
 from torch_onnx_q._graph._fx_nodes import (
     RESHAPES,
     aten,
@@ -38,6 +40,23 @@ def compute_in_float32(program: Program) -> None:
             bias = layer.bias and program.cast(node, layer.bias, torch.float32)
             wide = program.call(node, node.target, x, weight, bias, *layer.settings)
             program.replace(node, program.cast(node, wide, dtype_of(node)))
+
+
+def multiply_in_float32(program: Program) -> None:
+    """The same for a matmul or an einsum, whose operands may be transposed after their casts."""
+    for node in program.nodes(*MatMul.operators, *AddMM.operators, *Einsum.operators):
+        factors = node.all_input_nodes[-2:]
+        if dtype_of(node) != torch.float32 and all(calls(behind_moves(each), *DEQUANTIZERS) for each in factors):
+            args = fx.node.map_arg(node.args, functools.partial(_in_float32, program, node))
+            wide = program.call(node, node.target, *args, **node.kwargs)
+            program.replace(node, program.cast(node, wide, dtype_of(node)))
+
+
+def _in_float32(program: Program, anchor: fx.Node, operand: fx.Node) -> fx.Node:
+    operand = behind_casts(operand)
+    if axis_order(operand) is None:
+        return program.cast(anchor, operand, torch.float32)
+    return program.call_on(anchor, operand, _in_float32(program, anchor, source_of(operand)))
 
 
 def _dequantized_input(program: Program, layer: WeightedLayer) -> fx.Node | None:

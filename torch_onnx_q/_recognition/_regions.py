@@ -7,8 +7,18 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from torch_onnx_q._graph._fx_nodes import call_on_values, example_size, is_float_cast, source_of
+from torch_onnx_q._graph._fx_nodes import (
+    call_on_values,
+    example_size,
+    is_float_cast,
+    shape_of,
+    size_with,
+    source_of,
+    symbol_of,
+)
 from torch_onnx_q._graph._program import Program
+
+_SHORTEST_AXIS = 5  # Along a shorter one, nearly each value is an extreme, and so an end of any range.
 
 
 class Region:
@@ -19,10 +29,16 @@ class Region:
     ) -> None:
         self.root, self.steps = root, steps
         operands = {source for step in steps for source in step.all_input_nodes} - {root, *steps}
+        sizes = {symbol: example_size(size) for size in shape_of(root) if (symbol := symbol_of(size)) is not None}
+        is_short = any(size < _SHORTEST_AXIS for size in sizes.values())
+        self._longer = {symbol: max(size, _SHORTEST_AXIS) for symbol, size in sizes.items() if is_short}
         self._given = {
-            source: program.computed(source) if source in constant else example_size(source.meta["val"])
+            source: program.computed(source) if source in constant else size_with(source.meta["val"], self._longer)
             for source in operands
         }
+
+    def sample_shape(self) -> list[int]:
+        return [size_with(size, self._longer) for size in shape_of(self.root)]
 
     def run(self, sample: Tensor, fixed: Mapping[fx.Node, Tensor] | None = None) -> dict[fx.Node, Any]:
         """The value of each node, operands included. The steps in `fixed` are not computed."""
