@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch_onnx_q._errors import ExportError, ExportWarning
     from torch_onnx_q._options import options
     from torch_onnx_q._patch import patch, unpatch
+    from torch_onnx_q._pretrained import export_pretrained
     from torch_onnx_q._verification import Verification, verify
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "__version__",
     "analyze",
     "export",
+    "export_pretrained",
     "options",
     "patch",
     "unpatch",
@@ -38,6 +40,7 @@ _HOMES = {
     "Verification": "_verification",
     "analyze": "_compat",
     "export": "_compat",
+    "export_pretrained": "_pretrained",
     "options": "_options",
     "patch": "_patch",
     "unpatch": "_patch",

@@ -12,6 +12,7 @@ import torch
 
 from torch_onnx_q import _analysis, _core, _saving, _upstream
 from torch_onnx_q._arguments import _symbolics
+from torch_onnx_q._arguments._caches import caches_as_lists
 from torch_onnx_q._arguments._request import Request, make_request
 from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._capture_strategies import capture, has_quantized_input, holds_quantization, listen_for_quantization
@@ -73,9 +74,10 @@ def export(
         ExportError: It names the step, the operator and the module.
     """
     given = dict(locals())
-    if not _is_legacy(given):
-        return _export(given, legacy=False)
-    _export_without_dynamo(given)
+    with caches_as_lists((args, kwargs)):
+        if not _is_legacy(given):
+            return _export(given, legacy=False)
+        _export_without_dynamo(given)
     return None
 
 
@@ -97,11 +99,11 @@ def analyze(
     bound.apply_defaults()
     given = dict(bound.arguments)
     try:
-        request = _request_for(given, _is_legacy(given))
+        with caches_as_lists((given["args"], given["kwargs"])):
+            return _analysis.analyze_request(_request_for(given, _is_legacy(given)))
     except ExportError as error:
         log_fallback("analyze reports an error in its arguments")
         return _analysis.of_failure(Request(given["model"]), error)
-    return _analysis.analyze_request(request)
 
 
 def _is_legacy(given: dict[str, Any]) -> bool:

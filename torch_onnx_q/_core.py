@@ -12,6 +12,7 @@ from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import warn
 from torch_onnx_q._findings import Findings, sentences
+from torch_onnx_q._inspection._schemes import Layer
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporter, Reporting
 from torch_onnx_q._verification import Verification, Verifier
@@ -32,6 +33,7 @@ class Outcome:
     verification: Verification | None
     findings: Findings
     report: pathlib.Path | None
+    layers: list[Layer]
 
 
 def export(request: Request, destination: Destination, reporting: Reporting, samples: list[Sample] | None) -> Outcome:
@@ -57,4 +59,4 @@ def export(request: Request, destination: Destination, reporting: Reporting, sam
                 reporter.verify(verifier)
     for message in sentences(conversion.findings.warnings):
         warn(message)
-    return Outcome(program, reporter.verification, conversion.findings, reporter.report_path)
+    return Outcome(program, reporter.verification, conversion.findings, reporter.report_path, conversion.layers)

@@ -31,6 +31,13 @@ class ModelFailure(ExportError):
     """The user's model raised on the inputs that the user gave, so the fault is not the exporter's."""
 
 
+class UnusableCheckpoint(ExportError):
+    """What the user named is no pretrained model that can be exported. The message is one line."""
+
+    def __str__(self) -> str:
+        return printable(" ".join(self.reason.split()))
+
+
 class ExportWarning(UserWarning):
     """The file was written, and there is something about it that its user should know."""
 

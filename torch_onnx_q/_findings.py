@@ -40,6 +40,7 @@ class Findings:
     gaps: list[Gap] = dataclasses.field(default_factory=list)
     options_used: set[str] = dataclasses.field(default_factory=set)  # Those that changed the file.
     coarsened_weights: set[str] = dataclasses.field(default_factory=set)  # Their codes are not all the model's.
+    shares_cache: bool = False  # A past and its present may be one buffer, longer than needed.
 
     def warn(self, message: str, module: str = "") -> None:
         self.warnings.setdefault(message, []).append(module)
@@ -49,6 +50,7 @@ class Findings:
             for message, modules in more.items():
                 own.setdefault(message, []).extend(modules)
         self.fallbacks.update(other.fallbacks)
+        self.shares_cache |= other.shares_cache
 
     def note(self, message: str, module: str = "") -> None:
         self.notes.setdefault(message, []).append(module)

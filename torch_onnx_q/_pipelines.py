@@ -137,6 +137,7 @@ class Quantized(Pipeline):
             frozenset(self.request.translations),
             self.captured.saturating_weights,
             self.target.host.saturates_here,
+            self.request.context_length,
         )
         _fx_passes.lower(context, self.target.fx_passes)
 

@@ -35,12 +35,12 @@ def check_destination(destination: FileLike) -> None:
     if not path.parent.is_dir():
         raise ExportError(f"The folder of '{destination}' does not exist. Create it first.")
     if is_replaceable(destination):
-        with _explained(destination), tempfile.TemporaryFile(dir=path.parent):
+        with explained(destination), tempfile.TemporaryFile(dir=path.parent):
             pass
 
 
 @contextlib.contextmanager
-def _explained(destination: FileLike) -> Iterator[None]:
+def explained(destination: FileLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -75,7 +75,7 @@ def _links_elsewhere(file: PathLike) -> bool:
 def drafted(file: PathLike) -> Iterator[pathlib.Path]:
     """A path to write to instead. Once the block succeeds, that model and its data take the place of `file`."""
     path = pathlib.Path(file).resolve()
-    with _explained(file), tempfile.TemporaryDirectory(prefix=".torch_onnx_q-", dir=path.parent) as folder:
+    with explained(file), tempfile.TemporaryDirectory(prefix=".torch_onnx_q-", dir=path.parent) as folder:
         draft = pathlib.Path(folder, path.name)
         yield draft
         data = sorted(set(draft.parent.iterdir()) - {draft})
@@ -107,7 +107,7 @@ def _alone_in(folder: pathlib.Path) -> Iterator[None]:
 
 
 def _save_to_stream(program: torch.onnx.ONNXProgram, destination: FileLike, settings: dict[str, Any]) -> None:
-    with _explained(destination), tempfile.TemporaryDirectory() as folder:
+    with explained(destination), tempfile.TemporaryDirectory() as folder:
         draft = pathlib.Path(folder, "model.onnx")
         program.save(draft, external_data=False, **settings)
         if draft.with_suffix(".onnx.data").exists():

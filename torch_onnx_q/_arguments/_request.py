@@ -33,6 +33,9 @@ class Request:
     options: _options.Options = dataclasses.field(default_factory=_options.current)
     uses_symbolics: bool = False  # As the old exporter does.
     custom_opsets: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    # Of a causal language model whose inputs are tokens, their mask and its cache, and which is called only as in
+    # generation, with a cache that the file itself has made: the most tokens that it will see.
+    context_length: int | None = None
     ignored: Sequence[str] = ()  # Arguments that were given, and that mean nothing to this export.
 
     def open_axes(self) -> dict[tuple[int, int], _dynamic_shapes.Openness]:

@@ -13,6 +13,7 @@ from torch_onnx_q._cli._failure import USAGE, Failure
 from torch_onnx_q._cli._input_spec import parse_input
 from torch_onnx_q._options import TARGETS
 from torch_onnx_q._text._markdown import printable
+from torch_onnx_q._text._paths import HUB
 from torch_onnx_q._version import VERSION
 
 _EPILOG = (
@@ -36,11 +37,14 @@ def _parser() -> argparse.ArgumentParser:
     ):
         command = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".", epilog=_EPILOG)
         add = command.add_argument
-        add("model", help="a TorchScript archive, a .pt2 file, a whole-model pickle, or package.module:function")
+        kinds = "a TorchScript archive, a .pt2 file, a whole-model pickle, or package.module:function"
+        add("model", help=f"a checkpoint's folder, {HUB}organisation/name, {kinds}" if name == "export" else kinds)
         if name == "verify":
             add("onnx_file", help="the exported file")
         if name == "export":
-            add("-o", "--output", metavar="FILE", help="the file to write (default: the model's name with .onnx)")
+            add("-o", "--output", metavar="PATH", help="the file or the folder to write (default: after the model)")
+            add("--all-logits", action="store_true", help="of a checkpoint: give the logits of each position")
+            add("--trust-remote-code", action="store_true", help="run the code that a checkpoint brings")
             add("--no-verify", action="store_true", help="skip verification")
         add("--input", action="append", default=[], metavar="NAME:DIMS[:DTYPE]", dest="specs",
             help="one input, such as x:batch=2,3,224,224 or ids:1x128:long; a named axis is dynamic")  # fmt: skip

@@ -14,18 +14,21 @@ from typing import Any
 
 import torch
 
-from torch_onnx_q import _core, _options, _saving
+from torch_onnx_q import _core, _options, _pretrained, _saving
 from torch_onnx_q._analysis import analyze_request
 from torch_onnx_q._arguments._request import make_request
 from torch_onnx_q._cli._failure import EXPORT_FAILED, MISMATCH, PASSED, USAGE, Failure
 from torch_onnx_q._cli._models import load_model, read_start, source_files
 from torch_onnx_q._cli._samples import examples
-from torch_onnx_q._errors import ExportError, ModelFailure
-from torch_onnx_q._findings import sentences
+from torch_onnx_q._errors import ExportError, ModelFailure, UnusableCheckpoint
+from torch_onnx_q._findings import Findings, sentences
+from torch_onnx_q._pretrained._exporter import Exporter
 from torch_onnx_q._reporting import Reporting
 from torch_onnx_q._text._log import log
 from torch_onnx_q._text._markdown import printable
+from torch_onnx_q._text._paths import HUB
 from torch_onnx_q._verification import verify_samples
+from torch_onnx_q._verification._result import Verification
 
 Result = tuple[int, dict[str, Any], str]  # Exit status, what --json prints, and what is printed otherwise.
 
@@ -38,6 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         logging.disable(logging.WARNING)
     command = {"export": _export, "analyze": _analyze, "verify": _verify}[arguments.command]
+    if os.path.isdir(arguments.model) or arguments.model.startswith(HUB):
+        command = _export_pretrained
     try:
         with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
             status, data, text = command(arguments)
@@ -51,6 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _as_failure(source: str, error: ExportError) -> Failure:
+    if isinstance(error, UnusableCheckpoint):
+        return Failure(str(error), USAGE)
     if isinstance(error, ModelFailure):
         return Failure(f"{source}: {' '.join(error.reason.split())} Correct --input or --inputs.", USAGE)
     return Failure(f"{source}: {error}", EXPORT_FAILED)
@@ -96,10 +103,35 @@ def _export(arguments: argparse.Namespace) -> Result:
     reporting = Reporting(report=arguments.report is not None, artifacts_dir=arguments.report or output.parent)
     destination = _core.Destination(output, external_data=False)
     outcome = _core.export(request, destination, reporting, None if arguments.no_verify else samples)
-    verification, findings = outcome.verification, outcome.findings
+    return _ending(output, reporting, outcome.report, outcome.findings, outcome.verification)
+
+
+def _export_pretrained(arguments: argparse.Namespace) -> Result:
+    source = arguments.model
+    if arguments.command != "export":
+        raise Failure(
+            f"{source}: a checkpoint is verified as it is exported. Run 'export', with --report for an analysis."
+        )
+    if arguments.specs or arguments.inputs:
+        raise Failure(f"{source}: a checkpoint needs no example inputs. Leave out --input and --inputs.")
+    output = pathlib.Path(arguments.output or f"{pathlib.Path(source).absolute().name}-onnx")
+    reporting = Reporting(report=arguments.report is not None, artifacts_dir=arguments.report or output.parent)
+    exporter = Exporter(reporting, arguments.opset, None if arguments.no_verify else Verification())
+    with _options.options(target=arguments.target, exact=not arguments.inexact, uint8_weights=arguments.uint8_weights):
+        _pretrained.write_folder(source, output, exporter, None, arguments.all_logits, arguments.trust_remote_code)
+    return _ending(output, reporting, next(reversed(exporter.reports), None), exporter.findings, exporter.verification)
+
+
+def _ending(
+    output: pathlib.Path,
+    reporting: Reporting,
+    report: pathlib.Path | None,
+    findings: Findings,
+    verification: Verification | None,
+) -> Result:
     data = {
         "output": str(output),
-        "report": outcome.report and str(outcome.report),
+        "report": report and str(report),
         "warnings": sentences(findings.warnings),
         "notes": sentences(findings.notes),
         "verification": None if verification is None else json.loads(verification.to_json()),
@@ -108,7 +140,7 @@ def _export(arguments: argparse.Namespace) -> Result:
         return USAGE, data, f"{verification}\n\nWrote {output}, which is not verified."
     if verification is not None and not verification.ok:
         return MISMATCH, data, f"{verification}\n\nWrote {output}, which differs from the model."
-    return EXPORT_FAILED if reporting.report and not outcome.report else PASSED, data, f"Wrote {output}"
+    return EXPORT_FAILED if reporting.report and not report else PASSED, data, f"Wrote {output}"
 
 
 def _refuse_to_overwrite(output: pathlib.Path, read: dict[str, list[str]]) -> None:

@@ -37,6 +37,8 @@ class Checkpoint:
     # Set where PyTorch has fake-quantized values and the file has their codes.
     grid: tuple[float, int, bool] | None = dataclasses.field(default=None, compare=False)  # Scale, zero point, signed.
     limits: tuple[int, int] | None = dataclasses.field(default=None, compare=False)  # Of those codes.
+    # Set where the file has joined layers: the start and the end of this one's part of the last axis.
+    columns: tuple[int, int] | None = dataclasses.field(default=None, compare=False)
 
     @property
     def side(self) -> str:

@@ -26,6 +26,7 @@ from torch_onnx_q._execution._position import MAX_UNROLLED, Position, too_long
 from torch_onnx_q._execution._rebinding import Rebinder
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import holds_codes
+from torch_onnx_q._text import _progress
 from torch_onnx_q._text._paths import qualified
 
 _LARGEST_COPIED_CODES = 2**20  # Bytes.
@@ -69,6 +70,7 @@ class StandIn:
         self._copies: dict[int, nn.Module] = {}
         self._on_cpu: ByIdentity[Tensor] = ByIdentity()  # So that tied weights stay tied.
         self.root = self._copy(cast(nn.Module, model), "", None)
+        self._numbers = {module: number for number, module in enumerate(self.paths, 1)}
         rebind = Rebinder(self._copies)
         for module in self.paths:
             vars(module).update({key: rebind(value) for key, value in vars(module).items()})
@@ -87,6 +89,7 @@ class StandIn:
         self._call_counts[path] += 1
         if self._call_counts[path] > MAX_UNROLLED and self._run.interpret:
             raise too_long(path)
+        _progress.passing(path, self._numbers[module], len(self._numbers))
         with self.position.at(path):
             return nn.Module._call_impl(module, *args, **kwargs)
 

@@ -44,7 +44,7 @@ def lower_attention(context: Context, preferred: AttentionForm | None = None) ->
     """
     program = context.program
     for call in context.views(Attention):
-        key, value = _before_repeating_heads(call.key), _before_repeating_heads(call.value)
+        key, value = before_repeating_heads(call.key), before_repeating_heads(call.value)
         if key is None or value is None or shape_of(key)[1] != shape_of(value)[1]:
             key, value = call.key, call.value
         bias, seen = _bias_and_seen(program, dataclasses.replace(call, key=key))
@@ -88,7 +88,7 @@ def _with_causal_mask(program: Program, attention: Attention) -> fx.Node:
     return call(aten.where.ScalarOther, earlier, mask, -torch.inf)
 
 
-def _before_repeating_heads(node: fx.Node) -> fx.Node | None:
+def before_repeating_heads(node: fx.Node) -> fx.Node | None:
     """k, if `node` is `k[:, :, None].expand(batch, groups, n, length, width).reshape(batch, groups * n, ...)`."""
     if not calls(node, *RESHAPES) or not calls(expanded := source_of(node), aten.expand.default):
         return None
@@ -100,7 +100,7 @@ def _before_repeating_heads(node: fx.Node) -> fx.Node | None:
     return widened.x if only_repeats and same_sizes([batch, groups * repeats, *rest], shape_of(node)) else None
 
 
-def _before_swapping_heads(node: fx.Node) -> fx.Node | None:
+def before_swapping_heads(node: fx.Node) -> fx.Node | None:
     """x, if `node` is `x.transpose(1, 2)` with four axes."""
     swap = Transpose.match(node)
     if swap is None or rank_of(node) != 4 or {swap.first_axis % 4, swap.second_axis % 4} != {1, 2}:
@@ -110,7 +110,7 @@ def _before_swapping_heads(node: fx.Node) -> fx.Node | None:
 
 def before_head_split(node: fx.Node) -> fx.Node | None:
     """x, if `node` is `x.view(batch, length, heads, width).transpose(1, 2)`."""
-    if not calls(split := _before_swapping_heads(node), *RESHAPES):
+    if not calls(split := before_swapping_heads(node), *RESHAPES):
         return None
     whole = source_of(split)
     return whole if rank_of(whole) == 3 and same_sizes(shape_of(whole)[:2], shape_of(split)[:2]) else None
@@ -119,7 +119,7 @@ def before_head_split(node: fx.Node) -> fx.Node | None:
 def cancel_head_split(context: Context) -> None:
     """x split into heads and joined again  ->  x, as after a fused operator whose result is joined already"""
     for node in context.nodes(*RESHAPES):
-        heads = _before_swapping_heads(source_of(node))
+        heads = before_swapping_heads(source_of(node))
         whole = None if heads is None else before_head_split(heads)
         if whole is not None and same_sizes(shape_of(whole), shape_of(node)):
             context.program.replace(node, whole)

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import operator
+import sys
 
 import torch
 from torch import fx
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._graph._fx_nodes import RESHAPES, ancestry, calls, dtype_of, is_random, source_of
+from torch_onnx_q._graph._aten_views import Slice
+from torch_onnx_q._graph._fx_nodes import (
+    RESHAPES,
+    ancestry,
+    calls,
+    dtype_of,
+    is_random,
+    same_sizes,
+    shape_of,
+    source_of,
+)
 from torch_onnx_q._graph._program import LABELS
 from torch_onnx_q._graph._weights import find_weight
 from torch_onnx_q._ops._views import Labelled
@@ -27,12 +38,18 @@ def absorb_checkpoints(context: Context) -> None:
 
 
 def remove_idle_calls(context: Context) -> None:
-    """clone(x), or a cast to the type that x has  ->  x, and view  ->  reshape, which needs no copy before it"""
+    """clone(x), x[:], or a cast or reshape to what x is  ->  x, and view  ->  reshape, which needs no copy first"""
     for node in context.nodes(aten.view.default, aten._unsafe_view.default):
         node.target = aten.reshape.default
     idle = (aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
     for node in context.nodes(*idle, aten._to_copy.default):
         if dtype_of(source_of(node)) == dtype_of(node):
+            context.program.replace(node, source_of(node))
+    for piece in context.views(Slice):
+        if not piece.start and piece.end in (None, sys.maxsize) and piece.step == 1:
+            context.program.replace(piece.node, piece.x)
+    for node in context.nodes(aten.reshape.default):
+        if same_sizes(shape_of(node), shape_of(source_of(node))):
             context.program.replace(node, source_of(node))
 
 

@@ -174,6 +174,34 @@ class Split(View):
 
 
 @dataclasses.dataclass(frozen=True)
+class Slice(View):
+    operators = (aten.slice.Tensor,)
+
+    x: fx.Node
+    axis: int
+    start: fx.Node | int | None
+    end: fx.Node | int | None
+    step: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Mean(View):
+    operators = (aten.mean.dim,)
+
+    x: fx.Node
+    axes: list[int] | None
+    keeps_axes: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Power(View):
+    operators = (aten.pow.Tensor_Scalar,)
+
+    x: fx.Node
+    exponent: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Transpose(View):
     operators = (aten.transpose.int,)
 

@@ -49,6 +49,9 @@ class Program:
     def views(self, kind: type[Viewed]) -> Iterator[Viewed]:
         return map(kind.of, self.nodes(*kind.operators))
 
+    def inputs(self) -> list[fx.Node]:
+        return [node for node, spec in self._specs.items() if spec.kind == InputKind.USER_INPUT]
+
     def operators(self) -> list[str]:
         """One name for each call."""
         targets = (node.target for node in self.nodes())

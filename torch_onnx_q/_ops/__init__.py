@@ -25,12 +25,22 @@ from torch_onnx_q._ops._layers import (
 )
 from torch_onnx_q._ops._markers import branch, checkpoint, loop_enter, loop_exit, opaque, stored
 from torch_onnx_q._ops._recurrent import fused_recurrence, recurrence, step
+from torch_onnx_q._ops._transformer import (
+    add_and_rms_norm,
+    cached_attention,
+    move_padding_last,
+    rms_norm,
+    rotate,
+    split_columns,
+)
 
 __all__ = [
+    "add_and_rms_norm",
     "attention",
     "block_gather",
     "block_matmul",
     "branch",
+    "cached_attention",
     "checkpoint",
     "clip_codes",
     "decode_weight",
@@ -43,14 +53,18 @@ __all__ = [
     "integer_matmul",
     "loop_enter",
     "loop_exit",
+    "move_padding_last",
     "opaque",
     "quantize",
     "quantize_blocks",
     "quantize_dynamic",
     "recurrence",
     "requantizing_conv",
+    "rms_norm",
+    "rotate",
     "segment_sum",
     "sparse_linear",
+    "split_columns",
     "step",
     "stored",
     "table_matmul",

@@ -101,7 +101,7 @@ def block_matmul(
     x: Tensor, packed: Tensor, scale: Tensor, zero_point: Tensor | None, bias: Tensor | None, bits: int, exact: bool
 ) -> Tensor:
     """A linear layer whose weight stays packed in memory. Zero points are packed too, or float."""
-    return functional.linear(x, _block_values(packed, scale, zero_point, bits), bias)
+    return functional.linear(x, _block_values(packed.flatten(1), scale, zero_point, bits), bias)
 
 
 @primitive(lambda x, packed, scale, table, block, outputs: empty((*x.shape[:-1], outputs)))

@@ -184,6 +184,16 @@ class Attention(View):
 
 
 @dataclasses.dataclass(frozen=True)
+class Rotate(View):
+    operators = (_ops.rotate,)
+
+    x: fx.Node
+    cos: fx.Node
+    sin: fx.Node
+    interleaved: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class Labelled(View):
     operators = (_ops.checkpoint,)
 

@@ -17,7 +17,7 @@ from torch_onnx_q._errors import ExportError
 from torch_onnx_q._process import _memory
 
 # torch.export patches torch's globals while it traces, so two exports cannot overlap.
-_lock = threading.RLock()
+export_lock = threading.RLock()
 _NOISY_LOGGERS = (
     "torch.fx.experimental.symbolic_shapes",
     "torch.onnx._internal.exporter._registration",
@@ -39,7 +39,7 @@ def _errors_only(record: logging.LogRecord) -> bool:
 def isolated() -> Iterator[None]:
     """Hold the export lock, and put back random state, warning filters and log filters afterwards."""
     _upstream.warn_if_untested(str(torch.__version__))
-    with _lock, contextlib.ExitStack() as stack:
+    with export_lock, contextlib.ExitStack() as stack:
         stack.enter_context(_memory.released())
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(random.setstate, random.getstate())

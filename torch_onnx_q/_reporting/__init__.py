@@ -92,10 +92,10 @@ class Reporter:
     def step(self, name: str, *, quietly: bool = False) -> Iterator[None]:
         """Any error leaves as an ExportError that names the step."""
         start = time.perf_counter()
-        self._terminal.begin(name, list(STEPS).index(name) / len(STEPS))
         self._passed[name] = True
         try:
-            yield
+            with self._terminal.following(name, list(STEPS).index(name) / len(STEPS)):
+                yield
         except BaseException as error:
             self._passed[name] = False
             if isinstance(error, ExportError):

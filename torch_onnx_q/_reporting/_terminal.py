@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from torch_onnx_q._text import _progress
 from torch_onnx_q._text._markdown import printable
 
 
@@ -18,16 +22,28 @@ class Terminal:
         if verbose and self._console.is_terminal and not self._console.is_dumb_terminal:
             self._progress = Progress(
                 *(TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()),
+                TextColumn("{task.fields[layer]}", markup=False),
                 console=self._console,
                 transient=True,
                 refresh_per_second=4,
             )
-            self._task = self._progress.add_task("", total=1.0)
+            self._task = self._progress.add_task("", total=1.0, layer="")
             self._progress.start()
 
-    def begin(self, step: str, done: float) -> None:
+    @contextlib.contextmanager
+    def following(self, step: str, done: float = 0.0) -> Iterator[None]:
+        """The bar stands at `done`, until the step runs the model. Then it follows the layers."""
+        self._show(description=step, completed=done, layer="")
+
+        def show_layer(layer: str, number: int, count: int) -> None:
+            self._show(completed=number / (count + 1), layer=printable(f"layer {number} of {count}: {layer}"))
+
+        with _progress.followed_by(show_layer):
+            yield
+
+    def _show(self, **fields: Any) -> None:
         if self._progress is not None:
-            self._progress.update(self._task, description=step, completed=done)
+            self._progress.update(self._task, **fields)
 
     def end(self, step: str, passed: bool, seconds: float) -> None:
         mark = ("ok    ", "green") if passed else ("FAILED", "bold red")

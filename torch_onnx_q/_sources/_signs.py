@@ -61,6 +61,7 @@ _ROWS = {
         """,
     ),
     "torchscript": Signs(packages=("torch.jit",)),
+    "transformers": Signs(attributes=("is_concatenated",)),
 }
 
 

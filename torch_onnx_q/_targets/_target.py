@@ -58,3 +58,4 @@ class Target:
     host: Host
     rules: Rules | None = None  # Enforced after `ir_passes`.
     has_shaped: Callable[[ir.Model], bool] = lambda model: True  # If not, the user hears that the option was idle.
+    gives_last_logits: bool = False  # Of a pretrained decoder, unless all are asked for.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+HUB = "hf://"  # Before the name of a model on the Hugging Face Hub.
+
 
 def qualified(module: str, name: str) -> str:
     return f"{module}.{name}" if module else name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch_onnx_q._torchlib._registry import translates
 INT32 = ir.DataType.INT32
 
 
-def _given(*inputs: ir.Value | None) -> list[ir.Value | None]:
+def without_idle_inputs(*inputs: ir.Value | None) -> list[ir.Value | None]:
     """Without the optional ones at the end that are left out."""
     kept = list(inputs)
     while kept[-1] is None:
@@ -37,12 +38,12 @@ def integer_matmul(
     """With one scale, this is the pattern that ONNX Runtime fuses into MatMulIntegerToFloat."""
     per_row_zeros = zero_point is not None and not is_single(zero_point)
     shared_zero = None if zero_point is None or per_row_zeros else op.cast(as_scalar(op, zero_point), type_of(codes))
-    sums = op.MatMulInteger(*_given(codes, weight, shared_zero, weight_zero))
+    sums = op.MatMulInteger(*without_idle_inputs(codes, weight, shared_zero, weight_zero))
     if (
         zero_point is not None and per_row_zeros
     ):  # ONNX Runtime takes one zero point. A row of ones gives the column sums to correct with.
         ones = op.ConstantOfShape([1, sizes_of(weight)[0]], value=ir.tensor(np.ones(1, np.uint8)))
-        columns = op.MatMulInteger(*_given(ones, weight, None, weight_zero))
+        columns = op.MatMulInteger(*without_idle_inputs(ones, weight, None, weight_zero))
         sums = op.Sub(sums, op.Mul(op.cast(zero_point, INT32), op.Squeeze(columns, [0])))
     y = op.Cast(sums, to=int(FLOAT))
     if is_single(scale):
@@ -110,9 +111,9 @@ def block_matmul(
     bits: int,
     exact: bool,
 ) -> ir.Value:
-    (rows, row_bytes), blocks = sizes_of(packed), sizes_of(scale)[1]
-    width = row_bytes * 8 // bits
-    inputs = _given(x, op.Reshape(packed, [rows, blocks, -1]), op.cast(scale, FLOAT), zero_point, None, bias)
+    (rows, *row), blocks = sizes_of(packed), sizes_of(scale)[1]
+    width, by_block = math.prod(row) * 8 // bits, packed if len(row) == 2 else op.Reshape(packed, [rows, blocks, -1])
+    inputs = without_idle_inputs(x, by_block, op.cast(scale, FLOAT), zero_point, None, bias)
     settings = {"K": width, "N": rows, "bits": bits, "block_size": width // blocks, "accuracy_level": 1 if exact else 4}
     return op.MatMulNBits(*inputs, domain=RUNTIME_DOMAIN, **settings)
 
@@ -129,7 +130,7 @@ def table_matmul(
 def block_gather(
     op: Builder, packed: ir.Value, indices: ir.Value, scale: ir.Value, zero_point: ir.Value | None, bits: int
 ) -> ir.Value:
-    inputs = _given(packed, indices, op.cast(scale, FLOAT), zero_point)
+    inputs = without_idle_inputs(packed, indices, op.cast(scale, FLOAT), zero_point)
     block = sizes_of(packed)[1] * 8 // bits // sizes_of(scale)[1]
     return op.GatherBlockQuantized(
         *inputs, domain=RUNTIME_DOMAIN, bits=bits, block_size=block, gather_axis=0, quantize_axis=1
@@ -156,5 +157,5 @@ def attention(
 def fused_attention(
     op: Builder, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value | None, heads: int, scale: float
 ) -> ir.Value:
-    inputs = _given(query, key, value, None, None, bias)
+    inputs = without_idle_inputs(query, key, value, None, None, bias)
     return op.MultiHeadAttention(*inputs, domain=RUNTIME_DOMAIN, num_heads=heads, scale=scale)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_onnx_q._arguments import _signatures
+from torch_onnx_q._arguments._caches import caches_as_lists
 from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._verification._reference import Sample
@@ -35,7 +36,7 @@ def verify(model: Model, onnx_file_or_program: OnnxSource, inputs: Sequence[Any]
 
 
 def verify_samples(model: Model, source: OnnxSource, samples: list[Sample], evaluate: bool = False) -> Verification:
-    with isolated(), Verifier(model, source, samples, evaluate) as verifier:
+    with isolated(), caches_as_lists(samples), Verifier(model, source, samples, evaluate) as verifier:
         for step in verifier.steps().values():
             if not step():
                 break

@@ -71,7 +71,9 @@ class LayerChecker:
         self._first_failure: tuple[Segment, _Run] | None = None
         self._compared_codes: set[Checkpoint] = set()
         self._stored = {
-            v: _measures.fingerprint(_onnx_graph.constant_array(v)) for s in file.segments for v in s.weights()
+            (value, segment.columns.start): _measures.fingerprint(segment.own_part(_onnx_graph.constant_array(value)))
+            for segment in file.segments
+            for value in segment.weights()
         }
         cut(file.model, file.segments)
         self._path = folder / "cut.onnx"
@@ -132,7 +134,8 @@ class LayerChecker:
         feeds = _inputs.feeds(self._file.inputs, sample)
         for segment in self._file.segments:
             if segment.fed_as and (found := as_in_file(segment, recording.values, "in")):
-                feeds[segment.fed_as] = found[1]
+                name, (_, array) = segment.fed_as, found
+                feeds[name] = np.concatenate([feeds[name], array], -1) if segment.columns.start else array
         return _Run(feeds, recording, self._session.run(feeds))
 
     def _retries(self, sample: Sample, at_layers: bool, nudge: float) -> list[_Run]:
@@ -182,7 +185,7 @@ class LayerChecker:
         layouts = (layout for w in weights for layout in (w, np.moveaxis(w, 1, -1).reshape(len(w), -1).T))
         own = set(map(_measures.fingerprint, layouts))
         for value in segment.weights() if own else ():
-            if self._stored[value] not in own and value.name not in self._coarsened:
+            if self._stored[value, segment.columns.start] not in own and value.name not in self._coarsened:
                 return f"the integers of '{value.name}' are not the model's"
         return ""
 
@@ -256,7 +259,7 @@ class LayerChecker:
         return rounding
 
     def _pair(self, segment: Segment, run: _Run) -> tuple[np.ndarray, np.ndarray]:
-        return self._expected(segment, run.recording), run.results[str(segment.value.name)]
+        return self._expected(segment, run.recording), segment.own_part(run.results[str(segment.value.name)])
 
     def _breach_on_probe(self, segment: Segment, probe: _Run, rounding: Tolerance) -> str:
         expected, actual = self._pair(segment, probe)

@@ -26,6 +26,15 @@ class Segment:
     nodes: list[ir.Node]
     fed_as: str = ""
 
+    @property
+    def columns(self) -> slice:
+        """Its part of the value's last axis. Joined layers share a value."""
+        bounds = self.checkpoints[0].columns if self.checkpoints else None
+        return slice(*bounds) if bounds else slice(None)
+
+    def own_part(self, array: np.ndarray) -> np.ndarray:
+        return array if self.columns == slice(None) else array[..., self.columns]
+
     def all_nodes(self) -> list[ir.Node]:
         return with_inner_nodes(self.nodes)
 
@@ -78,17 +87,24 @@ def find_segments(model: ir.Model) -> list[Segment]:
         return sorted(found, key=order.__getitem__)
 
     ends = [*marked, *(value for value in graph.outputs if value not in marked)]
-    return [Segment(value, marked.get(value, []), nodes_behind(value)) for value in ends]
+    return [
+        Segment(value, points, nodes_behind(value)) for value in ends for points in _by_layer(marked.get(value, []))
+    ]
+
+
+def _by_layer(points: list[Checkpoint]) -> list[list[Checkpoint]]:
+    return [[point] for point in points if point.columns] or [points]
 
 
 def cut(model: ir.Model, segments: list[Segment]) -> None:
     """Make each checkpoint an output, and let what follows it read a new input instead."""
+    read = {segment.value for segment in segments if segment.value.uses()}
     for segment in segments:
         if not segment.checkpoints:
             continue
         value = segment.value
+        segment.fed_as = f"{value.name}.from_pytorch" if value in read else ""
         if value.uses():
-            segment.fed_as = f"{value.name}.from_pytorch"
             fed = ir.Value(name=segment.fed_as, type=value.type, shape=value.shape)
             for node, position in list(value.uses()):
                 node.replace_input_with(position, fed)

@@ -83,6 +83,8 @@ def _arrays(value: ir.Value, tensor: Tensor | None) -> tuple[np.ndarray, np.ndar
     if value.const_value is None or type(tensor) not in (Tensor, torch.nn.Parameter) or tensor is None:
         return None
     stored, own = value.const_value.numpy(), to_array(tensor)
+    if own.ndim == 3 and stored.shape == (len(own), own[:1].size):  # Release 0.2.0 did not part blocks.
+        own = own.reshape(stored.shape)
     if stored.shape != own.shape:
         return None
     return (unsigned(stored), unsigned(own)) if own.dtype.kind in "iu" else (stored.astype(own.dtype), own)

@@ -113,7 +113,11 @@ class Verifier:
             self._session = self._file.host.open(self._runtime, self._file.path)
             for sample, outputs in zip(self._samples, expected):
                 self._run_file(sample, outputs)
-            for name, alone, together in _inputs.second_sizes(self._file.inputs, self._samples[0]):
+            # A decoder's sizes depend on each other, and its samples have each kind of call.
+            is_decoder = self._conversion is not None and self._conversion.request.context_length is not None
+            for name, alone, together in (
+                () if is_decoder else _inputs.second_sizes(self._file.inputs, self._samples[0])
+            ):
                 self._run_at_second_size(name, alone, together)
         except (RuntimeFailure, ValueError) as error:
             log_fallback("the runtime fails on the file")

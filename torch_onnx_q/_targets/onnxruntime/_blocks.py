@@ -14,10 +14,11 @@ from torch_onnx_q._fx_passes import Context
 from torch_onnx_q._fx_passes._storage import can_gather_rows
 from torch_onnx_q._graph._aten_views import Embedding, WeightedLayer
 from torch_onnx_q._graph._fx_nodes import aten, behind_casts, dtype_of, module_path, shape_of
-from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._program import Program, same_tensor
 from torch_onnx_q._graph._weights import find_decoded_weight, find_weight, store_weight
 from torch_onnx_q._ops._affine import narrowest_bits, pack, swap_nibbles
 from torch_onnx_q._ops._elements import FOUR_BIT_TABLES, packed_form
+from torch_onnx_q._ops._views import named_arguments
 from torch_onnx_q._ops._weight import Weight
 
 _BLOCK_SIZES = (256, 128, 64, 32, 16)  # Those that its block kernels take.
@@ -32,17 +33,22 @@ class _Blocks(NamedTuple):
     scale: Tensor
     zero_point: Tensor | None
 
-    def stored(self, program: Program, weight: Weight) -> tuple[fx.Node, fx.Node, fx.Node | None]:
-        packed, scale = program.constant(self.packed, weight.name), program.constant(self.scale, weight.part("scale"))
+    @property
+    def by_block(self) -> Tensor:
+        """The codes as a matmul takes them."""
+        return self.packed.reshape(*self.scale.shape, -1)
+
+    def parameters(self, program: Program, weight: Weight) -> tuple[fx.Node, fx.Node | None]:
+        scale = program.constant(self.scale, weight.part("scale"))
         if self.zero_point is None:
-            return packed, scale, None
-        return packed, scale, program.constant(self.zero_point, weight.part("zero_point"))
+            return scale, None
+        return scale, program.constant(self.zero_point, weight.part("zero_point"))
 
 
 def use_block_kernels(context: Context) -> None:
     """linear(x, dequantize(w))  ->  block_matmul(x, packed w) or table_matmul, and the same for embeddings"""
     program = context.program
-    for node in context.nodes(*WeightedLayer.operators, *Embedding.operators):
+    for node in (*context.nodes(*WeightedLayer.operators), *context.nodes(*Embedding.operators)):
         layer = Embedding.match(node) or WeightedLayer.of(node)
         source = behind_casts(layer.table if isinstance(layer, Embedding) else layer.weight)
         weight = find_weight(program, source, node) or find_decoded_weight(program, source)
@@ -63,8 +69,13 @@ def use_block_kernels(context: Context) -> None:
 def _as_block_gather(program: Program, layer: Embedding, weight: Weight) -> fx.Node | None:
     if not weight.is_affine or (blocks := _in_blocks(weight, is_table=True)) is None:
         return None
-    packed, scale, zero_point = blocks.stored(program, weight)
-    return program.call(layer.node, _ops.block_gather, packed, layer.indices, scale, zero_point, blocks.bits)
+    matrices = (named_arguments(node)["packed"] for node in program.nodes(_ops.block_matmul))
+    if tied := next((node for node in matrices if same_tensor(program.tensor(node), blocks.by_block)), None):
+        packed = program.call(layer.node, aten.reshape.default, tied, list(blocks.packed.shape))
+    else:
+        packed = program.constant(blocks.packed, weight.name)
+    parameters = blocks.parameters(program, weight)
+    return program.call(layer.node, _ops.block_gather, packed, layer.indices, *parameters, blocks.bits)
 
 
 def _as_block_matmul(context: Context, layer: WeightedLayer, weight: Weight) -> fx.Node | None:
@@ -75,7 +86,7 @@ def _as_block_matmul(context: Context, layer: WeightedLayer, weight: Weight) -> 
     if runs is None or (blocks := _in_blocks(runs.weight, is_table=False)) is None:
         return None
     even, columns = runs
-    stored = blocks.stored(program, weight)
+    stored = program.constant(blocks.by_block, weight.name), *blocks.parameters(program, weight)
     x = program.cast(node, layer.x, torch.float32)
     if columns is not None:
         x = program.call(node, aten.index_select.default, x, -1, program.constant(columns, weight.part("columns")))
@@ -86,9 +97,8 @@ def _as_block_matmul(context: Context, layer: WeightedLayer, weight: Weight) -> 
         context.note_inexact(node, "exact=False: MatMulNBits quantizes its input to int8.")
     if bias is None or tuple(shape_of(bias)) == weight.shape[:1]:
         return program.call(node, _ops.block_matmul, x, *stored, bias, blocks.bits, exact)
-    product = program.call(
-        node, _ops.block_matmul, x, *stored, None, blocks.bits, exact
-    )  # It does not broadcast a bias.
+    # It does not broadcast a bias.
+    product = program.call(node, _ops.block_matmul, x, *stored, None, blocks.bits, exact)
     return program.call(node, aten.add.Tensor, product, bias)
 
 

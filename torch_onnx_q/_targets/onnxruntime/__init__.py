@@ -17,10 +17,14 @@ from torch_onnx_q._graph._onnx_graph import RUNTIME_DOMAIN
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._ops._views import Recurrence
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._targets._onnxruntime_blocks import use_block_kernels
 from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
 from torch_onnx_q._targets._onnxruntime_rewrites import avoid_slow_fusions, prevent_unfaithful_rewrites
 from torch_onnx_q._targets._target import Target
+from torch_onnx_q._targets.onnxruntime._blocks import use_block_kernels
+from torch_onnx_q._targets.onnxruntime._cache import fuse_cached_attention
+from torch_onnx_q._targets.onnxruntime._joining import join_layers
+from torch_onnx_q._targets.onnxruntime._norms import fuse_rms_norms
+from torch_onnx_q._targets.onnxruntime._rotary import fuse_rotations
 
 
 def as_multi_head_attention(program: Program, call: BiasedAttention) -> fx.Node | None:
@@ -73,13 +77,19 @@ TARGET = Target(
         _fx_passes.lower_dynamic_recurrence,
         _fx_passes.split_off_offsets,
         _fx_passes.use_integer_kernels,
+        use_block_kernels,  # Before gathers are split and codes are packed the portable way.
+        fuse_rms_norms,
+        fuse_rotations,
+        _fx_passes.merge_repeated_calls,
+        join_layers,
+        fuse_cached_attention,
         functools.partial(_fx_passes.lower_attention, preferred=as_multi_head_attention),
         _fx_passes.cancel_head_split,
         _fx_passes.merge_repeated_calls,
-        use_block_kernels,  # Before gathers are split and codes are packed the portable way.
         *_fx_passes.STORING,
     ),
     ir_passes=(prevent_unfaithful_rewrites, avoid_slow_fusions),
     host=OnnxRuntimeHost(),
     has_shaped=lambda model: RUNTIME_DOMAIN in model.opset_imports,
+    gives_last_logits=True,
 )

@@ -1,0 +1,91 @@
+"""Lets a cache of transformers stand among a model's inputs, as the list of its tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._errors import ExportError
+from torch_onnx_q._process._isolation import export_lock
+
+if TYPE_CHECKING:
+    from transformers import Cache, DynamicCache, EncoderDecoderCache
+
+_ADVICE = "Pass a DynamicCache() without a config, which keeps each layer's keys and values whole."
+
+
+def cache_of(tensors: Iterable[Tensor]) -> DynamicCache:
+    """From key, value, key, value. No layer drops what has left its window: the mask hides that."""
+    from transformers.cache_utils import DynamicCache, DynamicLayer
+
+    cache, parts = DynamicCache(), iter(tensors)
+    for key, value in zip(parts, parts):
+        layer = DynamicLayer()
+        layer.keys, layer.values, layer.is_initialized = key, value, True
+        cache.layers.append(layer)
+    return cache
+
+
+def tensors_of(cache: DynamicCache) -> list[Tensor]:
+    return [tensor for layer in cache.layers if layer.is_initialized for tensor in (layer.keys, layer.values)]
+
+
+def _both_caches(cache: EncoderDecoderCache) -> list[Cache]:
+    return [cache.self_attention_cache, cache.cross_attention_cache]
+
+
+def _refuse_if_unusual(cache: Cache, library: types.ModuleType) -> None:
+    if type(cache) is library.EncoderDecoderCache:
+        for part in _both_caches(cache):
+            _refuse_if_unusual(part, library)
+        return
+    for owner in (cache, *cache.layers):
+        if type(owner) not in (library.DynamicCache, library.DynamicLayer, library.DynamicSlidingWindowLayer):
+            raise ExportError(f"A {type(owner).__name__} cannot be an input of the file. {_ADVICE}", step="capture")
+    if any(layer.is_initialized and layer.get_seq_length() != layer.keys.shape[-2] for layer in cache.layers):
+        raise ExportError(f"The cache has dropped tokens that left its sliding window. {_ADVICE}", step="capture")
+
+
+@contextlib.contextmanager
+def caches_as_lists(inputs: object) -> Iterator[None]:
+    """PyTorch's registry of containers is global, so it is put back afterwards. A user's own entries stay."""
+    pytree, library = _upstream.pytree, sys.modules.get("transformers.cache_utils")
+    caches = [leaf for leaf in pytree.tree_leaves(inputs) if library is not None and isinstance(leaf, library.Cache)]
+    with contextlib.ExitStack() as stack:
+        if library is not None and caches:
+            stack.enter_context(export_lock)
+            for cache in caches:
+                _refuse_if_unusual(cache, library)
+            _register(stack, library.DynamicCache, tensors_of, cache_of)
+            _register(
+                stack, library.EncoderDecoderCache, _both_caches, lambda parts: library.EncoderDecoderCache(*parts)
+            )
+        yield
+
+
+def _register(
+    stack: contextlib.ExitStack,
+    kind: type,
+    parts_of: Callable[[Cache], list[Any]],
+    make: Callable[[Iterable[Any]], Cache],
+) -> None:
+    pytree = _upstream.pytree
+    if kind in pytree.SUPPORTED_NODES:
+        return
+    pytree.register_pytree_node(
+        kind,
+        lambda cache: (parts_of(cache), None),
+        lambda parts, _: make(parts),
+        serialized_type_name=f"{kind.__module__}.{kind.__name__}",
+        flatten_with_keys_fn=lambda cache: (
+            [(pytree.SequenceKey(n), part) for n, part in enumerate(parts_of(cache))],
+            None,
+        ),
+    )
+    stack.callback(pytree._deregister_pytree_node, kind)

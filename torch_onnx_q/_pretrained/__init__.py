@@ -1,0 +1,67 @@
+"""`export_pretrained()`: a model of transformers, to a folder that runtimes take as it is."""
+
+from __future__ import annotations
+
+import os
+import pathlib
+from typing import TYPE_CHECKING
+
+import torch
+
+from torch_onnx_q._pretrained._exporter import Exporter
+from torch_onnx_q._pretrained._requirements import require
+from torch_onnx_q._reporting import Reporting
+from torch_onnx_q._verification._result import Verification
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def export_pretrained(
+    model_or_folder: torch.nn.Module | str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    all_logits: bool = False,
+    trust_remote_code: bool = False,
+    opset_version: int | None = None,
+    verify: bool = True,
+    verbose: bool = True,
+    report: bool = False,
+    artifacts_dir: str | os.PathLike[str] = ".",
+) -> Verification | None:
+    """Export a quantized model of transformers with its tokenizer and configs. It needs no example inputs.
+
+    Args:
+        model_or_folder: A model, a checkpoint's folder, or "hf://organisation/name". Only the last uses the network.
+        output: The folder to write. It appears whole or not at all.
+        tokenizer: By default the checkpoint's own, if it is on this machine.
+        all_logits: With `target="onnxruntime"`, give a decoder's logits for each position, and not just the last.
+        trust_remote_code: Run the code that a checkpoint brings.
+
+    The other arguments mean what they mean to `export`, and so does `torch_onnx_q.options`.
+
+    Returns:
+        What verification found, or None with `verify=False`.
+
+    Raises:
+        ExportError: It names the cause and the next step.
+    """
+    reporting = Reporting(verbose=verbose, report=report, artifacts_dir=artifacts_dir)
+    exporter = Exporter(reporting, opset_version, Verification() if verify else None)
+    write_folder(model_or_folder, output, exporter, tokenizer, all_logits, trust_remote_code)
+    return exporter.verification
+
+
+def write_folder(
+    source: object,
+    output: str | os.PathLike[str],
+    exporter: Exporter,
+    tokenizer: PreTrainedTokenizerBase | None,
+    all_logits: bool,
+    trust_remote_code: bool,
+) -> None:
+    require("transformers", "'torch_onnx_q[transformers]'", "A pretrained model")
+    from torch_onnx_q._pretrained import _steps
+
+    _steps.write_folder(source, pathlib.Path(output), exporter, tokenizer, all_logits, trust_remote_code)

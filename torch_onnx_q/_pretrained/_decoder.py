@@ -1,0 +1,158 @@
+"""Causal language models: one file for the prompt and for each token after it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import json
+import pathlib
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from torch_onnx_q import _options, _targets
+from torch_onnx_q._arguments._caches import cache_of, tensors_of
+from torch_onnx_q._errors import UnusableCheckpoint
+from torch_onnx_q._pretrained import _genai
+from torch_onnx_q._pretrained._exporter import Exporter
+from torch_onnx_q._pretrained._part import (
+    BATCH,
+    LENGTH,
+    PAST,
+    Inputs,
+    Part,
+    outputs_of,
+    random_floats,
+    random_tokens,
+    takes,
+)
+from torch_onnx_q._pretrained._task import Task
+from torch_onnx_q._runtime import Runtime
+from torch_onnx_q._verification._measures import to_array
+
+GENERATED_TOKENS = 6  # Of the generation that verification compares.
+_DEFAULT_CONTEXT = 4096
+
+
+def cache_name(model: PreTrainedModel) -> str:
+    """Among its arguments and its outputs. Releases of transformers differ."""
+    return "cache" if takes(model, "cache") else "past_key_values"
+
+
+def _positions(mask: Tensor, length: int) -> Tensor:
+    """Of the last tokens, with padding left out of the count."""
+    return (mask.cumsum(1) - 1).clamp(min=0).narrow(1, mask.shape[1] - length, length)
+
+
+def _call(model: PreTrainedModel, tokens: Tensor, mask: Tensor, cache: object) -> CausalLMOutputWithPast:
+    more = {"position_ids": _positions(mask, tokens.shape[1])} if takes(model, "position_ids") else {}
+    return model(
+        input_ids=tokens, attention_mask=mask, use_cache=True, return_dict=True, **{cache_name(model): cache}, **more
+    )
+
+
+class _WithCache(nn.Module):
+    """The cache as plain tensors: key, value, key, value, by layer."""
+
+    def __init__(self, model: PreTrainedModel, all_logits: bool) -> None:
+        super().__init__()
+        self.model, self.all_logits = model, all_logits
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
+        cache, length = cache_of(past), input_ids.shape[1]
+        if past:
+            torch._check(attention_mask.shape[1] == past[0].shape[2] + length)
+        new = attention_mask.narrow(1, attention_mask.shape[1] - length, length)
+        last = new.cumsum(1).argmax(1, keepdim=True)  # Each row's last token that is no padding.
+        picked = []
+
+        def pick(states: Tensor) -> Tensor:
+            picked.append(True)
+            return states.gather(1, last[..., None].expand(-1, -1, states.shape[2]))
+
+        with contextlib.ExitStack() as stack:
+            if not self.all_logits and (head := self.model.get_output_embeddings()) is not None:
+                stack.enter_context(head.register_forward_pre_hook(lambda _, args: (pick(args[0]),)))
+            logits = _call(self.model, input_ids, attention_mask, cache).logits
+        return logits if self.all_logits or picked else pick(logits), *tensors_of(cache)
+
+
+class _Greedy(nn.Module):
+    """As `generate` would run, with the model's own cache."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        cache, logits = None, []
+        for _ in range(GENERATED_TOKENS):
+            outputs = _call(self.model, tokens, mask, cache)
+            logits.append(outputs.logits[:, -1:])
+            tokens, cache = logits[-1].argmax(-1), outputs[cache_name(self.model)]
+            mask = functional.pad(mask, (0, 1), value=1)
+        return torch.cat(logits, 1)
+
+
+def _names(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}.{layer}.{part}" for layer in range(count // 2) for part in ("key", "value")]
+
+
+class Decoder(Task):
+    files = ("model.onnx", "model.onnx.data", "genai_config.json")
+
+    def __init__(self, model: PreTrainedModel, all_logits: bool) -> None:
+        super().__init__(model)
+        kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
+        if not takes(model, cache_name(model)) or not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
+            raise UnusableCheckpoint(
+                f"{type(model).__name__} keeps other state than keys and values between tokens. "
+                "Write a wrapper that takes and returns that state, and pass it to export()."
+            )
+        self._module, self._cache = _WithCache(model, all_logits), list[Tensor]()
+        _, *self._cache = outputs_of(self._module, self._inputs(1, 2, 0))
+        config = model.config.get_text_config(decoder=True)
+        self._context_length = getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
+
+    def _inputs(self, batch: int, length: int, past: int) -> Inputs:
+        tokens = random_tokens(self.model, batch, length)
+        inputs = {"input_ids": tokens, "attention_mask": tokens.new_ones(batch, past + length)}
+        for seed, (name, like) in enumerate(zip(_names("past_key_values", len(self._cache)), self._cache)):
+            inputs[name] = random_floats(like, batch, like.shape[1], past, like.shape[3], seed=seed)
+        return inputs
+
+    def write(self, folder: pathlib.Path, exporter: Exporter) -> None:
+        example, path = self._inputs(2, 3, 4), folder / "model.onnx"
+        axes = {name: {0: BATCH, 2: PAST} for name in example}
+        axes |= {"input_ids": {0: BATCH, 1: LENGTH}, "attention_mask": {0: BATCH, 1: "total_sequence_length"}}
+        # A prompt, a token after it, and a further prompt.
+        samples = [self._inputs(2, 5, 0), self._inputs(3, 1, 6), self._inputs(1, 3, 4)]
+        outputs = ["logits", *_names("present", len(self._cache))]
+        part = Part(self._module, example, axes, outputs, samples, self._context_length)
+        file = exporter.export(part, path, external_data=True)
+        settings = _genai.settings(self.model, file, self._context_length, exporter.findings.shares_cache)
+        (folder / "genai_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+        prompts = self._inputs(2, 9, 0)
+        prompts["attention_mask"][1, :4] = 0
+        exporter.compare_tokens(
+            lambda: outputs_of(_Greedy(self.model), dict(itertools.islice(prompts.items(), 2))),
+            functools.partial(_generated, path, prompts),
+        )
+
+
+def _generated(path: pathlib.Path, prompts: Inputs, runtime: Runtime, tokens: np.ndarray) -> np.ndarray:
+    session = _targets.load(_options.current().target).host.open(runtime, path)
+    feeds, logits = {name: to_array(tensor) for name, tensor in prompts.items()}, []
+    for token in tokens.T:
+        results = session.run(feeds)
+        logits.append(results.pop("logits")[:, -1])
+        mask = np.pad(feeds["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
+        feeds = {name.replace("present", "past_key_values"): value for name, value in results.items()}
+        feeds |= {"input_ids": token[:, None], "attention_mask": mask}
+    return np.stack(logits, 1)

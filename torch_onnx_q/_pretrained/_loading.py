@@ -1,0 +1,126 @@
+"""From a folder or a name on the Hugging Face Hub to a model, and to the files that belong beside it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pathlib
+import shutil
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import transformers
+from transformers import PreTrainedModel
+
+from torch_onnx_q._errors import UnusableCheckpoint, summarize
+from torch_onnx_q._pretrained._requirements import require
+from torch_onnx_q._text._log import tolerated
+from torch_onnx_q._text._paths import HUB
+
+QUANTIZE_FIRST = "Quantize it first, or export a float model with optimum."
+# By `quant_method`: a module that transformers needs for it, and the package that has the module.
+_LIBRARIES = {
+    "auto-round": ("auto_round", "auto-round"),
+    "awq": ("gptqmodel", "gptqmodel"),
+    "bitsandbytes": ("bitsandbytes", "bitsandbytes"),
+    "compressed-tensors": ("compressed_tensors", "compressed-tensors"),
+    "gptq": ("gptqmodel", "gptqmodel optimum"),
+    "hqq": ("hqq", "hqq"),
+    "quanto": ("optimum.quanto", "optimum-quanto"),
+    "quark": ("quark", "amd-quark"),
+    "torchao": ("torchao", "torchao"),
+}
+# What describes the inputs and the pooling. They are copied as they are.
+_SETTINGS = (
+    *("preprocessor_config.json", "processor_config.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json"),
+)
+_TOKENIZERS = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    place: str  # A folder, or a name on the Hub.
+    may_download: bool
+    trust_remote_code: bool
+
+    @classmethod
+    def named(cls, source: str, trust_remote_code: bool) -> Checkpoint:
+        if source.startswith(HUB):
+            return cls(source.removeprefix(HUB), True, trust_remote_code)
+        if not os.path.isdir(source):
+            raise UnusableCheckpoint(
+                f"'{source}' is not a folder. For a model on the Hub, write {HUB}organisation/name."
+            )
+        if not os.path.isfile(os.path.join(source, "config.json")):
+            raise UnusableCheckpoint(f"'{source}' has no config.json. Give the folder that save_pretrained() wrote.")
+        return cls(source, False, trust_remote_code)
+
+    @property
+    def _access(self) -> dict[str, bool]:
+        return {"local_files_only": not self.may_download, "trust_remote_code": self.trust_remote_code}
+
+    @contextlib.contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except UnusableCheckpoint:
+            raise
+        except Exception as error:
+            raise UnusableCheckpoint(f"{what} of '{self.place}' cannot be loaded. {summarize(error)}") from error
+
+    def load(self) -> PreTrainedModel:
+        with self._explained("The config.json"):
+            fields, _ = transformers.PreTrainedConfig.get_config_dict(self.place, **self._access)
+        quantization = fields.get("quantization_config") or fields.get("text_config", {}).get("quantization_config")
+        if not quantization:
+            raise UnusableCheckpoint(
+                f"'{self.place}' is a float checkpoint: it has no quantization_config. {QUANTIZE_FIRST}"
+            )
+        kind = self._class_for(fields)
+        if library := _LIBRARIES.get(quantization.get("quant_method", "bitsandbytes")):
+            require(*library, f"'{self.place}'")
+        require("accelerate", "accelerate", f"'{self.place}'")
+        with self._explained("The model"):
+            model, found = kind.from_pretrained(self.place, device_map="cpu", output_loading_info=True, **self._access)
+        if missing := sorted(found["missing_keys"]):
+            raise UnusableCheckpoint(
+                f"'{self.place}' lacks {len(missing)} of the model's tensors, such as '{missing[0]}', and transformers "
+                "would make them up. Save the checkpoint again, or load it yourself and pass the model."
+            )
+        return model.eval()
+
+    def _class_for(self, fields: Mapping[str, Any]) -> type[PreTrainedModel]:
+        name, own_code = next(iter(fields.get("architectures") or ()), ""), fields.get("auto_map", {})
+        loaders = [key for key, value in own_code.items() if key.startswith("AutoModel") and value.endswith(f".{name}")]
+        if loaders and self.trust_remote_code:
+            return getattr(transformers, loaders[-1])
+        if name and hasattr(transformers, name):
+            return getattr(transformers, name)
+        if loaders:
+            raise UnusableCheckpoint(
+                f"'{self.place}' needs code of its own. If you trust it, add --trust-remote-code, "
+                "or trust_remote_code=True."
+            )
+        raise UnusableCheckpoint(
+            f"The task of '{self.place}' is unknown: transformers {transformers.__version__} has no architecture "
+            f"'{name}'. Correct 'architectures' in its config.json, or upgrade transformers."
+        )
+
+    def _file(self, name: str) -> str | None:
+        with tolerated(f"the checkpoint has no {name}", OSError, ValueError):
+            return transformers.utils.cached_file(self.place, name, local_files_only=not self.may_download)
+        return None
+
+    def tokenizer(self) -> transformers.PreTrainedTokenizerBase | None:
+        if not any(map(self._file, _TOKENIZERS)):
+            return None
+        with self._explained("The tokenizer"):
+            return transformers.AutoTokenizer.from_pretrained(self.place, **self._access)
+
+    def copy_settings(self, folder: pathlib.Path) -> None:
+        for name in _SETTINGS:
+            if (file := self._file(name)) is not None:
+                (folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, folder / name)

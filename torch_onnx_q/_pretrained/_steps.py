@@ -1,0 +1,106 @@
+"""From a checkpoint or a model to a folder."""
+
+from __future__ import annotations
+
+import copy
+import os
+import pathlib
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from torch_onnx_q import _options, _targets, _upstream
+from torch_onnx_q._capture_strategies._detection import holds_quantization
+from torch_onnx_q._errors import UnusableCheckpoint
+from torch_onnx_q._execution._kinds import is_from
+from torch_onnx_q._pretrained._decoder import Decoder
+from torch_onnx_q._pretrained._encoder import Encoder
+from torch_onnx_q._pretrained._encoder_decoder import EncoderDecoder
+from torch_onnx_q._pretrained._exporter import Exporter
+from torch_onnx_q._pretrained._folder import drafted_folder, files_in, refuse_to_replace
+from torch_onnx_q._pretrained._loading import QUANTIZE_FIRST, Checkpoint
+from torch_onnx_q._pretrained._task import Task
+from torch_onnx_q._process._isolation import isolated
+from torch_onnx_q._text._paths import HUB
+
+_ALWAYS_WRITTEN = ("config.json",)
+
+
+def write_folder(
+    source: object,
+    folder: pathlib.Path,
+    exporter: Exporter,
+    tokenizer: PreTrainedTokenizerBase | None,
+    all_logits: bool,
+    trust_remote_code: bool,
+) -> None:
+    refuse_to_replace(folder, _ALWAYS_WRITTEN)
+    with isolated():
+        if isinstance(source, (str, os.PathLike)):
+            checkpoint = Checkpoint.named(os.fspath(source), trust_remote_code)
+            model = checkpoint.load()
+        else:
+            model = _without_wrappers(source)
+            checkpoint = Checkpoint(model.name_or_path, False, trust_remote_code)
+        _refuse_if_float(model)
+        task = _task_of(model, all_logits)
+    with drafted_folder(folder) as draft:
+        if checkpoint.place:
+            tokenizer = tokenizer or checkpoint.tokenizer()
+            checkpoint.copy_settings(draft)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(draft)
+        elif model.main_input_name == "input_ids" or model.can_generate():
+            exporter.note("No tokenizer was found, so the folder has none. Pass tokenizer=, or save one there.")
+        _write_configs(model, draft)
+        refuse_to_replace(folder, [*task.files, *files_in(draft)])
+        task.write(draft, exporter)
+
+
+def _without_wrappers(source: object) -> PreTrainedModel:
+    """PEFT's layers are inside the model that it wraps."""
+    if isinstance(source, _upstream.OptimizedModule):
+        source = source._orig_mod
+    if (
+        hasattr(source, "get_base_model")
+        and hasattr(source, "active_peft_config")
+        and not source.active_peft_config.is_prompt_learning
+    ):
+        source = source.get_base_model()
+    if not isinstance(source, PreTrainedModel):
+        raise UnusableCheckpoint(
+            f"Expected a folder, {HUB}organisation/name or a model of transformers, not {type(source).__name__}. "
+            "Pass any other model to export()."
+        )
+    return source
+
+
+def _refuse_if_float(model: PreTrainedModel) -> None:
+    """A layer from neither PyTorch nor transformers may quantize by hand, which only a trace would show."""
+    kinds = {type(module) for module in model.modules() if module._parameters or module._buffers}
+    if not holds_quantization(model) and all(is_from(kind, "torch.nn", "transformers") for kind in kinds):
+        raise UnusableCheckpoint(
+            f"This {type(model).__name__} is a float model: no layer is quantized. {QUANTIZE_FIRST}"
+        )
+
+
+def _task_of(model: PreTrainedModel, all_logits: bool) -> Task:
+    if not model.can_generate():
+        return Encoder(model)
+    if model.config.is_encoder_decoder:
+        return EncoderDecoder(model)
+    if model.config.get_text_config(decoder=True) is not model.config or model.main_input_name != "input_ids":
+        raise UnusableCheckpoint(
+            f"The task of {type(model).__name__} is unknown: it generates from more than text. "
+            "Export its language model alone, or pass example inputs to export()."
+        )
+    return Decoder(model, all_logits or not _targets.load(_options.current().target).gives_last_logits)
+
+
+def _write_configs(model: PreTrainedModel, folder: pathlib.Path) -> None:
+    config = copy.copy(model.config)
+    vars(config).pop("quantization_config", None)  # It would make loaders look for the library.
+    config.architectures = [type(model).__name__]
+    setattr(config, "transformers.js_config", {"dtype": "fp32"})  # That makes it read the files without a suffix.
+    config.to_json_file(folder / "config.json")
+    if model.can_generate() and model.generation_config is not None:
+        model.generation_config.to_json_file(folder / "generation_config.json")

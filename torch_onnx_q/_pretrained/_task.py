@@ -1,0 +1,22 @@
+"""What a kind of pretrained model provides."""
+
+from __future__ import annotations
+
+import abc
+import pathlib
+from typing import ClassVar
+
+from transformers import PreTrainedModel
+
+from torch_onnx_q._pretrained._exporter import Exporter
+
+
+class Task(abc.ABC):
+    files: ClassVar[tuple[str, ...]]  # The ONNX files, within the folder.
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+
+    @abc.abstractmethod
+    def write(self, folder: pathlib.Path, exporter: Exporter) -> None:
+        """Its ONNX files, and the settings that runtimes need beside them."""

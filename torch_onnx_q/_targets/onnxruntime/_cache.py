@@ -1,0 +1,209 @@
+"""Attention over a cache of keys and values, as GroupQueryAttention.
+
+That operator takes a count of tokens and no mask. So padding is moved behind each row's new tokens, where causality
+hides it and the next call overwrites it. A decoder allows that, because its tokens meet in attention only.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from torch_onnx_q import _ops
+from torch_onnx_q._fx_passes._attention import before_head_split, before_repeating_heads, before_swapping_heads
+from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._graph._fx_nodes import (
+    ancestry,
+    aten,
+    calls,
+    dtype_of,
+    index_of,
+    rank_of,
+    same_sizes,
+    shape_of,
+    source_of,
+)
+from torch_onnx_q._graph._program import LABELS, Program
+from torch_onnx_q._ops._views import Rotate, named_arguments
+from torch_onnx_q._targets.onnxruntime._matching import Mismatch, columns_of, joined_along, noting_mismatch, results_of
+from torch_onnx_q._targets.onnxruntime._probing import Angles, Probes
+
+_SDPA = aten.scaled_dot_product_attention.default
+_WHAT = "attention over a cache"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cached:
+    """attention(query, cat(past key, key), cat(past value, value), visible)"""
+
+    node: fx.Node
+    operands: tuple[fx.Node, fx.Node, fx.Node]  # The query, and the new keys and values.
+    past: tuple[fx.Node, fx.Node]
+    present: tuple[fx.Node, fx.Node]
+    visible: fx.Node
+    scale: float
+
+
+def fuse_cached_attention(context: Context) -> None:
+    """attention(rotate(q), cat(past, rotate(k)), cat(past, v), mask)  ->  cached_attention, in all layers or none"""
+    program, attentions = context.program, list(context.nodes(_ops.attention, _SDPA))
+    if context.context_length is None:
+        for node in filter(_reads_a_cache, attentions):
+            with noting_mismatch(context, _WHAT, node):
+                raise Mismatch("GroupQueryAttention lays the cache out its own way. export_pretrained() uses it")
+        return
+    inputs, layers = program.inputs(), []
+    probes = Probes(program, inputs, context.context_length)
+    for node in attentions:
+        with noting_mismatch(context, _WHAT, node):
+            layer = _match(node)
+            probes.window(layer.visible)
+            layers.append(layer)
+    if len(layers) == len(attentions):
+        with noting_mismatch(context, _WHAT, inputs[0]):
+            _check_the_rest(program, inputs, layers)
+            _fuse(context, inputs, layers, probes)
+
+
+def _with_cache(node: fx.Node) -> tuple[fx.Node, list[fx.Node]]:
+    present = before_repeating_heads(node) or node
+    parts = joined_along(present, 2) if rank_of(present) == 4 else []
+    return present, parts if len(parts) == 2 and parts[0].op == "placeholder" else []
+
+
+def _reads_a_cache(node: fx.Node) -> bool:
+    return bool(_with_cache(named_arguments(node)["key"])[1])
+
+
+def _match(node: fx.Node) -> _Cached:
+    given = named_arguments(node)
+    query, visible = given["query"], given.get("mask") or given.get("attn_mask")
+    (keys, key_parts), (values, value_parts) = _with_cache(given["key"]), _with_cache(given["value"])
+    if not key_parts or not value_parts:
+        raise Mismatch("its keys and values are not simply the cache and the new ones")
+    if visible is None or given.get("causal") or given.get("is_causal") or given.get("dropout_p"):
+        raise Mismatch("its mask is not made from the attention mask alone")
+    width = shape_of(keys)[3]
+    if not same_sizes(shape_of(keys)[1::2], shape_of(values)[1::2]) or width % 8 or dtype_of(keys) == torch.float64:
+        raise Mismatch("its keys and values need one width, a multiple of 8, in 16 or 32 bits")
+    if given["scale"] == 0 or len(set(map(dtype_of, (query, *key_parts, *value_parts)))) > 1:
+        raise Mismatch("its scale is 0, or its operands differ in type")
+    (past_key, key), (past_value, value) = key_parts, value_parts
+    scale = given["scale"] or width**-0.5
+    return _Cached(node, (query, key, value), (past_key, past_value), (keys, values), visible, scale)
+
+
+def _check_the_rest(program: Program, inputs: Sequence[fx.Node], layers: Sequence[_Cached]) -> None:
+    _, _, *past = inputs
+    logits, *present = program.graph.output_node().all_input_nodes
+    if [node for layer in layers for node in (*layer.past, *layer.present)] != [
+        node for pair in zip(past[::2], past[1::2], present[::2], present[1::2]) for node in pair
+    ]:
+        raise Mismatch("not each layer of the cache is read by one call of scaled_dot_product_attention")
+    fused = {layer.node for layer in layers}
+    ends = [logits, *(operand for layer in layers for operand in layer.operands)]
+    kept = {step for end in ends for step in ancestry(end, fused.__contains__)}
+    for reader in (user for node in past for user in node.users if user in kept):
+        if not calls(reader, aten.sym_size.int) or named_arguments(reader)["dim"] != 0:
+            raise Mismatch("the model also reads its cache elsewhere, as for positions that count padding")
+
+
+def _fuse(context: Context, inputs: Sequence[fx.Node], layers: Sequence[_Cached], probes: Probes) -> None:
+    program, (tokens, mask, *_) = context.program, inputs
+    # Before the graph changes under the probes.
+    windows, angles = [probes.window(layer.visible) for layer in layers], [_angles(probes, layer) for layer in layers]
+    readers = {
+        source: [user for user in source.users if user.target is not aten.sym_size.int] for source in (tokens, mask)
+    }
+    moved = program.call(next(program.nodes()), _ops.move_padding_last, tokens, mask)
+    new_tokens, new_mask, order, *lengths = results_of(program, moved)
+    for old, new in ((tokens, new_tokens), (mask, new_mask)):
+        for reader in readers[old]:
+            reader.replace_input_with(old, new)
+    for layer, window, own_angles in zip(layers, windows, angles):
+        _replace(context, layer, lengths, window, own_angles)
+    _put_logits_back(program, order)
+    context.findings.shares_cache = True
+
+
+def _angles(probes: Probes, layer: _Cached) -> Angles | None:
+    """Of a rotary embedding that the operator can apply itself."""
+    query, key, _ = map(Rotate.match, layer.operands)
+    if query is None or key is None or (query.cos, query.sin, query.interleaved) != (key.cos, key.sin, key.interleaved):
+        return None
+    fits = shape_of(query.x)[3] % 16 == 0 and shape_of(query.cos)[3] % 8 == 0
+    return probes.angles(query.cos, query.sin, query.interleaved) if fits else None
+
+
+def _replace(
+    context: Context, layer: _Cached, lengths: Sequence[fx.Node], window: int | None, angles: Angles | None
+) -> None:
+    program, node, (query, key, value) = context.program, layer.node, layer.operands
+    add, heads = functools.partial(program.call, node), shape_of(query)[1]
+    tables: Sequence[fx.Node | None] = (None, None)
+    interleaved = False
+    if angles is not None:
+        tables, interleaved = _tables(context, node, angles), Rotate.of(query).interleaved
+        query, key = Rotate.of(query).x, Rotate.of(key).x
+    operands = [_heads_joined(program, node, operand) for operand in (query, key, value)]
+    packed = _before_splitting(operands)
+    given = operands if packed is None else (packed, None, None)
+    fused = add(_ops.cached_attention, *given, *layer.past, *lengths, *tables, heads, layer.scale, window, interleaved)
+    y, *present = results_of(program, fused)
+    for old, new in zip(layer.present, present):
+        program.graph.output_node().replace_input_with(old, new)
+    split = add(aten.reshape.default, y, [program.size(node, y, 0), program.size(node, y, 1), heads, -1])
+    program.replace(node, add(aten.transpose.int, split, 1, 2))
+
+
+def _tables(context: Context, anchor: fx.Node, angles: Angles) -> list[fx.Node]:
+    """The runtime computes them as it loads the file, where they would take up to 100 MB."""
+    program, add = context.program, functools.partial(context.program.call, anchor)
+    positions = add(aten.arange.default, context.context_length, dtype=torch.float32)
+    frequencies = program.constant(angles.frequencies, "rotary_frequencies")
+    products = add(aten.mul.Tensor, add(aten.unsqueeze.default, positions, 1), frequencies)
+    tables = [add(function, products) for function in (aten.cos.default, aten.sin.default)]
+    scaled = tables if angles.factor == 1 else [add(aten.mul.Tensor, table, angles.factor) for table in tables]
+    return [program.cast(anchor, table, dtype_of(anchor)) for table in scaled]
+
+
+def _heads_joined(program: Program, anchor: fx.Node, x: fx.Node) -> fx.Node:
+    if (whole := before_head_split(x)) is not None:
+        return whole
+    (_, heads, _, width), swapped = shape_of(x), before_swapping_heads(x)
+    swapped = swapped or program.call(anchor, aten.transpose.int, x, 1, 2)
+    sizes = [program.size(anchor, swapped, 0), program.size(anchor, swapped, 1), heads * width]
+    return program.call(anchor, aten.reshape.default, swapped, sizes)
+
+
+def _before_splitting(parts: Sequence[fx.Node]) -> fx.Node | None:
+    """The tensor whose columns these are, all of them and in order."""
+    if any(part.meta.get(LABELS) for part in parts):
+        return None
+    if all(calls(part, operator.getitem) and calls(source_of(part), _ops.split_columns) for part in parts):
+        split = source_of(parts[0])
+        is_whole = [(source_of(part), index_of(part)) for part in parts] == [
+            (split, n) for n in range(len(split.meta["val"]))
+        ]
+        return source_of(split) if is_whole else None
+    pieces = [piece for part in parts if (piece := columns_of(part)) is not None]
+    if len(pieces) < len(parts) or len({whole for whole, _ in pieces}) > 1:
+        return None
+    whole = pieces[0][0]
+    return (
+        whole if [column for _, columns in pieces for column in columns] == list(range(shape_of(whole)[-1])) else None
+    )
+
+
+def _put_logits_back(program: Program, order: fx.Node) -> None:
+    output = program.graph.output_node()
+    logits, add = output.all_input_nodes[0], functools.partial(program.call, output)
+    if same_sizes(shape_of(logits)[:2], shape_of(order)):
+        _, places = results_of(program, add(aten.sort.default, order, 1))
+        rows = add(aten.unsqueeze.default, add(aten.arange.default, program.size(output, order, 0)), 1)
+        output.replace_input_with(logits, add(aten.index.Tensor, logits, [rows, places]))

@@ -1,0 +1,105 @@
+"""Finds out what a decoder computes from its attention mask, by running that part of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from torch_onnx_q._graph._fx_nodes import (
+    SYMBOLS,
+    ancestry,
+    aten,
+    call_on_values,
+    calls,
+    dtype_of,
+    is_float_cast,
+    shape_of,
+    size_with,
+    source_of,
+    symbol_of,
+)
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._targets.onnxruntime._matching import Mismatch
+
+
+class Angles(NamedTuple):
+    """The table of a rotary embedding is `factor * cos(position * frequencies)`, and likewise with the sine."""
+
+    frequencies: Tensor
+    factor: float
+
+
+class Probes:
+    def __init__(self, program: Program, inputs: Sequence[fx.Node], context_length: int) -> None:
+        self._program, self._longest = program, context_length
+        self._tokens, self._mask, *self._past = inputs
+        self.window = functools.cache(self._window)
+        self.angles = functools.cache(self._angles)
+
+    def _value(self, node: fx.Node, mask: Tensor, length: int) -> Tensor:
+        """In float32, for this mask and this many new tokens."""
+        batch, total = mask.shape
+        shapes: dict[fx.Node, Sequence[int]] = {self._tokens: (batch, length), self._mask: (batch, total)}
+        shapes |= dict.fromkeys(self._past, (batch, 0, total - length))
+        symbols = {symbol_of(size): n for node, sizes in shapes.items() for size, n in zip(shape_of(node), sizes)}
+        symbols.pop(None, None)
+        values: dict[fx.Node, Any] = {self._mask: mask}
+        for step in ancestry(node, _is_a_size):
+            if _is_a_size(step):
+                values[step] = size_with(step.meta["val"], symbols)
+            elif step.op == "call_function":
+                values[step] = values[source_of(step)].float() if is_float_cast(step) else call_on_values(step, values)
+            elif (stored := self._program.value(step)) is not None:
+                values[step] = stored
+            elif step is not self._mask:
+                raise Mismatch("its mask depends on the values of the tokens or of the cache")
+        return values[node]
+
+    def _calls(self, *pasts: int) -> Iterator[tuple[Tensor, int]]:
+        """Masks with and without padding, each with its number of new tokens."""
+        for past in (0, 2, *pasts, self._longest // 2 + 1, self._longest):
+            length = min(5, self._longest)
+            mask = torch.ones(3, min(past + length, self._longest), dtype=dtype_of(self._mask))
+            mask[1, :2] = mask[2, -2:] = 0
+            yield mask, length
+
+    def _window(self, visible: fx.Node) -> int | None:
+        """How many tokens each one sees, itself included. None for all before it."""
+        if dtype_of(visible) != torch.bool:
+            raise Mismatch("its mask adds a bias to the scores")
+        everything = torch.ones(1, self._longest, dtype=dtype_of(self._mask))
+        window = max(int(self._value(visible, everything, 1).flatten(0, -2)[0].sum()), 1)
+        for mask, length in self._calls(max(window - 3, 0), window + 1):
+            slots = torch.arange(mask.shape[1])
+            ages = slots[-length:, None] - slots
+            expected = (ages >= 0) & (ages < window) & mask.bool()[:, None, None]
+            is_padding = (mask[:, -length:] == 0)[:, None, :, None]
+            if not ((self._value(visible, mask, length) == expected) | is_padding).all():
+                raise Mismatch("its mask is not causal, with padding and perhaps a sliding window")
+        return None if window == self._longest else window
+
+    def _angles(self, cos: fx.Node, sin: fx.Node, interleaved: bool) -> Angles | None:
+        """None unless they follow from each token's position alone, with padding left out of the count."""
+        steps = list(ancestry(cos, _is_a_size))
+        cosines = [step for step in steps if calls(step, aten.cos.default)]
+        if len(cosines) != 1 or not {self._tokens, *self._past}.isdisjoint([*steps, *ancestry(sin, _is_a_size)]):
+            return None
+        two, pairs = torch.ones(1, 2, dtype=dtype_of(self._mask)), shape_of(cos)[-1]
+        at_one = self._value(source_of(cosines[0]), two, 1).flatten()
+        at_one = at_one[::2] if interleaved and torch.equal(at_one[:-1:2], at_one[1::2]) else at_one
+        found = Angles(at_one[:pairs].float(), float(self._value(cos, two, 2).flatten()[0]))
+        for mask, length in self._calls() if len(found.frequencies) == pairs else ():
+            angles = (mask.cumsum(1) - 1)[:, None, -length:, None] * found.frequencies
+            for node, expected in ((cos, angles.cos()), (sin, angles.sin())):
+                errors = (self._value(node, mask, length) - expected * found.factor).abs()
+                if (errors * mask[:, None, -length:, None]).max() > 1e-6:
+                    return None
+        return found if len(found.frequencies) == pairs else None
+
+
+def _is_a_size(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), SYMBOLS)
