@@ -66,8 +66,10 @@ class _WithCache(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
         cache, length = cache_of(past), input_ids.shape[1]
-        if past:
-            torch._check(attention_mask.shape[1] == past[0].shape[2] + length)
+        for tensor in past:  # With one symbol for each size, a trace takes half the time.
+            torch._check(tensor.shape[0] == input_ids.shape[0])
+            torch._check(tensor.shape[2] == past[0].shape[2])
+            torch._check(tensor.shape[2] + length == attention_mask.shape[1])
         new = attention_mask.narrow(1, attention_mask.shape[1] - length, length)
         last = new.cumsum(1).argmax(1, keepdim=True)  # Each row's last token that is no padding.
         picked = []

@@ -26,7 +26,7 @@ SIZE_AS_NUMBER = (
     "The model computes with the size of a dynamic axis, through int(), float() or math, and the file holds the "
     "example's result. Use tensor operators, torch.sym_int or torch.sym_float."
 )
-_ONLY_0_OR_1 = "A branch asks whether a dynamic axis has size 0 or 1. The file holds the side for larger sizes."
+ONLY_0_OR_1 = "A branch asks whether a dynamic axis has size 0 or 1. The file holds the side for larger sizes."
 _READERS = ("__bool__", "__int__", "__index__", "__float__")
 
 
@@ -69,7 +69,7 @@ def _report(trace: Trace, node: SymNode, frame: types.FrameType) -> None:
         elif node.hint == 1:  # PyTorch overlooks it at this size.
             raise fixed_axis(trace.axes.label([node.expr]))
     elif _only_tells_0_and_1_apart(node.expr):
-        tell_of_size_1(trace, _ONLY_0_OR_1, node)
+        tell_of_size_1(trace, ONLY_0_OR_1, node)
     else:
         trace.warn_of_size(SIZE_BRANCH, [node])
 

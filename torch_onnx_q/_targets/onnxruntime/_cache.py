@@ -125,8 +125,9 @@ def _fuse(context: Context, inputs: Sequence[fx.Node], layers: Sequence[_Cached]
     for old, new in ((tokens, new_tokens), (mask, new_mask)):
         for reader in readers[old]:
             reader.replace_input_with(old, new)
+    sizes = [program.size(moved, tokens, axis) for axis in (0, 1)]
     for layer, window, own_angles in zip(layers, windows, angles):
-        _replace(context, layer, lengths, window, own_angles)
+        _replace(context, layer, sizes, lengths, window, own_angles)
     _put_logits_back(program, order)
     context.findings.shares_cache = True
 
@@ -141,7 +142,12 @@ def _angles(probes: Probes, layer: _Cached) -> Angles | None:
 
 
 def _replace(
-    context: Context, layer: _Cached, lengths: Sequence[fx.Node], window: int | None, angles: Angles | None
+    context: Context,
+    layer: _Cached,
+    sizes: Sequence[fx.Node | int],
+    lengths: Sequence[fx.Node],
+    window: int | None,
+    angles: Angles | None,
 ) -> None:
     program, node, (query, key, value) = context.program, layer.node, layer.operands
     add, heads = functools.partial(program.call, node), shape_of(query)[1]
@@ -150,14 +156,14 @@ def _replace(
     if angles is not None:
         tables, interleaved = _tables(context, node, angles), Rotate.of(query).interleaved
         query, key = Rotate.of(query).x, Rotate.of(key).x
-    operands = [_heads_joined(program, node, operand) for operand in (query, key, value)]
+    operands = [_heads_joined(program, node, operand, sizes) for operand in (query, key, value)]
     packed = _before_splitting(operands)
     given = operands if packed is None else (packed, None, None)
     fused = add(_ops.cached_attention, *given, *layer.past, *lengths, *tables, heads, layer.scale, window, interleaved)
     y, *present = results_of(program, fused)
     for old, new in zip(layer.present, present):
         program.graph.output_node().replace_input_with(old, new)
-    split = add(aten.reshape.default, y, [program.size(node, y, 0), program.size(node, y, 1), heads, -1])
+    split = add(aten.reshape.default, y, [*sizes, heads, -1])
     program.replace(node, add(aten.transpose.int, split, 1, 2))
 
 
@@ -172,13 +178,18 @@ def _tables(context: Context, anchor: fx.Node, angles: Angles) -> list[fx.Node]:
     return [program.cast(anchor, table, dtype_of(anchor)) for table in scaled]
 
 
-def _heads_joined(program: Program, anchor: fx.Node, x: fx.Node) -> fx.Node:
+def _heads_joined(program: Program, anchor: fx.Node, x: fx.Node, sizes: Sequence[fx.Node | int]) -> fx.Node:
     if (whole := before_head_split(x)) is not None:
         return whole
-    (_, heads, _, width), swapped = shape_of(x), before_swapping_heads(x)
-    swapped = swapped or program.call(anchor, aten.transpose.int, x, 1, 2)
-    sizes = [program.size(anchor, swapped, 0), program.size(anchor, swapped, 1), heads * width]
-    return program.call(anchor, aten.reshape.default, swapped, sizes)
+    _, heads, _, width = shape_of(x)
+    return program.call(anchor, aten.reshape.default, _heads_third(program, anchor, x), [*sizes, heads * width])
+
+
+def _heads_third(program: Program, anchor: fx.Node, x: fx.Node) -> fx.Node:
+    """A norm of each head is the same on either side of the transposition."""
+    if calls(x, _ops.rms_norm) and (swapped := before_swapping_heads(source_of(x))) is not None:
+        return program.call_on(anchor, x, swapped)
+    return before_swapping_heads(x) or program.call(anchor, aten.transpose.int, x, 1, 2)
 
 
 def _before_splitting(parts: Sequence[fx.Node]) -> fx.Node | None:

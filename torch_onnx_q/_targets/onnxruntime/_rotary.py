@@ -109,5 +109,7 @@ def _take_in_the_rest(program: Program, rotated: fx.Node) -> None:
     if joined is None or len(parts) != 2 or parts[0] is not rotated:
         return
     turned, rest = columns_of(call.x), columns_of(parts[1])
-    if turned and rest and turned[0] is rest[0] and [*turned[1], *rest[1]] == list(range(shape_of(rest[0])[-1])):
+    if rest and not rest[1]:
+        program.replace(joined, rotated)
+    elif turned and rest and turned[0] is rest[0] and [*turned[1], *rest[1]] == list(range(shape_of(rest[0])[-1])):
         program.replace(joined, program.call_on(joined, rotated, turned[0]))

@@ -1,0 +1,107 @@
+"""Times SmolLM2 in onnxruntime-genai, from our folder and from that of its own builder, and times the export.
+
+python tools/chat_benchmark.py [--rounds 9]
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import functools
+import pathlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import no_telemetry  # noqa: F401
+
+import numpy as np
+import onnx
+import onnxruntime_genai as genai
+import torch
+
+import torch_onnx_q
+import zoo
+
+CONTEXTS, STEPS = (32, 1024), 32
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def build_peer(folder: pathlib.Path) -> None:
+    """Its defaults: groups of 32, int8 activations, and one table for the embedding and the head."""
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", zoo.LANGUAGE_MODEL, "-p", "int4"]
+    places = ["-e", "cpu", "-o", str(folder), "-c", str(folder.with_name("downloads"))]
+    subprocess.run([*builder, *places, "--extra_options", "hf_token=false"], check=True, capture_output=True)
+
+
+def export_times(folder: pathlib.Path) -> tuple[float, float]:
+    """Ours, which leaves its files in `folder`, and PyTorch's of the float model. Neither is verified."""
+    original, small = zoo.language_model(), torch.nn.Linear(32, 32).eval()
+    quantized = zoo.weight_only(original.model, 4)
+    # Both exporters import and cache a great deal on their first call.
+    torch.onnx.export(small, (torch.ones(2, 32),), verbose=False)
+    torch_onnx_q.export(zoo.weight_only(torch.nn.Sequential(small).eval(), 4), (torch.ones(2, 32),), verbose=False)
+    with torch_onnx_q.options(target="onnxruntime", exact=False):
+        ours = seconds(lambda: torch_onnx_q.export_pretrained(quantized, folder, verify=False, verbose=False))
+    settings = {"f": folder.with_name("float.onnx"), "verbose": False, **original.export_settings()}
+    return ours, seconds(lambda: torch.onnx.export(original, original.example(2, 3, 4), **settings))
+
+
+def load(folder: pathlib.Path, threads: int) -> genai.Model:
+    config = genai.Config(str(folder))
+    config.overlay(f'{{"model": {{"decoder": {{"session_options": {{"intra_op_num_threads": {threads}}}}}}}}}')
+    return genai.Model(config)
+
+
+def prompt_and_step(model: genai.Model, context: int) -> tuple[float, float]:
+    settings, length = genai.GeneratorParams(model), context + STEPS + 2
+    settings.set_search_options(do_sample=False, max_length=length, min_length=length)
+    generator = genai.Generator(model, settings)
+    time.sleep(0.05)  # Lets the other model's threads go idle.
+    prompt = seconds(functools.partial(generator.append_tokens, np.arange(100, 100 + context)))
+    generator.generate_next_token()  # From the prompt's logits.
+    return prompt, statistics.median(seconds(generator.generate_next_token) for _ in range(STEPS))
+
+
+def print_times(folders: list[pathlib.Path], rounds: int) -> None:
+    """Each ratio is the median over rounds of one pair of neighbouring runs, whose order alternates."""
+    cells = collections.defaultdict(list)
+    for threads in (1, 2):
+        models = [load(folder, threads) for folder in folders]
+        for context in CONTEXTS:
+            orders = [1 if number % 2 else -1 for number in range(rounds)]
+            times = np.array([[prompt_and_step(model, context) for model in models[::n]][::n] for n in orders])
+            for index, name in enumerate(("Prompt of", "Decoding after")):
+                ours, peer = times[:, :, index].T
+                cells[f"{name} {context:,} tokens"].append(
+                    f"{np.median(ours / peer):.2f} ({np.median(ours) * 1e3:,.1f} ms)"
+                )
+    print("| Time | One thread | Two threads |\n| --- | --- | --- |")
+    for name, row in sorted(cells.items(), key=lambda item: item[0][0]):
+        print(f"| {name} | {' | '.join(row)} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9)
+    rounds = parser.parse_args().rounds
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [pathlib.Path(scratch, name) for name in ("ours", "builder")]
+        ours, stock = export_times(folders[0])
+        build_peer(folders[1])
+        print_times(folders, rounds)
+        nodes = [len(onnx.load(folder / "model.onnx", load_external_data=False).graph.node) for folder in folders]
+    print("\nNodes: {} against {}.".format(*nodes))
+    print(f"Export: {ours:.1f} s, which is {ours / stock:.2f} of the stock exporter's {stock:.0f} s.")
+
+
+if __name__ == "__main__":
+    main()
