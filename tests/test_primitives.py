@@ -35,6 +35,15 @@ def loop_exit():
 
 
 SAMPLES = {
+    "add_and_rms_norm": lambda: (floats(2, 3, 8), floats(2, 3, 8), floats(8), 1e-6),
+    "cached_attention": lambda: (
+        *(floats(2, 1, 64), None, None, floats(2, 1, 3, 16), floats(2, 1, 3, 16)),
+        *(torch.tensor([3, 1]).int(), torch.tensor(4).int(), floats(9, 8), floats(9, 8), 2, 0.3, 2, False),
+    ),
+    "move_padding_last": lambda: (torch.tensor([[5, 6, 7]]), torch.tensor([[1, 0, 1, 1]])),
+    "rms_norm": lambda: (floats(2, 3, 8), floats(8), 1e-6),
+    "rotate": lambda: (floats(2, 3, 4, 8), floats(1, 1, 4, 2), floats(1, 1, 4, 2), True),
+    "split_columns": lambda: (floats(3, 8), [2, 6]),
     "attention": lambda: (floats(2, 4, 5, 8), floats(2, 2, 5, 8), floats(2, 2, 5, 8), None, True, 0.3),
     "block_gather": lambda: (codes(10, 16), torch.tensor([[1, 7]]), scales(10, 2), None, 4),
     "block_matmul": lambda: (floats(3, 32), codes(10, 16), scales(10, 2), codes(10, 1), floats(10), 4, True),

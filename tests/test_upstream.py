@@ -35,6 +35,8 @@ OWNERS = {
     "_schema _overloadname": lambda: torch.ops.aten.add.Tensor,
     "_qualified_op_name": lambda: torch.ops.aten.add,
     "_version": lambda: X,
+    "_check": lambda: torch,
+    "_deregister_pytree_node": lambda: _upstream.pytree,
     "_cdata": X.untyped_storage,
     "_erased": lambda: torch.fx.Graph().placeholder("x"),
     "_state_dict _constants": program,
@@ -62,7 +64,13 @@ OWNERS = {
     ): lambda: torch.ops.aten,
 }
 PINNED = {name: owner for names, owner in OWNERS.items() for name in names.split()}
-OF_OTHER_LIBRARIES = {"_scale", "_model", "_orig_forward", "_triton_dequant_enabled"}  # tests/libraries needs them.
+OF_OTHER_LIBRARIES = {
+    "_scale",
+    "_model",
+    "_orig_forward",
+    "_triton_dequant_enabled",
+    "_apply_gate",
+}  # tests/libraries needs them.
 
 
 @pytest.mark.parametrize("name", _upstream.NAMES)

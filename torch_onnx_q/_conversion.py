@@ -55,7 +55,8 @@ class Conversion:
         self.operators_before = _count_operators(program)
         log.debug("Captured %d nodes for the %s pipeline", self.operators_before.total(), type(self._pipeline).__name__)
         self.layers, self.tensors = find_layers(program, captured.decomposed_layers), find_tensors(program)
-        _memory.count_garbage(sum(tensor.bytes for tensor in self.tensors))
+        _memory.count_garbage(size := sum(tensor.bytes for tensor in self.tensors))
+        _memory.collect_now(size)  # The trace still holds each weight, and passes replace them.
 
     def decompose(self) -> None:
         request, pipeline, captured = self.request, self.pipeline, self.pipeline.captured
@@ -121,6 +122,14 @@ class Conversion:
         self.pipeline.check(program.model)
         _suspicions.warn_if_larger(request.model, sum(t.bytes for t in self.tensors), program.model, self.findings)
         self._note_idle_options(program.model)
+
+    def release_weights(self, saved: ir.Model) -> None:
+        """From here on the program reads them from the file that it was saved to."""
+        assert self.exported is not None and self.program is not None
+        for name, value in self.program.model.graph.initializers.items():
+            value.const_value = saved.graph.initializers[name].const_value
+        self.exported.constants.clear()
+        _memory.collect_now(sum(tensor.bytes for tensor in self.tensors))
 
     def _fixed_axes(self) -> dict[tuple[int, int], int]:
         """By an input's position among those that have axes."""

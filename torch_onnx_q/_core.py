@@ -55,7 +55,8 @@ def export(request: Request, destination: Destination, reporting: Reporting, sam
             with reporter.step("save"):
                 _saving.save(program, **vars(destination))
         if samples is not None:
-            with Verifier(request.model, program, samples, request.evaluate, conversion) as verifier:
+            source = destination.file if request.is_decoder and _saving.is_replaceable(destination.file) else program
+            with Verifier(request.model, source, samples, request.evaluate, conversion) as verifier:
                 reporter.verify(verifier)
     for message in sentences(conversion.findings.warnings):
         warn(message)

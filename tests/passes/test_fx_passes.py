@@ -40,6 +40,8 @@ CONSTANTS = {
     "float_gates": floats(32, 32) / 4,
     "float_hidden": floats(8, 32) / 4,
     "zeros": torch.zeros(2, 8),
+    "packed": codes(16, 1, 16).view(torch.uint8),
+    "packed_too": codes(16, 1, 16).view(torch.uint8),
 }
 
 
@@ -89,6 +91,21 @@ def heads(x):
 
 def causal_attention(m, x):
     return _ops.attention(heads(x), heads(x), heads(x), None, True, 0.3)
+
+
+def rms_norm(m, x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * m.float_gates[0]
+
+
+def rotary(m, x):
+    angles, x = torch.cat([x[:, None, :, :4]] * 2, -1), heads(x)
+    return x * angles.cos() + torch.cat([-x[..., 4:], x[..., :4]], -1) * angles.sin()
+
+
+def two_packed_layers(m, x):
+    return _ops.block_matmul(x, m.packed, m.scale, None, None, 4, True) * _ops.block_matmul(
+        x, m.packed_too, m.scale, None, None, 4, True
+    )
 
 
 @dataclasses.dataclass
@@ -260,6 +277,18 @@ CASES = [
         {"block_gather": 1, "block_matmul": 1, "dequantize_blocks": -2},
         "onnxruntime",
     ),
+    Case("fuse_rms_norms", rms_norm, X, {"rsqrt": -1, "rms_norm": 1}, "onnxruntime"),
+    Case(
+        "fuse_rms_norms",
+        lambda m, x: rms_norm(m, x + x.sin()),
+        SEQUENCE,
+        {"add": -2, "add_and_rms_norm": 1},
+        "onnxruntime",
+    ),
+    Case("fuse_rotations", rotary, SEQUENCE, {"neg": -1, "rotate": 1}, "onnxruntime"),
+    Case("join_layers", two_packed_layers, X, {"block_matmul": -1, "split_columns": 1}, "onnxruntime"),
+    # It has no cache. test_fusions.py has those that do.
+    Case("fuse_cached_attention", causal_attention, SEQUENCE, {"attention": 0}, "onnxruntime"),
     Case(
         "dynamic_linear_on_floats",
         dynamic_linear,

@@ -38,6 +38,10 @@ class Request:
     context_length: int | None = None
     ignored: Sequence[str] = ()  # Arguments that were given, and that mean nothing to this export.
 
+    @property
+    def is_decoder(self) -> bool:
+        return self.context_length is not None
+
     def open_axes(self) -> dict[tuple[int, int], _dynamic_shapes.Openness]:
         if isinstance(self.model, torch.export.ExportedProgram):
             axes = enumerate(_dynamic_shapes.dynamic_axes_of(self.model))

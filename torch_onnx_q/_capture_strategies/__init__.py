@@ -90,6 +90,8 @@ def _if_the_rule_finds_weights(
 
 def _trace_stand_in(request: Request, findings: Findings) -> Captured:
     given = _examples.as_given(request)
+    if request.is_decoder:  # It has just been run, to see its cache.
+        return _trace(request, given, findings)
     with _kept_as_it_is(request.model, findings):
         ranks = _run_once(request, given)
     if (larger := _examples.enlarged(request)) is not None and _gives_the_same_ranks(request, larger, ranks):

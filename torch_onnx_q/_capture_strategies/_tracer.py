@@ -99,7 +99,7 @@ class Tracer:
         finally:
             vars(root).pop("_call_impl", None)
         assert self.mode is not None
-        if self._request.context_length is not None:  # A decoder's shortcuts, which its verification takes too.
+        if self._request.is_decoder:  # A decoder's shortcuts, which its verification takes too.
             self._findings.notes.pop(_size_decisions.ONLY_0_OR_1, None)
         finished = finish(program, self.mode.trace, self._stand_in)
         recognised, found = _recognition.recognise(finished, self.mode.trace.has_read_modules)

@@ -30,6 +30,7 @@ from torch_onnx_q._text._paths import HUB
 from torch_onnx_q._verification import verify_samples
 from torch_onnx_q._verification._result import Verification
 
+_SUFFIXES = (".pt", ".pt2", ".pth", ".ptl", ".pkl", ".bin", ".zip", ".jit", ".torchscript")
 Result = tuple[int, dict[str, Any], str]  # Exit status, what --json prints, and what is printed otherwise.
 
 
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         logging.disable(logging.WARNING)
     command = {"export": _export, "analyze": _analyze, "verify": _verify}[arguments.command]
-    if os.path.isdir(arguments.model) or arguments.model.startswith(HUB):
+    if _names_a_checkpoint(arguments.model):
         command = _export_pretrained
     try:
         with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
@@ -53,6 +54,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise failure from None
     print(json.dumps({**data, "ok": status == PASSED}, indent=2) if arguments.json else printable(text))
     return status
+
+
+def _names_a_checkpoint(source: str) -> bool:
+    """What does not exist was meant as one unless it has the suffix of a model's file, or names a function."""
+    is_missing = not os.path.exists(source) and ":" not in source and not source.endswith(_SUFFIXES)
+    return source.startswith(HUB) or os.path.isdir(source) or is_missing
 
 
 def _as_failure(source: str, error: ExportError) -> Failure:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -32,6 +33,12 @@ def fixed_axis(label: str) -> FixedSize:
         f"The model fixes an axis that was declared dynamic: {label}. A loop over that axis, len() or int() of its "
         "size, or a size written into the model does that. Make the axis static, or script the loop."
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _equation(symbol: sympy.Symbol, other: sympy.Expr) -> sympy.Basic:
+    """sympy tries to decide each one that it makes, and a decoder has four for each layer."""
+    return sympy.Eq(symbol, other)
 
 
 class Axes:
@@ -117,7 +124,7 @@ class Axes:
             return []
         guards = [guard.expr for guard in environment.guards]
         asserted = [each.expr for each in itertools.chain(*environment.deferred_runtime_asserts.values())]
-        equations = (sympy.Eq(symbol, other) for symbol, other in environment.replacements.items())
+        equations = itertools.starmap(_equation, environment.replacements.items())
         found = [*guards, *asserted, *equations, *self._bounds(environment)]
         return [condition for condition in found if set() < condition.free_symbols <= self._labels.keys()]
 

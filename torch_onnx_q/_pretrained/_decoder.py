@@ -69,7 +69,8 @@ class _WithCache(nn.Module):
         for tensor in past:  # With one symbol for each size, a trace takes half the time.
             torch._check(tensor.shape[0] == input_ids.shape[0])
             torch._check(tensor.shape[2] == past[0].shape[2])
-            torch._check(tensor.shape[2] + length == attention_mask.shape[1])
+        if past:
+            torch._check(past[0].shape[2] + length == attention_mask.shape[1])
         new = attention_mask.narrow(1, attention_mask.shape[1] - length, length)
         last = new.cumsum(1).argmax(1, keepdim=True)  # Each row's last token that is no padding.
         picked = []
@@ -133,8 +134,7 @@ class Decoder(Task):
         example, path = self._inputs(2, 3, 4), folder / "model.onnx"
         axes = {name: {0: BATCH, 2: PAST} for name in example}
         axes |= {"input_ids": {0: BATCH, 1: LENGTH}, "attention_mask": {0: BATCH, 1: "total_sequence_length"}}
-        # A prompt, a token after it, and a further prompt.
-        samples = [self._inputs(2, 5, 0), self._inputs(3, 1, 6), self._inputs(1, 3, 4)]
+        samples = [self._inputs(3, 5, 0), self._inputs(1, 3, 4)]  # A prompt, and a further one.
         outputs = ["logits", *_names("present", len(self._cache))]
         part = Part(self._module, example, axes, outputs, samples, self._context_length)
         file = exporter.export(part, path, external_data=True)

@@ -29,6 +29,12 @@ _MARGIN, _ENOUGH = 20.0, 50.0
 _MARGIN_WITH_CODES, _ENOUGH_WITH_CODES = 10.0, 20.0  # Any last bit can flip an activation's code.
 
 
+def _add(total: Verification, more: Verification) -> None:
+    for name, value in vars(more).items():
+        own = getattr(total, name)
+        setattr(total, name, own and value if isinstance(own, bool) else own + value)
+
+
 @dataclasses.dataclass
 class Exporter:
     reporting: Reporting
@@ -50,7 +56,7 @@ class Exporter:
         self.reports += filter(None, [outcome.report])
         self._rounds_activations |= any(layer.activations != "float" for layer in outcome.layers)
         if self.verification is not None and outcome.verification is not None:
-            self.verification._add(outcome.verification)
+            _add(self.verification, outcome.verification)
         return outcome.program.model
 
     def note(self, message: str) -> None:

@@ -16,6 +16,7 @@ from torch_onnx_q import _upstream
 
 _GRAPH_BYTES = 500_000  # About what a small model's graphs take.
 _WORTH_COLLECTING = 16_000_000  # A collection takes as long as a small export.
+_LARGE_MODEL = 500_000_000
 _WORTH_TRIMMING = 2**22  # Elements.
 
 
@@ -29,6 +30,12 @@ class _Pending:
 def count_garbage(weight_bytes: int) -> None:
     """Graphs hold weights in reference cycles. Python's collector counts objects, and so lets gigabytes wait."""
     _Pending.garbage += weight_bytes
+
+
+def collect_now(weight_bytes: int) -> None:
+    if weight_bytes >= _LARGE_MODEL and gc.isenabled():
+        gc.collect()
+        trim_after(weight_bytes)
 
 
 def trim_after(elements: int) -> None:

@@ -32,6 +32,9 @@ class Session:
         """Every output, by name."""
         return self.runtime.ask("run", self.number, dict(feeds))
 
+    def close(self) -> None:
+        self.runtime.ask("close", self.number)
+
 
 class Runtime:
     """A context manager that owns the process."""

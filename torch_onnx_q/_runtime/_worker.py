@@ -16,21 +16,26 @@ class Worker:
         import onnxruntime
 
         self._onnxruntime = onnxruntime
-        self._sessions: list[onnxruntime.InferenceSession] = []
+        self._sessions: dict[int, onnxruntime.InferenceSession] = {}
 
     def open(self, model: str | bytes, may_saturate: bool) -> int:
         options = self._onnxruntime.SessionOptions()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # PyTorch runs between our calls.
         if not may_saturate:
             options.add_session_config_entry("session.x64quantprecision", "1")
-        self._sessions.append(self._onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]))
-        return len(self._sessions) - 1
+        number = max(self._sessions, default=0) + 1
+        self._sessions[number] = self._onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        return number
+
+    def close(self, number: int) -> None:
+        del self._sessions[number]
 
     def save_optimized(self, model: str, destination: str) -> None:
         options = self._onnxruntime.SessionOptions()
         # The last level adds no integer kernel, and renames values.
         options.graph_optimization_level = self._onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         options.optimized_model_filepath = destination
+        options.add_session_config_entry("session.disable_prepacking", "1")  # It is never run.
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "optimized.data")
         self._onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 

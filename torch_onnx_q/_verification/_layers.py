@@ -63,7 +63,7 @@ class LayerChecker:
     ) -> None:
         """It cuts `file.model`."""
         self._file, self._runtime, self._reference, self._kernels = file, runtime, reference, kernels
-        self._wrong_tensors, self._coarsened = tensors.problems, tensors.coarsened
+        self._wrong_tensors, self._shares, self._coarsened = tensors.problems, tensors.shares, tensors.coarsened
         self._noise_floor = functools.cache(noise_floor)
         self._wanted = {point for segment in file.segments for point in segment.checkpoints}
         self._results: dict[_Key, LayerResult] = {}
@@ -160,7 +160,7 @@ class LayerChecker:
         """The call that a piece ends with, if it ends with one, and a result without figures."""
         point = (as_in_file(segment, recording.values, "out") or (None,))[0]
         call = dataclasses.replace(point, role="") if point and point.side == "out" else None
-        module = call.module if call and recording.calls.get(call) else segment.module()
+        module = call.module if call and (call.columns or recording.calls.get(call)) else segment.module()
         if module is None:
             module = point.module if point else ""
         unnamed = _UNLABELLED if call is None and self._file.is_quantized(segment) else _FLOAT
@@ -174,8 +174,9 @@ class LayerChecker:
         self, segment: Segment, result: LayerResult, call: Checkpoint | None, recording: Recording
     ) -> str:
         for node in segment.all_nodes():
-            if node in self._wrong_tensors:
-                result.module = node.metadata_props.get(_onnx_graph.MODULE, result.module)
+            if node in self._wrong_tensors and segment.has_share(self._shares.get(node, 0.0)):
+                if call is None or not call.columns:
+                    result.module = node.metadata_props.get(_onnx_graph.MODULE, result.module)
                 return self._wrong_tensors[node]
         if call is None or call in self._compared_codes:
             return ""

@@ -63,12 +63,6 @@ class Verification:
     def __bool__(self) -> bool:
         return self.ok
 
-    def _add(self, other: Verification) -> None:
-        """That of another file of the same model."""
-        for field in dataclasses.fields(self):
-            own, more = getattr(self, field.name), getattr(other, field.name)
-            setattr(self, field.name, own and more if isinstance(own, bool) else own + more)
-
     def verdict(self) -> str:
         if not self.ok:
             return f"Verification {'failed' if self.is_complete else 'could not finish'}. {self.problems[0]}"

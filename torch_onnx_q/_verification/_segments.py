@@ -32,6 +32,10 @@ class Segment:
         bounds = self.checkpoints[0].columns if self.checkpoints else None
         return slice(*bounds) if bounds else slice(None)
 
+    def has_share(self, share: float) -> bool:
+        """Whether the column that lies this far along the value is its own."""
+        return self.columns == slice(None) or self.columns.start <= share * sizes_of(self.value)[-1] < self.columns.stop
+
     def own_part(self, array: np.ndarray) -> np.ndarray:
         return array if self.columns == slice(None) else array[..., self.columns]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -56,6 +56,7 @@ def _grid(scale: float, zero_point: int) -> tuple[float, int]:
 class TensorComparison:
     def __init__(self, file: ir.Model, expected: Contents) -> None:
         self.problems: dict[ir.Node, str] = {}  # By the node that reads the tensor.
+        self.shares: dict[ir.Node, float] = {}  # How far along its outputs the first difference lies, from 0 to 1.
         self.unknown: list[str] = []
         self.coarsened = expected.coarsened
         for value in file.graph.initializers.values():
@@ -66,10 +67,21 @@ class TensorComparison:
             if own is None:
                 if is_from_the_model(value):
                     self.unknown.append(str(value.name))
-            elif problem := _difference(str(value.name), *own):
-                self.problems.update(dict.fromkeys(readers, problem))
+            elif (differs := _differences(*own)).any():
+                self._note(str(value.name), differs, readers)
+            del own
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value.release()  # Or all of the file would stay in memory.
         if expected.grids is not None:
             self._compare_grids(file, set(itertools.starmap(_grid, expected.grids)))
+
+    def _note(self, name: str, differs: np.ndarray, readers: Sequence[ir.Node]) -> None:
+        first = [int(index) for index in np.unravel_index(differs.argmax(), differs.shape)]
+        for node in readers:
+            count = f"{differs.sum():,} of {differs.size:,} places"
+            self.problems[node] = f"'{name}' is not the model's in {count}, the first at {first}"
+            axis = -1 if node.op_type == "MatMulInteger" else 0
+            self.shares[node] = (first[axis] + 0.5) / differs.shape[axis] if first else 0.0
 
     def _compare_grids(self, file: ir.Model, grids: set[tuple[float, int]]) -> None:
         for node, (scale, zero_point) in _static_grids(file):
@@ -90,14 +102,11 @@ def _arrays(value: ir.Value, tensor: Tensor | None) -> tuple[np.ndarray, np.ndar
     return (unsigned(stored), unsigned(own)) if own.dtype.kind in "iu" else (stored.astype(own.dtype), own)
 
 
-def _difference(name: str, stored: np.ndarray, own: np.ndarray) -> str:
+def _differences(stored: np.ndarray, own: np.ndarray) -> np.ndarray:
     differs = (stored != own) & ((stored == stored) | (own == own))
     if own.dtype.kind == "f" and differs.any():  # A folded scale or bias can differ in its last bit between CPUs.
         differs &= ~np.isclose(stored, own, rtol=1e-6, atol=0)
-    if not differs.any():
-        return ""
-    first = [int(index) for index in np.unravel_index(differs.argmax(), differs.shape)]
-    return f"'{name}' is not the model's in {differs.sum():,} of {differs.size:,} places, the first at {first}"
+    return differs
 
 
 def _static_grids(file: ir.Model) -> Iterator[tuple[ir.Node, tuple[float, int]]]:

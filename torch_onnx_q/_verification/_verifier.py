@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import functools
 import os
@@ -52,6 +53,7 @@ class Verifier:
         self._model, self._evaluate, self._conversion = model, evaluate, conversion
         self._reference, self._source, self._samples = Reference(model, evaluate), source, list(samples)
         self._runs: list[Comparison] = []
+        self._is_decoder = conversion is not None and conversion.request.is_decoder
 
     def __enter__(self) -> Verifier:
         if isinstance(self._source, (str, os.PathLike)) and not os.path.isfile(self._source):
@@ -103,7 +105,15 @@ class Verifier:
         except Exception as error:
             log_fallback("the checker rejects the file")
             return self._fail(f"The ONNX checker rejects the file. {summarize(error)}")
+        if self._conversion is not None and self._is_decoder:  # The runtime needs the room that its weights take.
+            _ = self._tensors
+            self._conversion.release_weights(self._file.model)
         return True
+
+    @functools.cached_property
+    def _tensors(self) -> tuple[Contents, TensorComparison]:
+        expected = self._expected_tensors()
+        return dataclasses.replace(expected, tensors={}), TensorComparison(self._file.model, expected)
 
     def _run(self) -> bool:
         """ONNX Runtime must take every input that the model takes, also at a second size of each dynamic axis."""
@@ -114,11 +124,11 @@ class Verifier:
             for sample, outputs in zip(self._samples, expected):
                 self._run_file(sample, outputs)
             # A decoder's sizes depend on each other, and its samples have each kind of call.
-            is_decoder = self._conversion is not None and self._conversion.request.context_length is not None
             for name, alone, together in (
-                () if is_decoder else _inputs.second_sizes(self._file.inputs, self._samples[0])
+                () if self._is_decoder else _inputs.second_sizes(self._file.inputs, self._samples[0])
             ):
                 self._run_at_second_size(name, alone, together)
+            self._session.close()
         except (RuntimeFailure, ValueError) as error:
             log_fallback("the runtime fails on the file")
             inputs = f" on {self._shapes}" if self._shapes else ""
@@ -173,8 +183,7 @@ class Verifier:
                 return self._fail("The file's outputs have the shapes {}, and the model's {}.".format(*shapes))
         ends = Ends(self._reference, [str(value.name) for value in file.outputs], self._runs, file.noise())
         self.result.outputs = ends.results()
-        expected = self._expected_tensors()
-        tensors = TensorComparison(file.model, expected)
+        expected, tensors = self._tensors
         if expected.grids is not None and tensors.unknown:
             self.result.notes.append(f"These tensors were checked only by running: {', '.join(tensors.unknown[:5])}.")
         self._note_limits()

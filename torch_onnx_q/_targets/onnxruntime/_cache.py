@@ -116,7 +116,10 @@ def _check_the_rest(program: Program, inputs: Sequence[fx.Node], layers: Sequenc
 def _fuse(context: Context, inputs: Sequence[fx.Node], layers: Sequence[_Cached], probes: Probes) -> None:
     program, (tokens, mask, *_) = context.program, inputs
     # Before the graph changes under the probes.
-    windows, angles = [probes.window(layer.visible) for layer in layers], [_angles(probes, layer) for layer in layers]
+    windows, angles = (
+        [probes.window(layer.visible) for layer in layers],
+        [_angles(context, probes, layer) for layer in layers],
+    )
     readers = {
         source: [user for user in source.users if user.target is not aten.sym_size.int] for source in (tokens, mask)
     }
@@ -132,13 +135,20 @@ def _fuse(context: Context, inputs: Sequence[fx.Node], layers: Sequence[_Cached]
     context.findings.shares_cache = True
 
 
-def _angles(probes: Probes, layer: _Cached) -> Angles | None:
+def _angles(context: Context, probes: Probes, layer: _Cached) -> Angles | None:
     """Of a rotary embedding that the operator can apply itself."""
     query, key, _ = map(Rotate.match, layer.operands)
-    if query is None or key is None or (query.cos, query.sin, query.interleaved) != (key.cos, key.sin, key.interleaved):
+    if query is None or key is None:
         return None
-    fits = shape_of(query.x)[3] % 16 == 0 and shape_of(query.cos)[3] % 8 == 0
-    return probes.angles(query.cos, query.sin, query.interleaved) if fits else None
+    with noting_mismatch(context, "a rotary embedding with its attention", layer.node):
+        if (query.cos, query.sin, query.interleaved) != (key.cos, key.sin, key.interleaved):
+            raise Mismatch("queries and keys have their own angles")
+        if shape_of(query.x)[3] % 16 or shape_of(query.cos)[3] % 8:
+            raise Mismatch("the width of a head, or of its turned part, is no multiple of 16")
+        if (angles := probes.angles(query.cos, query.sin, query.interleaved)) is None:
+            raise Mismatch("its angles do not follow from the position alone")
+        return angles
+    return None
 
 
 def _replace(

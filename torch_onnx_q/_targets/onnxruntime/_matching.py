@@ -32,7 +32,7 @@ def noting_mismatch(context: Context, what: str, node: fx.Node) -> Iterator[None
 
 def operands_of(node: object, *targets: object) -> list[tuple[Any, Any]]:
     """Of a sum or a product: both ways round. Nothing for another call."""
-    call = Arithmetic.match(node) if calls(node, *targets) and not node.kwargs and len(node.args) == 2 else None
+    call = Arithmetic.of(node) if calls(node, *targets) and not node.kwargs and len(node.args) == 2 else None
     return [] if call is None else [(call.left, call.right), (call.right, call.left)]
 
 

@@ -26,6 +26,8 @@ from torch_onnx_q._graph._program import Program
 from torch_onnx_q._targets.onnxruntime._matching import Mismatch, noting_mismatch, operands_of, results_of
 from torch_onnx_q._text._paths import qualified
 
+_SUMS = (aten.add.Tensor, aten.add.Scalar)
+
 
 class _Norm(NamedTuple):
     x: fx.Node
@@ -53,7 +55,7 @@ def _is_inverse_root(node: object) -> bool:
 
 def _is_under_a_root(mean: fx.Node) -> bool:
     added = only_user(mean)
-    root = only_user(added) if calls(added, aten.add.Tensor) else None
+    root = only_user(added) if calls(added, *_SUMS) else None
     return _is_inverse_root(root) or calls(root, aten.sqrt.default)
 
 
@@ -64,7 +66,7 @@ def _match(mean: Mean, squared: fx.Node) -> _Norm:
         raise Mismatch("its mean is not over one last axis of fixed size")
     if torch.float64 in (dtype_of(x), dtype_of(mean.node)):
         raise Mismatch("it computes in float64")
-    eps = next((eps for _, eps in operands_of(added, aten.add.Tensor) if isinstance(eps, float)), None)
+    eps = next((eps for _, eps in operands_of(added, *_SUMS) if isinstance(eps, float)), None)
     if eps is None:
         raise Mismatch("its epsilon is no fixed number")
     scaling = only_user(root)
