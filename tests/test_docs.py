@@ -13,16 +13,11 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(
-            page, id=page.name, marks=[pytest.mark.real_models] * ("from_pretrained" in "".join(examples(page)))
-        )
-        for page in PAGES
-        if examples(page)
-    ],
-)
+def with_marks(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.libraries] * ("genai" in "".join(examples(page))))
+
+
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if examples(page)])
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(examples(page)), str(page), "exec"), {"__name__": "__main__"})

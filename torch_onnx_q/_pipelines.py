@@ -15,6 +15,7 @@ from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._capture_strategies import Captured
 from torch_onnx_q._dispatching._registry import Translations
 from torch_onnx_q._findings import Findings
+from torch_onnx_q._graph._fx_nodes import aten, calls, source_of
 from torch_onnx_q._graph._onnx_graph import all_nodes
 from torch_onnx_q._graph._program import LABELS, Program
 from torch_onnx_q._graph._sizes import FixedSize
@@ -122,7 +123,13 @@ class Quantized(Pipeline):
     def decompose(self, expander: _fx_passes.Expander) -> Program:
         _ir_passes.check_requested(self.request.opset)
         program = _fx_passes.decompose(self.captured.program, expander)
-        for name in program.exported.graph_signature.buffers_to_mutate.values():
+        signature = program.exported.graph_signature
+        read = {
+            signature.inputs_to_buffers.get(node.name)
+            for node in program.graph.find_nodes(op="placeholder")
+            if _is_read(node)
+        }
+        for name in (name for name in signature.buffers_to_mutate.values() if name in read):
             self.findings.warn(
                 "The model changes a buffer as it runs. The file starts every call from the buffer's present value.",
                 name,
@@ -172,6 +179,11 @@ class Quantized(Pipeline):
             any(node.meta.get(LABELS) for node in program.graph.nodes),
             frozenset(self.findings.coarsened_weights),
         )
+
+
+def _is_read(buffer: torch.fx.Node) -> bool:
+    """Not just overwritten, as each call does with the frequencies of a long rotary embedding."""
+    return not all(calls(user, aten.copy.default) and source_of(user) is buffer for user in buffer.users)
 
 
 def choose(request: Request, captured: Captured, findings: Findings) -> Pipeline:

@@ -82,6 +82,16 @@ def test_all_logits_of_a_batch_that_is_padded_on_the_left(target, settings, tmp_
     assert in_genai(tmp_path, PROMPTS[:1]) == [in_pytorch(model, PROMPTS[0])]
 
 
+def test_a_rotary_embedding_that_changes_with_the_length(tmp_path):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "original_max_position_embeddings": 12}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    model = int4(decoder("phi3", num_hidden_layers=1, rope_parameters=rope, original_max_position_embeddings=12))
+    pretrained(model, tmp_path)
+    operators, prompt = File(tmp_path / "model.onnx").operators, PROMPTS[0] * 2
+    assert (operators[GQA], operators["RotaryEmbedding"]) == (1, 2)
+    assert in_genai(tmp_path, [prompt]) == [in_pytorch(model, prompt)]
+
+
 def test_attention_that_is_not_fused_still_generates(tmp_path, capsys):
     model = int4(decoder("gemma2", head_dim=16, sliding_window=32))
     with torch_onnx_q.options(target="onnxruntime"):
@@ -154,7 +164,8 @@ def test_what_cannot_be_exported_gets_one_line(make, message, tmp_path, capsys):
     source = make()
     capsys.readouterr()
     assert main(["export", str(source), "-o", str(tmp_path / "out")]) == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    *progress, line = capsys.readouterr().err.splitlines()
+    assert not progress or message in ("would make them up", "cannot be loaded")  # Those show while it loads.
     assert message in line and not list(tmp_path.iterdir()) and not (source / "ran").exists()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -34,6 +34,18 @@ def cache_of(tensors: Iterable[Tensor]) -> DynamicCache:
 
 def tensors_of(cache: DynamicCache) -> list[Tensor]:
     return [tensor for layer in cache.layers if layer.is_initialized for tensor in (layer.keys, layer.values)]
+
+
+def mask_with_length(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Tensor, int] | None:
+    """Of a decoder's call with a cache: the attention mask, and the length that it should have."""
+    library = sys.modules.get("transformers.cache_utils")
+    named = dict(zip(("input_ids", "attention_mask"), args)) | dict(kwargs)
+    new, mask = named.get("input_ids", named.get("inputs_embeds")), named.get("attention_mask")
+    caches = [value for value in (*args, *kwargs.values()) if library and type(value) is library.DynamicCache]
+    past = tensors_of(caches[0]) if caches else []
+    if past and isinstance(new, Tensor) and isinstance(mask, Tensor) and mask.dim() == 2 and new.dim() > 1:
+        return mask, past[0].shape[-2] + new.shape[1]
+    return None
 
 
 def _both_caches(cache: EncoderDecoderCache) -> list[Cache]:

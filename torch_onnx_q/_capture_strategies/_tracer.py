@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torch_onnx_q import _recognition, _sources, _upstream
+from torch_onnx_q._arguments._caches import mask_with_length
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._capture_strategies import _functions
 from torch_onnx_q._capture_strategies._ends import describe_traced, tag_input
@@ -24,7 +26,7 @@ from torch_onnx_q._execution._kinds import is_packed_object, is_quantized_tensor
 from torch_onnx_q._execution._nesting import map_leaves
 from torch_onnx_q._execution._stand_in import Hidden, StandIn
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._fx_nodes import SYMBOLS, tensors_in
+from torch_onnx_q._graph._fx_nodes import SYMBOLS, example_size, tensors_in
 from torch_onnx_q._graph._sizes import Axes, fixed_size
 from torch_onnx_q._ops._opaque_call import OpaqueCall
 from torch_onnx_q._process import _memory
@@ -162,6 +164,7 @@ class Tracer:
         stand_in = self._stand_in
         stand_in.position.forget_calls()
         inputs = tensors_in((args, kwargs))
+        _tie_mask_to_cache(args, kwargs)
         axes = Axes(inputs, self._request.axis_label, self._example.enlarged)
         trace = Trace(stand_in.position, self._findings, frozenset(self._request.translations), axes)
         self.mode = CaptureMode(trace)
@@ -206,6 +209,14 @@ class Tracer:
         # ONNX has no assertion. Reading row 1 of a tensor with one row is an error, which OpenVINO overlooks.
         row = torch.cat(trace.violations).any().long().reshape(1)
         return pytree.tree_map_only(Tensor, lambda output: output[None].index_select(0, row)[0], outputs)
+
+
+def _tie_mask_to_cache(args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    """transformers would pad a shorter mask, in a branch on its size."""
+    if (found := mask_with_length(args, kwargs)) is not None:
+        mask, length = found
+        if example_size(mask.shape[1]) == example_size(length):
+            torch._check(mask.shape[1] == length)
 
 
 def _reveal(trace: Trace, hidden: Hidden) -> object:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import fx
-from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._graph._fx_nodes import ancestry, aten, dtype_of, evaluate, fake_values, is_random, shape_of
@@ -51,6 +51,12 @@ class Program:
 
     def inputs(self) -> list[fx.Node]:
         return [node for node, spec in self._specs.items() if spec.kind == InputKind.USER_INPUT]
+
+    def outputs(self) -> list[fx.Node]:
+        """Without the new values of buffers."""
+        results: Any = self.graph.output_node().args[0]
+        specs = self.exported.graph_signature.output_specs
+        return [result for result, spec in zip(results, specs) if spec.kind == OutputKind.USER_OUTPUT]
 
     def operators(self) -> list[str]:
         """One name for each call."""

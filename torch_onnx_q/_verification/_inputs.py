@@ -13,6 +13,7 @@ import onnx_ir as ir
 import torch
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._arguments._caches import mask_with_length
 from torch_onnx_q._verification._measures import to_array
 from torch_onnx_q._verification._reference import Sample
 
@@ -70,12 +71,21 @@ def second_sizes(inputs: list[ir.Value], sample: Sample) -> Iterator[tuple[str, 
             terms = sum(term.strip() in names for term in name.split("+"))
             if terms and leaf.shape[axis]:
                 changed[id(leaf)] = _longer(changed.get(id(leaf), leaf), axis, terms * extra)
-        return _upstream.pytree.tree_map(lambda leaf: changed.get(id(leaf), leaf), sample)
+        return _with_fitting_mask(_upstream.pytree.tree_map(lambda leaf: changed.get(id(leaf), leaf), sample))
 
     for name, size in sizes.items():
         equal = {other for other, other_size in sizes.items() if other_size == size}
         extras = _extras(max(size, 1))
         yield name, [grown({name}, n) for n in extras], [grown(equal, n) for n in extras if len(equal) > 1]
+
+
+def _with_fitting_mask(sample: Sample) -> Sample:
+    if (found := mask_with_length(*sample)) is None:
+        return sample
+    mask, length = found
+    return _upstream.pytree.tree_map(
+        lambda leaf: _longer(mask, 1, length - mask.shape[1]) if leaf is mask else leaf, sample
+    )
 
 
 def _extras(size: int) -> list[int]:
@@ -90,7 +100,7 @@ def _extras(size: int) -> list[int]:
 
 def _longer(tensor: torch.Tensor, axis: int, extra: int) -> torch.Tensor:
     size = tensor.shape[axis]
-    if not tensor.is_floating_point():  # Repeating the last keeps offsets and sorted lengths in order.
+    if not tensor.is_floating_point() or extra <= 0:  # Repeating the last keeps offsets and sorted lengths in order.
         return tensor.index_select(axis, torch.arange(size + extra, device=tensor.device).clamp(max=size - 1))
     more = tensor.index_select(axis, torch.arange(extra, device=tensor.device) % size)
     if more.isfinite().all():  # Copies would hide a file that mixes rows up. A mask's infinities stay in place.

@@ -99,11 +99,13 @@ def _arrays(value: ir.Value, tensor: Tensor | None) -> tuple[np.ndarray, np.ndar
         own = own.reshape(stored.shape)
     if stored.shape != own.shape:
         return None
-    return (unsigned(stored), unsigned(own)) if own.dtype.kind in "iu" else (stored.astype(own.dtype), own)
+    return (unsigned(stored), unsigned(own)) if own.dtype.kind in "iu" else (stored.astype(own.dtype, copy=False), own)
 
 
 def _differences(stored: np.ndarray, own: np.ndarray) -> np.ndarray:
-    differs = (stored != own) & ((stored == stored) | (own == own))
+    differs = stored != own
+    if own.dtype.kind not in "iub" and differs.any():
+        differs &= (stored == stored) | (own == own)
     if own.dtype.kind == "f" and differs.any():  # A folded scale or bias can differ in its last bit between CPUs.
         differs &= ~np.isclose(stored, own, rtol=1e-6, atol=0)
     return differs

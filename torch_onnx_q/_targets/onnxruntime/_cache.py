@@ -100,11 +100,15 @@ def _match(node: fx.Node) -> _Cached:
 
 def _check_the_rest(program: Program, inputs: Sequence[fx.Node], layers: Sequence[_Cached]) -> None:
     _, _, *past = inputs
-    logits, *present = program.graph.output_node().all_input_nodes
+    logits, *present = program.outputs()
+    if not layers:
+        raise Mismatch(
+            "the model does not call scaled_dot_product_attention, as it would with attn_implementation='sdpa'"
+        )
     if [node for layer in layers for node in (*layer.past, *layer.present)] != [
         node for pair in zip(past[::2], past[1::2], present[::2], present[1::2]) for node in pair
     ]:
-        raise Mismatch("not each layer of the cache is read by one call of scaled_dot_product_attention")
+        raise Mismatch("the cache is not read once in each layer, and returned as it is then")
     fused = {layer.node for layer in layers}
     ends = [logits, *(operand for layer in layers for operand in layer.operands)]
     kept = {step for end in ends for step in ancestry(end, fused.__contains__)}
@@ -223,7 +227,7 @@ def _before_splitting(parts: Sequence[fx.Node]) -> fx.Node | None:
 
 def _put_logits_back(program: Program, order: fx.Node) -> None:
     output = program.graph.output_node()
-    logits, add = output.all_input_nodes[0], functools.partial(program.call, output)
+    logits, add = program.outputs()[0], functools.partial(program.call, output)
     if same_sizes(shape_of(logits)[:2], shape_of(order)):
         _, places = results_of(program, add(aten.sort.default, order, 1))
         rows = add(aten.unsqueeze.default, add(aten.arange.default, program.size(output, order, 0)), 1)

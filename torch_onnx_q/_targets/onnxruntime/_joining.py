@@ -27,6 +27,7 @@ from torch_onnx_q._graph._fx_nodes import (
 from torch_onnx_q._graph._program import LABELS, Program
 from torch_onnx_q._ops._views import named_arguments
 from torch_onnx_q._targets.onnxruntime._matching import Mismatch, noting_mismatch, results_of
+from torch_onnx_q._text._log import tolerated
 
 # By kernel: its arguments that run along the outputs, each with that axis. All others must be the same.
 _ALONG_OUTPUTS: dict[object, dict[str, int]] = {
@@ -45,11 +46,22 @@ def join_layers(context: Context) -> None:
     siblings: dict[tuple[object, fx.Node], list[fx.Node]] = {}
     for node in context.nodes(*_ALONG_OUTPUTS):
         siblings.setdefault((node.target, source_of(node)), []).append(node)
-    for layers in (layers for layers in siblings.values() if len(layers) > 1):
-        with noting_mismatch(context, "layers that share an input", layers[0]):
-            _check(program, layers)
-            _join(program, layers)
-            program.drop_unused()  # Or all weights would be held twice.
+    for layers in siblings.values():
+        while len(layers) > 1:
+            first, *others = layers
+            alike = [other for other in others if _can_join(program, first, other)]
+            layers = [other for other in others if other not in alike]
+            with noting_mismatch(context, "layers that share an input", first):
+                _check(program, [first, *(alike or others)])
+                _join(program, [first, *alike])
+                program.drop_unused()  # Or all weights would be held twice.
+
+
+def _can_join(program: Program, *layers: fx.Node) -> bool:
+    with tolerated("two layers cannot be joined", Mismatch):
+        _check(program, layers)
+        return True
+    return False
 
 
 def _check(program: Program, layers: Sequence[fx.Node]) -> None:
