@@ -10,6 +10,7 @@ from torch import nn
 from support import Net
 
 LAYERS = 7
+OUTPUTS = 128 + 64 + 64 + 128 + 2 * 256 + 128  # Of those layers, which a file may join.
 WEIGHTS = 128 * (128 + 64 + 64 + 128 + 3 * 256)
 VOCABULARY = 48
 

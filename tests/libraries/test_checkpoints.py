@@ -168,7 +168,8 @@ def test_the_file_is_the_checkpoint(name):
     expanded = [note for note in after_running.notes if "no packed kernel" in note]
     assert bool(expanded) == (kernel is EXPANDED), expanded
     if kernel in (NBITS, BNB4):
-        assert after_running.kernels[kernel] == LAYERS
+        nodes = (node for node in after_running.proto.graph.node if node.op_type == kernel)
+        assert sum(each.i for node in nodes for each in node.attribute if each.name == "N") == checkpoints.OUTPUTS
 
 
 @pytest.mark.parametrize("scheme", ["NVFP4", "MXFP4", "MXFP8", "FP8_BLOCK"])
@@ -270,4 +271,4 @@ def test_smollm_gives_pytorchs_greedy_tokens(make, kernel, path):
         torch_onnx_q.export(model, model.example(2, 3, 4), path, verbose=False, **model.export_settings())
     file = File(path)
     expected, actual = greedy_tokens(model, file)
-    assert torch.equal(actual, expected) and file.kernels[kernel] == 30 * 7
+    assert torch.equal(actual, expected) and file.kernels[kernel] == 30 * 4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import pathlib
@@ -20,6 +21,7 @@ from torch_onnx_q._pretrained._folder import drafted_folder, files_in, refuse_to
 from torch_onnx_q._pretrained._loading import QUANTIZE_FIRST, Checkpoint
 from torch_onnx_q._pretrained._task import Task
 from torch_onnx_q._process._isolation import isolated
+from torch_onnx_q._text._log import tolerated
 from torch_onnx_q._text._paths import HUB
 
 _ALWAYS_WRITTEN = ("config.json",)
@@ -34,6 +36,7 @@ def write_folder(
     trust_remote_code: bool,
 ) -> None:
     refuse_to_replace(folder, _ALWAYS_WRITTEN)
+    is_named = isinstance(source, (str, os.PathLike))
     with isolated():
         if isinstance(source, (str, os.PathLike)):
             checkpoint = Checkpoint.named(os.fspath(source), trust_remote_code)
@@ -45,8 +48,15 @@ def write_folder(
         task = _task_of(model, all_logits)
     with drafted_folder(folder) as draft:
         if checkpoint.place:
-            tokenizer = tokenizer or checkpoint.tokenizer()
             checkpoint.copy_settings(draft)
+        if checkpoint.place and tokenizer is None:
+            # Where a model in memory came from may have changed since, and the user has not named that place.
+            with (
+                contextlib.nullcontext()
+                if is_named
+                else tolerated("the tokenizer cannot be loaded", UnusableCheckpoint)
+            ):
+                tokenizer = checkpoint.tokenizer()
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
         elif model.main_input_name == "input_ids" or model.can_generate():

@@ -26,7 +26,7 @@ from torch_onnx_q._graph._program import Program
 from torch_onnx_q._targets.onnxruntime._matching import Mismatch, noting_mismatch, operands_of, results_of
 from torch_onnx_q._text._paths import qualified
 
-_SUMS = (aten.add.Tensor, aten.add.Scalar)
+_SUMS = (aten.add.Tensor, aten.add.Scalar, torch.ops.prims.add.default)  # The last is in a decomposed `rms_norm`.
 
 
 class _Norm(NamedTuple):
