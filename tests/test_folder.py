@@ -37,7 +37,7 @@ def test_a_second_export_replaces_the_first_and_keeps_the_users_files(tmp_path):
     assert found.pop(MANIFEST) and found == {"model.onnx": "new", "config.json": "new", "onnx/notes.txt": "mine"}
 
 
-@pytest.mark.parametrize("manifest", [None, "", '{"files": ["../config.json"]}', "[]"])
+@pytest.mark.parametrize("manifest", [None, "", '{"files": {"../config.json": ""}}', "[]"])
 def test_a_file_that_we_did_not_write_is_not_replaced(manifest, tmp_path):
     (tmp_path / "out").mkdir()
     for name, text in {"config.json": "mine", "out/config.json": "mine", f"out/{MANIFEST}": manifest}.items():
@@ -47,6 +47,17 @@ def test_a_file_that_we_did_not_write_is_not_replaced(manifest, tmp_path):
     with pytest.raises(ExportError, match=r"config\.json' would be replaced, and no export wrote it"):
         write(tmp_path / "out", {"config.json": "new"})
     assert contents(tmp_path) == before
+
+
+def test_an_edit_or_a_file_in_a_folders_place_stops_the_export(tmp_path):
+    write(tmp_path, {"config.json": "old"})
+    (tmp_path / "onnx").write_text("mine")
+    with pytest.raises(ExportError, match="onnx' is a file, where a folder must be"):
+        write(tmp_path, {"onnx/model.onnx": "new"})
+    (tmp_path / "config.json").write_text("edited")
+    with pytest.raises(ExportError, match="no export wrote it as it is"):
+        write(tmp_path, {"config.json": "new"})
+    assert contents(tmp_path)["config.json"] == "edited"
 
 
 @pytest.mark.parametrize("failing", range(6))

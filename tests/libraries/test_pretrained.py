@@ -83,20 +83,41 @@ def test_all_logits_of_a_batch_that_is_padded_on_the_left(target, settings, tmp_
 
 
 def test_a_rotary_embedding_that_changes_with_the_length(tmp_path):
-    factors = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "original_max_position_embeddings": 12}
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
-    model = int4(decoder("phi3", num_hidden_layers=1, rope_parameters=rope, original_max_position_embeddings=12))
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 4096}
+    rope, lengths = {"rope_type": "longrope", "rope_theta": 1e4, **factors}, {"max_position_embeddings": 8192}
+    model = int4(
+        decoder("phi3", num_hidden_layers=1, rope_parameters=rope, original_max_position_embeddings=4096, **lengths)
+    )
     pretrained(model, tmp_path)
-    operators, prompt = File(tmp_path / "model.onnx").operators, PROMPTS[0] * 2
+    operators, prompt = File(tmp_path / "model.onnx").operators, torch.randint(3, VOCABULARY, [4092]).tolist()
     assert (operators[GQA], operators["RotaryEmbedding"]) == (1, 2)
     assert in_genai(tmp_path, [prompt]) == [in_pytorch(model, prompt)]
+
+
+def test_a_cache_that_genai_cannot_hold_is_named(tmp_path):
+    widths = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
+    with pytest.warns(torch_onnx_q.ExportWarning, match="differ in shape"):
+        pretrained(int4(decoder("deepseek_v3", num_hidden_layers=1, num_key_value_heads=4, **widths)), tmp_path)
+    assert not (tmp_path / "genai_config.json").exists()
+
+
+def test_a_lora_is_kept_unless_peft_applies_it_around_the_model(tmp_path):
+    import peft
+
+    model = checkpoints.with_lora(checkpoints.bitsandbytes(load_in_4bit=True))
+    pretrained(model, tmp_path)
+    assert in_genai(tmp_path, [[5, 17, 33]]) == [in_pytorch(model, [5, 17, 33])]
+    config = peft.LoraConfig(r=4, task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[17, 33])
+    with pytest.raises(ExportError, match="around the model"):
+        pretrained(peft.get_peft_model(checkpoints.bitsandbytes(load_in_4bit=True), config), tmp_path)
 
 
 def test_attention_that_is_not_fused_still_generates(tmp_path, capsys):
     model = int4(decoder("gemma2", head_dim=16, sliding_window=32))
     with torch_onnx_q.options(target="onnxruntime"):
         assert torch_onnx_q.export_pretrained(model, tmp_path).ok
-    assert "Not fused: attention over a cache, because" in capsys.readouterr().out
+    summary = capsys.readouterr().out
+    assert "Not fused: attention over a cache, because" in summary and "so pad on the left" in summary
     assert in_genai(tmp_path, PROMPTS) == [in_pytorch(model, prompt) for prompt in PROMPTS]
 
 
@@ -155,6 +176,9 @@ def quantized_folder():
         (lambda: (folder := quantized_folder(), (folder / "config.json").unlink())[0], "has no config.json"),
         (lambda: checkpoints.published(checkpoints.llama()), "is a float checkpoint"),
         (lambda: edited(quantized_folder(), architectures=["LlamaForDreaming"]), "is unknown"),
+        (lambda: edited(quantized_folder(), quantization_config={"quant_method": "exl2"}), "quantized by 'exl2'"),
+        (lambda: edited(quantized_folder(), quantization_config=None, text_config=None), "is a float checkpoint"),
+        (lambda: edited(quantized_folder(), quantization_config="int4", auto_map=None), "The config.json of"),
         (lambda: edited(quantized_folder(), num_hidden_layers=2), "would make them up"),
         (lambda: truncated(quantized_folder()), "cannot be loaded"),
         (lambda: with_code(quantized_folder()), "--trust-remote-code"),
@@ -239,6 +263,17 @@ def test_encoders_get_the_usual_names(name, tmp_path):
     results = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
     assert min(sqnr(model(**inputs)[name].detach().numpy(), each) for name, each in zip(outputs, results)) > 100
     assert transformers.AutoConfig.from_pretrained(tmp_path).architectures == [name]
+
+
+def test_the_stages_of_sentence_transformers_come_along(tmp_path):
+    import transformers
+
+    source = checkpoints.published(transformers.BertModel(transformers.BertConfig(vocab_size=VOCABULARY, **SMALL)))
+    (source / "modules.json").write_text(json.dumps([{"path": ""}, {"path": "2_Dense"}]))
+    (source / "2_Dense").mkdir()
+    (source / "2_Dense" / "model.safetensors").write_text("weights")
+    pretrained(quantize_dynamic(transformers.AutoModel.from_pretrained(source)), tmp_path, verify=False)
+    assert (tmp_path / "2_Dense" / "model.safetensors").read_text() == "weights"
 
 
 def decoded(folder, inputs, prompt, end):

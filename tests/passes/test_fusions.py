@@ -186,3 +186,23 @@ def test_spellings_of_the_norm(norm, fused):
     model.layer.bias.data = torch.randn(64)
     file = kept(model, noise(2, 5, 64), 35, "onnxruntime")
     assert file.operators[SKIP] == fused and any("Not fused: an RMSNorm" in note for note in file.notes) == (not fused)
+
+
+def test_a_float32_norm_of_a_float16_sum_is_not_rounded():
+    def norm(m, x):
+        total = (m.gate(x) + x[..., :48]).float()
+        return total * torch.rsqrt(total.pow(2).mean(-1, keepdim=True) + 1e-6) * (m.up.bias.float() * 1e7)
+
+    layers = in_groups(gated(lambda model: model.half()))
+    file = kept(
+        Net(norm, gate=layers.gate, up=layers.up).eval(), noise(2, 5, 64, dtype=torch.float16), 50, "onnxruntime"
+    )
+    assert not file.operators[SKIP] and not file.kernels["ReduceMean"]
+
+
+def test_a_rotary_embedding_of_no_tokens():
+    def turned(m, x):
+        return by_halves(m.gate(x).unflatten(-1, (3, 16)).transpose(1, 2), x[:, None, :, :8])
+
+    file = kept(Net(turned, gate=gated(in_groups).gate).eval(), noise(2, 5, 64), 100, "onnxruntime", dynamic=(0, 1))
+    assert file.operators[ROTARY] == 1 and file(torch.ones(2, 0, 64))[0].shape == (2, 3, 0, 16)

@@ -38,6 +38,18 @@ from torch_onnx_q._verification._measures import to_array
 
 GENERATED_TOKENS = 6  # Of the generation that verification compares.
 _DEFAULT_CONTEXT = 4096
+_UNEVEN_CACHE = (
+    "The tensors of this model's cache differ in shape, which onnxruntime-genai cannot run, so the folder has no "
+    "genai_config.json. Call the file in ONNX Runtime."
+)
+_WINDOW_COUNTS_PADDING = (
+    "The sliding window counts padding, as in transformers, so pad on the left. onnxruntime-genai pads on the right: "
+    "give it one prompt at a time, or prompts of one length."
+)
+_ANGLES_CHANGE = (
+    "The rotary embedding changes beyond {} tokens. When a text grows past that, run all of it again with an empty "
+    "cache, as generate() does. onnxruntime-genai does so only at 4096 tokens, for one text."
+)
 
 
 def cache_name(model: PreTrainedModel) -> str:
@@ -138,14 +150,25 @@ class Decoder(Task):
         outputs = ["logits", *_names("present", len(self._cache))]
         part = Part(self._module, example, axes, outputs, samples, self._context_length)
         file = exporter.export(part, path, external_data=True)
-        settings = _genai.settings(self.model, file, self._context_length, exporter.findings.shares_cache)
-        (folder / "genai_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+        self._tell_of_limits(exporter)
+        if len({tensor.shape for tensor in self._cache}) == 1:
+            settings = _genai.settings(self.model, file, self._context_length, exporter.findings.shares_cache)
+            (folder / "genai_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+        else:
+            exporter.warn(_UNEVEN_CACHE)
         prompts = self._inputs(2, 9, 0)
         prompts["attention_mask"][1, :4] = 0
         exporter.compare_tokens(
             lambda: outputs_of(_Greedy(self.model), dict(itertools.islice(prompts.items(), 2))),
             functools.partial(_generated, path, prompts),
         )
+
+    def _tell_of_limits(self, exporter: Exporter) -> None:
+        config = self.model.config
+        if any(DynamicCache(config=config).is_sliding) and not exporter.findings.shares_cache:
+            exporter.note(_WINDOW_COUNTS_PADDING)
+        if (switch := _genai.length_of_long_rope(config)) is not None:
+            exporter.note(_ANGLES_CHANGE.format(switch))
 
 
 def _generated(path: pathlib.Path, prompts: Inputs, runtime: Runtime, tokens: np.ndarray) -> np.ndarray:

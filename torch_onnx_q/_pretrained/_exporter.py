@@ -102,4 +102,4 @@ class Exporter:
         if agreement < min(verified - margin, enough):
             verification.problems.append(f"Generation differs, though single calls agree: {count}")
         else:
-            verification.notes.append(count if same.all() else f"{count} The others are nearer ties than that.")
+            verification.notes.append(count if same.all() else f"{count} That error decides the others.")

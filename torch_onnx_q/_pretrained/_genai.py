@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import onnx_ir as ir
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from torch_onnx_q._graph._onnx_graph import sizes_of
 
 # Those that mean the same to both libraries.
 _SEARCH = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size")
+
+
+def length_of_long_rope(config: PreTrainedConfig) -> int | None:
+    """Beyond it, all positions get other angles."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
 def settings(model: PreTrainedModel, file: ir.Model, context_length: int, shares_cache: bool) -> dict[str, object]:
@@ -38,7 +44,8 @@ def settings(model: PreTrainedModel, file: ir.Model, context_length: int, shares
     search = {name: value for name in _SEARCH if (value := getattr(generation, name, None)) is not None}
     return {
         "model": {
-            "type": "decoder",
+            # Under that name it runs a text again as it passes this length.
+            "type": "phi3" if length_of_long_rope(config) == 4096 else "decoder",
             "vocab_size": sizes_of(file.graph.outputs[0])[2],
             "context_length": context_length,
             **_special_tokens(generation, config),

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import os
 import pathlib
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import transformers
 from transformers import PreTrainedModel
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from torch_onnx_q._errors import UnusableCheckpoint, summarize
 from torch_onnx_q._pretrained._requirements import require
@@ -34,8 +37,9 @@ _LIBRARIES = {
 # What describes the inputs and the pooling. They are copied as they are.
 _SETTINGS = (
     *("preprocessor_config.json", "processor_config.json"),
-    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
 )
+_OF_A_STAGE = ("config.json", "model.safetensors", "pytorch_model.bin")  # Such as the pooling of sentence-transformers.
 _TOKENIZERS = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
 
 
@@ -73,13 +77,8 @@ class Checkpoint:
     def load(self) -> PreTrainedModel:
         with self._explained("The config.json"):
             fields, _ = transformers.PreTrainedConfig.get_config_dict(self.place, **self._access)
-        quantization = fields.get("quantization_config") or fields.get("text_config", {}).get("quantization_config")
-        if not quantization:
-            raise UnusableCheckpoint(
-                f"'{self.place}' is a float checkpoint: it has no quantization_config. {QUANTIZE_FIRST}"
-            )
-        kind = self._class_for(fields)
-        if library := _LIBRARIES.get(quantization.get("quant_method", "bitsandbytes")):
+            method, kind = self._quantization_of(fields), self._class_for(fields)
+        if library := _LIBRARIES.get(method):
             require(*library, f"'{self.place}'")
         require("accelerate", "accelerate", f"'{self.place}'")
         with self._explained("The model"):
@@ -91,8 +90,26 @@ class Checkpoint:
             )
         return model.eval()
 
+    def _quantization_of(self, fields: Mapping[str, Any]) -> str:
+        settings = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
+        if not settings and fields.get("compression_config"):
+            raise UnusableCheckpoint(
+                f"'{self.place}' has a compression_config, which transformers no longer reads. "
+                "Save it again with a recent llm-compressor."
+            )
+        if not settings:
+            raise UnusableCheckpoint(
+                f"'{self.place}' is a float checkpoint: it has no quantization_config. {QUANTIZE_FIRST}"
+            )
+        method = settings.get("quant_method", "bitsandbytes")
+        if method not in (*_LIBRARIES, *AUTO_QUANTIZER_MAPPING):
+            raise UnusableCheckpoint(
+                f"'{self.place}' is quantized by '{method}', which transformers cannot load. Choose another format."
+            )
+        return method
+
     def _class_for(self, fields: Mapping[str, Any]) -> type[PreTrainedModel]:
-        name, own_code = next(iter(fields.get("architectures") or ()), ""), fields.get("auto_map", {})
+        name, own_code = next(iter(fields.get("architectures") or ()), ""), fields.get("auto_map") or {}
         loaders = [key for key, value in own_code.items() if key.startswith("AutoModel") and value.endswith(f".{name}")]
         if loaders and self.trust_remote_code:
             return getattr(transformers, loaders[-1])
@@ -120,7 +137,12 @@ class Checkpoint:
             return transformers.AutoTokenizer.from_pretrained(self.place, **self._access)
 
     def copy_settings(self, folder: pathlib.Path) -> None:
-        for name in _SETTINGS:
+        stages = []
+        if (listing := self._file("modules.json")) is not None:
+            with self._explained("The modules.json"):
+                paths = (stage["path"] for stage in json.loads(pathlib.Path(listing).read_bytes()))
+                stages = [path for path in paths if re.fullmatch(r"\w+", path)]
+        for name in (*_SETTINGS, *(f"{stage}/{name}" for stage in stages for name in _OF_A_STAGE)):
             if (file := self._file(name)) is not None:
                 (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, folder / name)

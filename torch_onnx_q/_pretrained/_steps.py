@@ -25,6 +25,7 @@ from torch_onnx_q._text._log import tolerated
 from torch_onnx_q._text._paths import HUB
 
 _ALWAYS_WRITTEN = ("config.json",)
+_ADAPTERS_IN_LAYERS = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR")
 
 
 def write_folder(
@@ -67,14 +68,15 @@ def write_folder(
 
 
 def _without_wrappers(source: object) -> PreTrainedModel:
-    """PEFT's layers are inside the model that it wraps."""
     if isinstance(source, _upstream.OptimizedModule):
         source = source._orig_mod
-    if (
-        hasattr(source, "get_base_model")
-        and hasattr(source, "active_peft_config")
-        and not source.active_peft_config.is_prompt_learning
-    ):
+    if hasattr(source, "get_base_model") and hasattr(source, "peft_config"):
+        for adapter in source.peft_config.values():
+            if adapter.peft_type not in _ADAPTERS_IN_LAYERS or getattr(adapter, "alora_invocation_tokens", None):
+                raise UnusableCheckpoint(
+                    f"PEFT applies this {type(adapter).__name__} around the model, and not just in its layers. "
+                    "Pass the PEFT model and example inputs to export()."
+                )
         source = source.get_base_model()
     if not isinstance(source, PreTrainedModel):
         raise UnusableCheckpoint(

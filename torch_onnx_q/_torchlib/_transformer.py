@@ -38,7 +38,11 @@ def rotate(op: Builder, x: ir.Value, cos: ir.Value, sin: ir.Value, interleaved: 
     heads, pairs = sizes_of(x)[1], sizes_of(cos)[3]
     tables = [op.Reshape(part, [-1, pairs]) for part in (cos, sin)]
     length = op.Shape(cos, start=2, end=3)
-    rows = op.Reshape(op.Range(0, op.Squeeze(op.Shape(tables[0], end=1)), 1), op.Concat([-1], length, axis=0))
+    rows = op.Reshape(
+        op.Range(0, op.Squeeze(op.Shape(tables[0], end=1)), 1),
+        op.Concat(op.Shape(cos, end=1), length, axis=0),
+        allowzero=1,
+    )
     rows = op.Expand(rows, op.Concat(op.Shape(x, end=1), length, axis=0))
     settings = {"interleaved": int(interleaved), "rotary_embedding_dim": 2 * pairs, "num_heads": heads}
     return op.RotaryEmbedding(x, rows, *tables, domain=RUNTIME_DOMAIN, **settings)

@@ -86,7 +86,12 @@ def _gain_after(program: Program, norm: _Norm) -> tuple[fx.Node, fx.Node]:
     width, name = shape_of(norm.x)[-1], qualified(module_path(last), "gain")
     for values, gain in operands_of(user, aten.mul.Tensor):
         stored = program.computed(gain) if values is last and isinstance(gain, fx.Node) else None
-        if user is not None and isinstance(stored, Tensor) and stored.shape == (width,):
+        if (
+            user is not None
+            and isinstance(stored, Tensor)
+            and stored.shape == (width,)
+            and stored.dtype != torch.float64
+        ):
             is_stored = program.value(behind_casts(gain)) is not None
             return behind_casts(gain) if is_stored else program.constant(stored, name), user
     return program.constant(torch.ones(width), name), last
@@ -94,7 +99,8 @@ def _gain_after(program: Program, norm: _Norm) -> tuple[fx.Node, fx.Node]:
 
 def _replace(program: Program, norm: _Norm) -> None:
     gain, last = _gain_after(program, norm)
-    x, terms = norm.x, operands_of(norm.x, aten.add.Tensor)
+    x = program.cast(last, norm.x, torch.promote_types(dtype_of(norm.x), dtype_of(last)))
+    terms = operands_of(x, aten.add.Tensor)
     if terms and rank_of(x) == 3 and all(_is_like(term, x) for term in terms[0]):
         fused = program.call(x, _ops.add_and_rms_norm, *terms[0], gain, norm.eps)
         fused.meta["nn_module_stack"] = last.meta.get("nn_module_stack")
