@@ -36,6 +36,7 @@ OWNERS = {
     "_qualified_op_name": lambda: torch.ops.aten.add,
     "_version": lambda: X,
     "_check": lambda: torch,
+    "cache_enabled": lambda: _upstream.FakeTensorMode(),
     "_deregister_pytree_node": lambda: _upstream.pytree,
     "_cdata": X.untyped_storage,
     "_erased": lambda: torch.fx.Graph().placeholder("x"),

@@ -8,8 +8,8 @@ from __future__ import annotations
 import argparse
 import collections
 import functools
+import json
 import pathlib
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -56,31 +56,41 @@ def export_times(folder: pathlib.Path) -> tuple[float, float]:
 
 
 def load(folder: pathlib.Path, threads: int) -> genai.Model:
+    session = {"intra_op_num_threads": threads, "session.force_spinning_stop": "1"}  # Or it would slow the other.
     config = genai.Config(str(folder))
-    config.overlay(f'{{"model": {{"decoder": {{"session_options": {{"intra_op_num_threads": {threads}}}}}}}}}')
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": session}}}))
     return genai.Model(config)
 
 
-def prompt_and_step(model: genai.Model, context: int) -> tuple[float, float]:
-    settings, length = genai.GeneratorParams(model), context + STEPS + 2
-    settings.set_search_options(do_sample=False, max_length=length, min_length=length)
-    generator = genai.Generator(model, settings)
-    time.sleep(0.05)  # Lets the other model's threads go idle.
-    prompt = seconds(functools.partial(generator.append_tokens, np.arange(100, 100 + context)))
-    generator.generate_next_token()  # From the prompt's logits.
-    return prompt, statistics.median(seconds(generator.generate_next_token) for _ in range(STEPS))
+def in_turns(calls: list[Callable[[], object]], turn: int) -> list[float]:
+    """The seconds of each. Which goes first alternates."""
+    order = 1 if turn % 2 else -1
+    return [seconds(call) for call in calls[::order]][::order]
+
+
+def one_round(models: list[genai.Model], context: int, turn: int) -> dict[str, list[list[float]]]:
+    generators, length = [], context + STEPS + 2
+    for model in models:
+        settings = genai.GeneratorParams(model)
+        settings.set_search_options(do_sample=False, max_length=length, min_length=length)
+        generators.append(genai.Generator(model, settings))
+    prompt = in_turns(
+        [functools.partial(each.append_tokens, np.arange(100, 100 + context)) for each in generators], turn
+    )
+    # The first token comes from the prompt's logits.
+    _, *steps = (in_turns([each.generate_next_token for each in generators], step) for step in range(STEPS + 1))
+    return {"Decoding after": steps, "Prompt of": [prompt]}
 
 
 def print_times(folders: list[pathlib.Path], rounds: int) -> None:
-    """Each ratio is the median over rounds of one pair of neighbouring runs, whose order alternates."""
+    """Each ratio is the median over pairs of neighbouring calls."""
     cells = collections.defaultdict(list)
     for threads in (1, 2):
         models = [load(folder, threads) for folder in folders]
         for context in CONTEXTS:
-            orders = [1 if number % 2 else -1 for number in range(rounds)]
-            times = np.array([[prompt_and_step(model, context) for model in models[::n]][::n] for n in orders])
-            for index, name in enumerate(("Prompt of", "Decoding after")):
-                ours, peer = times[:, :, index].T
+            results = [one_round(models, context, turn) for turn in range(rounds)]
+            for name in results[0]:
+                ours, peer = np.concatenate([result[name] for result in results]).T
                 cells[f"{name} {context:,} tokens"].append(
                     f"{np.median(ours / peer):.2f} ({np.median(ours) * 1e3:,.1f} ms)"
                 )

@@ -62,6 +62,7 @@ NAMES = {
     "DispatchKeySet": "torch._C:DispatchKeySet",
     "shape_config": "torch.fx.experimental._config",
     "fx_config": "torch.fx.config",
+    "lazy_graph_code": "torch.fx._lazy_graph_module:_use_lazy_graph_module",
     "dynamo_config": "torch._dynamo.config",
     "generated_sources": "torch.fx.graph_module:_loader.eval_cache",
     "UserError": "torch._dynamo.exc:UserError",

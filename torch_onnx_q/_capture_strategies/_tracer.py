@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -148,7 +149,9 @@ class Tracer:
         export = functools.partial(export, prefer_deferred_runtime_asserts_over_guards=True)
         no_stack_traces = switched(_upstream.fx_config, "do_not_emit_stack_traces", True)
         size_1 = _upstream.shape_config.patch(backed_size_oblivious=self._example.keeps_size_1_open)
-        with torch.no_grad(), size_1, no_stack_traces:
+        # Nobody runs a decoder's program, so its Python code need not be written after each edit.
+        lazy = _upstream.lazy_graph_code(True) if self._request.is_decoder else contextlib.nullcontext()
+        with torch.no_grad(), size_1, no_stack_traces, lazy:
             try:
                 return export(dynamic_shapes=dynamic_shapes)
             except _upstream.UserError as error:
@@ -165,6 +168,8 @@ class Tracer:
         stand_in.position.forget_calls()
         inputs = tensors_in((args, kwargs))
         _tie_mask_to_cache(args, kwargs)
+        if self._request.is_decoder:  # With a symbol in nearly every size, that cache costs more than it saves.
+            cast(Any, inputs[0]).fake_mode.cache_enabled = False
         axes = Axes(inputs, self._request.axis_label, self._example.enlarged)
         trace = Trace(stand_in.position, self._findings, frozenset(self._request.translations), axes)
         self.mode = CaptureMode(trace)

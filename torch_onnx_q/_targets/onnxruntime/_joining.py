@@ -36,6 +36,7 @@ _ALONG_OUTPUTS: dict[object, dict[str, int]] = {
     _ops.table_matmul: {"packed": 0, "scale": 0},
 }
 _COUNT_OF_OUTPUTS = "outputs"
+_WORTH_FREEING = 4_000_000  # Bytes. Each time takes a walk over the graph.
 
 
 def join_layers(context: Context) -> None:
@@ -54,7 +55,6 @@ def join_layers(context: Context) -> None:
             with noting_mismatch(context, "layers that share an input", first):
                 _check(program, [first, *(alike or others)])
                 _join(program, [first, *alike])
-                program.drop_unused()  # Or all weights would be held twice.
 
 
 def _can_join(program: Program, *layers: fx.Node) -> bool:
@@ -105,7 +105,7 @@ def _label_of_output(node: fx.Node) -> Checkpoint | None:
 
 def _join(program: Program, layers: Sequence[fx.Node]) -> None:
     first, widths = layers[0], [shape_of(layer)[-1] for layer in layers]
-    arguments = named_arguments(first)
+    arguments, parts = named_arguments(first), {source for layer in layers for source in layer.all_input_nodes}
     for name, axis in _ALONG_OUTPUTS[first.target].items():
         if arguments[name] is not None:
             arguments[name] = _joined(program, first, [named_arguments(layer)[name] for layer in layers], widths, axis)
@@ -118,6 +118,8 @@ def _join(program: Program, layers: Sequence[fx.Node]) -> None:
     _move_labels(ends, joined, widths)
     for end, part in zip(ends, results_of(program, program.call(first, _ops.split_columns, joined, widths))):
         program.replace(end, part)
+    if sum(tensor.nbytes for tensor in map(program.value, parts) if tensor is not None) > _WORTH_FREEING:
+        program.drop_unused()  # Or all weights would be held twice.
 
 
 def _joined(program: Program, anchor: fx.Node, parts: Sequence[fx.Node], widths: Sequence[int], axis: int) -> fx.Node:
