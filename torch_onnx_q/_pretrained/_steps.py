@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import os
 import pathlib
@@ -52,11 +51,7 @@ def write_folder(
             checkpoint.copy_settings(draft)
         if checkpoint.place and tokenizer is None:
             # Where a model in memory came from may have changed since, and the user has not named that place.
-            with (
-                contextlib.nullcontext()
-                if is_named
-                else tolerated("the tokenizer cannot be loaded", UnusableCheckpoint)
-            ):
+            with tolerated("the tokenizer cannot be loaded", *([] if is_named else [UnusableCheckpoint])):
                 tokenizer = checkpoint.tokenizer()
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)

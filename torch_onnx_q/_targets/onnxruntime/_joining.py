@@ -66,7 +66,7 @@ def _can_join(program: Program, *layers: fx.Node) -> bool:
 
 def _check(program: Program, layers: Sequence[fx.Node]) -> None:
     given, along = list(map(named_arguments, layers)), _ALONG_OUTPUTS[layers[0].target]
-    for name in given[0].keys() - {_COUNT_OF_OUTPUTS}:
+    for name in (name for name in given[0] if name != _COUNT_OF_OUTPUTS):
         parts = [call[name] for call in given]
         if name not in along or None in parts:
             if any(part != parts[0] for part in parts):
