@@ -36,10 +36,21 @@ def _repacked(name: str, private: Any) -> Weight:
     weight = unpack_int4(name, private.qweight, private.group_size, private.scales_and_zeros)
     offset = torch.zeros(()) if weight.offset is None else weight.offset.float()
     zero_point = (8 - offset / weight.scales.float()).nan_to_num(0, 0, 0).round()
-    codes, sorted_columns = (weight.codes + 8).to(torch.uint8), getattr(private, "ret_idx", None)
+    return _in_own_order(name, private, (weight.codes + 8).to(torch.uint8), weight.scales, zero_point)
+
+
+def _repacked_for_avx512(name: str, private: Any) -> Weight:
+    unpack = importlib.import_module("gptqmodel.nn_modules.qlinear.torch_cpu_avx512").unpack_hf_int4
+    codes = unpack(private.qweight, out_features=private.out_features, in_features=private.in_features)
+    scales = private.scales.T.to(private._dequant_scales_dtype)  # The kernel has widened them.
+    return _in_own_order(name, private, codes.to(torch.uint8), scales.contiguous(), private.qzeros.T.contiguous())
+
+
+def _in_own_order(name: str, private: Any, codes: Tensor, scales: Tensor, zero_point: Tensor) -> Weight:
+    sorted_columns = getattr(private, "ret_idx", None)
     if sorted_columns is None or torch.equal(sorted_columns, sorted_columns.sort().values):
-        return Weight.of(name, codes, weight.scales, zero_point).compact()
-    restored = Weight.of(name, codes[:, sorted_columns.argsort()], weight.scales, zero_point)
+        return Weight.of(name, codes, scales, zero_point).compact()
+    restored = Weight.of(name, codes[:, sorted_columns.argsort()], scales, zero_point)
     return dataclasses.replace(restored, order=private.g_idx).compact()
 
 
@@ -58,6 +69,8 @@ def _read(name: str, module: nn.Module) -> Weight | None:
     private._triton_dequant_enabled = False
     if getattr(private, "scales_and_zeros", None) is not None:
         return _repacked(name, private)
+    if derives_from(type(private), "gptqmodel", "TorchCpuAvx512Linear") and private._cpu_transformed:
+        return _repacked_for_avx512(name, private)
     return _by_own_arithmetic(name, private)
 
 
