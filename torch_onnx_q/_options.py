@@ -41,7 +41,7 @@ def options(**settings: str | bool | None) -> contextlib.AbstractContextManager[
     """Apply settings to the exports inside a `with` block. Blocks nest, and each thread has its own.
 
     Args:
-        target: "onnx" (standard operators only, the default), "onnxruntime", "openvino" or "tensorrt".
+        target: "onnx" (standard operators only, the default), "onnxruntime", "openvino", "qnn" or "tensorrt".
         exact: False lets the runtime quantize activations its own way, which is faster.
         uint8_weights: Store weights as uint8, so that x86 CPUs without VNNI cannot saturate. The default, None,
             does so where the file would otherwise differ from the model on this machine.

@@ -145,6 +145,7 @@ class Quantized(Pipeline):
             self.captured.saturating_weights,
             self.target.host.saturates_here,
             self.request.context_length,
+            self.request.opset,
         )
         _fx_passes.lower(context, self.target.fx_passes)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torch_onnx_q._fx_passes._attention import cancel_head_split, lower_attention
-from torch_onnx_q._fx_passes._codes import keep_codes, use_unsigned_activations
+from torch_onnx_q._fx_passes._codes import keep_codes, use_16_bit_codes, use_unsigned_activations
 from torch_onnx_q._fx_passes._context import Context, FxPass
 from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
 from torch_onnx_q._fx_passes._dynamic import lower_dynamic_linear, lower_dynamic_recurrence
@@ -16,6 +16,7 @@ from torch_onnx_q._fx_passes._offsets import split_off_offsets
 from torch_onnx_q._fx_passes._products import rewrite_matmuls_as_linear
 from torch_onnx_q._fx_passes._recurrent import use_native_recurrences
 from torch_onnx_q._fx_passes._size_arithmetic import count_by_sizes, floor_negative_quotients, split_by_slicing
+from torch_onnx_q._fx_passes._standard_form import Kernels, use_standard_form
 from torch_onnx_q._fx_passes._stock import decompose_as_stock
 from torch_onnx_q._fx_passes._storage import gather_before_dequantizing, pack_narrow_codes, split_into_bit_planes
 from torch_onnx_q._fx_passes._tidying import (
@@ -34,9 +35,11 @@ __all__ = [
     "Context",
     "Expander",
     "FxPass",
+    "Kernels",
     "cancel_head_split",
     "decompose",
     "decompose_as_stock",
+    "gather_before_dequantizing",
     "lower",
     "lower_attention",
     "lower_dynamic_linear",
@@ -46,6 +49,7 @@ __all__ = [
     "split_off_offsets",
     "use_integer_kernels",
     "use_native_recurrences",
+    "use_standard_form",
     "use_unsigned_activations",
 ]
 
@@ -58,7 +62,7 @@ TIDYING: tuple[FxPass, ...] = (
     fold_weight_arithmetic,
     merge_repeated_calls,
 )
-FINDING_LAYERS: tuple[FxPass, ...] = (rewrite_matmuls_as_linear, fold_channel_arithmetic, keep_codes)
+FINDING_LAYERS: tuple[FxPass, ...] = (rewrite_matmuls_as_linear, fold_channel_arithmetic, keep_codes, use_16_bit_codes)
 STORING: tuple[FxPass, ...] = (
     share_sparse_weights,
     gather_before_dequantizing,

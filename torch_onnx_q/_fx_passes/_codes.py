@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -61,6 +62,24 @@ def _shifted(program: Program, anchor: fx.Node, zero_point: fx.Node | int | None
 
 def _may_be_fractional(zero_point: object) -> bool:
     return isinstance(zero_point, fx.Node) and zero_point.meta["val"].is_floating_point()
+
+
+def use_16_bit_codes(context: Context) -> None:
+    """quantize(x, int32) -> dequantize  ->  the same in 16 bits if they fit, which QuantizeLinear can write"""
+    for quantizer in context.views(Quantize):
+        node, ends = quantizer.node, (quantizer.low, quantizer.high, quantizer.zero_point)
+        fitting = [dtype for dtype in (torch.uint16, torch.int16) if _holds(dtype, ends)]
+        readers = [Dequantize.match(user) for user in node.users if user.target is not aten.sym_size.int]
+        if quantizer.dtype != torch.int32 or not fitting:
+            continue
+        if all(reader is not None and _holds(fitting[0], [reader.zero_point]) for reader in readers):
+            quantizer.update(dtype=fitting[0])
+            with context.program.fake_mode:
+                node.meta["val"] = torch.empty(shape_of(node), dtype=fitting[0])
+
+
+def _holds(dtype: torch.dtype, numbers: Iterable[int]) -> bool:
+    return all(torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max for number in numbers)
 
 
 def keep_codes(context: Context) -> None:

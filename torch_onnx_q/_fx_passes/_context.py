@@ -22,6 +22,7 @@ class Context:
     saturating_weights: frozenset[str]  # Those whose kernel in PyTorch saturates too on a CPU without VNNI.
     saturates_here: Callable[[], bool]  # Whether the file's integer kernels would, on this machine.
     context_length: int | None = None  # See `Request`.
+    opset: int | None = None  # If the user asked for one.
 
     def nodes(self, *targets: object) -> Iterator[fx.Node]:
         """The calls that a pass may rewrite: those that the user does not translate."""

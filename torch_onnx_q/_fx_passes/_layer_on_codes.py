@@ -17,7 +17,7 @@ LARGEST_BIAS = 2**30  # Leaves room in the int32 accumulator for the products.
 
 @dataclasses.dataclass(frozen=True)
 class LayerOnCodes:
-    """A layer whose input and weight are both dequantized from 8 bits."""
+    """A layer whose input and weight are both dequantized from integers."""
 
     call: WeightedLayer
     weight: Weight

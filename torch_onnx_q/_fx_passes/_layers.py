@@ -20,7 +20,11 @@ from torch_onnx_q._ops._weight import Weight
 _FASTEST_EXACT_FORMS = (as_qdq, as_integer_matmul, as_requantizing_conv, as_patch_matmul)
 
 
-def use_integer_kernels(context: Context, forms: Sequence[LayerForm] = _FASTEST_EXACT_FORMS) -> None:
+def use_integer_kernels(
+    context: Context,
+    forms: Sequence[LayerForm] = _FASTEST_EXACT_FORMS,
+    input_types: Sequence[torch.dtype] = (torch.uint8, torch.int8),
+) -> None:
     """layer(dequantize(q), dequantize(w), b)  ->  the first of `forms` that takes it. By default:
 
     QDQ with an int32 bias     if a quantizer follows, as runtimes fuse that into one kernel
@@ -32,7 +36,7 @@ def use_integer_kernels(context: Context, forms: Sequence[LayerForm] = _FASTEST_
         weight, source = find_weight(context.program, call.weight, call.node), dequantizer_of(call.x)
         if weight is None or source is None or not weight.fits_integer_kernels(call.output_axis):
             continue
-        if dtype_of(source.codes) in (torch.uint8, torch.int8):
+        if dtype_of(source.codes) in input_types:
             layer = LayerOnCodes(call, weight, source)
             for form in forms:
                 if form(context, layer):

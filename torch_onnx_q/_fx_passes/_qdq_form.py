@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import cast
 
 import torch
 from torch import Tensor, fx
@@ -30,42 +31,52 @@ def dequantized_by_channel(program: Program, anchor: fx.Node, weight: Weight, ax
 
 
 def as_qdq(context: Context, layer: LayerOnCodes) -> bool:
-    program, call, weight = context.program, layer.call, layer.weight
-    source, quantizer = layer.input, Quantize.match(only_user(layer.node))
-    if not isinstance(source, Dequantize) or quantizer is None or call.is_transposed:
+    call, quantizer = layer.call, output_quantizer(layer)
+    if quantizer is None or call.is_transposed:
         return False
-    if quantizer.dtype != dtype_of(source.codes):
+    if (fitted := with_integer_bias(context, layer, quantizer, _tolerated_share_of_a_step(call, quantizer))) is None:
         return False
-    bias = None
-    if call.bias is not None:
-        if (fitted := _with_integer_bias(context, layer, torch.tensor(source.scale), quantizer)) is None:
-            return False
-        weight, bias = fitted
-    call.node.meta.pop(LABELS, None)  # The fused kernel has no such value.
+    weight, bias = fitted
     if not call.is_linear and weight.zero_point is not None and len(weight.zero_point.unique()) > 1:
         context.findings.note(_UNEQUAL_ZERO_POINTS, module_path(call.node))
-    kernel = dequantized_by_channel(program, call.node, for_any_cpu(context, weight, call.node, layer.highest_code), 0)
+    write_qdq(context.program, call, for_any_cpu(context, weight, call.node, layer.highest_code), bias)
+    return True
+
+
+def output_quantizer(layer: LayerOnCodes) -> Quantize | None:
+    """Of a layer between two fixed grids of one type."""
+    quantizer = Quantize.match(only_user(layer.node))
+    if quantizer is None or not isinstance(layer.input, Dequantize):
+        return None
+    return quantizer if quantizer.dtype == dtype_of(layer.input.codes) else None
+
+
+def write_qdq(program: Program, call: WeightedLayer, weight: Weight, bias: fx.Node | None) -> None:
+    """Of a layer that has an `output_quantizer`."""
+    call.node.meta.pop(LABELS, None)  # The fused kernel has no such value.
+    kernel = dequantized_by_channel(program, call.node, weight, call.output_axis)
     if not call.is_linear or rank_of(call.x) == 2:
         program.replace(call.node, program.call(call.node, call.node.target, call.x, kernel, bias, *call.settings))
-        return True
+        return
     # Gemm takes matrices only. Reshaping the codes on both sides keeps the pattern whole.
+    source, quantizer = Dequantize.of(call.x), Quantize.of(cast(fx.Node, only_user(call.node)))
     add, (outputs, inputs) = functools.partial(program.call, call.node), weight.sizes
     leading = [program.size(call.node, source.codes, axis) for axis in range(rank_of(call.x) - 1)]
     rows = add(aten.reshape.default, source.codes, [-1, inputs])
     product = add(aten.linear.default, add(_ops.dequantize, rows, source.scale, source.zero_point), kernel, bias)
     codes = add(_ops.quantize, product, *quantizer.settings)
     program.replace(quantizer.node, add(aten.reshape.default, codes, [*leading, outputs]))
-    return True
 
 
-def _with_integer_bias(
-    context: Context, layer: LayerOnCodes, input_scale: Tensor, quantizer: Quantize
-) -> tuple[Weight, fx.Node] | None:
-    """The weight to use, and the bias dequantized from int32. None if that would change too many codes."""
-    program = context.program
-    assert layer.call.bias is not None
+def with_integer_bias(
+    context: Context, layer: LayerOnCodes, quantizer: Quantize, share_of_a_step: float
+) -> tuple[Weight, fx.Node | None] | None:
+    """The weight to use, and the bias dequantized from int32. None if that would move an output by more."""
+    program, input_scale = context.program, torch.tensor(layer.input.scale)
+    if layer.call.bias is None:
+        return layer.weight, None
     values = constant_value(program, layer.call.bias)
-    if values is None or values.dim() != 1:
+    if values is None or values.dim() != 1 or layer.weight.scales.numel() not in (1, len(values)):
         return None
     weight = _with_room_for_bias(context, layer, values, input_scale, quantizer.scale)
     if weight is None:
@@ -73,7 +84,7 @@ def _with_integer_bias(
     weight_scale, _ = weight.vectors()
     scale = input_scale * weight_scale
     codes = (values.double() / scale.double()).round()
-    if (codes * scale - values).abs().max() > quantizer.scale * _tolerated_share_of_a_step(layer.call, quantizer):
+    if (codes * scale - values).abs().max() > quantizer.scale * share_of_a_step:
         return None
     stored = program.constant(codes.int(), weight.bias_name), program.constant(scale, f"{weight.bias_name}_scale")
     return weight, program.call(layer.node, _ops.dequantize_channels, *stored, None, 0)
@@ -92,15 +103,16 @@ def _with_room_for_bias(
     """A dead channel has so small a scale that its bias overflows int32. Coarsen it, if no output can tell."""
     weight = layer.weight
     excess = (bias.double().abs() / (input_scale * weight.scales.flatten()).double() / LARGEST_BIAS).clamp(min=1)
-    if not excess.isfinite().all():
-        return None
     if (excess == 1).all():
         return weight
+    if not excess.isfinite().all() or layer.call.is_transposed:
+        return None
     factor = excess.log2().ceil().exp2().float().reshape(along(0, len(weight.sizes)))
     zero_point = 0 if weight.zero_point is None else weight.zero_point
     centred = weight.codes.float() - zero_point
     coarse = (centred / factor).round()
-    worst_error = ((coarse * factor - centred) * weight.scales).abs().flatten(1).sum(1).max() * input_scale * 255
+    largest_input = input_scale * (2 ** (8 * dtype_of(layer.input.codes).itemsize) - 1)
+    worst_error = ((coarse * factor - centred) * weight.scales).abs().flatten(1).sum(1).max() * largest_input
     if worst_error > output_step / 2:
         return None
     context.findings.note(

@@ -26,6 +26,7 @@ _PLANES = {1: (1,), 3: (2, 1), 5: (4, 1), 6: (4, 2)}
 _READ_AS_STORED = (
     _ops.dequantize_channels,
     _ops.dequantize,
+    _ops.dequantize_native,
     _ops.block_matmul,
     _ops.table_matmul,
     _ops.unpack,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ _INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 
 MARKER_DOMAIN = "pkg.torch_onnx_q"  # Control-flow markers, which never reach a file.
 RUNTIME_DOMAIN = "com.microsoft"
+INTEGER_OPERATORS = ("MatMulInteger", "ConvInteger", "QLinearConv", "DynamicQuantizeLinear")
 _OPSET = values.Opset("", 18)
 
 
@@ -138,6 +139,13 @@ def free_name(stem: str, taken: Container[str | None], start: int = 0) -> str:
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [attribute.as_graph() for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
+
+
+def with_inner_nodes(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    found = []
+    for node in nodes:
+        found += [node, *(inner for graph in subgraphs(node) for inner in with_inner_nodes(graph))]
+    return found
 
 
 def values_read(node: ir.Node) -> Iterator[ir.Value]:

@@ -11,7 +11,7 @@ from typing import cast
 from torch import Tensor, fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._graph._fx_nodes import aten, calls, module_path, source_of
+from torch_onnx_q._graph._fx_nodes import aten, behind_casts, calls, module_path, source_of
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._ops._elements import read_element
 from torch_onnx_q._ops._views import (
@@ -57,6 +57,12 @@ def find_decoded_weight(program: Program, node: fx.Node) -> Weight | None:
     if view is None or program.value(view.codes) is None:
         return None
     return read_weight(node, program.name(view.codes), program.value)
+
+
+def find_any_weight(program: Program, node: fx.Node, user: fx.Node) -> Weight | None:
+    """Either of the two, through casts."""
+    source = behind_casts(node)
+    return find_weight(program, source, user) or find_decoded_weight(program, source)
 
 
 def name_after_module(name: str, user: fx.Node) -> str:

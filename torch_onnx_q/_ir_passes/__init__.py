@@ -13,7 +13,11 @@ from torch_onnx_q._ir_passes._cleanup import inline_functions, simplify
 from torch_onnx_q._ir_passes._control_flow import nest_control_flow
 from torch_onnx_q._ir_passes._metadata import describe, keep_checkpoints, remove_source
 from torch_onnx_q._ir_passes._names import declare_fixed_axes, make_names_unique, name_axes, name_values
-from torch_onnx_q._ir_passes._opset import check_requested, convert_opset, set_custom_opsets
+from torch_onnx_q._ir_passes._narrow_types import (
+    spell_out_16_bit_codes,
+    store_four_bit_tensors,
+)
+from torch_onnx_q._ir_passes._opset import check_requested, convert_opset, lower_ir_version, set_custom_opsets
 from torch_onnx_q._ir_passes._pairing import pair_quantizers
 from torch_onnx_q._ir_passes._pooling import pad_instead_of_ceil_mode
 from torch_onnx_q._ir_passes._precision import widen_bfloat16
@@ -35,6 +39,7 @@ __all__ = [
     "remove_source",
     "run",
     "set_custom_opsets",
+    "spell_out_16_bit_codes",
 ]
 
 IrPass = Callable[[ir.Model], object]  # It works in place. A pass of `onnx_ir.passes` is one.
@@ -52,6 +57,7 @@ def before_target(findings: Findings, optimize: bool) -> list[IrPass]:
     """These take the place of PyTorch's optimizer, which is slow and folds small integer weights into float."""
     return [
         keep_checkpoints,  # First, while each node still knows its FX node.
+        store_four_bit_tensors,
         make_names_unique,
         functools.partial(nest_control_flow, findings=findings),  # Before the sides of a branch share anything.
         inline_functions,
@@ -65,6 +71,7 @@ def after_target(opset: int | None) -> list[IrPass]:
     return [
         functools.partial(convert_opset, requested=opset),  # After every pass that adds nodes, which are opset 18's.
         functools.partial(simplify, thorough=False),
+        lower_ir_version,
         make_names_unique,
     ]
 

@@ -14,6 +14,7 @@ from onnxscript import version_converter
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._graph._onnx_graph import MODULE, all_nodes, constant_array, rewrite, settings_of
+from torch_onnx_q._ir_passes._narrow_types import spell_out_16_bit_codes
 from torch_onnx_q._ir_passes._older_forms import OLDER_FORMS
 
 OLDEST = 13
@@ -24,6 +25,15 @@ _NEWER_SETTINGS = {
     **{(scatter, reduction): 18 for scatter in ("ScatterElements", "ScatterND") for reduction in ("max", "min")},
     ("Pad", "wrap"): 19,
 }
+_NEWER_ATTRIBUTES = {("DequantizeLinear", "block_size"): 21}
+# The IR version that brought each type.
+_NEWER_TYPES = {
+    **{dtype: 9 for dtype in ir.DataType if dtype.name.startswith(("FLOAT8E4", "FLOAT8E5"))},
+    **dict.fromkeys((ir.DataType.INT4, ir.DataType.UINT4), 10),
+    ir.DataType.FLOAT4E2M1: 11,
+    ir.DataType.FLOAT8E8M0: 12,
+}
+_16_BIT_CODES = 21  # The opset that brought them.
 
 
 def newest() -> int:
@@ -38,6 +48,8 @@ def check_requested(opset: int | None) -> None:
 def convert_opset(model: ir.Model, requested: int | None) -> None:
     """Without a request: PyTorch's default, or more if the model needs it."""
     target, written = requested or _upstream.DEFAULT_OPSET, model.opset_imports[""]
+    if requested is not None and requested < _16_BIT_CODES:
+        spell_out_16_bit_codes(model)
     if target < OLDER_FORMS["CastLike"][0] and any(node.op_type == "CastLike" for node in all_nodes(model)):
         common.ShapeInferencePass()(model)
     for node in list(all_nodes(model)):
@@ -63,9 +75,14 @@ def convert_opset(model: ir.Model, requested: int | None) -> None:
     if target > written and any(node.op_type in _CHANGED_AFTER_18 for node in needs):
         version_converter.convert_version(model, target)
     model.opset_imports[""] = target
-    model.ir_version = max(
-        model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", target)])
-    )
+
+
+def lower_ir_version(model: ir.Model) -> None:
+    """To the lowest that the opset and the types allow, because a runtime rejects any that is newer than itself."""
+    stored = (value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values()))
+    types = {value.dtype for value in (*stored, *(value for node in all_nodes(model) for value in node.outputs))}
+    for_opset = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset_imports[""])])
+    model.ir_version = max([for_opset, *(version for dtype, version in _NEWER_TYPES.items() if dtype in types)])
 
 
 def set_custom_opsets(model: ir.Model, versions: Mapping[str, int]) -> None:
@@ -96,6 +113,8 @@ def _fits(node: ir.Node, opset: int) -> bool:
     defaults = {name: _default(attribute) for name, attribute in latest.items()}
     for name, value in (defaults | settings_of(node)).items():
         if isinstance(value, str) and opset < _NEWER_SETTINGS.get((node.op_type, value), 0):
+            return False
+        if name in node.attributes and opset < _NEWER_ATTRIBUTES.get((node.op_type, name), 0):
             return False
         is_lost = opset < 18 and name not in schema.attributes and value != defaults.get(name)
         if is_lost and not _is_harmless(node, name, value):

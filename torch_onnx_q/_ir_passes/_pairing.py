@@ -12,8 +12,9 @@ from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, constant_array, 
 
 _ON_CODES = (
     *("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Gather", "Expand", "Tile"),
-    *("MaxPool", "Clip", "Concat", "Split", "Pad"),
+    *("MaxPool", "Clip", "Concat", "Split", "Pad", "Min", "Max"),
 )
+_OF_SEVERAL = ("Concat", "Min", "Max")
 
 
 def pair_quantizers(model: ir.Model) -> None:
@@ -21,14 +22,12 @@ def pair_quantizers(model: ir.Model) -> None:
     for node in list(all_nodes(model)):
         if node.op_type not in _ON_CODES or not node.inputs:
             continue
-        data = node.inputs if node.op_type == "Concat" else node.inputs[:1]
-        quantizers = [producer(value, "QuantizeLinear") for value in data]
+        data = node.inputs if node.op_type in _OF_SEVERAL else node.inputs[:1]
+        quantizers = [producer(value, "QuantizeLinear") for value in data if constant_array(value) is None]
         extra_outputs_used = node.op_type == "MaxPool" and any(value.uses() for value in node.outputs[1:])
-        if (
-            all(quantizers)
-            and not extra_outputs_used
-            and all(constant_array(v) is not None for v in quantizers[0].inputs[1:])
-        ):
+        if not quantizers or not all(quantizers) or extra_outputs_used:
+            continue
+        if all(constant_array(value) is not None for value in quantizers[0].inputs[1:]):
             rewrite(node, functools.partial(_on_values, node, len(data), quantizers[0].inputs[1:]))
 
 

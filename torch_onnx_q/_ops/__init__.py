@@ -24,6 +24,7 @@ from torch_onnx_q._ops._layers import (
     table_matmul,
 )
 from torch_onnx_q._ops._markers import branch, checkpoint, loop_enter, loop_exit, opaque, stored
+from torch_onnx_q._ops._native import dequantize_native
 from torch_onnx_q._ops._recurrent import fused_recurrence, recurrence, step
 from torch_onnx_q._ops._transformer import (
     add_and_rms_norm,
@@ -47,6 +48,7 @@ __all__ = [
     "dequantize",
     "dequantize_blocks",
     "dequantize_channels",
+    "dequantize_native",
     "dynamic_linear",
     "fused_attention",
     "fused_recurrence",

@@ -19,7 +19,9 @@ def spread(parameter: Tensor, shape: torch.Size) -> Tensor:
 
 @primitive(lambda x, scale, zero_point, low, high, dtype: empty(x.shape, dtype))
 def quantize(x: Tensor, scale: float, zero_point: int, low: int, high: int, dtype: torch.dtype) -> Tensor:
-    """One scale and zero point, both known at export."""
+    """One scale and zero point, both known at export. A float type rounds in its own way."""
+    if dtype.is_floating_point:
+        return (x / scale).clamp(low, high).to(dtype).contiguous()
     steps = torch.round(x * float(np.float32(1) / np.float32(scale)))
     return (steps.double() + zero_point).clamp(low, high).to(dtype).contiguous()
 

@@ -96,27 +96,37 @@ def _block_values(packed: Tensor, scale: Tensor, zero_point: Tensor | None, bits
     return dequantize_blocks(codes, scale, zero_point, None)
 
 
-@primitive(lambda x, packed, *_: empty((*x.shape[:-1], packed.shape[0])))
+@primitive(lambda x, packed, *_: empty((*x.shape[:-1], packed.shape[0]), x.dtype))
 def block_matmul(
     x: Tensor, packed: Tensor, scale: Tensor, zero_point: Tensor | None, bias: Tensor | None, bits: int, exact: bool
 ) -> Tensor:
     """A linear layer whose weight stays packed in memory. Zero points are packed too, or float."""
-    return functional.linear(x, _block_values(packed.flatten(1), scale, zero_point, bits), bias)
+    return functional.linear(x, _block_values(packed.flatten(1), scale, zero_point, bits).to(x.dtype), bias)
 
 
-@primitive(lambda x, packed, scale, table, block, outputs: empty((*x.shape[:-1], outputs)))
+@primitive(lambda x, packed, scale, table, block, outputs: empty((*x.shape[:-1], outputs), x.dtype))
 def table_matmul(x: Tensor, packed: Tensor, scale: Tensor, table: str, block: int, outputs: int) -> Tensor:
     """A linear layer on the flat layout of bitsandbytes, with one of `FOUR_BIT_TABLES`."""
     count = outputs * x.shape[-1]
     codes = unpack(swap_nibbles(packed), 4, count, torch.uint8)
     values = FOUR_BIT_TABLES[table][codes.long()] * scale.repeat_interleave(block)[:count]
-    return functional.linear(x, values.reshape(outputs, -1))
+    return functional.linear(x, values.reshape(outputs, -1).to(x.dtype))
 
 
-@primitive(lambda packed, indices, scale, zero_point, bits: empty((*indices.shape, packed.shape[1] * 8 // bits)))
-def block_gather(packed: Tensor, indices: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int) -> Tensor:
+def _gathered_rows(
+    packed: Tensor, indices: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int, in_float16: bool = False
+) -> Tensor:
+    width = packed.shape[1:].numel() * 8 // bits
+    return empty((*indices.shape, width), torch.float16 if in_float16 else torch.float32)
+
+
+@primitive(_gathered_rows)
+def block_gather(
+    packed: Tensor, indices: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int, in_float16: bool = False
+) -> Tensor:
     """An embedding with the storage of `block_matmul`."""
-    return functional.embedding(indices, _block_values(packed, scale, zero_point, bits))
+    rows = functional.embedding(indices, _block_values(packed.flatten(1), scale, zero_point, bits))
+    return rows.half() if in_float16 else rows
 
 
 @primitive(lambda query, key, value, *_: empty((*query.shape[:-1], value.shape[-1])))

@@ -29,7 +29,7 @@ def either(switch: str, then: ir.Model, otherwise: ir.Model) -> ir.Model:
         opset_imports={**otherwise.opset_imports, **then.opset_imports},
         name="main_graph",
     )
-    merged = ir.Model(graph, ir_version=then.ir_version, producer_name=then.producer_name)
+    merged = ir.Model(graph, ir_version=max(then.ir_version, otherwise.ir_version), producer_name=then.producer_name)
     merged.metadata_props.update(then.metadata_props)
     make_names_unique(merged)
     return merged

@@ -67,7 +67,7 @@ class _Search:
             is_other_rounding = (
                 node is not rounding and node in self._roundings and not self._only_casts(node, rounding)
             )
-            return self._is_elementwise(node) and not is_other_rounding
+            return is_elementwise(node, self._constant, self._roundings) and not is_other_rounding
 
         if not is_passed(rounding):
             return
@@ -89,15 +89,17 @@ class _Search:
     def _sources(self, node: fx.Node) -> list[fx.Node]:
         return [source for source in node.all_input_nodes if source not in self._constant]
 
-    def _is_elementwise(self, node: fx.Node) -> bool:
-        """And the same for each element."""
-        if node in self._constant or is_random(node) or not isinstance(node.meta.get("val"), Tensor):
-            return False
-        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or calls(node, *_ALSO_ELEMENTWISE)
-        operands = [source.meta.get("val") for source in node.all_input_nodes if source in self._constant]
-        are_numbers = all(not isinstance(value, Tensor) or value.numel() <= 1 for value in operands)
-        takes_sizes = any(not isinstance(source.meta.get("val"), Tensor) for source in self._sources(node))
-        return (is_pointwise or node in self._roundings) and are_numbers and not takes_sizes
+
+def is_elementwise(node: fx.Node, constant: Collection[fx.Node], roundings: Collection[fx.Node] = ()) -> bool:
+    """And the same for each element."""
+    if node in constant or is_random(node) or not isinstance(node.meta.get("val"), Tensor):
+        return False
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or calls(node, *_ALSO_ELEMENTWISE)
+    values = {source: source.meta.get("val") for source in node.all_input_nodes}
+    operands = [value for source, value in values.items() if source in constant]
+    are_numbers = all(not isinstance(value, Tensor) or value.numel() <= 1 for value in operands)
+    takes_sizes = any(not isinstance(value, Tensor) for source, value in values.items() if source not in constant)
+    return (is_pointwise or node in roundings) and are_numbers and not takes_sizes
 
 
 def _is_only_the_rounding(region: Region, grid: Grid) -> bool:

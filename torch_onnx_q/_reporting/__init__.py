@@ -117,7 +117,7 @@ class Reporter:
 
     def verify(self, verifier: Verifier) -> None:
         self.verification = verifier.result
-        for name, check in verifier.steps().items():
+        for name, check in verifier.steps():
             with self.step(name):
                 self._passed[name] = check()
             if not self._passed[name]:

@@ -19,7 +19,7 @@ from torch_onnx_q._text import _markdown
 from torch_onnx_q._verification import Verification
 from torch_onnx_q._version import VERSION
 
-STEPS = ("capture", "decompose", "translate", "save", "ONNX checker", "ONNX Runtime", "accuracy")
+STEPS = ("capture", "decompose", "translate", "save", "ONNX checker", "ONNX Runtime", "accuracy", "target's runtime")
 
 
 def build_report(
@@ -30,7 +30,8 @@ def build_report(
     profile: str | None,
 ) -> str:
     marks = {True: "✅", False: "❌", None: "⚪"}
-    shown = [step for step in STEPS if step != "save" or passed.get(step) is False]
+    idle = {"save": passed.get("save") is not False, STEPS[-1]: STEPS[-1] not in passed}
+    shown = [step for step in STEPS if not idle.get(step)]
     parts = ["# Export report", "\n".join(f"- {marks[passed.get(step)]} {step}" for step in shown)]
     if error is not None:
         cause = str(error).splitlines()[0] if isinstance(error, ExportError) else summarize(error)

@@ -1,14 +1,17 @@
-"""ONNX Runtime, in a child process: its crash must not end the user's program, nor its telemetry start there."""
+"""Runtimes, in a child process: a crash must not end the user's program, nor telemetry start there."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import pathlib
 import pickle
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +23,11 @@ _WORKER = pathlib.Path(__file__).with_name("_worker.py")
 
 
 class RuntimeFailure(Exception):
-    """ONNX Runtime raised an error, or its process ended."""
+    """The runtime raised an error, or its process ended."""
+
+    def __init__(self, cause: str, kind: str = "") -> None:
+        super().__init__(f"{kind}: {cause}" if kind else cause)
+        self.is_missing_package = kind == ModuleNotFoundError.__name__
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,15 +44,19 @@ class Session:
 
 
 class Runtime:
-    """A context manager that owns the process."""
+    """A context manager that owns the process. `logs` keeps what it prints, for `first_error`."""
+
+    def __init__(self, logs: bool = False) -> None:
+        self._logs, self._resources = logs, contextlib.ExitStack()
 
     def __enter__(self) -> Runtime:
+        self._log = self.new_folder() / "log" if self._logs else pathlib.Path(os.devnull)
         environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         self._process = subprocess.Popen(
             [sys.executable, str(_WORKER)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=self._resources.enter_context(self._log.open("wb")),
             env=environment,
         )
         return self
@@ -53,14 +64,25 @@ class Runtime:
     def __exit__(self, *exception: object) -> None:
         self._process.kill()
         with (
+            self._resources,
             tolerated("the runtime's process has gone already", BrokenPipeError),
             self._process,
         ):  # Closes the pipes, and waits.
             pass
 
-    def open(self, model: pathlib.Path | bytes, *, may_saturate: bool = True) -> Session:
-        """A session with default optimizations. Without `may_saturate`, it computes as a CPU with VNNI does."""
-        return Session(self, self.ask("open", model if isinstance(model, bytes) else str(model), may_saturate))
+    def new_folder(self) -> pathlib.Path:
+        """It is removed with the process."""
+        return pathlib.Path(self._resources.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+
+    def first_error(self) -> str:
+        """As ONNX Runtime and TensorRT log them. Empty if there is none."""
+        found = re.search(r"\[E(?::[^]]*)?\] ([^\n\x1b]*)", self._log.read_text("utf-8", "replace"))
+        return found[1] if found else ""
+
+    def open(self, model: pathlib.Path | bytes, *, may_saturate: bool = True, optimizes: bool = True) -> Session:
+        """A session of ONNX Runtime. Without `may_saturate`, it computes as a CPU with VNNI does."""
+        source = model if isinstance(model, bytes) else str(model)
+        return Session(self, self.ask("open", source, may_saturate, optimizes))
 
     def save_optimized(self, model: pathlib.Path, destination: pathlib.Path) -> None:
         self.ask("save_optimized", str(model), str(destination))
@@ -75,7 +97,7 @@ class Runtime:
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             raise RuntimeFailure(self._cause_of_exit()) from None
         if error:
-            raise RuntimeFailure(error)
+            raise RuntimeFailure(*error)
         return result
 
     def _cause_of_exit(self) -> str:

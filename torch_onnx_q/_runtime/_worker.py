@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import pickle
 import sys
@@ -18,14 +19,28 @@ class Worker:
         self._onnxruntime = onnxruntime
         self._sessions: dict[int, onnxruntime.InferenceSession] = {}
 
-    def open(self, model: str | bytes, may_saturate: bool) -> int:
+    def open(self, model: str | bytes, may_saturate: bool, optimizes: bool) -> int:
         options = self._onnxruntime.SessionOptions()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # PyTorch runs between our calls.
         if not may_saturate:
             options.add_session_config_entry("session.x64quantprecision", "1")
+        if not optimizes:
+            options.graph_optimization_level = self._onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         number = max(self._sessions, default=0) + 1
         self._sessions[number] = self._onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         return number
+
+    def version(self) -> str:
+        return str(self._onnxruntime.__version__)
+
+    def load_driver(self, module: str) -> str:
+        """Of another runtime: a file beside this one. It gives that runtime's version."""
+        self._driver = importlib.import_module(module).Driver()
+        return str(self._driver.version)
+
+    def drive(self, model: str, calls: list[dict[str, np.ndarray]]) -> tuple[object, object]:
+        """The outputs of each call, and the number of layers on integer kernels. A driver may lack either."""
+        return self._driver.run(model, calls)
 
     def close(self, number: int) -> None:
         del self._sessions[number]
@@ -48,12 +63,13 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever the runtime prints must not be taken for a reply.
     worker = Worker()
+    reply: tuple[tuple[str, str] | None, object]
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         request, arguments = pickle.load(sys.stdin.buffer)
         try:
-            reply = "", getattr(worker, request)(*arguments)
+            reply = None, getattr(worker, request)(*arguments)
         except Exception as error:
-            reply = f"{type(error).__name__}: {error}", None
+            reply = (str(error), type(error).__name__), None
         pickle.dump(reply, replies)
         replies.flush()
 

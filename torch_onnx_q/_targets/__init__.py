@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 
-from torch_onnx_q._targets._target import Target
+from torch_onnx_q._targets._target import Compiler, Target
 
-__all__ = ["Target", "load"]
+__all__ = ["Compiler", "Target", "load"]
 
 
 def load(name: str) -> Target:

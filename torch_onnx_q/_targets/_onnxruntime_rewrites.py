@@ -27,7 +27,7 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def prevent_unfaithful_rewrites(model: ir.Model) -> None:
-    """DequantizeLinear  ->  Cast, Sub, Mul, where ONNX Runtime would otherwise
+    """DequantizeLinear  ->  DequantizeLinear, LeakyRelu with a slope of 1, where ONNX Runtime would otherwise
 
     - merge it and the QuantizeLinear after it with the pair before, under new parameters,
     - quantize the float weight of the layer that it feeds, or round that layer's float bias,
@@ -38,10 +38,10 @@ def prevent_unfaithful_rewrites(model: ir.Model) -> None:
     """
     for node in list(all_nodes(model)):
         if node.op_type == "QuantizeLinear" or _has_faulty_kernel(node):
-            _spell_out(node, 0)
+            _hide_dequantizer(node, 0)
         elif node.op_type in _LAYERS and not all(map(_dequantizer, operands(node))):
             for position in range(len(node.inputs)):
-                _spell_out(node, position)
+                _hide_dequantizer(node, position)
         elif node.op_type == "Add" and any(itertools.starmap(_takes_for_bias, itertools.permutations(operands(node)))):
             node.op_type = "Sum"
         if node.op_type == "MaxPool" and producer(node.inputs[0], "Pad"):
@@ -125,22 +125,28 @@ def _dequantizer(value: ir.Value) -> tuple[ir.Node, tuple[ir.Node, int] | None] 
     return found and (found, reader)
 
 
-def _spell_out(user: ir.Node, position: int) -> None:
+def _hide_dequantizer(user: ir.Node, position: int) -> None:
+    """Of all operators that change nothing, Qualcomm's NPU takes this one, and neither it nor the CPU removes it."""
     value = user.inputs[position]
     if value is None or (found := _dequantizer(value)) is None:
         return
     node, between = found
-    codes, scale, *zero_point = operands(node)
+    codes, scale, *_ = operands(node)
     if scale.shape is not None and len(scale.shape):
         return
     op = Builder()
-    values = op.Cast(codes, to=int(ir.DataType.FLOAT))
-    if zero_point:
-        values = op.Sub(values, op.Cast(zero_point[0], to=int(ir.DataType.FLOAT)))
-    values = op.Mul(values, scale)
+    values = _folded_at_load(op, node) if codes.is_initializer() else op.LeakyRelu(node.outputs[0], alpha=1.0)
     values.type, values.shape = node.outputs[0].type, node.outputs[0].shape
     for added in op.nodes:
         added.metadata_props.update(node.metadata_props)
     insert_after(node, op)
     reader, index = between or (user, position)
     reader.replace_input_with(index, values)
+
+
+def _folded_at_load(op: Builder, dequantizer: ir.Node) -> ir.Value:
+    codes, scale, *zero_point = operands(dequantizer)
+    values = op.Cast(codes, to=int(ir.DataType.FLOAT))
+    if zero_point:
+        values = op.Sub(values, op.Cast(zero_point[0], to=int(ir.DataType.FLOAT)))
+    return op.Mul(values, scale)

@@ -11,12 +11,13 @@ import onnx_ir as ir
 
 from torch_onnx_q._errors import ExportError, module_label
 from torch_onnx_q._fx_passes import FxPass
+from torch_onnx_q._graph._onnx_graph import MODULE, with_inner_nodes
 from torch_onnx_q._ir_passes import IrPass
 from torch_onnx_q._runtime import Runtime, Session
 
 
 class Host(Protocol):
-    """The runtime in which `verify` runs a target's files."""
+    """The runtime in which `verify` checks the layers of a target's files."""
 
     @property
     def precautions(self) -> Sequence[IrPass]:
@@ -25,13 +26,24 @@ class Host(Protocol):
     def open(self, runtime: Runtime, path: pathlib.Path) -> Session: ...
 
     def saturates_here(self) -> bool:
-        """Whether uint8 by int8 products overflow in it on this machine."""
+        """Whether uint8 by int8 products overflow in the target on this machine."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiler:
+    """A target's own runtime, which `verify` gives the whole file where it is installed."""
+
+    name: str  # With a place for the version.
+    driver: str  # Its module in `_runtime`.
+    package: str  # What to install.
+    noise: float = 0.0  # The relative error of its float operators, if that is more than float32's.
 
 
 @dataclasses.dataclass(frozen=True)
 class Violation:
     problem: str
-    module: str
+    module: str | None
+    advice: str = ""  # In the place of the target's general advice.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +55,27 @@ class Rules:
     advice: str
 
     def enforce(self, model: ir.Model) -> None:
+        self.refuse(self.violations(model))
+
+    def refuse(self, violations: Sequence[Violation]) -> None:
         modules: dict[str, list[str]] = {}
-        for violation in dict.fromkeys(self.violations(model)):
-            modules.setdefault(violation.problem, []).append(module_label(violation.module))
+        for violation in dict.fromkeys(violations):
+            names = modules.setdefault(violation.problem, [])
+            names += [] if violation.module is None else [module_label(violation.module)]
         if modules:
-            listed = [f"  {problem}: {', '.join(names)}" for problem, names in modules.items()]
-            raise ExportError("\n".join([self.summary, *listed, self.advice]))
+            listed = [f"  {problem}: {', '.join(names)}".rstrip(": ") for problem, names in modules.items()]
+            advice = dict.fromkeys(violation.advice or self.advice for violation in violations)
+            raise ExportError("\n".join([self.summary, *listed, *advice]))
+
+
+def violations_of(model: ir.Model, check: Callable[[ir.Node], tuple[str, str] | None]) -> list[Violation]:
+    """`check` gives a node's problem, and the advice for it. A node in a loop counts as the loop's module."""
+    return [
+        Violation(found[0], outer.metadata_props.get(MODULE, ""), found[1])
+        for outer in model.graph
+        for node in with_inner_nodes([outer])
+        if (found := check(node)) is not None
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,3 +86,4 @@ class Target:
     rules: Rules | None = None  # Enforced after `ir_passes`.
     has_shaped: Callable[[ir.Model], bool] = lambda model: True  # If not, the user hears that the option was idle.
     gives_last_logits: bool = False  # Of a pretrained decoder, unless all are asked for.
+    compiler: Compiler | None = None  # None if the host is the target's own runtime.

@@ -2,10 +2,47 @@
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
 from torch_onnx_q import _fx_passes
+from torch_onnx_q._fx_passes import Context, Kernels
+from torch_onnx_q._fx_passes._native import is_integer
+from torch_onnx_q._fx_passes._runs import BLOCK_SIZES
+from torch_onnx_q._graph._aten_views import WeightedLayer
+from torch_onnx_q._graph._fx_nodes import behind_casts
+from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, insert_before, operands, producer
+from torch_onnx_q._ops._views import Dequantize
+from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
 from torch_onnx_q._targets._onnxruntime_rewrites import avoid_slow_fusions, prevent_unfaithful_rewrites
 from torch_onnx_q._targets._target import Target
+
+_INEXACT = "exact=False: the weight is in blocks under DequantizeLinear, and a runtime may quantize the input to int8."
+
+
+def use_standard_form_if_inexact(context: Context) -> None:
+    """ONNX Runtime keeps such a weight packed, and quantizes the layer's input unless the session forbids it."""
+    if not context.options.exact:
+        for layer in _fx_passes.use_standard_form(context, Kernels(_has_a_packed_kernel, BLOCK_SIZES)):
+            context.note_inexact(layer, _INEXACT)
+
+
+def _has_a_packed_kernel(layer: WeightedLayer, weight: Weight) -> bool:
+    """It would dequantize float8 on each call, and cannot load float4. Static layers stay exact."""
+    return is_integer(weight) and Dequantize.match(behind_casts(layer.x)) is None
+
+
+def keep_biases_from_opencv(model: ir.Model) -> None:
+    """Gemm(x, DequantizeLinear(w), DequantizeLinear(b))  ->  the same, with an Identity after the weight
+
+    OpenCV fails as it fuses such a layer. ONNX Runtime removes the Identity first, and so still fuses it.
+    """
+    for node in [node for node in all_nodes(model) if node.op_type == "Gemm" and len(operands(node)) == 3]:
+        if all(producer(value, "DequantizeLinear") for value in node.inputs):
+            op = Builder()
+            node.replace_input_with(1, op.Identity(node.inputs[1]))
+            insert_before(node, op)
+
 
 TARGET = Target(
     fx_passes=(
@@ -17,11 +54,12 @@ TARGET = Target(
         _fx_passes.lower_dynamic_recurrence,
         _fx_passes.split_off_offsets,
         _fx_passes.use_integer_kernels,
+        use_standard_form_if_inexact,
         _fx_passes.lower_attention,
         _fx_passes.cancel_head_split,
         _fx_passes.merge_repeated_calls,
         *_fx_passes.STORING,
     ),
-    ir_passes=(prevent_unfaithful_rewrites, avoid_slow_fusions),
+    ir_passes=(prevent_unfaithful_rewrites, avoid_slow_fusions, keep_biases_from_opencv),
     host=OnnxRuntimeHost(),
 )

@@ -8,21 +8,34 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _fx_passes, _ops
-from torch_onnx_q._fx_passes import Context
+from torch_onnx_q._fx_passes import Context, Kernels
 from torch_onnx_q._fx_passes._dynamic import INEXACT_NOTE, DynamicQuantizers
 from torch_onnx_q._fx_passes._integer_forms import as_requantizing_conv
 from torch_onnx_q._fx_passes._layer_on_codes import LayerOnCodes
 from torch_onnx_q._fx_passes._qdq_form import dequantized_by_channel
 from torch_onnx_q._fx_passes._recurrent import dequantized_at_load
 from torch_onnx_q._fx_passes._saturation import for_any_cpu
-from torch_onnx_q._graph._fx_nodes import aten
-from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, constant_array, producer, rewrite, settings_of
-from torch_onnx_q._graph._weights import dynamic_weight, store_weight
+from torch_onnx_q._graph._aten_views import WeightedLayer
+from torch_onnx_q._graph._fx_nodes import aten, module_path
+from torch_onnx_q._graph._onnx_graph import (
+    Builder,
+    all_nodes,
+    constant_array,
+    insert_before,
+    operands,
+    producer,
+    rewrite,
+    settings_of,
+)
+from torch_onnx_q._graph._weights import dynamic_weight, find_any_weight, store_weight
 from torch_onnx_q._ir_passes import pair_quantizers
 from torch_onnx_q._ops._views import Dequantize, DynamicLinear
-from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
-from torch_onnx_q._targets._target import Target
+from torch_onnx_q._targets._onnxruntime_host import StandIn
+from torch_onnx_q._targets._target import Compiler, Target
 
+_EXPANDED = "OpenVINO has no kernel for {} here. It expands such a weight to float as it loads the file."
+# The bits of the mantissa, and the exponent of the smallest normal number.
+_FLOAT8_FORMATS: dict[int, tuple[int, int]] = {ir.DataType.FLOAT8E4M3FN: (3, -6), ir.DataType.FLOAT8E5M2: (2, -14)}
 _SMALLEST_SCALE = 1e-4  # Observers give a value that was always zero the scale 1.2e-7.
 
 
@@ -49,6 +62,16 @@ def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:
     weight = for_any_cpu(context, layer.weight, layer.node, layer.highest_code)
     layer.call.update(weight=dequantized_by_channel(context.program, layer.node, weight, layer.call.output_axis))
     return True
+
+
+def keep_weights_compressed(context: Context) -> None:
+    """It decompresses integers and float4 inside its kernel, if they have their native type. A lookup needs bytes."""
+    program = context.program
+    _fx_passes.use_standard_form(context, Kernels(lambda layer, weight: True))
+    for layer in context.views(WeightedLayer):
+        weight = find_any_weight(program, layer.weight, layer.node)
+        if weight is not None:
+            context.findings.note(_EXPANDED.format(weight.scheme()), module_path(layer.node))
 
 
 def spell_out_tiny_scales(model: ir.Model) -> None:
@@ -95,6 +118,26 @@ def _without_padding(pool: ir.Node, op: Builder) -> ir.Value:
     )
 
 
+def round_before_float8_casts(model: ir.Model) -> None:
+    """Cast(x, float8)  ->  Cast(Round(x / step) * step, float8), where the step follows the exponent of x
+
+    OpenVINO would round to float16 first, and so give another code to about one value in 200.
+    """
+    for node in [
+        node for node in all_nodes(model) if node.op_type == "Cast" and not operands(node)[0].is_initializer()
+    ]:
+        if (bits := _FLOAT8_FORMATS.get(node.attributes["to"].as_int())) is not None:
+            (mantissa_bits, lowest_exponent), op = bits, Builder()
+            x = op.cast(operands(node)[0], ir.DataType.FLOAT)
+            # Right beside a power of two, either step gives the same result.
+            size = op.Clip(op.Abs(x), np.float32(2.0**lowest_exponent * 1.5), np.float32(2.0**16))
+            exponent = op.Floor(op.Mul(op.Log(size), np.float32(1 / np.log(2))))
+            steps = np.exp2(np.arange(lowest_exponent, 17, dtype=np.float32) - mantissa_bits)
+            step = op.Gather(steps, op.Cast(op.Sub(exponent, np.float32(lowest_exponent)), to=int(ir.DataType.INT32)))
+            node.replace_input_with(0, op.Mul(op.Round(op.Div(x, step)), step))
+            insert_before(node, op)
+
+
 TARGET = Target(
     fx_passes=(
         *_fx_passes.TIDYING,
@@ -107,11 +150,13 @@ TARGET = Target(
         dynamic_linear_on_floats,
         _fx_passes.lower_dynamic_recurrence,
         functools.partial(_fx_passes.use_integer_kernels, forms=(with_qdq_weight, as_requantizing_conv)),
+        keep_weights_compressed,
         _fx_passes.lower_attention,
         _fx_passes.cancel_head_split,
         _fx_passes.merge_repeated_calls,
         *_fx_passes.STORING,
     ),
-    ir_passes=(pair_quantizers, keep_padding_out_of_averages, spell_out_tiny_scales),
-    host=OnnxRuntimeHost(),
+    ir_passes=(pair_quantizers, keep_padding_out_of_averages, spell_out_tiny_scales, round_before_float8_casts),
+    host=StandIn(is_on_this_cpu=True),
+    compiler=Compiler("OpenVINO {}", "_openvino", "openvino"),
 )

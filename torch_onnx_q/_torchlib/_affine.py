@@ -14,6 +14,7 @@ from torch_onnx_q._torchlib._registry import translates
 
 FLOAT, DOUBLE, UINT8, INT8 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.UINT8, ir.DataType.INT8
 _Quantized = tuple[ir.Value, ir.Value, ir.Value]  # Codes, scale and zero point.
+_NATIVE_CODES = (UINT8, INT8, ir.DataType.UINT16, ir.DataType.INT16, ir.DataType.FLOAT8E4M3FN)
 _ONE = np.float32(1)
 
 
@@ -38,7 +39,7 @@ def _narrow(op: Builder, codes: ir.Value, low: int, high: int, dtype: ir.DataTyp
 def _round_and_cast(
     op: Builder, steps: ir.Value, zero_point: ir.Value | int | None, low: int, high: int, dtype: ir.DataType
 ) -> ir.Value:
-    wide = DOUBLE if dtype.bitwidth > 16 else FLOAT  # float32 cannot hold the limits of int32.
+    wide = DOUBLE if max(high, -low) > 2**24 else FLOAT  # float32 cannot hold the limits of int32.
     codes = op.Round(steps) if wide == FLOAT else op.Cast(op.Round(steps), to=int(wide))
     if zero_point is not None:
         codes = op.Add(codes, op.cast(op.value(zero_point), wide))
@@ -52,9 +53,12 @@ def _round_and_cast(
 def quantize(
     op: Builder, x: ir.Value, scale: float, zero_point: int, low: int, high: int, dtype: ir.DataType
 ) -> ir.Value:
-    if dtype not in (UINT8, INT8):
+    if dtype not in _NATIVE_CODES:
         return _round_and_cast(op, op.Mul(x, _ONE / np.float32(scale)), zero_point or None, low, high, dtype)
-    return _narrow(op, op.QuantizeLinear(x, np.float32(scale), dtype.numpy().type(zero_point)), low, high, dtype)
+    if dtype.bitwidth == 16 and high - low < 2**16 - 1:  # Runtimes have no Clip for such codes.
+        x = op.Clip(x, *(np.float32(code - zero_point) * np.float32(scale) for code in (low, high)))
+    codes = op.QuantizeLinear(x, np.float32(scale), dtype.numpy().type(zero_point))
+    return _narrow(op, codes, low, high, dtype) if dtype in (UINT8, INT8) else codes
 
 
 @translates(_ops.clip_codes)
@@ -64,7 +68,7 @@ def clip_codes(op: Builder, codes: ir.Value, low: int, high: int) -> ir.Value:
 
 @translates(_ops.dequantize)
 def dequantize(op: Builder, codes: ir.Value, scale: float, zero_point: int) -> ir.Value:
-    if codes.dtype in (UINT8, INT8):
+    if codes.dtype in _NATIVE_CODES:
         return op.DequantizeLinear(codes, np.float32(scale), type_of(codes).numpy().type(zero_point))
     values = op.cast(codes, FLOAT)
     return op.Mul(op.Sub(values, np.float32(zero_point)) if zero_point else values, np.float32(scale))

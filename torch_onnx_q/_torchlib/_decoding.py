@@ -1,4 +1,4 @@
-"""Weights of any kind, in standard operators. Runtimes fold all of it as they load the file."""
+"""Weights of any kind, in standard operators."""
 
 from __future__ import annotations
 
@@ -9,10 +9,35 @@ import torch
 from onnx_ir import tensor_adapters
 
 from torch_onnx_q import _ops
-from torch_onnx_q._graph._onnx_graph import Builder, described, sizes_of
-from torch_onnx_q._ops._elements import packed_form, read_element
+from torch_onnx_q._graph._onnx_graph import MARKER_DOMAIN, Builder, described, sizes_of
+from torch_onnx_q._ops._elements import E2M1, packed_form, read_element
 from torch_onnx_q._torchlib._affine import FLOAT, dequantize_blocks, unpack
 from torch_onnx_q._torchlib._registry import translates
+
+_FOUR_BIT_TYPES = {"int4": ir.DataType.INT4, "uint4": ir.DataType.UINT4, E2M1.name: ir.DataType.FLOAT4E2M1}
+
+
+@translates(_ops.dequantize_native)
+def dequantize_native(
+    op: Builder,
+    codes: ir.Value,
+    element: str,
+    shape: Sequence[int],
+    scale: ir.Value,
+    zero_point: ir.Value | None,
+    axis: int,
+) -> ir.Value:
+    """PyTorch has no 4-bit tensors to make initializers of. A marker tells an IR pass their type."""
+
+    def typed(stored: ir.Value, sizes: Sequence[int]) -> ir.Value:
+        if element not in _FOUR_BIT_TYPES:
+            return stored
+        return described(op.Nibbles(stored, domain=MARKER_DOMAIN), _FOUR_BIT_TYPES[element], sizes)
+
+    counts = sizes_of(scale)
+    inputs = [typed(codes, shape), scale, *([] if zero_point is None else [typed(zero_point, counts)])]
+    block = shape[axis] // counts[axis] if len(counts) > 1 else None
+    return op.DequantizeLinear(*inputs, axis=axis if counts else None, block_size=block)
 
 
 @translates(_ops.decode_weight)
@@ -29,6 +54,7 @@ def decode_weight(
     order: ir.Value | None,
     shape: Sequence[int],
 ) -> ir.Value:
+    """Runtimes fold all of it as they load the file."""
     sizes = sizes_of(codes)
     if packed_width is not None:
         table = None if levels is None else torch.empty(sizes_of(levels), device="meta")

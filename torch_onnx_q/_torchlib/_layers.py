@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _ops
-from torch_onnx_q._graph._onnx_graph import RUNTIME_DOMAIN, Builder, sizes_of, type_of
-from torch_onnx_q._torchlib._affine import DOUBLE, FLOAT, as_scalar, is_single
+from torch_onnx_q._graph._onnx_graph import RUNTIME_DOMAIN, Builder, described, sizes_of, type_of
+from torch_onnx_q._torchlib._affine import DOUBLE, FLOAT, as_scalar, is_single, unpack
 from torch_onnx_q._torchlib._registry import translates
 
 INT32 = ir.DataType.INT32
@@ -113,9 +113,11 @@ def block_matmul(
 ) -> ir.Value:
     (rows, *row), blocks = sizes_of(packed), sizes_of(scale)[1]
     width, by_block = math.prod(row) * 8 // bits, packed if len(row) == 2 else op.Reshape(packed, [rows, blocks, -1])
-    inputs = without_idle_inputs(x, by_block, op.cast(scale, FLOAT), zero_point, None, bias)
+    zeros = zero_point if zero_point is None or type_of(zero_point).is_integer() else op.cast(zero_point, type_of(x))
+    inputs = without_idle_inputs(x, by_block, op.cast(scale, type_of(x)), zeros)
     settings = {"K": width, "N": rows, "bits": bits, "block_size": width // blocks, "accuracy_level": 1 if exact else 4}
-    return op.MatMulNBits(*inputs, domain=RUNTIME_DOMAIN, **settings)
+    y = op.MatMulNBits(*inputs, domain=RUNTIME_DOMAIN, **settings)
+    return y if bias is None else op.Add(y, bias)  # Older CUDA kernels reject a bias input. The CPU's fuses this.
 
 
 @translates(_ops.table_matmul)
@@ -123,18 +125,37 @@ def table_matmul(
     op: Builder, x: ir.Value, packed: ir.Value, scale: ir.Value, table: str, block: int, outputs: int
 ) -> ir.Value:
     settings = {"K": sizes_of(x)[-1], "N": outputs, "block_size": block, "quant_type": int(table == "nf4")}
-    return op.MatMulBnb4(x, packed, scale, domain=RUNTIME_DOMAIN, **settings)
+    return op.MatMulBnb4(x, packed, op.cast(scale, type_of(x)), domain=RUNTIME_DOMAIN, **settings)
 
 
 @translates(_ops.block_gather)
 def block_gather(
-    op: Builder, packed: ir.Value, indices: ir.Value, scale: ir.Value, zero_point: ir.Value | None, bits: int
+    op: Builder,
+    packed: ir.Value,
+    indices: ir.Value,
+    scale: ir.Value,
+    zero_point: ir.Value | None,
+    bits: int,
+    in_float16: bool = False,
 ) -> ir.Value:
-    inputs = without_idle_inputs(packed, indices, op.cast(scale, FLOAT), zero_point)
-    block = sizes_of(packed)[1] * 8 // bits // sizes_of(scale)[1]
-    return op.GatherBlockQuantized(
-        *inputs, domain=RUNTIME_DOMAIN, bits=bits, block_size=block, gather_axis=0, quantize_axis=1
-    )
+    dtype = ir.DataType.FLOAT16 if in_float16 else FLOAT
+    (_, *row), blocks, scale = sizes_of(packed), sizes_of(scale)[1], op.cast(scale, dtype)
+    width = math.prod(row) * 8 // bits
+    settings = {"domain": RUNTIME_DOMAIN, "bits": bits, "block_size": width // blocks, "gather_axis": 0}
+    if len(row) == 1:
+        inputs = without_idle_inputs(packed, indices, scale, zero_point)
+        return op.GatherBlockQuantized(*inputs, quantize_axis=1, **settings)
+    # A matmul's weight is read as it is stored, since other providers take no Reshape of it.
+    scale = op.Unsqueeze(scale, [2])
+    rows = op.GatherBlockQuantized(packed, indices, scale, quantize_axis=2, **settings)
+    if zero_point is not None:  # The operator would need them in another layout.
+        own = described(
+            op.Gather(zero_point, indices), ir.DataType.UINT8, [*sizes_of(indices), sizes_of(zero_point)[1]]
+        )
+        zeros = op.Cast(own if bits == 8 else unpack(op, own, bits, blocks, ir.DataType.UINT8), to=int(dtype))
+        steps = op.Sub(dtype.numpy().type(2 ** (bits - 1)), op.Unsqueeze(zeros, [-1]))
+        rows = op.Add(rows, op.Mul(steps, op.Gather(scale, indices)))
+    return op.Reshape(rows, [0] * len(sizes_of(indices)) + [width])
 
 
 @translates(_ops.attention)

@@ -21,6 +21,8 @@ __all__ = ["Verification", "Verifier", "verify", "verify_samples"]
 def verify(model: Model, onnx_file_or_program: OnnxSource, inputs: Sequence[Any]) -> Verification:
     """Check a file with the ONNX checker, run it in ONNX Runtime, and compare it with the model.
 
+    A file for OpenVINO, QNN or TensorRT also goes to that runtime, if it is installed.
+
     Args:
         model: The quantized model that was exported. It is not changed.
         onnx_file_or_program: A path, an `ONNXProgram` or a `ModelProto`.
@@ -37,7 +39,7 @@ def verify(model: Model, onnx_file_or_program: OnnxSource, inputs: Sequence[Any]
 
 def verify_samples(model: Model, source: OnnxSource, samples: list[Sample], evaluate: bool = False) -> Verification:
     with isolated(), caches_as_lists(samples), Verifier(model, source, samples, evaluate) as verifier:
-        for step in verifier.steps().values():
+        for _, step in verifier.steps():
             if not step():
                 break
         return verifier.result

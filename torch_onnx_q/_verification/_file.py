@@ -30,17 +30,24 @@ def _recorded_options(model: ir.Model) -> Options:
     return Options(target, bool(recorded.get("exact", True)))
 
 
+def _is_a_packed_product(node: ir.Node) -> bool:
+    """MatMulNBits, or the weight of what ONNX Runtime turns into one."""
+    return node.op_type == "MatMulNBits" or (node.op_type == "DequantizeLinear" and "block_size" in node.attributes)
+
+
 class File:
     def __init__(self, path: pathlib.Path) -> None:
         self.path, self.model = path, ir.load(path)
         self.inputs, self.outputs = _inputs.user_inputs(self.model), list(self.model.graph.outputs)
         self.is_ours = _onnx_graph.OPTIONS in self.model.metadata_props  # A float model's file is PyTorch's.
         self.options = _recorded_options(self.model)
-        self.host = _targets.load(self.options.target).host
+        target = _targets.load(self.options.target)
+        self.host, self.compiler = target.host, target.compiler
         self.segments = find_segments(self.model)
         self.has_labels = any(segment.checkpoints or segment.hides_checkpoints() for segment in self.segments)
         self._weights = Weights(self.model)
         self.quantized_layers = sum(map(self._weights.is_quantized_layer, _onnx_graph.all_nodes(self.model)))
+        self.layers_on_codes = sum(map(self._weights.is_on_codes, _onnx_graph.all_nodes(self.model)))
 
     def is_all_float(self) -> bool:
         narrow = any(value.dtype and value.dtype.bitwidth <= 16 for value in self.model.graph.initializers.values())
@@ -65,7 +72,8 @@ class File:
             return False
         if Trait.DYNAMIC in traits:  # They take float16 weights too, and then quantize nothing.
             return self.is_quantized(segment)
-        return segment.has("MatMulNBits", "DynamicQuantizeLinear") or segment.hides_checkpoints()
+        is_packed = self.compiler is None and any(map(_is_a_packed_product, segment.all_nodes()))
+        return is_packed or segment.has("DynamicQuantizeLinear") or segment.hides_checkpoints()
 
     def rounding_of(self, segment: Segment) -> Tolerance:
         """What PyTorch's own rounding to 16 bits allows a piece. The file does not round at each step."""

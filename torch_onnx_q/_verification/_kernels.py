@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from torch_onnx_q._graph._onnx_graph import all_nodes, subgraphs
+from torch_onnx_q._graph._onnx_graph import all_nodes, producer, subgraphs, with_inner_nodes
 from torch_onnx_q._runtime import Runtime
 
 INTEGER_KERNELS = {
@@ -18,19 +18,13 @@ _HEAVY_KERNELS = INTEGER_KERNELS | {
     *("Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulNBits", "GRU", "LSTM"),
     *("MatMulBnb4", "RNN", "DeformConv", "Einsum", "Attention", "MultiHeadAttention"),
 }
+_INTEGERS = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
 # Where the second factor stands, if not second.
 _WEIGHT_POSITIONS = {"QGemm": 3, "QLinearMatMul": 3, "QLinearConv": 3}
 
 
 def is_heavy(node: ir.Node) -> bool:
     return node.op_type in _HEAVY_KERNELS and len(node.inputs) > 1  # An Einsum with one input only transposes.
-
-
-def with_inner_nodes(nodes: Iterable[ir.Node]) -> list[ir.Node]:
-    found = []
-    for node in nodes:
-        found += [node, *(inner for graph in subgraphs(node) for inner in with_inner_nodes(graph))]
-    return found
 
 
 class Weights:
@@ -61,8 +55,20 @@ class Weights:
         is_flat = node.op_type == "MatMulBnb4"  # Its codes are a vector.
         return any(is_flat or self._from_codes[value] for value in self._factors(node))
 
+    def is_on_codes(self, node: ir.Node) -> bool:
+        """Whether it is a layer in a form that compilers run on integers."""
+        takes_codes = node.op_type in INTEGER_KERNELS or all(map(_is_dequantized_whole, node.inputs[:2]))
+        return self.is_quantized_layer(node) and takes_codes
+
     def is_constant(self, value: ir.Value) -> bool:
         return value in self._from_codes
+
+
+def _is_dequantized_whole(value: ir.Value | None) -> bool:
+    """From integers, and not in blocks."""
+    move = producer(value, "Transpose")
+    node = producer(value if move is None else move.inputs[0], "DequantizeLinear")
+    return node is not None and node.inputs[0].dtype in _INTEGERS and "block_size" not in node.attributes
 
 
 def _holds_codes(value: ir.Value) -> bool:

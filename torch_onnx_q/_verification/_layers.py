@@ -18,6 +18,7 @@ from torch_onnx_q._runtime import Runtime, Session, _cpu
 from torch_onnx_q._text._log import log_fallback
 from torch_onnx_q._tracing._table import Trait
 from torch_onnx_q._verification import _inputs, _measures, _tolerances, _watchers
+from torch_onnx_q._verification._compiling import CutFile, Piece
 from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Kernels
 from torch_onnx_q._verification._reference import Reference, Sample
@@ -70,6 +71,7 @@ class LayerChecker:
         self._quantized: set[_Key] = set()
         self._first_failure: tuple[Segment, _Run] | None = None
         self._compared_codes: set[Checkpoint] = set()
+        self.cut_file: CutFile | None = None  # For the target's own runtime, with the first sample.
         self._stored = {
             (value, segment.columns.start): _measures.fingerprint(segment.own_part(_onnx_graph.constant_array(value)))
             for segment in file.segments
@@ -98,6 +100,7 @@ class LayerChecker:
         probe = functools.cache(
             lambda: self._run(sample, self._reference.record(sample, self._wanted, _watchers.to_two_levels))
         )
+        pieces = []
         for segment in self._file.segments:
             if segment.value.is_graph_input():
                 continue
@@ -111,6 +114,14 @@ class LayerChecker:
             self._merge(call or segment.value, result)
             if call is not None or self._file.is_quantized(segment):
                 self._quantized.add(call or segment.value)
+            name = str(segment.value.name)
+            pieces.append(Piece(result, name, run.results[name], self._is_rough(segment, result.module, recording)))
+        if self.cut_file is None and self._file.compiler is not None:
+            self.cut_file = CutFile(self._path, run.feeds, pieces)
+
+    def _is_rough(self, segment: Segment, module: str, recording: Recording) -> bool:
+        is_narrow = self._rounding_of(segment, module, recording) != _tolerances.QUANTIZED_LAYER
+        return is_narrow or self._file.rounds_activations(segment)
 
     def _check_for_skipped_steps(self, sample: Sample, recording: Recording) -> None:
         """What is one value in the file must be one in PyTorch, or else PyTorch computes something in between."""

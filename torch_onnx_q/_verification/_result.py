@@ -49,8 +49,10 @@ class Verification:
     shapes_tried: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     quantized_kernels: int = 0  # Matmuls and convolutions on a quantized weight.
-    integer_kernels: int = 0  # Those of them that ONNX Runtime runs on integers.
+    integer_kernels: int = 0  # Those of them that run on integers.
     is_complete: bool = True  # False if this machine, and not the file, stopped the verification.
+    runtimes: list[str] = dataclasses.field(default_factory=list)  # That ran the file. `outputs` are the last one's.
+    built_by: list[str] = dataclasses.field(default_factory=list)  # Compilers that built it, and did not run it.
 
     @property
     def ok(self) -> bool:
@@ -68,11 +70,13 @@ class Verification:
             return f"Verification {'failed' if self.is_complete else 'could not finish'}. {self.problems[0]}"
         kernels = ""
         if self.quantized_kernels:
-            kernels = f" {self.integer_kernels} of {self.quantized_kernels} run on integer kernels."
+            kernels = f"{self.integer_kernels} of {self.quantized_kernels} run on integer kernels."
         layers = (
             f"All {len(self.layers)} layers agree with PyTorch." if self.layers else "The outputs agree with PyTorch."
         )
-        return f"Verification passed. {layers}{kernels}"
+        ran, built = (" and in ".join(dict.fromkeys(names)) for names in (self.runtimes, self.built_by))
+        where = [f"It ran in {ran}." if ran else "", f"{built} built its engine." if built else ""]
+        return " ".join(filter(None, ["Verification passed.", layers, kernels, *where]))
 
     def _tables(self, bar: str) -> list[tuple[list[str], list[list[Any]]]]:
         outputs = [

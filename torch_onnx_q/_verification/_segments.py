@@ -11,8 +11,16 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q._execution._position import Checkpoint
-from torch_onnx_q._graph._onnx_graph import CHECKPOINTS, MODULE, is_from_the_model, sizes_of, type_of, values_read
-from torch_onnx_q._verification._kernels import is_heavy, with_inner_nodes
+from torch_onnx_q._graph._onnx_graph import (
+    CHECKPOINTS,
+    MODULE,
+    is_from_the_model,
+    sizes_of,
+    type_of,
+    values_read,
+    with_inner_nodes,
+)
+from torch_onnx_q._verification._kernels import is_heavy
 
 _READS_CODES = ("MatMulInteger", "DequantizeLinear", "QLinearConv")
 

@@ -11,17 +11,19 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from torch_onnx_q import _ops
 from torch_onnx_q._arguments import _dynamic_shapes
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._conversion import Conversion
-from torch_onnx_q._graph._onnx_graph import all_nodes, constant_array, is_from_the_model
+from torch_onnx_q._graph._onnx_graph import all_nodes, constant_array, is_from_the_model, type_of
 from torch_onnx_q._pipelines import Contents
 from torch_onnx_q._verification import _inputs
 from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._measures import to_array, unsigned
 from torch_onnx_q._verification._reference import Sample
 
+_BEFORE_4_BITS = 20  # An opset.
 _FUSED_WITH_NORMS = ("Conv", "ConvTranspose", "Gemm")  # PyTorch's optimizer changes their weights and keeps the names.
 
 
@@ -38,10 +40,21 @@ def read_model_again(model: Model, file: File, sample: Sample, evaluate: bool) -
     )
     # Unsigned weights come with every zero point that a file may have, whichever CPU wrote it.
     options = dataclasses.replace(file.options, uint8_weights=True)
-    conversion = Conversion(Request(model, *sample, shapes if axes else None, evaluate=evaluate, options=options))
+    has_standard_form = any(map(_is_in_standard_form, all_nodes(file.model)))
+    opset = max(file.model.opset_imports[""], _BEFORE_4_BITS + 1) if has_standard_form else _BEFORE_4_BITS
+    request = Request(model, *sample, shapes if axes else None, evaluate=evaluate, options=options, opset=opset)
+    conversion = Conversion(request)
     conversion.capture()
     conversion.decompose()
     return contents_of(conversion)
+
+
+def _is_in_standard_form(node: ir.Node) -> bool:
+    """An older opset rules that form out, and earlier releases did not have it."""
+    codes = node.inputs[0] if node.op_type == "DequantizeLinear" else None
+    if codes is None or not codes.is_initializer():
+        return False
+    return type_of(codes).bitwidth == 4 or any(user.op_type == "MatMul" for user in node.successors())
 
 
 def parameters_of(model: Model) -> Contents:
@@ -94,12 +107,24 @@ class TensorComparison:
 def _arrays(value: ir.Value, tensor: Tensor | None) -> tuple[np.ndarray, np.ndarray] | None:
     if value.const_value is None or type(tensor) not in (Tensor, torch.nn.Parameter) or tensor is None:
         return None
+    if value.const_value.dtype.bitwidth == 4:  # The program has the same bytes, and no type for them.
+        return _nibbles(value.const_value, tensor)
     stored, own = value.const_value.numpy(), to_array(tensor)
     if own.ndim == 3 and stored.shape == (len(own), own[:1].size):  # Release 0.2.0 did not part blocks.
         own = own.reshape(stored.shape)
     if stored.shape != own.shape:
         return None
     return (unsigned(stored), unsigned(own)) if own.dtype.kind in "iu" else (stored.astype(own.dtype, copy=False), own)
+
+
+def _nibbles(stored: ir.TensorProtocol, own: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
+    if own.dtype != torch.uint8 or own.numel() != stored.nbytes:
+        return None
+    packed = torch.from_numpy(np.frombuffer(stored.tobytes(), np.uint8).copy()), own.flatten()
+    left, right = (
+        _ops.unpack(side, 4, stored.size, torch.uint8).numpy().reshape(stored.shape.numpy()) for side in packed
+    )
+    return left, right
 
 
 def _differences(stored: np.ndarray, own: np.ndarray) -> np.ndarray:

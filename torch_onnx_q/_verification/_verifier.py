@@ -9,7 +9,7 @@ import functools
 import os
 import pathlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,10 @@ from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import ModelFailure, summarize
 from torch_onnx_q._pipelines import Contents
 from torch_onnx_q._runtime import Runtime, RuntimeFailure
+from torch_onnx_q._targets import Compiler
 from torch_onnx_q._text._log import log_fallback, tolerated
 from torch_onnx_q._verification import _inputs, _measures, _tolerances
+from torch_onnx_q._verification._compiling import CutFile, compile_and_run
 from torch_onnx_q._verification._ends import Comparison, Ends
 from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._kernels import Kernels
@@ -39,7 +41,7 @@ _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 class Verifier:
-    """Three steps, each of which says whether it passed. `conversion` is the export that made `source`, if at hand."""
+    """Each of its steps says whether it passed. `conversion` is the export that made `source`, if at hand."""
 
     def __init__(
         self,
@@ -53,6 +55,7 @@ class Verifier:
         self._model, self._evaluate, self._conversion = model, evaluate, conversion
         self._reference, self._source, self._samples = Reference(model, evaluate), source, list(samples)
         self._runs: list[Comparison] = []
+        self._cut: CutFile | None = None
         self._is_decoder = conversion is not None and conversion.request.is_decoder
 
     def __enter__(self) -> Verifier:
@@ -67,9 +70,13 @@ class Verifier:
     def __exit__(self, *exception: object) -> None:
         self._resources.close()
 
-    def steps(self) -> dict[str, Callable[[], bool]]:
+    def steps(self) -> Iterator[tuple[str, Callable[[], bool]]]:
+        """The caller runs each before it asks for the next, and stops at one that fails."""
         steps = {"ONNX checker": self._check_file, "ONNX Runtime": self._run, "accuracy": self._compare}
-        return {name: functools.partial(self._unless_out_of_room, step) for name, step in steps.items()}
+        for name, step in steps.items():
+            yield name, functools.partial(self._unless_out_of_room, step)
+        if self._file.compiler is not None:
+            yield "target's runtime", functools.partial(self._compile, self._file.compiler)
 
     def _unless_out_of_room(self, step: Callable[[], bool]) -> bool:
         try:
@@ -129,6 +136,7 @@ class Verifier:
             ):
                 self._run_at_second_size(name, alone, together)
             self._session.close()
+            self.result.runtimes.append(f"ONNX Runtime {self._runtime.ask('version')}")
         except (RuntimeFailure, ValueError) as error:
             log_fallback("the runtime fails on the file")
             inputs = f" on {self._shapes}" if self._shapes else ""
@@ -177,11 +185,10 @@ class Verifier:
 
     def _compare(self) -> bool:
         file = self._file
-        for run in self._runs:
-            shapes = [[list(np.shape(array)) for array in side] for side in (run.actual, run.expected)]
-            if shapes[0] != shapes[1]:
-                return self._fail("The file's outputs have the shapes {}, and the model's {}.".format(*shapes))
-        ends = Ends(self._reference, [str(value.name) for value in file.outputs], self._runs, file.noise())
+        if problem := _problem_of_shapes(self._runs):
+            return self._fail(problem)
+        self._noise = file.noise()
+        ends = Ends(self._reference, [str(value.name) for value in file.outputs], self._runs, self._noise)
         self.result.outputs = ends.results()
         expected, tensors = self._tensors
         if expected.grids is not None and tensors.unknown:
@@ -204,6 +211,40 @@ class Verifier:
             self._fail(problem)
         return self.result.ok
 
+    def _compile(self, compiler: Compiler) -> bool:
+        file, result = self._file, self.result
+        whole = compile_and_run(compiler, file.path, [_inputs.feeds(file.inputs, run.sample) for run in self._runs])
+        if not whole.name:
+            result.notes.append(f"The file was not given to its target's own runtime. {whole.problem}")
+        elif whole.problem:
+            self._fail(f"{whole.name} cannot take the file. {whole.problem}")
+        elif whole.outputs is None:
+            result.built_by.append(whole.name)
+        else:
+            result.runtimes.append(whole.name)
+            if whole.integer_kernels is not None:
+                result.integer_kernels = min(whole.integer_kernels, result.quantized_kernels)
+            if problem := self._problem_in(compiler, whole.outputs):
+                self._fail(f"The file is right in ONNX Runtime, and not in {whole.name}. {problem}")
+        return result.ok
+
+    def _problem_in(self, compiler: Compiler, outputs: list[dict[str, np.ndarray]]) -> str:
+        names = [str(value.name) for value in self._file.outputs]
+        actual = ([results[name] for name in names] for results in outputs)
+        runs = [dataclasses.replace(run, actual=arrays) for run, arrays in zip(self._runs, actual)]
+        if problem := _problem_of_shapes(runs):
+            return problem
+        ends = Ends(self._reference, names, runs, max(self._noise, compiler.noise))
+        self.result.outputs = ends.results()
+        if self._cut is not None:
+            layers = compile_and_run(compiler, self._cut.path, [self._cut.feeds])
+            if layers.outputs is None:
+                self.result.notes.append(f"{layers.name} ran only the whole file, and no layer apart. {layers.problem}")
+            elif (first := self._cut.first_difference(layers.outputs[0])) is not None:
+                self.result.layers.append(first)
+                return f"The first layer that differs is {first}."
+        return ends.problem(_GROSS_ERROR, (1, 10))
+
     def _expected_tensors(self) -> Contents:
         if self._conversion is not None:
             return contents_of(self._conversion)
@@ -221,15 +262,23 @@ class Verifier:
         if not self._file.options.exact:
             self.result.notes.append("The file was exported with exact=False, so the inexact layers have wider limits.")
 
-    def _compare_layers(self, tensors: TensorComparison, ends: Ends) -> None:
+    def _read_kernels(self) -> Kernels | None:
+        file, result = self._file, self.result
+        if file.compiler is not None:  # ONNX Runtime's choice says nothing about that runtime's.
+            result.quantized_kernels, result.integer_kernels = file.quantized_layers, file.layers_on_codes
+            return None
         try:
-            kernels = Kernels(self._runtime, self._file.path, self._folder)
-            self.result.quantized_kernels = self._file.quantized_layers
-            self.result.integer_kernels = min(kernels.integer_layers, self._file.quantized_layers)
+            kernels = Kernels(self._runtime, file.path, self._folder)
         except Exception as error:  # It has loaded this file already, so it could not write the result.
             log_fallback("the runtime's kernels cannot be read")
-            kernels = None
-            self.result.notes.append(f"ONNX Runtime's choice of kernels could not be read. {summarize(error)}")
+            result.notes.append(f"ONNX Runtime's choice of kernels could not be read. {summarize(error)}")
+            return None
+        result.quantized_kernels = file.quantized_layers
+        result.integer_kernels = min(kernels.integer_layers, file.quantized_layers)
+        return kernels
+
+    def _compare_layers(self, tensors: TensorComparison, ends: Ends) -> None:
+        kernels = self._read_kernels()
         try:
             checker = LayerChecker(
                 self._file, self._runtime, self._folder, self._reference, kernels, tensors,
@@ -243,7 +292,7 @@ class Verifier:
             log_fallback("the layers cannot be checked")
             self._fail(f"The file's layers do not take the model's intermediate values. {summarize(error)}")
             return
-        self.result.layers = checker.results()
+        self.result.layers, self._cut = checker.results(), checker.cut_file
         if (first := self.result.first_divergence) is not None:
             hint = checker.saturation_hint() if first.on_integer_kernel else ""
             self._fail(f"The first layer that differs is {first}. {hint}".rstrip())
@@ -263,6 +312,14 @@ class Verifier:
                 "The model is quantized, and no layer could be checked, because the file lacks the labels that "
                 "torch_onnx_q.export writes. Verify the file before another tool rewrites it."
             )
+
+
+def _problem_of_shapes(runs: list[Comparison]) -> str:
+    for run in runs:
+        shapes = [[list(np.shape(array)) for array in side] for side in (run.actual, run.expected)]
+        if shapes[0] != shapes[1]:
+            return "The file's outputs have the shapes {}, and the model's {}.".format(*shapes)
+    return ""
 
 
 class _NoRoom(Exception):

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes import Context
+from torch_onnx_q._fx_passes._runs import BLOCK_SIZES, in_runs
 from torch_onnx_q._fx_passes._storage import can_gather_rows
 from torch_onnx_q._graph._aten_views import Embedding, WeightedLayer
-from torch_onnx_q._graph._fx_nodes import aten, behind_casts, dtype_of, module_path, shape_of
+from torch_onnx_q._graph._fx_nodes import aten, dtype_of, module_path, shape_of
 from torch_onnx_q._graph._program import Program, same_tensor
-from torch_onnx_q._graph._weights import find_decoded_weight, find_weight, store_weight
+from torch_onnx_q._graph._weights import find_any_weight, store_weight
 from torch_onnx_q._ops._affine import narrowest_bits, pack, swap_nibbles
 from torch_onnx_q._ops._elements import FOUR_BIT_TABLES, packed_form
 from torch_onnx_q._ops._views import named_arguments
 from torch_onnx_q._ops._weight import Weight
 
-_BLOCK_SIZES = (256, 128, 64, 32, 16)  # Those that its block kernels take.
 _EXPANDED = "ONNX Runtime has no packed kernel for {} here. It expands such a weight to float as it loads the file."
 
 
@@ -45,13 +45,18 @@ class _Blocks(NamedTuple):
         return scale, program.constant(self.zero_point, weight.part("zero_point"))
 
 
+def _arithmetic_for(layer: fx.Node, scale: Tensor) -> torch.dtype:
+    """float16 stays float16, unless the scales would lose more than a last bit. The operators give them that type."""
+    is_kept = dtype_of(layer) == torch.float16 and torch.allclose(scale.half().float(), scale.float(), 2**-10, 0)
+    return torch.float16 if is_kept else torch.float32
+
+
 def use_block_kernels(context: Context) -> None:
     """linear(x, dequantize(w))  ->  block_matmul(x, packed w) or table_matmul, and the same for embeddings"""
     program = context.program
     for node in (*context.nodes(*WeightedLayer.operators), *context.nodes(*Embedding.operators)):
         layer = Embedding.match(node) or WeightedLayer.of(node)
-        source = behind_casts(layer.table if isinstance(layer, Embedding) else layer.weight)
-        weight = find_weight(program, source, node) or find_decoded_weight(program, source)
+        weight = find_any_weight(program, layer.table if isinstance(layer, Embedding) else layer.weight, node)
         if weight is None:
             continue
         if isinstance(layer, Embedding):
@@ -70,63 +75,30 @@ def _as_block_gather(program: Program, layer: Embedding, weight: Weight) -> fx.N
     if not weight.is_affine or (blocks := _in_blocks(weight, is_table=True)) is None:
         return None
     matrices = (named_arguments(node)["packed"] for node in program.nodes(_ops.block_matmul))
-    if tied := next((node for node in matrices if same_tensor(program.tensor(node), blocks.by_block)), None):
-        packed = program.call(layer.node, aten.reshape.default, tied, list(blocks.packed.shape))
-    else:
-        packed = program.constant(blocks.packed, weight.name)
-    parameters = blocks.parameters(program, weight)
-    return program.call(layer.node, _ops.block_gather, packed, layer.indices, *parameters, blocks.bits)
+    tied = next((node for node in matrices if same_tensor(program.tensor(node), blocks.by_block)), None)
+    packed, parameters = tied or program.constant(blocks.packed, weight.name), blocks.parameters(program, weight)
+    in_float16 = _arithmetic_for(layer.node, blocks.scale) == torch.float16
+    return program.call(layer.node, _ops.block_gather, packed, layer.indices, *parameters, blocks.bits, in_float16)
 
 
 def _as_block_matmul(context: Context, layer: WeightedLayer, weight: Weight) -> fx.Node | None:
     program, node, exact = context.program, layer.node, context.options.exact
-    if weight.element.levels is not None or weight.reshaped_to is not None or not isinstance(weight.scale, Tensor):
+    if weight.element.levels is not None or not isinstance(weight.scale, Tensor):
         return None
-    runs = _in_runs(weight)
+    runs = in_runs(weight)
     if runs is None or (blocks := _in_blocks(runs.weight, is_table=False)) is None:
         return None
-    even, columns = runs
     stored = program.constant(blocks.by_block, weight.name), *blocks.parameters(program, weight)
-    x = program.cast(node, layer.x, torch.float32)
-    if columns is not None:
-        x = program.call(node, aten.index_select.default, x, -1, program.constant(columns, weight.part("columns")))
-    if padding := even.sizes[1] - weight.sizes[1]:
-        x = program.call(node, aten.constant_pad_nd.default, x, [0, padding])
-    bias = None if layer.bias is None else program.cast(node, layer.bias, torch.float32)
+    dtype = _arithmetic_for(node, blocks.scale)
+    x = runs.input(program, node, program.cast(node, layer.x, dtype))
+    bias = None if layer.bias is None else program.cast(node, layer.bias, dtype)
     if not exact:
         context.note_inexact(node, "exact=False: MatMulNBits quantizes its input to int8.")
     if bias is None or tuple(shape_of(bias)) == weight.shape[:1]:
         return program.call(node, _ops.block_matmul, x, *stored, bias, blocks.bits, exact)
-    # It does not broadcast a bias.
+    # Layers are joined by their biases too, so those must be vectors.
     product = program.call(node, _ops.block_matmul, x, *stored, None, blocks.bits, exact)
     return program.call(node, aten.add.Tensor, product, bias)
-
-
-class _Runs(NamedTuple):
-    weight: Weight
-    columns: Tensor | None  # Of the given weight, in their new order.
-
-
-def _in_runs(weight: Weight) -> _Runs | None:
-    """With the columns of each group side by side, and a short last group filled up."""
-    if weight.is_affine:
-        return _Runs(weight, None)
-    (rows, width), (height, group) = weight.sizes, weight.block
-    if rows % height or weight.code_type.is_floating_point:
-        return None
-    columns, groups = None, torch.arange(math.ceil(width / group))
-    if weight.order is not None:
-        sizes, groups = weight.order.bincount().sort(descending=True, stable=True)
-        if not (sizes[:-1] == group).all():
-            return None
-        columns = groups.argsort()[weight.order].argsort(stable=True).int()
-
-    def ordered(parameter: Tensor | None) -> Tensor | None:
-        return parameter if parameter is None or parameter.shape[1] == 1 else parameter[:, groups]
-
-    codes = torch.nn.functional.pad(weight.codes if columns is None else weight.codes[:, columns], (0, -width % group))
-    scale, zero_point, offset = map(ordered, weight.parameters)
-    return _Runs(Weight.affine(weight.name, codes, cast(Tensor, scale), zero_point, offset), columns)
 
 
 def _as_table_matmul(program: Program, layer: WeightedLayer, weight: Weight) -> fx.Node | None:
@@ -137,7 +109,7 @@ def _as_table_matmul(program: Program, layer: WeightedLayer, weight: Weight) -> 
     rows, width = weight.sizes
     runs_on = rows == 1 or width % block == 0
     has_each_scale = weight.scales.numel() == math.ceil(rows * width / block)
-    if table is None or block not in _BLOCK_SIZES or not runs_on or not has_each_scale or weight.order is not None:
+    if table is None or block not in BLOCK_SIZES or not runs_on or not has_each_scale or weight.order is not None:
         return None
     node, add = layer.node, functools.partial(program.call, layer.node)
     packed = program.constant(swap_nibbles(weight.compact().stored).flatten(), weight.name)
@@ -145,8 +117,9 @@ def _as_table_matmul(program: Program, layer: WeightedLayer, weight: Weight) -> 
         scale = add(aten.reshape.default, store_weight(program, node, weight.scale), [-1])
     else:
         scale = program.cast(node, program.constant(weight.scale.flatten(), weight.part("scale")), torch.float32)
-    y = add(_ops.table_matmul, program.cast(node, layer.x, torch.float32), packed, scale, table, block, weight.shape[0])
-    return y if layer.bias is None else add(aten.add.Tensor, y, program.cast(node, layer.bias, torch.float32))
+    x = program.cast(node, layer.x, _arithmetic_for(node, weight.scales))
+    y = add(_ops.table_matmul, x, packed, scale, table, block, weight.shape[0])
+    return y if layer.bias is None else add(aten.add.Tensor, y, program.cast(node, layer.bias, dtype_of(x)))
 
 
 def _in_blocks(weight: Weight, is_table: bool) -> _Blocks | None:
@@ -155,7 +128,7 @@ def _in_blocks(weight: Weight, is_table: bool) -> _Blocks | None:
     (rows, width), (_, group) = weight.sizes, weight.block
     # ONNX Runtime 1.24 misreads a table's 4-bit zero points unless each row has an even number of them.
     in_pairs = is_table and (weight.code_type == torch.uint8 or weight.zero_point is not None)
-    block = next((size for size in _BLOCK_SIZES if group % size == 0 and not (in_pairs and width // size % 2)), None)
+    block = next((size for size in BLOCK_SIZES if group % size == 0 and not (in_pairs and width // size % 2)), None)
     if block is None:
         return None
 

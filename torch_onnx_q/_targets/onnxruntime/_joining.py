@@ -93,7 +93,7 @@ def _across(node: fx.Node, axis: int) -> tuple[int, ...]:
 
 
 def _end(layer: fx.Node) -> fx.Node:
-    """The kernels give float32, which a 16-bit model casts."""
+    """A kernel may give float32, which a 16-bit model casts."""
     user = only_user(layer)
     return user if is_float_cast(user) and not layer.meta.get(LABELS) else layer
 

@@ -1,0 +1,118 @@
+"""A linear layer as MatMul after DequantizeLinear, which compilers turn into a kernel on the packed weight."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, fx
+
+from torch_onnx_q._fx_passes import _native
+from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._fx_passes._runs import in_runs
+from torch_onnx_q._graph._aten_views import Embedding, WeightedLayer
+from torch_onnx_q._graph._fx_nodes import aten, dtype_of, module_path, rank_of
+from torch_onnx_q._graph._program import Program, same_tensor
+from torch_onnx_q._graph._weights import find_any_weight
+from torch_onnx_q._ops._affine import spread
+from torch_onnx_q._ops._weight import Weight
+
+_TWICE = "A table that is also a layer's weight is stored twice, because each of the two kernels needs its own layout."
+_SHORTEST_SHIFTED_BLOCK = 16  # With less, the shifts would be a second matrix of a like size.
+_WORTH_FREEING = 4_000_000  # Bytes. Each time takes a walk over the graph.
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """What a runtime's kernels on packed weights take."""
+
+    takes: Callable[[WeightedLayer, Weight], bool]
+    block_sizes: Sequence[int] | None = None  # None for any.
+    has_zero_points: bool = True  # And unsigned codes.
+    reads_tables: bool = False  # Whether a lookup takes the same form, so that it can share the weight.
+
+
+def use_standard_form(context: Context, kernels: Kernels) -> list[fx.Node]:
+    """linear(x, dequantize(w), b)  ->  x @ dequantize_native(w.T) + b. It gives the products that it made."""
+    program, products = context.program, []
+    lookups = (find_any_weight(program, lookup.table, lookup.node) for lookup in context.views(Embedding))
+    tables = [table.stored for table in lookups if table is not None]
+    for layer in context.views(WeightedLayer):
+        given = find_any_weight(program, layer.weight, layer.node) if layer.is_linear else None
+        runs = None if given is None else in_runs(given)
+        if given is None or runs is None or not _fits(context, kernels, layer, runs.weight):
+            continue
+        is_shared = any(same_tensor(table, given.stored) for table in tables)
+        if is_shared and not kernels.reads_tables:
+            context.findings.note(_TWICE, module_path(layer.node))
+        is_half = dtype_of(layer.node) == given.scales.dtype == torch.float16
+        x = program.cast(layer.node, layer.x, torch.float16 if is_half else torch.float32)
+        x = runs.input(program, layer.node, x)
+        y = _product(program, layer.node, x, runs.weight, kernels, is_shared and kernels.reads_tables)
+        if layer.bias is not None:
+            y = program.call(layer.node, aten.add.Tensor, y, program.cast(layer.node, layer.bias, dtype_of(y)))
+        program.replace(layer.node, y := program.cast(layer.node, y, dtype_of(layer.node)))
+        products.append(y)
+        if given.stored.nbytes > _WORTH_FREEING:
+            program.drop_unused()  # Or all weights would be held twice.
+    return products
+
+
+def _fits(context: Context, kernels: Kernels, layer: WeightedLayer, weight: Weight) -> bool:
+    if not _native.has_native_codes(weight) or dtype_of(layer.node) == torch.float64:
+        return False
+    if context.opset is not None and context.opset < _native.lowest_opset(weight):
+        return False
+    needs_shifts = not _takes_its_zero_points(kernels, weight) and not _native.is_symmetric(_native.signed(weight))
+    if needs_shifts and weight.block[1] < _SHORTEST_SHIFTED_BLOCK:
+        return False
+    return _block_of(weight, kernels) is not None and kernels.takes(layer, weight)
+
+
+def _takes_its_zero_points(kernels: Kernels, weight: Weight) -> bool:
+    return kernels.has_zero_points and _native.has_whole_zero_points(weight)
+
+
+def _block_of(weight: Weight, kernels: Kernels) -> tuple[int, ...] | None:
+    if kernels.block_sizes is None:
+        return weight.block
+    return next(((1, size) for size in kernels.block_sizes if weight.block[1] % size == 0), None)
+
+
+def _product(
+    program: Program, anchor: fx.Node, x: fx.Node, weight: Weight, kernels: Kernels, is_table: bool
+) -> fx.Node:
+    add, block = functools.partial(program.call, anchor), _block_of(weight, kernels)
+    assert block is not None
+    is_whole = _takes_its_zero_points(kernels, weight)
+    weight = weight if is_whole else _native.signed(weight)
+    scaled = weight if is_whole else dataclasses.replace(weight, zero_point=None, offset=None)
+    if is_table:
+        values = add(aten.t.default, _native.store_natively(program, anchor, scaled, dtype_of(x), block))
+    else:
+        values = _native.store_natively(program, anchor, _native.transposed(scaled), dtype_of(x), block[::-1])
+    y = add(aten.matmul.default, x, values)
+    if is_whole or _native.is_symmetric(weight):
+        return y
+    return add(aten.add.Tensor, y, _product_with_shifts(program, anchor, x, weight))
+
+
+def _product_with_shifts(program: Program, anchor: fx.Node, x: fx.Node, weight: Weight) -> fx.Node:
+    """Zero points and offsets move each block by one number, which multiplies the sum of the block's inputs."""
+    add, (rows, width), group = functools.partial(program.call, anchor), weight.sizes, weight.block[1]
+    shape = torch.Size([rows, width // group])
+
+    def stored(parameter: Tensor, part: str) -> fx.Node:
+        matrix = spread(parameter, shape).expand(shape).T.contiguous()
+        return program.cast(anchor, program.constant(matrix, weight.part(part)), torch.float32)
+
+    terms = [] if weight.offset is None else [stored(weight.offset, "offset")]
+    if weight.zero_point is not None:
+        moved = add(aten.mul.Tensor, stored(weight.zero_point, "zero_point"), stored(weight.scales, "scale"))
+        terms.append(add(aten.neg.default, moved))
+    shifts = functools.reduce(functools.partial(add, aten.add.Tensor), terms)
+    leading = [program.size(anchor, x, axis) for axis in range(rank_of(x) - 1)]
+    sums = add(aten.sum.dim_IntList, add(aten.reshape.default, x, [*leading, shape[1], group]), [-1])
+    return add(aten.matmul.default, sums, program.cast(anchor, shifts, dtype_of(x)))

@@ -1,0 +1,50 @@
+"""TensorRT's explicit quantization: symmetric int8 and float8 activations, and weights in their native types."""
+
+from __future__ import annotations
+
+from torch_onnx_q import _fx_passes
+from torch_onnx_q._ir_passes import pair_quantizers, spell_out_16_bit_codes
+from torch_onnx_q._targets._onnxruntime_host import StandIn
+from torch_onnx_q._targets._target import Compiler, Target
+from torch_onnx_q._targets.tensorrt._activations import (
+    keep_kinds_apart,
+    make_symmetric,
+    quantize_in_place_of_casts,
+    use_float8_grids,
+    use_signed_codes,
+)
+from torch_onnx_q._targets.tensorrt._rules import RULES
+from torch_onnx_q._targets.tensorrt._weights import (
+    dequantize_other_codes,
+    dequantize_weights_by_channel,
+    use_native_weights,
+)
+
+TARGET = Target(
+    fx_passes=(
+        *_fx_passes.TIDYING,
+        *_fx_passes.FINDING_LAYERS,
+        _fx_passes.use_native_recurrences,
+        _fx_passes.lower_dynamic_linear,
+        _fx_passes.lower_dynamic_recurrence,
+        use_float8_grids,
+        dequantize_weights_by_channel,
+        use_native_weights,
+        _fx_passes.lower_attention,
+        _fx_passes.cancel_head_split,
+        _fx_passes.merge_repeated_calls,
+        _fx_passes.gather_before_dequantizing,
+        dequantize_other_codes,
+    ),
+    ir_passes=(
+        pair_quantizers,
+        spell_out_16_bit_codes,
+        make_symmetric,
+        use_signed_codes,
+        quantize_in_place_of_casts,
+        keep_kinds_apart,
+    ),
+    host=StandIn(),
+    rules=RULES,
+    compiler=Compiler("TensorRT {}", "_tensorrt", "tensorrt-rtx"),
+)

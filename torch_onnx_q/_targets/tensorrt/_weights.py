@@ -1,0 +1,91 @@
+"""TensorRT reads stored codes through DequantizeLinear only, and with no zero point."""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from torch_onnx_q import _fx_passes, _ops
+from torch_onnx_q._fx_passes import Context, Kernels, _native
+from torch_onnx_q._fx_passes._qdq_form import dequantized_by_channel
+from torch_onnx_q._graph._aten_views import Embedding, WeightedLayer
+from torch_onnx_q._graph._fx_nodes import aten, dtype_of, is_float8, module_path
+from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._weights import DEQUANTIZERS, find_any_weight, find_weight
+from torch_onnx_q._ops._views import DecodeWeight, Dequantize, DequantizeBlocks, SparseLinear
+from torch_onnx_q._ops._weight import Weight
+
+_IN_PLAIN_OPERATORS = "TensorRT has no kernel for {} here. It computes the weight's values from the stored codes."
+
+
+def _has_valid_scales(weight: Weight) -> bool:
+    """Only those of a block may be zero or negative."""
+    is_blocked = any(1 < step < size for step, size in zip(weight.block, weight.sizes))
+    return is_blocked or bool((weight.scales > 0).all())
+
+
+def _directly(weight: Weight | None) -> Weight | None:
+    """As DequantizeLinear alone can give it, if it can."""
+    if weight is None or not _native.has_native_codes(weight) or not _has_valid_scales(weight):
+        return None
+    weight = _native.signed(weight)
+    return weight if _native.is_symmetric(weight) else None
+
+
+def dequantize_weights_by_channel(context: Context) -> None:
+    """layer(dequantize(q), dequantize_blocks(w))  ->  layer(dequantize(q), dequantize_channels(w)), for int8 kernels"""
+    program = context.program
+    for layer in context.views(WeightedLayer):
+        source = Dequantize.match(layer.x)
+        if source is None or dtype_of(source.codes) not in (torch.int8, torch.uint8):
+            continue
+        weight = _directly(find_weight(program, layer.weight, layer.node))
+        if weight is not None and weight.fits_integer_kernels(layer.output_axis):
+            layer.update(weight=dequantized_by_channel(program, layer.node, weight, layer.output_axis))
+
+
+def use_native_weights(context: Context) -> None:
+    """dequantize(w)  ->  dequantize_native(w), for linear layers, and for any other symmetric weight"""
+    program = context.program
+    kernels = Kernels(lambda layer, weight: _has_valid_scales(weight), has_zero_points=False, reads_tables=True)
+    _fx_passes.use_standard_form(context, kernels)
+    for node in reversed(list(context.nodes(*DEQUANTIZERS))):  # A weight comes before its quantized scales.
+        weight = None if not node.users else find_any_weight(program, node, next(iter(node.users)))
+        if (direct := _directly(weight)) is not None:
+            program.replace(node, _stored_for_its_readers(program, node, direct))
+        elif weight is not None and not any(user.target is _ops.dequantize_native for user in node.users):
+            context.findings.note(_IN_PLAIN_OPERATORS.format(weight.scheme()), module_path(next(iter(node.users))))
+
+
+def _stored_for_its_readers(program: Program, node: fx.Node, weight: Weight) -> fx.Node:
+    """Where they cast it to float16, they get that from DequantizeLinear itself."""
+    casts = [user for user in node.users if user.target is aten._to_copy.default]
+    if len(casts) == len(node.users) and {weight.scales.dtype, *map(dtype_of, casts)} == {torch.float16}:
+        values = _native.store_natively(program, node, weight, torch.float16)
+        for cast in casts:
+            cast.replace_all_uses_with(values)
+        return values
+    return _native.store_natively(program, node, weight, torch.float32)
+
+
+def dequantize_other_codes(context: Context) -> None:
+    """Stored codes that plain operators read  ->  dequantize_native(codes) with a scale of 1"""
+    program = context.program
+
+    def as_numbers(anchor: fx.Node, stored: fx.Node, codes: torch.Tensor | None = None) -> fx.Node:
+        codes = program.value(stored) if codes is None else codes
+        if codes is None or not (codes.dtype in (torch.int8, torch.uint8) or is_float8(codes.dtype)):
+            return stored
+        return _native.as_plain_numbers(program, anchor, codes, program.name(stored))
+
+    for lookup in context.views(Embedding):
+        if all(DequantizeBlocks.match(user) for user in lookup.node.users):
+            table = as_numbers(lookup.node, lookup.table)
+            program.replace(lookup.node, program.call(lookup.node, aten.embedding.default, table, lookup.indices))
+    for blocks in context.views(DequantizeBlocks):
+        blocks.update(codes=as_numbers(blocks.node, blocks.codes))
+    for sparse in context.views(SparseLinear):
+        sparse.update(weight=as_numbers(sparse.node, sparse.weight))
+    for decoded in context.views(DecodeWeight):
+        if (weight := find_any_weight(program, decoded.node, decoded.node)) is not None:
+            decoded.update(codes=as_numbers(decoded.node, decoded.codes, weight.codes), packed_width=None)
