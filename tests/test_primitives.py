@@ -54,6 +54,7 @@ SAMPLES = {
     "dequantize": lambda: (codes(3, 4).T, 0.1, 5),
     "dequantize_blocks": lambda: (codes(4, 8), scales(4, 2), codes(4, 2), floats(4, 1)),
     "dequantize_channels": lambda: (weight(4, 8), scales(4), weight(4), 0),
+    "dequantize_native": lambda: (codes(16), "uint4", [8, 4], scales(2, 4), codes(4), 0),
     "dynamic_linear": lambda: (floats(2, 3, 8), weight(4, 8), scales(4), None, floats(4), 127),
     "fused_attention": lambda: (floats(2, 5, 16), floats(2, 6, 16), floats(2, 6, 16), floats(1, 1, 5, 6), 4, 0.5),
     "fused_recurrence": lambda: (

@@ -42,6 +42,7 @@ CONSTANTS = {
     "zeros": torch.zeros(2, 8),
     "packed": codes(16, 1, 16).view(torch.uint8),
     "packed_too": codes(16, 1, 16).view(torch.uint8),
+    "w8": floats(16, 32).to(torch.float8_e4m3fn),
 }
 
 
@@ -61,6 +62,14 @@ def convolve(m, x):
     return aten.convolution(
         x, _ops.dequantize_blocks(m.kernel, m.one_scale, None, None), m.bias, [1, 1], [1, 1], [1, 1], False, [0, 0], 1
     )
+
+
+def int4_layer(m, x):
+    return F.linear(x, weight(m, "w4"), m.bias)
+
+
+def on_float8(x):
+    return (x / 0.01).clamp(-448, 448).to(torch.float8_e4m3fn).float() * 0.01
 
 
 def dynamic_linear(m, x):
@@ -130,6 +139,7 @@ def stored_types(program):
 
 
 INEXACT = {"options": Options(exact=False), "tolerance": 0.05}
+STANDARD_FORM = {"linear": -1, "dequantize_blocks": -1, "dequantize_native": 1, "matmul": 1}
 CASES = [
     Case("split_into_bit_planes", lambda m, x: F.linear(x, weight(m, "w3")), X, {"unpack": 2}),
     Case(
@@ -298,11 +308,40 @@ CASES = [
     ),
     Case(
         "dequantize_weights_by_channel",
-        lambda m, x: F.linear(x, weight(m)),
+        lambda m, x: F.linear(on_grid(x), weight(m)),
         X,
         {"dequantize_blocks": -1, "dequantize_channels": 1},
         "tensorrt",
     ),
+    Case(
+        "use_16_bit_codes",
+        lambda m, x: _ops.dequantize(_ops.quantize(x, 1e-4, 30000, 0, 65535, torch.int32), 1e-4, 30000),
+        X,
+        {"quantize": 0},
+        check=lambda program: types_of(program, _ops.quantize) == [torch.uint16],
+    ),
+    Case("use_standard_form_if_inexact", int4_layer, X, {"dequantize_native": 0}),
+    Case("use_standard_form_if_inexact", int4_layer, X, STANDARD_FORM, options=Options(exact=False)),
+    Case("keep_weights_compressed", int4_layer, X, STANDARD_FORM, "openvino"),
+    Case("use_native_weights", int4_layer, X, STANDARD_FORM, "tensorrt"),
+    Case("use_native_weights", convolve, IMAGE, {"dequantize_blocks": -1, "dequantize_native": 1}, "tensorrt"),
+    Case(
+        "use_float8_grids",
+        lambda m, x: F.linear(on_float8(x), weight(m, "w8")),
+        X,
+        {"clamp": -1, "quantize": 1, "dequantize": 1},
+        "tensorrt",
+    ),
+    Case("dequantize_other_codes", int4_layer, X, {"dequantize_blocks": 0, "dequantize_native": 1}, "tensorrt"),
+    Case("refuse_dynamic_quantization", lambda m, x: F.linear(on_grid(x), weight(m)), X, {"linear": 0}, "qnn"),
+    Case(
+        "use_integer_kernels",
+        lambda m, x: quantized(F.linear(on_grid(x), weight(m), m.bias), 0.3),
+        X,
+        {"dequantize_blocks": -1, "dequantize_channels": 2},
+        "qnn",
+    ),
+    Case("note_float_layers", int4_layer, X, {"linear": 0}, "qnn"),
 ]
 
 

@@ -57,6 +57,7 @@ def all_passes(target):
 
 SIDES = "total = ReduceSum<keepdims = 0>(x)  c = Less(total, s)  a = Sin(x)  b = Cos(x)"
 POOL = "kernel_shape = [3, 3], strides = [2, 2]"
+THROUGH_FLOAT8 = "f = Cast<to = 17>(x)  y = Cast<to = 1>(f)"
 CASES = [
     Case(
         "keep_checkpoints",
@@ -121,7 +122,7 @@ CASES = [
     Case(
         "prevent_unfaithful_rewrites",
         graph(f"{QDQ}  r = QuantizeLinear(d, t, z)  y = DequantizeLinear(r, t, z)", f"{GRID}, float t = {{0.011}}"),
-        {"Cast": 2, "Mul": 1},
+        {"LeakyRelu": 1},
     ),
     Case(
         "avoid_slow_fusions",
@@ -174,6 +175,71 @@ CASES = [
             _targets.load("tensorrt").rules.violations(model) == []
             and model.graph[1].outputs[0].dtype == ir.DataType.INT8
         ),
+    ),
+    Case(
+        "store_four_bit_tensors",
+        graph(
+            "n = pkg.torch_onnx_q.Nibbles(w)  d = DequantizeLinear(n, s)  y = Mul(x, d)",
+            "uint8[2] w = {241, 120}, float s = {0.5}, int4[4] n",
+            opset=21,
+        ),
+        {"Nibbles": -1},
+        graph("y = Mul(x, d)", "float[4] d = {0.5, -0.5, -4, 3.5}"),
+    ),
+    Case("lower_ir_version", graph("y = Sin(x)", opset=13), {"Sin": 0}, check=lambda model: model.ir_version == 7),
+    Case(
+        "keep_biases_from_opencv",
+        graph(
+            f"{QDQ}  v = DequantizeLinear(w, s)  c = DequantizeLinear(b, s)  y = Gemm(d, v, c)",
+            f"{GRID}, int8[2, 1] w = {{3, -5}}, int32[1] b = {{7}}",
+            "float[3, 2] x",
+            "float[a, b] y",
+        ),
+        {"Identity": 1},
+    ),
+    Case("round_before_float8_casts", graph(THROUGH_FLOAT8, opset=21), {"Round": 1}),
+    Case(
+        "quantize_in_place_of_casts",
+        graph(THROUGH_FLOAT8, opset=21),
+        {"Cast": -2, "QuantizeLinear": 1, "DequantizeLinear": 1},
+    ),
+    Case(
+        "spell_out_16_bit_codes",
+        graph(f"{QDQ}  y = Sin(d)", "float s = {0.0001220703125}, uint16 z = {3000}", opset=21),
+        {"QuantizeLinear": -1, "DequantizeLinear": -1, "Round": 1},
+    ),
+    Case(
+        "use_signed_codes",
+        graph(
+            "m = Div(x, s)  q = QuantizeLinear(m, one, z)  y = Cast<to = 1>(q)",
+            "float s = {0.01}, float one = {1}, uint8 z = {100}",
+        ),
+        {"Round": 1},
+        check=lambda model: ir.DataType.UINT8 not in {node.outputs[0].dtype for node in model.graph},
+    ),
+    Case(
+        "keep_kinds_apart",
+        graph(
+            f"{QDQ}  f = Cast<to = 17>(x)  g = DequantizeLinear(f, s)  y = MatMul(g, d)",
+            GRID,
+            opset=21,
+        ),
+        {"LeakyRelu": 1},
+    ),
+    Case(
+        "clip_codes_by_min_and_max",
+        graph(
+            "q = QuantizeLinear(x, s, z)  c = Clip(q, z, high)  y = DequantizeLinear(c, s, z)",
+            f"{GRID}, uint8 high = {{140}}",
+        ),
+        {"Clip": -1, "Max": 1, "Min": 1},
+    ),
+    Case("spell_out_float_gelus", graph("y = Gelu(x)", opset=20), {"Gelu": -1, "Sigmoid": 1}),
+    Case("spell_out_float_gelus", graph('y = Gelu<approximate = "tanh">(x)', opset=20), {"Gelu": -1, "Sigmoid": 1}),
+    Case(
+        "keep_roundings_between_floats",
+        graph(f"{QDQ}  y = Sin(d)", GRID),
+        {"QuantizeLinear": 1, "LeakyRelu": 1},
     ),
 ]
 

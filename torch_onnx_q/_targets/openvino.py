@@ -123,9 +123,7 @@ def round_before_float8_casts(model: ir.Model) -> None:
 
     OpenVINO would round to float16 first, and so give another code to about one value in 200.
     """
-    for node in [
-        node for node in all_nodes(model) if node.op_type == "Cast" and not operands(node)[0].is_initializer()
-    ]:
+    for node in [node for node in all_nodes(model) if node.op_type == "Cast"]:
         if (bits := _FLOAT8_FORMATS.get(node.attributes["to"].as_int())) is not None:
             (mantissa_bits, lowest_exponent), op = bits, Builder()
             x = op.cast(operands(node)[0], ir.DataType.FLOAT)
