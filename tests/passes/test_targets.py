@@ -1,5 +1,7 @@
 """Targets and attention."""
 
+import importlib.util
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,10 +9,11 @@ from torch import nn
 from torch.ao import quantization as tq
 from torchao import quantization as ao
 
-import measuring
+import flows
 import torch_onnx_q
 import zoo
-from support import Net, axes, cnn, dynamic, exported, mlp, static
+from flows import IMAGES, ROWS, TOKENS, by_torchao, int4
+from support import Net, axes, cnn, dynamic, exported, static
 from torch_onnx_q import ExportError
 
 IMAGE = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -92,58 +95,85 @@ class TestTensorRT:
             exported(quantize(cnn()), IMAGE)
 
 
-@pytest.mark.callers
-class TestOpenVINO:
-    def run(self, model, x, path, **options):
-        with torch_onnx_q.options(target="openvino", **options):
-            torch_onnx_q.export(model, x, path, verbose=False, **axes(0))
-        compiled = measuring.compile_for_openvino(path, 1)
-        layers = [op.get_rt_info() for op in compiled.get_runtime_model().get_ordered_ops()]
-        precisions = [
-            i["runtimePrecision"].astype(str)
-            for i in layers
-            if i["layerType"].astype(str) in ("Convolution", "FullyConnected")
-        ]
-        return measuring.sqnr(model(x).detach().numpy(), compiled([x.numpy()])[0]), precisions
+class TestQnn:
+    @pytest.mark.parametrize(
+        "build, x, settings, message",
+        [
+            (lambda: static(cnn(), IMAGE), IMAGE, axes(0), "dynamic axes.*one file for each size"),
+            (lambda: dynamic(cnn()), IMAGE, {}, "dynamic quantization: .*6'.*Calibrate"),
+            (lambda: dynamic(zoo.Lstm(32)), torch.ones(5, 2, 32), {}, "dynamic quantization.*Calibrate"),
+            (lambda: by_torchao(ao.Int8DynamicActivationInt8WeightConfig()), ROWS, {}, "dynamic quantization"),
+            (lambda: flows.with_float8_inputs(flows.float8()), ROWS, {}, "float8 activations.*integers"),
+            (lambda: Net(lambda m, x: m.body(x).double().exp(), body=int4()), ROWS, {}, "float64.*float32"),
+        ],
+    )
+    def test_refusals_say_what_to_do(self, build, x, settings, message):
+        with torch_onnx_q.options(target="qnn"), pytest.raises(ExportError, match=f"(?s){message}"):
+            exported(build(), x, **settings)
 
-    def test_a_static_cnn_runs_on_int8_kernels(self, path):
-        agreement, precisions = self.run(static(cnn(), IMAGE), IMAGE, path)
-        assert agreement > 35 and len(precisions) == 3 and set(precisions) <= {"u8", "i8"}
 
-    @pytest.mark.parametrize("uint8_weights", [None, True])
-    def test_full_range_codes_do_not_saturate(self, uint8_weights, path):
-        model = zoo.pt2e(cnn(), IMAGE, zoo.quantizer("xnnpack"))
-        assert self.run(model, IMAGE, path, uint8_weights=uint8_weights)[0] > 35
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime", "openvino", "qnn"])
+@pytest.mark.parametrize("low, high, dtype", [(0, 2**16 - 1, "uint16"), (-(2**15), 2**15 - 1, "int16")])
+def test_16_bit_activations_are_qdq(target, low, high, dtype):
+    with torch_onnx_q.options(target=target):
+        file = exported(flows.with_16_bit_activations(flows.cnn(), IMAGES, low, high), IMAGES)
+    quantizers = [node for node in file.proto.graph.node if node.op_type == "QuantizeLinear"]
+    assert {file.tensors[node.input[2]].dtype.name for node in quantizers} == {dtype} and file.opset == 21
+    assert not file.operators["Round"] and all(tensor.dtype != "float64" for tensor in file.tensors.values())
+    assert file.db(IMAGES) > 70
 
-    def test_a_layer_after_one_that_is_always_zero(self, path):
-        dead = nn.Conv2d(3, 16, 1)
-        nn.init.constant_(dead.bias, -10)
-        fused = torch.ao.quantization.fuse_modules(nn.Sequential(dead, nn.ReLU()).eval(), ["0", "1"])
-        model = static(nn.Sequential(fused, nn.Conv2d(16, 16, 3), nn.Sigmoid()), IMAGE)
-        assert model.module[0][0].scale < 2e-7 and self.run(model, IMAGE, path)[0] > 35
 
-    def test_padding_that_an_average_counts(self, path):
-        model = static(nn.AvgPool2d(3, 2, 1), IMAGE)
-        with torch_onnx_q.options(target="openvino"):
-            torch_onnx_q.export(model, IMAGE, path, verbose=False)
-        (actual,) = measuring.compile_for_openvino(path, 1)([IMAGE.numpy()]).values()
-        assert abs(model(IMAGE).numpy() - actual).max() < 1.01 * float(model.quant.scale)
+def test_16_bit_activations_below_opset_21():
+    file = exported(flows.with_16_bit_activations(flows.cnn(), IMAGES), IMAGES, opset_version=18)
+    assert file.operators["Round"] and not file.operators["QuantizeLinear"] and file.db(IMAGES) > 70
 
-    def test_a_dynamic_transformer(self, path):
-        model, x = dynamic(nn.TransformerEncoderLayer(32, 2, 64)), torch.randn(4, 2, 32)
-        assert self.run(model, x, path)[0] > 100 and self.run(model, x, path, exact=False)[0] > 35
 
-    @pytest.mark.parametrize("dtype", [torch.int4, torch.int2])
-    def test_packed_weights(self, dtype, path):
-        ao.quantize_(model := mlp(), ao.IntxWeightOnlyConfig(dtype, ao.PerGroup(32)))
-        assert self.run(model, torch.randn(4, 32), path)[0] > 100
+class TestBlockedForm:
+    @pytest.mark.parametrize("mapping", [ao.MappingType.SYMMETRIC, ao.MappingType.ASYMMETRIC])
+    def test_an_inexact_file_has_it_and_stays_packed(self, mapping):
+        model = int4(mapping_type=mapping)
+        with torch_onnx_q.options(exact=False):
+            file = exported(model, ROWS)
+        assert file.operators["DequantizeLinear"] == file.kernels["MatMulNBits"] == 2
+        assert file.tensors["0.weight"].dtype.name == "int4" and file.db(ROWS) > 35
+        assert torch_onnx_q.verify(model, file.proto, [(ROWS,)]).ok
 
-    @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-    @pytest.mark.parametrize("dtype, least", [(torch.qint8, 30), (torch.float16, 100)])
-    def test_two_directions_on_one_input(self, kind, dtype, least, path):
-        model = dynamic(Net(lambda m, x: m.rnn(x)[0], rnn=kind(16, 16, bidirectional=True)), dtype=dtype)
-        assert self.run(model, torch.randn(5, 2, 16), path, exact=False)[0] > least
+    @pytest.mark.parametrize("exact, opset", [(True, None), (False, 20)])
+    def test_other_files_do_not(self, exact, opset):
+        with torch_onnx_q.options(exact=exact):
+            file = exported(int4(), ROWS, opset_version=opset)
+        assert not file.operators["DequantizeLinear"] and file.db(ROWS) > 100
 
-    def test_the_speech_model(self, path):
-        x = torch.randn(1, 3840)
-        assert self.run(zoo.fx_dynamic(zoo.SpeechModel().eval(), (x,)), x, path)[0] > 37
+
+@pytest.mark.parametrize(
+    "build, opset, version",
+    [(int4, 13, 7), (int4, 18, 8), (int4, 20, 9), (flows.float8, 19, 9), (int4, 21, 10), (int4, 23, 11)],
+)
+def test_the_ir_version_is_the_lowest(build, opset, version):
+    assert exported(build(), ROWS, opset_version=opset).proto.ir_version == version
+
+
+class TestContribOperators:
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+    def test_they_have_constant_weights_no_bias_and_the_models_type(self, dtype):
+        layers = {"table": nn.Embedding(64, 128), "body": flows.mlp(), "head": nn.Linear(128, 64)}
+        model = Net(lambda m, x: m.head(m.body(m.table(x))), **layers).to(dtype)
+        model.head.weight = model.table.weight
+        with torch_onnx_q.options(target="onnxruntime"):
+            file = exported(int4(model), TOKENS, standard=False)
+        products = [node for node in file.proto.graph.node if node.op_type == "MatMulNBits"]
+        assert len(products) == 3 and not file.operators["Cast"] and file.db(TOKENS) > 55
+        for node in products:
+            assert len(node.input) == 3 and file.tensors[node.input[1]].ndim == 3
+            assert f"torch.{file.tensors[node.input[2]].dtype}" == str(dtype)
+        assert sum(tensor.dtype == "uint8" for tensor in file.tensors.values()) == 3
+
+
+@pytest.mark.parametrize("target, package", [("openvino", "openvino"), ("qnn", "onnxruntime-qnn")])
+def test_verify_says_that_a_runtime_is_missing(target, package):
+    if importlib.util.find_spec(package.replace("-", "_")):
+        pytest.skip(f"{package} is installed")
+    model = static(cnn(), IMAGE)
+    with torch_onnx_q.options(target=target):
+        result = torch_onnx_q.verify(model, exported(model, IMAGE).proto, [(IMAGE,)])
+    assert result.ok and len(result.runtimes) == 1 and f"pip install {package}" in str(result)

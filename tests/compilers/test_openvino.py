@@ -1,0 +1,120 @@
+"""OpenVINO's CPU plugin."""
+
+import onnx
+import pytest
+import torch
+from torch import nn
+from torchao import quantization as ao
+
+import flows
+import measuring
+import runtimes
+import torch_onnx_q
+import zoo
+from compiled import agreement, written
+from flows import ROWS, TOKENS, int4
+from support import Net, axes, cnn, dynamic, mlp, static
+
+pytestmark = pytest.mark.runtimes
+IMAGE = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+
+def run(model, x, path, **options):
+    with torch_onnx_q.options(target="openvino", **options):
+        torch_onnx_q.export(model, x, path, verbose=False, **axes(0))
+    compiled = measuring.compile_for_openvino(path, 1)
+    layers = [op.get_rt_info() for op in compiled.get_runtime_model().get_ordered_ops()]
+    precisions = [
+        i["runtimePrecision"].astype(str)
+        for i in layers
+        if i["layerType"].astype(str) in ("Convolution", "FullyConnected")
+    ]
+    return measuring.sqnr(model(x).detach().numpy(), compiled([x.numpy()])[0]), precisions
+
+
+def test_a_static_cnn_runs_on_int8_kernels(path):
+    agreement, precisions = run(static(cnn(), IMAGE), IMAGE, path)
+    assert agreement > 35 and len(precisions) == 3 and set(precisions) <= {"u8", "i8"}
+
+
+@pytest.mark.parametrize("uint8_weights", [None, True])
+def test_full_range_codes_do_not_saturate(uint8_weights, path):
+    model = zoo.pt2e(cnn(), IMAGE, zoo.quantizer("xnnpack"))
+    assert run(model, IMAGE, path, uint8_weights=uint8_weights)[0] > 35
+
+
+def test_a_layer_after_one_that_is_always_zero(path):
+    dead = nn.Conv2d(3, 16, 1)
+    nn.init.constant_(dead.bias, -10)
+    fused = torch.ao.quantization.fuse_modules(nn.Sequential(dead, nn.ReLU()).eval(), ["0", "1"])
+    model = static(nn.Sequential(fused, nn.Conv2d(16, 16, 3), nn.Sigmoid()), IMAGE)
+    assert model.module[0][0].scale < 2e-7 and run(model, IMAGE, path)[0] > 35
+
+
+def test_padding_that_an_average_counts(path):
+    model = static(nn.AvgPool2d(3, 2, 1), IMAGE)
+    with torch_onnx_q.options(target="openvino"):
+        torch_onnx_q.export(model, IMAGE, path, verbose=False)
+    (actual,) = measuring.compile_for_openvino(path, 1)([IMAGE.numpy()]).values()
+    assert abs(model(IMAGE).numpy() - actual).max() < 1.01 * float(model.quant.scale)
+
+
+def test_a_dynamic_transformer(path):
+    model, x = dynamic(nn.TransformerEncoderLayer(32, 2, 64)), torch.randn(4, 2, 32)
+    assert run(model, x, path)[0] > 100 and run(model, x, path, exact=False)[0] > 35
+
+
+@pytest.mark.parametrize("dtype", [torch.int4, torch.int2])
+def test_packed_weights(dtype, path):
+    ao.quantize_(model := mlp(), ao.IntxWeightOnlyConfig(dtype, ao.PerGroup(32)))
+    assert run(model, torch.randn(4, 32), path)[0] > 100
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("dtype, least", [(torch.qint8, 30), (torch.float16, 100)])
+def test_two_directions_on_one_input(kind, dtype, least, path):
+    model = dynamic(Net(lambda m, x: m.rnn(x)[0], rnn=kind(16, 16, bidirectional=True)), dtype=dtype)
+    assert run(model, torch.randn(5, 2, 16), path, exact=False)[0] > least
+
+
+def test_the_speech_model(path):
+    x = torch.randn(1, 3840)
+    assert run(zoo.fx_dynamic(zoo.SpeechModel().eval(), (x,)), x, path)[0] > 37
+
+
+def kernel_weights(path):
+    """The types in which its matrix kernels hold their weights."""
+    nodes = measuring.compile_for_openvino(path, 1).get_runtime_model().get_ordered_ops()
+    kernels = [node for node in nodes if node.get_rt_info()["layerType"].astype(str) == "FullyConnected"]
+    return [node.get_input_element_type(1).get_type_name() for node in kernels]
+
+
+NARROW = {
+    "int4": (int4, "i4"),
+    "int4 with zero points": (lambda: int4(mapping_type=ao.MappingType.ASYMMETRIC), "i4"),
+    "int8": (lambda: flows.by_torchao(ao.Int8WeightOnlyConfig()), "i8"),
+    "float4": (flows.nvfp4, "f4e2m1"),
+}
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_weights_stay_compressed(name, path):
+    build, element = NARROW[name]
+    model = build()
+    assert written(model, ROWS, path, "openvino", **axes(0)).runtimes[-1].startswith("OpenVINO")
+    assert kernel_weights(path) == [element] * 2 and agreement(runtimes.in_openvino, model, ROWS, path) > 100
+
+
+def test_verify_counts_its_integer_kernels(path):
+    result = written(static(cnn(), IMAGE), IMAGE, path, "openvino")
+    assert "3 of 3 run on integer kernels" in result.verdict() and "and in OpenVINO" in result.verdict()
+
+
+@pytest.mark.parametrize("mapping", [ao.MappingType.SYMMETRIC, ao.MappingType.ASYMMETRIC])
+def test_it_takes_the_operators_of_onnxruntime(mapping, path):
+    """It rejects a MatMulNBits whose weight is no constant."""
+    model = Net(lambda m, x: m.head(m.table(x)), table=nn.Embedding(64, 128), head=nn.Linear(128, 64))
+    model.head.weight = model.table.weight
+    written(int4(model, mapping_type=mapping), TOKENS, path, "onnxruntime")
+    assert "MatMulNBits" in {node.op_type for node in onnx.load(path).graph.node}
+    assert agreement(runtimes.in_openvino, model, TOKENS, path) > 100
