@@ -41,9 +41,9 @@ def static(model: nn.Module, x: Tensor, qconfig: Any) -> nn.Module:
 
 
 @torch.no_grad()
-def trained_for_quantization(model: nn.Module, x: Tensor) -> nn.Module:
+def trained_for_quantization(model: nn.Module, x: Tensor, backend: str = "qnnpack") -> nn.Module:
     """Not converted, so still fake-quantized."""
-    prepared = quantize_fx.prepare_qat_fx(model.train(), tq.get_default_qat_qconfig_mapping("qnnpack"), (x,))
+    prepared = quantize_fx.prepare_qat_fx(model.train(), tq.get_default_qat_qconfig_mapping(backend), (x,))
     prepared(x)
     return prepared.eval().apply(tq.disable_observer)
 

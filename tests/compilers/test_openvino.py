@@ -118,3 +118,9 @@ def test_it_takes_the_operators_of_onnxruntime(mapping, path):
     written(int4(model, mapping_type=mapping), TOKENS, path, "onnxruntime")
     assert "MatMulNBits" in {node.op_type for node in onnx.load(path).graph.node}
     assert agreement(runtimes.in_openvino, model, TOKENS, path) > 100
+
+
+def test_16_bit_activations(path):
+    model = flows.with_16_bit_activations(flows.cnn(), flows.IMAGES)
+    written(model, flows.IMAGES, path, "openvino")
+    assert agreement(runtimes.in_openvino, model, flows.IMAGES, path) > 70

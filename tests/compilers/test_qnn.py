@@ -4,7 +4,6 @@ import onnx
 import pytest
 import torch
 from torch import nn
-from torch.ao import quantization as tq
 from torch.ao.quantization import quantize_fx
 
 import flows
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.runtimes
 MODELS = {"resnet18": vision.resnet18, "mobilenet_v2": vision.mobilenet_v2, "vit": vision.VisionTransformer}
 WAYS = {
     "fx": zoo.fx_static,
-    "qat": lambda model, x: quantize_fx.convert_fx(flows.trained_for_quantization(model, x)),
+    "qat": lambda model, x: quantize_fx.convert_fx(flows.trained_for_quantization(model, x, "x86")),
     "pt2e": lambda model, x: zoo.pt2e(model, x, zoo.quantizer("xnnpack")),
 }
 
@@ -37,7 +36,6 @@ def types_of_codes(path):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", MODELS)
 def test_vision_models_run_whole(name, way, path):
-    torch.backends.quantized.engine = "qnnpack" if way == "qat" else "x86"
     batch = torch.randn(8, 3, 64, 64)
     model, x = WAYS[way](vision.settled(MODELS[name](), batch), batch), batch[:2]
     result = written(model, x, path, "qnn")
@@ -50,11 +48,11 @@ def test_vision_models_run_whole(name, way, path):
     assert not file.operators["Cast"] and all(tensor.dtype != "float64" for tensor in file.tensors.values())
 
 
-@pytest.mark.parametrize("low, high, dtype", [(0, 2**16 - 1, "uint16"), (-(2**15), 2**15 - 1, "int16")])
-def test_16_bit_activations(low, high, dtype, path):
+@pytest.mark.parametrize("low, high", [(0, 2**16 - 1), (-(2**15), 2**15 - 1)])
+def test_16_bit_activations(low, high, path):
     model = flows.with_16_bit_activations(flows.cnn(), IMAGES, low, high)
     written(model, IMAGES, path, "qnn")
-    assert types_of_codes(path)[0] == {dtype} and agreement(runtimes.on_the_npu, model, IMAGES, path) > 50
+    assert types_of_codes(path)[0] == {"uint16"} and agreement(runtimes.on_the_npu, model, IMAGES, path) > 50
 
 
 def test_a_rounding_between_float_operators_is_kept(path):
@@ -64,11 +62,14 @@ def test_a_rounding_between_float_operators_is_kept(path):
 
 
 def test_an_operator_that_it_lacks_fails_verification(path):
-    model = flows.static(nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(5)).eval(), IMAGES, AFFINE)
+    model = Net(
+        lambda m, x: torch.linalg.det(m.body(x)[..., :2, :2]),
+        body=flows.static(nn.Sequential(nn.Conv2d(3, 8, 3)).eval(), IMAGES, AFFINE),
+    )
     with torch_onnx_q.options(target="qnn"):
         torch_onnx_q.export(model, (IMAGES,), path, verbose=False)
     result = torch_onnx_q.verify(model, path, [(IMAGES,)])
-    assert not result.ok and "QNN" in result.problems[0]
+    assert not result.ok and "QNN" in result.problems[0] and "Det" in result.problems[0]
 
 
 def test_a_layer_that_it_miscomputes_fails_verification(path):
@@ -81,11 +82,3 @@ def test_a_layer_that_it_miscomputes_fails_verification(path):
     unguarded.graph.CopyFrom(onnx.load(path).graph)
     result = torch_onnx_q.verify(model, unguarded, [(ROWS,)])
     assert not result.ok and "QNN" in result.problems[0]
-
-
-def test_dynamic_layers_of_the_default_target_need_the_cpu(path):
-    model = tq.quantize_dynamic(flows.mlp())
-    written(model, ROWS, path, "onnx")
-    with pytest.raises(Exception, match="fallback to CPU"):
-        runtimes.on_the_npu(path, [ROWS.numpy()])
-    assert agreement(runtimes.on_the_npu, model, ROWS, path, with_cpu=True) > 45

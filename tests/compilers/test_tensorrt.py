@@ -39,6 +39,10 @@ def per_token(**settings):
     return by_torchao(ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32), **settings))
 
 
+def with_four_bit_input():
+    return Net(lambda m, x: m.body(torch.fake_quantize_per_tensor_affine(x, 0.25, 3, 0, 15)), body=int8())
+
+
 # How to build it, its input, the type of its weights, and that of its activations.
 MODELS = {
     "int8 weights": (int8, ROWS, "INT8", None),
@@ -58,6 +62,7 @@ MODELS = {
     "float8 by int4": (lambda: with_float8_inputs(int4()), ROWS, "INT4", "FLOAT8E4M3FN"),
     "int8 per token": (lambda: by_torchao(ao.Int8DynamicActivationInt8WeightConfig()), ROWS, "INT8", "INT8"),
     "asymmetric per token": (per_token, ROWS, "INT4", "INT8"),
+    "4-bit activations": (with_four_bit_input, ROWS, "INT8", "INT8"),
     "16-bit activations": (lambda: flows.with_16_bit_activations(flows.cnn(), IMAGES), IMAGES, "INT8", None),
 }
 

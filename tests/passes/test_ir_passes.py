@@ -37,6 +37,7 @@ class Case:
     same_as: str = ""  # A graph with the right values, where `text` cannot run.
     prepare: object = lambda model: None
     check: object = lambda model: True
+    error: float = 1e-6  # More only for a pass that approximates, by its stated bound.
 
 
 def with_a_labelled_fx_node(model):
@@ -224,7 +225,7 @@ CASES = [
             GRID,
             opset=21,
         ),
-        {"LeakyRelu": 1},
+        {"Max": 1},
     ),
     Case(
         "clip_codes_by_min_and_max",
@@ -234,7 +235,7 @@ CASES = [
         ),
         {"Clip": -1, "Max": 1, "Min": 1},
     ),
-    Case("spell_out_float_gelus", graph("y = Gelu(x)", opset=20), {"Gelu": -1, "Sigmoid": 1}),
+    Case("spell_out_float_gelus", graph("y = Gelu(x)", opset=20), {"Gelu": -1, "Sigmoid": 1}, error=4e-6),
     Case("spell_out_float_gelus", graph('y = Gelu<approximate = "tanh">(x)', opset=20), {"Gelu": -1, "Sigmoid": 1}),
     Case(
         "keep_roundings_between_floats",
@@ -265,7 +266,7 @@ def test_a_pass_alone(case):
     assert case.check(model)
     ir.passes.common.NameFixPass()(model)
     expected = run(onnx.parser.parse_model(case.same_as or case.text))
-    np.testing.assert_allclose(run(ir.to_proto(model)), expected, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(run(ir.to_proto(model)), expected, rtol=1e-5, atol=case.error)
 
 
 @pytest.mark.parametrize("target", _options.TARGETS)

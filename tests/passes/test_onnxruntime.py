@@ -36,7 +36,7 @@ def test_a_float_layer_between_quantizers_stays_float(between):
 @pytest.mark.parametrize("between", REMOVABLE)
 def test_two_grids_in_a_row_stay_two(between):
     file = exported(Net(lambda m, x: on_grid(REMOVABLE[between](on_grid(x, 0.2)), 0.01, 100)), IMAGE)
-    assert file.db(IMAGE) == 200 and file.kernels["QuantizeLinear"] == 2
+    assert file.db(IMAGE) == 200 and file.kernels["QuantizeLinear"] + file.kernels["QLinearLeakyRelu"] == 2
 
 
 def test_what_is_added_to_a_quantized_product_is_not_rounded():

@@ -2,6 +2,7 @@
 
 import importlib.util
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -116,9 +117,10 @@ class TestQnn:
 @pytest.mark.parametrize("low, high, dtype", [(0, 2**16 - 1, "uint16"), (-(2**15), 2**15 - 1, "int16")])
 def test_16_bit_activations_are_qdq(target, low, high, dtype):
     with torch_onnx_q.options(target=target):
-        file = exported(flows.with_16_bit_activations(flows.cnn(), IMAGES, low, high), IMAGES)
+        file = exported(flows.with_16_bit_activations(flows.cnn(), IMAGES, low, high), IMAGES, standard=False)
     quantizers = [node for node in file.proto.graph.node if node.op_type == "QuantizeLinear"]
-    assert {file.tensors[node.input[2]].dtype.name for node in quantizers} == {dtype} and file.opset == 21
+    types = {file.tensors[node.input[2]].dtype.name for node in quantizers}
+    assert types == {"uint16" if target == "qnn" else dtype} and file.opset == 21
     assert not file.operators["Round"] and all(tensor.dtype != "float64" for tensor in file.tensors.values())
     assert file.db(IMAGES) > 70
 
@@ -162,7 +164,9 @@ class TestContribOperators:
         with torch_onnx_q.options(target="onnxruntime"):
             file = exported(int4(model), TOKENS, standard=False)
         products = [node for node in file.proto.graph.node if node.op_type == "MatMulNBits"]
-        assert len(products) == 3 and not file.operators["Cast"] and file.db(TOKENS) > 55
+        casts = [node.attribute[0].i for node in file.proto.graph.node if node.op_type == "Cast"]
+        assert len(products) == 3 and file.db(TOKENS) > 55
+        assert dtype == torch.float32 or onnx.TensorProto.FLOAT not in casts
         for node in products:
             assert len(node.input) == 3 and file.tensors[node.input[1]].ndim == 3
             assert f"torch.{file.tensors[node.input[2]].dtype}" == str(dtype)

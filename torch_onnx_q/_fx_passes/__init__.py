@@ -10,6 +10,7 @@ from torch_onnx_q._fx_passes._context import Context, FxPass
 from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
 from torch_onnx_q._fx_passes._dynamic import lower_dynamic_linear, lower_dynamic_recurrence
 from torch_onnx_q._fx_passes._expansion import Expander
+from torch_onnx_q._fx_passes._float16 import keep_float16
 from torch_onnx_q._fx_passes._folding import fold_channel_arithmetic
 from torch_onnx_q._fx_passes._layers import share_sparse_weights, use_integer_kernels
 from torch_onnx_q._fx_passes._offsets import split_off_offsets
@@ -40,6 +41,7 @@ __all__ = [
     "decompose",
     "decompose_as_stock",
     "gather_before_dequantizing",
+    "keep_float16",
     "lower",
     "lower_attention",
     "lower_dynamic_linear",

@@ -23,41 +23,44 @@ _MOVES = (
     *(aten.transpose.int, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.expand.default),
     *(aten.slice.Tensor, aten.select.int, aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default),
 )
+_UNSIGNED = {torch.int8: torch.uint8, torch.int16: torch.uint16}
 _CLAMPS = (aten.relu.default, aten.relu6.default, aten.hardtanh.default, aten.clamp.default)
 
 
-def use_unsigned_activations(context: Context) -> None:
+def use_unsigned_activations(context: Context, signed: torch.dtype = torch.int8) -> None:
     """quantize(x, z, int8) -> dequantize(z)  ->  quantize(x, z + 128, uint8) -> dequantize(z + 128)
 
     The values are the same, and x86 runtimes have fast kernels for unsigned activations only.
     """
-    program = context.program
+    program, unsigned, half = context.program, _UNSIGNED[signed], -torch.iinfo(signed).min
     for node in context.nodes(_ops.quantize, _ops.quantize_blocks):
         quantizer = quantizer_of(node)
         assert quantizer is not None
         inverse = Dequantize if isinstance(quantizer, Quantize) else DequantizeBlocks
         users = [user for user in node.users if user.target is not aten.sym_size.int]
         readers = [reader for user in users if (reader := inverse.match(user)) and reader.codes is node]
-        if quantizer.dtype != torch.int8 or len(readers) < len(users):
+        if quantizer.dtype != signed or len(readers) < len(users):
             continue
         if _may_be_fractional(quantizer.zero_point):  # Its sum is truncated towards zero, which a shift would move.
             continue
-        shifted = _shifted(program, node, quantizer.zero_point)
-        quantizer.update(zero_point=shifted, low=quantizer.low + 128, high=quantizer.high + 128, dtype=torch.uint8)
+        shifted = _shifted(program, node, quantizer.zero_point, signed)
+        quantizer.update(zero_point=shifted, low=quantizer.low + half, high=quantizer.high + half, dtype=unsigned)
         with program.fake_mode:
-            node.meta["val"] = torch.empty(shape_of(node), dtype=torch.uint8)
+            node.meta["val"] = torch.empty(shape_of(node), dtype=unsigned)
         for reader in readers:
             is_shared = reader.zero_point is quantizer.zero_point
-            reader.update(zero_point=shifted if is_shared else _shifted(program, reader.node, reader.zero_point))
+            moved = shifted if is_shared else _shifted(program, reader.node, reader.zero_point, signed)
+            reader.update(zero_point=moved)
 
 
-def _shifted(program: Program, anchor: fx.Node, zero_point: fx.Node | int | None) -> fx.Node | int:
+def _shifted(program: Program, anchor: fx.Node, zero_point: fx.Node | int | None, signed: torch.dtype) -> fx.Node | int:
+    half = -torch.iinfo(signed).min
     if isinstance(zero_point, int):
-        return zero_point + 128
+        return zero_point + half
     if zero_point is None:
-        return program.constant(torch.tensor(128, dtype=torch.uint8), "zero_point_128")
+        return program.constant(torch.tensor(half, dtype=_UNSIGNED[signed]), f"zero_point_{half}")
     wide = program.cast(anchor, zero_point, torch.float32 if _may_be_fractional(zero_point) else torch.int32)
-    return program.call(anchor, aten.add.Tensor, wide, 128)
+    return program.call(anchor, aten.add.Tensor, wide, half)
 
 
 def _may_be_fractional(zero_point: object) -> bool:

@@ -182,3 +182,11 @@ def rewrite(node: ir.Node, build: Callable[[Builder], ir.Value | Sequence[ir.Val
             new.metadata_props.update({k: v for k, v in old.metadata_props.items() if k != CHECKPOINTS})
         forward(old, new)
     graph.remove(node, safe=True)
+
+
+def is_packed_product(node: ir.Node | None) -> bool:
+    """Whether it is a MatMul of floats by a stored weight under DequantizeLinear."""
+    if node is None or node.op_type != "MatMul" or producer(node.inputs[0], "DequantizeLinear"):
+        return False
+    weight = producer(node.inputs[1], "DequantizeLinear")
+    return weight is not None and operands(weight)[0].is_initializer()

@@ -13,6 +13,7 @@ from torch_onnx_q._graph._onnx_graph import (
     constant_array,
     insert_after,
     insert_before,
+    is_packed_product,
     operands,
     producer,
 )
@@ -52,8 +53,12 @@ def avoid_slow_fusions(model: ir.Model) -> None:
     """Add -> LayerNormalization  ->  Sum -> LayerNormalization
 
     ONNX Runtime would fuse the two into SkipLayerNormalization, whose CPU kernel is several times slower than both.
+
+    DequantizeLinear -> MatMul -> Add  ->  the same with a Sum. It would make a float Gemm of what can stay packed.
     """
     for node in all_nodes(model):
+        if node.op_type == "Add" and any(is_packed_product(value.producer()) for value in operands(node)):
+            node.op_type = "Sum"
         add = producer(node.inputs[0], "Add") if node.op_type == "LayerNormalization" else None
         if add and add.outputs[0].dtype == ir.DataType.FLOAT and not any(map(_needs_add, add.inputs)):
             add.op_type = "Sum"

@@ -36,7 +36,7 @@ from torch_onnx_q._targets._target import Compiler, Target
 _EXPANDED = "OpenVINO has no kernel for {} here. It expands such a weight to float as it loads the file."
 # The bits of the mantissa, and the exponent of the smallest normal number.
 _FLOAT8_FORMATS: dict[int, tuple[int, int]] = {ir.DataType.FLOAT8E4M3FN: (3, -6), ir.DataType.FLOAT8E5M2: (2, -14)}
-_SMALLEST_SCALE = 1e-4  # Observers give a value that was always zero the scale 1.2e-7.
+_SMALLEST_SCALE = 1e-4  # Of 8 bits. Observers give a value that was always zero the scale 1.2e-7.
 
 
 def dynamic_linear_on_floats(context: Context) -> None:
@@ -87,7 +87,7 @@ def spell_out_tiny_scales(model: ir.Model) -> None:
         is_static = all(
             len(grid) == 2 and all(part is not None for part in grid) for grid in (quantizing, dequantizing)
         )
-        if is_static and quantizing[0].max() < _SMALLEST_SCALE:
+        if is_static and quantizing[0].max() * 256 ** (quantizing[1].itemsize - 1) < _SMALLEST_SCALE:
             rewrite(node, functools.partial(_in_floats, quantizer.inputs[0], quantizing, dequantizing))
 
 

@@ -141,21 +141,20 @@ def block_gather(
     dtype = ir.DataType.FLOAT16 if in_float16 else FLOAT
     (_, *row), blocks, scale = sizes_of(packed), sizes_of(scale)[1], op.cast(scale, dtype)
     width = math.prod(row) * 8 // bits
-    settings = {"domain": RUNTIME_DOMAIN, "bits": bits, "block_size": width // blocks, "gather_axis": 0}
     if len(row) == 1:
         inputs = without_idle_inputs(packed, indices, scale, zero_point)
-        return op.GatherBlockQuantized(*inputs, quantize_axis=1, **settings)
-    # A matmul's weight is read as it is stored, since other providers take no Reshape of it.
-    scale = op.Unsqueeze(scale, [2])
-    rows = op.GatherBlockQuantized(packed, indices, scale, quantize_axis=2, **settings)
-    if zero_point is not None:  # The operator would need them in another layout.
-        own = described(
-            op.Gather(zero_point, indices), ir.DataType.UINT8, [*sizes_of(indices), sizes_of(zero_point)[1]]
-        )
-        zeros = op.Cast(own if bits == 8 else unpack(op, own, bits, blocks, ir.DataType.UINT8), to=int(dtype))
-        steps = op.Sub(dtype.numpy().type(2 ** (bits - 1)), op.Unsqueeze(zeros, [-1]))
-        rows = op.Add(rows, op.Mul(steps, op.Gather(scale, indices)))
-    return op.Reshape(rows, [0] * len(sizes_of(indices)) + [width])
+        layout = {"bits": bits, "block_size": width // blocks, "gather_axis": 0, "quantize_axis": 1}
+        return op.GatherBlockQuantized(*inputs, domain=RUNTIME_DOMAIN, **layout)
+
+    # A matmul's weight. That operator would need it reshaped, and other providers take only constants.
+    def numbers(table: ir.Value, count: int) -> ir.Value:
+        rows = described(op.Gather(table, indices), ir.DataType.UINT8, [*sizes_of(indices), *sizes_of(table)[1:]])
+        return op.Cast(rows if bits == 8 else unpack(op, rows, bits, count, ir.DataType.UINT8), to=int(dtype))
+
+    middle = dtype.numpy().type(2 ** (bits - 1))
+    zeros = middle if zero_point is None else op.Unsqueeze(numbers(zero_point, blocks), [-1])
+    values = op.Mul(op.Sub(numbers(packed, width // blocks), zeros), op.Unsqueeze(op.Gather(scale, indices), [-1]))
+    return op.Reshape(values, [0] * len(sizes_of(indices)) + [width])
 
 
 @translates(_ops.attention)

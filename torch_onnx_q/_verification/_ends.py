@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,6 +16,8 @@ _FLIPPED_SHARE = 1e-3  # Of a static layer's codes. About as many differ between
 _MARGIN = 10  # dB below the noise floor.
 _LARGEST_NOISE = 0.04
 
+Measure = Callable[[np.ndarray, np.ndarray], float]
+
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
@@ -22,14 +25,22 @@ class Comparison:
     expected: list[np.ndarray]
     actual: list[np.ndarray]
 
-    def figures(self) -> list[float]:
-        return list(map(_measures.sqnr, self.expected, self.actual))
+    def figures(self, measure: Measure) -> list[float]:
+        return list(map(measure, self.expected, self.actual))
 
 
 class Ends:
-    def __init__(self, reference: Reference, names: list[str], runs: list[Comparison], noise: float) -> None:
+    def __init__(
+        self,
+        reference: Reference,
+        names: list[str],
+        runs: list[Comparison],
+        noise: float,
+        measure: Measure = _measures.sqnr,
+    ) -> None:
         self._reference, self._names, self._runs, self._noise = reference, names, runs, noise
-        self._worst = min(runs, key=lambda run: min(run.figures(), default=_measures.IDENTICAL))
+        self._measure = measure
+        self._worst = min(runs, key=lambda run: min(run.figures(measure), default=_measures.IDENTICAL))
         # Noise is added to the model as we read it, so that is what it is measured against. Measured against
         # PyTorch's own run, a fault in our reading would count as noise and excuse the file.
         self._as_read = self._arrays(reference.record(self._worst.sample, ()).outputs)
@@ -46,7 +57,7 @@ class Ends:
                 self._reference.noisy_outputs(self._worst.sample, amount, _FLIPPED_SHARE * times, seed)
             )
             if [array.shape for array in noisy] == [array.shape for array in self._as_read]:
-                figures.append(list(map(_measures.sqnr, self._as_read, noisy)))
+                figures.append(list(map(self._measure, self._as_read, noisy)))
         return np.min(figures, axis=0).tolist()
 
     def results(self) -> list[OutputResult]:
@@ -73,7 +84,7 @@ class Ends:
         )
 
     def problem(self, wanted: float, multiples: tuple[int, ...]) -> str:
-        figures = np.min([run.figures() for run in self._runs], axis=0).tolist()
+        figures = np.min([run.figures(self._measure) for run in self._runs], axis=0).tolist()
         if (index := self._first_below(figures, wanted, multiples)) is None:
             return ""
         return f"Output '{self._names[index]}' agrees to {figures[index]:.0f} dB, far below PyTorch's own noise floor."

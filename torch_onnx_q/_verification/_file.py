@@ -30,11 +30,6 @@ def _recorded_options(model: ir.Model) -> Options:
     return Options(target, bool(recorded.get("exact", True)))
 
 
-def _is_a_packed_product(node: ir.Node) -> bool:
-    """MatMulNBits, or the weight of what ONNX Runtime turns into one."""
-    return node.op_type == "MatMulNBits" or (node.op_type == "DequantizeLinear" and "block_size" in node.attributes)
-
-
 class File:
     def __init__(self, path: pathlib.Path) -> None:
         self.path, self.model = path, ir.load(path)
@@ -72,8 +67,9 @@ class File:
             return False
         if Trait.DYNAMIC in traits:  # They take float16 weights too, and then quantize nothing.
             return self.is_quantized(segment)
-        is_packed = self.compiler is None and any(map(_is_a_packed_product, segment.all_nodes()))
-        return is_packed or segment.has("DynamicQuantizeLinear") or segment.hides_checkpoints()
+        # ONNX Runtime turns these into MatMulNBits, unless it stands in for another runtime.
+        is_packed = self.compiler is None and any(map(_onnx_graph.is_packed_product, segment.all_nodes()))
+        return is_packed or segment.has("MatMulNBits", "DynamicQuantizeLinear") or segment.hides_checkpoints()
 
     def rounding_of(self, segment: Segment) -> Tolerance:
         """What PyTorch's own rounding to 16 bits allows a piece. The file does not round at each step."""

@@ -55,6 +55,12 @@ def sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
     return float(decibels(np.square(signal_of(expected)).sum(), np.square(error_of(expected, actual)).sum()))
 
 
+def typical_sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
+    """With the median error for each value's. A few flipped codes do not move it, and a lost rounding does."""
+    errors = np.square(error_of(expected, actual))
+    return float(decibels(np.square(signal_of(expected)).sum(), np.median(errors) * errors.size if errors.size else 0))
+
+
 def largest_error(expected: np.ndarray, actual: np.ndarray) -> float:
     return float(np.abs(error_of(expected, actual)).max(initial=0))
 

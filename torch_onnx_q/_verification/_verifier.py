@@ -37,6 +37,7 @@ from torch_onnx_q._verification._tensors import TensorComparison, contents_of, p
 OnnxSource = str | os.PathLike[str] | onnx.ModelProto | torch.onnx.ONNXProgram
 
 _GROSS_ERROR = 20.0  # dB. Once each layer agrees, the end need only be above this: deep quantized networks are chaotic.
+_TYPICAL_ERROR = 40.0  # dB. A compiler may drop a rounding in the whole file that it keeps in each layer apart.
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
@@ -243,7 +244,8 @@ class Verifier:
             elif (first := self._cut.first_difference(layers.outputs[0])) is not None:
                 self.result.layers.append(first)
                 return f"The first layer that differs is {first}."
-        return ends.problem(_GROSS_ERROR, (1, 10))
+        typical = Ends(self._reference, names, runs, max(self._noise, compiler.noise), _measures.typical_sqnr)
+        return ends.problem(_GROSS_ERROR, (1, 10)) or typical.problem(_TYPICAL_ERROR, (1, 10))
 
     def _expected_tensors(self) -> Contents:
         if self._conversion is not None:

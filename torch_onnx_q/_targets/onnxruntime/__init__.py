@@ -77,6 +77,7 @@ TARGET = Target(
         _fx_passes.lower_dynamic_recurrence,
         _fx_passes.split_off_offsets,
         _fx_passes.use_integer_kernels,
+        _fx_passes.keep_float16,
         use_block_kernels,  # Before gathers are split and codes are packed the portable way.
         fuse_rms_norms,
         fuse_rotations,

@@ -97,11 +97,12 @@ TARGET = Target(
         refuse_dynamic_quantization,
         _fx_passes.use_unsigned_activations,
         *_fx_passes.FINDING_LAYERS,
+        functools.partial(_fx_passes.use_unsigned_activations, signed=torch.int16),
         _fx_passes.use_native_recurrences,
         functools.partial(
             _fx_passes.use_integer_kernels,
             forms=(as_npu_layer,),
-            input_types=(torch.uint8, torch.uint16, torch.int16),
+            input_types=(torch.uint8, torch.uint16),
         ),
         note_float_layers,
         _fx_passes.lower_attention,

@@ -7,6 +7,7 @@ from torch_onnx_q._ir_passes import pair_quantizers, spell_out_16_bit_codes
 from torch_onnx_q._targets._onnxruntime_host import StandIn
 from torch_onnx_q._targets._target import Compiler, Target
 from torch_onnx_q._targets.tensorrt._activations import (
+    centre_narrow_grids,
     keep_kinds_apart,
     make_symmetric,
     quantize_in_place_of_casts,
@@ -23,12 +24,14 @@ from torch_onnx_q._targets.tensorrt._weights import (
 TARGET = Target(
     fx_passes=(
         *_fx_passes.TIDYING,
+        centre_narrow_grids,
         *_fx_passes.FINDING_LAYERS,
         _fx_passes.use_native_recurrences,
         _fx_passes.lower_dynamic_linear,
         _fx_passes.lower_dynamic_recurrence,
         use_float8_grids,
         dequantize_weights_by_channel,
+        _fx_passes.keep_float16,
         use_native_weights,
         _fx_passes.lower_attention,
         _fx_passes.cancel_head_split,

@@ -13,7 +13,7 @@ from torch import fx
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes import Context
 from torch_onnx_q._graph._aten_views import WeightedLayer
-from torch_onnx_q._graph._fx_nodes import behind_casts, dtype_of, holds_codes, is_float8
+from torch_onnx_q._graph._fx_nodes import aten, behind_casts, dtype_of, holds_codes, is_float8, shape_of
 from torch_onnx_q._graph._layer_calls import constant_nodes
 from torch_onnx_q._graph._onnx_graph import (
     Builder,
@@ -24,9 +24,11 @@ from torch_onnx_q._graph._onnx_graph import (
     operands,
     producer,
     rewrite,
+    type_of,
 )
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._weights import find_any_weight
+from torch_onnx_q._ops._views import Dequantize, Quantize
 from torch_onnx_q._recognition._grids import Grid, find_grid
 from torch_onnx_q._recognition._precision import compute_in_float32
 from torch_onnx_q._recognition._regions import Region
@@ -36,6 +38,21 @@ QDQ = ("QuantizeLinear", "DequantizeLinear")
 FLOAT, INT8, UINT8, FLOAT8 = ir.DataType.FLOAT, ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT8E4M3FN
 _E4M3, _LARGEST = torch.float8_e4m3fn, 448
 _LONGEST = 64  # Calls in a quantizer that simulates float8.
+
+
+def centre_narrow_grids(context: Context) -> None:
+    """quantize(x, z, low, high) -> dequantize(z)  ->  the same around 0, if `low - z` and `high - z` fit in int8"""
+    for quantizer in context.views(Quantize):
+        node, middle = quantizer.node, quantizer.zero_point
+        users = [user for user in node.users if user.target is not aten.sym_size.int]
+        readers = [reader for user in users if (reader := Dequantize.match(user)) and reader.zero_point == middle]
+        low, high = quantizer.low - middle, quantizer.high - middle
+        if not is_float8(quantizer.dtype) and len(readers) == len(users) and low >= -128 and high <= 127:
+            quantizer.update(zero_point=0, low=low, high=high, dtype=torch.int8)
+            with context.program.fake_mode:
+                node.meta["val"] = torch.empty(shape_of(node), dtype=torch.int8)
+            for reader in readers:
+                reader.update(zero_point=0)
 
 
 def use_float8_grids(context: Context) -> None:
@@ -136,16 +153,20 @@ def _as_numbers(codes: ir.Value, wanted: ir.DataType, op: Builder) -> ir.Value:
 
 
 def keep_kinds_apart(model: ir.Model) -> None:
-    """The builder fails as it fuses a product of float8 and integers. With an operator between, it uses floats."""
+    """The builder fails as it fuses a product of float8 and integers. With a Max between, it uses floats."""
     for node in [node for node in all_nodes(model) if node.op_type in ("MatMul", "Gemm", "Conv", "ConvTranspose")]:
-        sources = [_dequantizer_behind(value) for value in operands(node)[:2]]
-        if all(sources) and len({codes_of(source).dtype == FLOAT8 for source in filter(None, sources)}) > 1:
+        left, right = map(_kinds_behind, operands(node)[:2])
+        if left and right and len(left | right) > 1:
             op = Builder()
-            node.replace_input_with(0, op.LeakyRelu(node.inputs[0], alpha=1.0))
+            x = operands(node)[0]
+            node.replace_input_with(0, op.Max(x, type_of(x).numpy().type(-np.inf)))
             insert_before(node, op)
 
 
-def _dequantizer_behind(value: ir.Value) -> ir.Node | None:
-    while (move := producer(value, "Transpose", "Reshape", "Cast")) is not None:
-        value = move.inputs[0]
-    return producer(value, "DequantizeLinear")
+def _kinds_behind(value: ir.Value) -> set[str]:
+    """Of the codes that reach it through moves and scales."""
+    if (node := producer(value, "DequantizeLinear")) is not None:
+        return {"float8" if codes_of(node).dtype == FLOAT8 else "other"}
+    if (node := producer(value, "Transpose", "Reshape", "Cast", "Mul", "Div")) is None:
+        return set()
+    return _kinds_behind(operands(node)[0]) or (_kinds_behind(operands(node)[1]) if node.op_type == "Mul" else set())
