@@ -124,3 +124,19 @@ def test_16_bit_activations(path):
     model = flows.with_16_bit_activations(flows.cnn(), flows.IMAGES)
     written(model, flows.IMAGES, path, "openvino")
     assert agreement(runtimes.in_openvino, model, flows.IMAGES, path) > 70
+
+
+def test_16_bit_activations_saturate(path):
+    model = Net(lambda m, x: torch.fake_quantize_per_tensor_affine(x, 2e-5, 9000, 0, 2**16 - 1))
+    written(model, ROWS, path, "openvino")
+    assert agreement(runtimes.in_openvino, model, ROWS, path) > 80
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8])
+def test_a_mask_in_a_static_model(dtype, path):
+    def attend(m, x):
+        return (m.body(x) @ x.t() + ((x[:, :4] > 0).to(dtype).float() - 1) * 3e38).softmax(-1)
+
+    model = Net(attend, body=flows.static(flows.mlp(), ROWS, flows.AFFINE))
+    written(model, ROWS, path, "openvino")
+    assert agreement(runtimes.in_openvino, model, ROWS, path) > 35

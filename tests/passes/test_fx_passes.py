@@ -341,8 +341,16 @@ CASES = [
         check=lambda program: types_of(program, _ops.quantize) == [torch.int8],
     ),
     Case(
+        "use_unsigned_16_bit_codes",
+        lambda m, x: _ops.dequantize(_ops.quantize(x, 1e-4, 3, -(2**15), 2**15 - 1, torch.int16), 1e-4, 3),
+        X,
+        {"quantize": 0},
+        "qnn",
+        check=lambda program: types_of(program, _ops.quantize) == [torch.uint16],
+    ),
+    Case(
         "keep_float16",
-        lambda m, x: F.linear(x.float(), weight(m, "w4")).half(),
+        lambda m, x: aten._to_copy(F.linear(aten._to_copy(x, dtype=torch.float32), weight(m, "w4")), dtype=x.dtype),
         X.half(),
         {"linear": 0},
         "onnxruntime",

@@ -235,6 +235,12 @@ CASES = [
         ),
         {"Clip": -1, "Max": 1, "Min": 1},
     ),
+    Case("hide_masks", graph("m = Greater(x, s)  y = Cast<to = 1>(m)", GRID), {"Abs": 1}),
+    Case(
+        "clip_before_16_bit_quantizers",
+        graph(f"{QDQ}  y = Neg(d)", "float s = {0.0001}, uint16 z = {9}", opset=21),
+        {"Clip": 1},
+    ),
     Case("spell_out_float_gelus", graph("y = Gelu(x)", opset=20), {"Gelu": -1, "Sigmoid": 1}, error=4e-6),
     Case("spell_out_float_gelus", graph('y = Gelu<approximate = "tanh">(x)', opset=20), {"Gelu": -1, "Sigmoid": 1}),
     Case(

@@ -39,6 +39,7 @@ class Checkpoint:
     limits: tuple[int, int] | None = dataclasses.field(default=None, compare=False)  # Of those codes.
     # Set where the file has joined layers: the start and the end of this one's part of the last axis.
     columns: tuple[int, int] | None = dataclasses.field(default=None, compare=False)
+    shift: int | None = dataclasses.field(default=None, compare=False)  # Set where the file's codes are moved by it.
 
     @property
     def side(self) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import json
 import math
 from collections.abc import Iterable
 
@@ -10,10 +12,11 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
+from torch_onnx_q._execution._position import Checkpoint
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._graph._aten_views import CONVOLUTIONS_PADDED_BY_NAME, Clamp, WeightedLayer
 from torch_onnx_q._graph._fx_nodes import RESHAPES, calls, dtype_of, only_user, shape_of, source_of
-from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._program import LABELS, Program
 from torch_onnx_q._ops._views import ClipCodes, Dequantize, DequantizeBlocks, Quantize, quantizer_of
 
 aten = torch.ops.aten
@@ -23,44 +26,41 @@ _MOVES = (
     *(aten.transpose.int, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.expand.default),
     *(aten.slice.Tensor, aten.select.int, aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default),
 )
-_UNSIGNED = {torch.int8: torch.uint8, torch.int16: torch.uint16}
 _CLAMPS = (aten.relu.default, aten.relu6.default, aten.hardtanh.default, aten.clamp.default)
 
 
-def use_unsigned_activations(context: Context, signed: torch.dtype = torch.int8) -> None:
+def use_unsigned_activations(context: Context) -> None:
     """quantize(x, z, int8) -> dequantize(z)  ->  quantize(x, z + 128, uint8) -> dequantize(z + 128)
 
     The values are the same, and x86 runtimes have fast kernels for unsigned activations only.
     """
-    program, unsigned, half = context.program, _UNSIGNED[signed], -torch.iinfo(signed).min
+    program = context.program
     for node in context.nodes(_ops.quantize, _ops.quantize_blocks):
         quantizer = quantizer_of(node)
         assert quantizer is not None
         inverse = Dequantize if isinstance(quantizer, Quantize) else DequantizeBlocks
         users = [user for user in node.users if user.target is not aten.sym_size.int]
         readers = [reader for user in users if (reader := inverse.match(user)) and reader.codes is node]
-        if quantizer.dtype != signed or len(readers) < len(users):
+        if quantizer.dtype != torch.int8 or len(readers) < len(users):
             continue
         if _may_be_fractional(quantizer.zero_point):  # Its sum is truncated towards zero, which a shift would move.
             continue
-        shifted = _shifted(program, node, quantizer.zero_point, signed)
-        quantizer.update(zero_point=shifted, low=quantizer.low + half, high=quantizer.high + half, dtype=unsigned)
+        shifted = _shifted(program, node, quantizer.zero_point)
+        quantizer.update(zero_point=shifted, low=quantizer.low + 128, high=quantizer.high + 128, dtype=torch.uint8)
         with program.fake_mode:
-            node.meta["val"] = torch.empty(shape_of(node), dtype=unsigned)
+            node.meta["val"] = torch.empty(shape_of(node), dtype=torch.uint8)
         for reader in readers:
             is_shared = reader.zero_point is quantizer.zero_point
-            moved = shifted if is_shared else _shifted(program, reader.node, reader.zero_point, signed)
-            reader.update(zero_point=moved)
+            reader.update(zero_point=shifted if is_shared else _shifted(program, reader.node, reader.zero_point))
 
 
-def _shifted(program: Program, anchor: fx.Node, zero_point: fx.Node | int | None, signed: torch.dtype) -> fx.Node | int:
-    half = -torch.iinfo(signed).min
+def _shifted(program: Program, anchor: fx.Node, zero_point: fx.Node | int | None) -> fx.Node | int:
     if isinstance(zero_point, int):
-        return zero_point + half
+        return zero_point + 128
     if zero_point is None:
-        return program.constant(torch.tensor(half, dtype=_UNSIGNED[signed]), f"zero_point_{half}")
+        return program.constant(torch.tensor(128, dtype=torch.uint8), "zero_point_128")
     wide = program.cast(anchor, zero_point, torch.float32 if _may_be_fractional(zero_point) else torch.int32)
-    return program.call(anchor, aten.add.Tensor, wide, half)
+    return program.call(anchor, aten.add.Tensor, wide, 128)
 
 
 def _may_be_fractional(zero_point: object) -> bool:
@@ -79,6 +79,23 @@ def use_16_bit_codes(context: Context) -> None:
             quantizer.update(dtype=fitting[0])
             with context.program.fake_mode:
                 node.meta["val"] = torch.empty(shape_of(node), dtype=fitting[0])
+
+
+def shift_codes(program: Program, quantizer: Quantize, shift: int, dtype: torch.dtype) -> None:
+    """Moves its codes and its zero point alike, if they then fit `dtype` and only dequantizers read them."""
+    node, ends = quantizer.node, (quantizer.low + shift, quantizer.high + shift, quantizer.zero_point + shift)
+    users = [user for user in node.users if user.target is not aten.sym_size.int]
+    readers = [reader for user in users if (reader := Dequantize.match(user))]
+    if len(readers) < len(users) or not _holds(dtype, [*ends, *(reader.zero_point + shift for reader in readers)]):
+        return
+    quantizer.update(low=ends[0], high=ends[1], zero_point=ends[2], dtype=dtype)
+    with program.fake_mode:
+        node.meta["val"] = torch.empty(shape_of(node), dtype=dtype)
+    if labels := node.meta.get(LABELS):
+        points = (Checkpoint.parse(json.loads(label)) for label in labels)
+        node.meta[LABELS] = [dataclasses.replace(point, shift=shift).label() for point in points]
+    for reader in readers:
+        reader.update(zero_point=reader.zero_point + shift)
 
 
 def _holds(dtype: torch.dtype, numbers: Iterable[int]) -> bool:

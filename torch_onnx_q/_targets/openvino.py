@@ -16,7 +16,7 @@ from torch_onnx_q._fx_passes._qdq_form import dequantized_by_channel
 from torch_onnx_q._fx_passes._recurrent import dequantized_at_load
 from torch_onnx_q._fx_passes._saturation import for_any_cpu
 from torch_onnx_q._graph._aten_views import WeightedLayer
-from torch_onnx_q._graph._fx_nodes import aten, module_path
+from torch_onnx_q._graph._fx_nodes import aten, is_float8, module_path
 from torch_onnx_q._graph._onnx_graph import (
     Builder,
     all_nodes,
@@ -29,6 +29,7 @@ from torch_onnx_q._graph._onnx_graph import (
 )
 from torch_onnx_q._graph._weights import dynamic_weight, find_any_weight, store_weight
 from torch_onnx_q._ir_passes import pair_quantizers
+from torch_onnx_q._ir_passes._narrow_types import SIXTEEN_BITS
 from torch_onnx_q._ops._views import Dequantize, DynamicLinear
 from torch_onnx_q._targets._onnxruntime_host import StandIn
 from torch_onnx_q._targets._target import Compiler, Target
@@ -67,7 +68,7 @@ def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:
 def keep_weights_compressed(context: Context) -> None:
     """It decompresses integers and float4 inside its kernel, if they have their native type. A lookup needs bytes."""
     program = context.program
-    _fx_passes.use_standard_form(context, Kernels(lambda layer, weight: True))
+    _fx_passes.use_standard_form(context, Kernels(lambda layer, weight: not is_float8(weight.code_type)))
     for layer in context.views(WeightedLayer):
         weight = find_any_weight(program, layer.weight, layer.node)
         if weight is not None:
@@ -118,6 +119,40 @@ def _without_padding(pool: ir.Node, op: Builder) -> ir.Value:
     )
 
 
+def hide_masks(model: ir.Model) -> None:
+    """Cast(mask, float)  ->  Abs(Cast(mask, float)), for a mask of booleans or bytes
+
+    OpenVINO would take a mask times a large number for dequantized codes, and divide what it is added to by that.
+    """
+    for node in [node for node in all_nodes(model) if node.op_type == "Cast"]:
+        if ir.DataType(node.attributes["to"].as_int()).is_floating_point() and _may_be_a_mask(operands(node)[0]):
+            rewrite(node, functools.partial(_hidden, node))
+
+
+def _may_be_a_mask(value: ir.Value) -> bool:
+    """Bytes that are stored or quantized are codes."""
+    if value.dtype != ir.DataType.UINT8:
+        return value.dtype == ir.DataType.BOOL
+    while (node := value.producer()) is not None and node.op_type != "QuantizeLinear" and node.inputs:
+        value = operands(node)[0]
+    return value.is_graph_input()
+
+
+def _hidden(cast: ir.Node, op: Builder) -> ir.Value:
+    return op.Abs(op.Cast(*cast.inputs, **settings_of(cast)))
+
+
+def clip_before_16_bit_quantizers(model: ir.Model) -> None:
+    """QuantizeLinear(x)  ->  QuantizeLinear(Clip(x)), to 16 bits. OpenVINO's does not saturate."""
+    for node in [node for node in all_nodes(model) if node.op_type == "QuantizeLinear" and len(node.inputs) == 3]:
+        if operands(node)[2].dtype in SIXTEEN_BITS:
+            op, (scale, zero_point) = Builder(), map(constant_array, node.inputs[1:])
+            limits = np.iinfo(zero_point.dtype)
+            low, high = (np.float32(scale * (end - int(zero_point))) for end in (limits.min, limits.max))
+            node.replace_input_with(0, op.Clip(node.inputs[0], low, high))
+            insert_before(node, op)
+
+
 def round_before_float8_casts(model: ir.Model) -> None:
     """Cast(x, float8)  ->  Cast(Round(x / step) * step, float8), where the step follows the exponent of x
 
@@ -154,7 +189,14 @@ TARGET = Target(
         _fx_passes.merge_repeated_calls,
         *_fx_passes.STORING,
     ),
-    ir_passes=(pair_quantizers, keep_padding_out_of_averages, spell_out_tiny_scales, round_before_float8_casts),
+    ir_passes=(
+        pair_quantizers,
+        keep_padding_out_of_averages,
+        spell_out_tiny_scales,
+        hide_masks,
+        clip_before_16_bit_quantizers,
+        round_before_float8_casts,
+    ),
     host=StandIn(is_on_this_cpu=True),
     compiler=Compiler("OpenVINO {}", "_openvino", "openvino"),
 )

@@ -58,7 +58,7 @@ def sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
 def typical_sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
     """With the median error for each value's. A few flipped codes do not move it, and a lost rounding does."""
     errors = np.square(error_of(expected, actual))
-    return float(decibels(np.square(signal_of(expected)).sum(), np.median(errors) * errors.size if errors.size else 0))
+    return float(decibels(np.square(signal_of(expected)).sum(), np.median(errors if errors.size else 0) * errors.size))
 
 
 def largest_error(expected: np.ndarray, actual: np.ndarray) -> float:

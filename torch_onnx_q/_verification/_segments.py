@@ -140,7 +140,9 @@ def as_in_file(
         array = np.rint(array.astype(np.float64) / np.float32(scale)) + zero_point
     if point.limits is not None:
         array = np.clip(array, *point.limits)
-    if signed and dtype == np.uint8:
+    if point.shift is not None:
+        array = array.astype(np.int64) + point.shift
+    elif signed and dtype == np.uint8:
         array = array.astype(np.int32) + 128
     elif not signed and dtype == np.int8:
         array = array.astype(np.int32) - 128

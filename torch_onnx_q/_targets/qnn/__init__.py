@@ -9,6 +9,7 @@ import torch
 
 from torch_onnx_q import _fx_passes, _ops
 from torch_onnx_q._fx_passes import Context, _native
+from torch_onnx_q._fx_passes._codes import shift_codes
 from torch_onnx_q._fx_passes._layer_on_codes import LayerOnCodes
 from torch_onnx_q._fx_passes._qdq_form import output_quantizer, with_integer_bias, write_qdq
 from torch_onnx_q._graph._aten_views import WeightedLayer
@@ -17,7 +18,7 @@ from torch_onnx_q._graph._layer_calls import constant_nodes
 from torch_onnx_q._graph._onnx_graph import operands
 from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ir_passes import pair_quantizers
-from torch_onnx_q._ops._views import DequantizeBlocks, Recurrence
+from torch_onnx_q._ops._views import DequantizeBlocks, Quantize, Recurrence
 from torch_onnx_q._targets._onnxruntime_host import StandIn
 from torch_onnx_q._targets._onnxruntime_rewrites import prevent_unfaithful_rewrites
 from torch_onnx_q._targets._target import Compiler, Rules, Target, Violation, violations_of
@@ -53,6 +54,13 @@ def refuse_dynamic_quantization(context: Context) -> None:
 
 def _has_its_own_range(values: DequantizeBlocks, constant: set[torch.fx.Node]) -> bool:
     return values.scale not in constant and calls(values.codes, _ops.quantize_blocks)
+
+
+def use_unsigned_16_bit_codes(context: Context) -> None:
+    """quantize(x, z, int16) -> dequantize(z)  ->  the same grid in uint16, which all of its operators take"""
+    for quantizer in context.views(Quantize):
+        if quantizer.dtype == torch.int16:
+            shift_codes(context.program, quantizer, 2**15, torch.uint16)
 
 
 def as_npu_layer(context: Context, layer: LayerOnCodes) -> bool:
@@ -97,7 +105,7 @@ TARGET = Target(
         refuse_dynamic_quantization,
         _fx_passes.use_unsigned_activations,
         *_fx_passes.FINDING_LAYERS,
-        functools.partial(_fx_passes.use_unsigned_activations, signed=torch.int16),
+        use_unsigned_16_bit_codes,
         _fx_passes.use_native_recurrences,
         functools.partial(
             _fx_passes.use_integer_kernels,

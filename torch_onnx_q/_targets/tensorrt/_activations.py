@@ -12,8 +12,9 @@ from torch import fx
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes import Context
+from torch_onnx_q._fx_passes._codes import shift_codes
 from torch_onnx_q._graph._aten_views import WeightedLayer
-from torch_onnx_q._graph._fx_nodes import aten, behind_casts, dtype_of, holds_codes, is_float8, shape_of
+from torch_onnx_q._graph._fx_nodes import behind_casts, dtype_of, holds_codes, is_float8
 from torch_onnx_q._graph._layer_calls import constant_nodes
 from torch_onnx_q._graph._onnx_graph import (
     Builder,
@@ -28,7 +29,7 @@ from torch_onnx_q._graph._onnx_graph import (
 )
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._weights import find_any_weight
-from torch_onnx_q._ops._views import Dequantize, Quantize
+from torch_onnx_q._ops._views import Quantize
 from torch_onnx_q._recognition._grids import Grid, find_grid
 from torch_onnx_q._recognition._precision import compute_in_float32
 from torch_onnx_q._recognition._regions import Region
@@ -43,16 +44,8 @@ _LONGEST = 64  # Calls in a quantizer that simulates float8.
 def centre_narrow_grids(context: Context) -> None:
     """quantize(x, z, low, high) -> dequantize(z)  ->  the same around 0, if `low - z` and `high - z` fit in int8"""
     for quantizer in context.views(Quantize):
-        node, middle = quantizer.node, quantizer.zero_point
-        users = [user for user in node.users if user.target is not aten.sym_size.int]
-        readers = [reader for user in users if (reader := Dequantize.match(user)) and reader.zero_point == middle]
-        low, high = quantizer.low - middle, quantizer.high - middle
-        if not is_float8(quantizer.dtype) and len(readers) == len(users) and low >= -128 and high <= 127:
-            quantizer.update(zero_point=0, low=low, high=high, dtype=torch.int8)
-            with context.program.fake_mode:
-                node.meta["val"] = torch.empty(shape_of(node), dtype=torch.int8)
-            for reader in readers:
-                reader.update(zero_point=0)
+        if quantizer.zero_point or quantizer.dtype == torch.uint8:
+            shift_codes(context.program, quantizer, -quantizer.zero_point, torch.int8)
 
 
 def use_float8_grids(context: Context) -> None:

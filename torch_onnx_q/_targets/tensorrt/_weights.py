@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import fx
 
@@ -85,7 +87,19 @@ def dequantize_other_codes(context: Context) -> None:
     for blocks in context.views(DequantizeBlocks):
         blocks.update(codes=as_numbers(blocks.node, blocks.codes))
     for sparse in context.views(SparseLinear):
-        sparse.update(weight=as_numbers(sparse.node, sparse.weight))
-    for decoded in context.views(DecodeWeight):
-        if (weight := find_any_weight(program, decoded.node, decoded.node)) is not None:
+        program.replace(sparse.node, _as_dense_product(program, sparse, as_numbers(sparse.node, sparse.weight)))
+    # All are read first, because a weight can no longer be read once its quantized scales have changed.
+    weights = [(view, find_any_weight(program, view.node, view.node)) for view in context.views(DecodeWeight)]
+    for decoded, weight in weights:
+        if weight is not None:
             decoded.update(codes=as_numbers(decoded.node, decoded.codes, weight.codes), packed_width=None)
+
+
+def _as_dense_product(program: Program, sparse: SparseLinear, codes: fx.Node) -> fx.Node:
+    """With zeros for the other inputs, since TensorRT for RTX has no sizes that depend on values."""
+    add = functools.partial(program.call, sparse.node)
+    codes = add(aten.t.default, codes) if sparse.axis else codes
+    if sparse.zero_point is not None:
+        codes = add(aten.sub.Tensor, codes, program.cast(sparse.node, sparse.zero_point, torch.float32))
+    chosen = program.cast(sparse.node, add(aten.ne.Scalar, sparse.columns, 0), torch.float32)
+    return add(aten.matmul.default, add(aten.mul.Tensor, sparse.x, chosen), add(aten.mul.Tensor, codes, sparse.scale))
