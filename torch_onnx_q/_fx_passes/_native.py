@@ -61,7 +61,8 @@ def signed(weight: Weight) -> Weight:
     """The same values, with unsigned integer codes moved down by half their range."""
     if not is_integer(weight) or weight.code_type.is_signed:
         return weight
-    middle = 2 ** (width_of(weight) - 1)
+    own_bits = weight.element.bits if isinstance(weight.element, Int) else 8
+    middle = 2 ** (min(own_bits, width_of(weight)) - 1)  # Codes far from zero would amplify an input's rounding.
     codes = (weight.codes - middle).view(torch.int8)  # The difference wraps around, as two's complement does.
     zeros = torch.zeros([1] * codes.dim()) if weight.zero_point is None else weight.zero_point.float()
     zeros = zeros - middle
