@@ -156,7 +156,7 @@ BAD_FILES = {
         "git lfs pull",
     ),
     "text": (lambda path: path.write_text("<html>"), "", "not a PyTorch model"),
-    "folder": (lambda path: path.mkdir(), "", "cannot be read"),
+    "folder": (lambda path: path.mkdir(), "", "is no model file.*Name the model's file"),
     "state_dict": (lambda path: torch.save(dynamic(mlp()).state_dict(), path), "", "state_dict"),
     "checkpoint": (
         lambda path: torch.save({"epoch": 1, "model": mlp().state_dict()}, path),

@@ -46,6 +46,7 @@ SAMPLES = {
     "split_columns": lambda: (floats(3, 8), [2, 6]),
     "attention": lambda: (floats(2, 4, 5, 8), floats(2, 2, 5, 8), floats(2, 2, 5, 8), None, True, 0.3),
     "block_gather": lambda: (codes(10, 16), torch.tensor([[1, 7]]), scales(10, 2), None, 4),
+    "block_gather_half": lambda: (codes(10, 16), torch.tensor([[1, 7]]), scales(10, 2), None, 4),
     "block_matmul": lambda: (floats(3, 32), codes(10, 16), scales(10, 2), codes(10, 1), floats(10), 4, True),
     "branch": lambda: (torch.tensor(True), [floats(3, 4)], [floats(3, 4)], [0]),
     "checkpoint": lambda: (floats(3, 4).T, "label"),

@@ -71,6 +71,8 @@ OF_OTHER_LIBRARIES = {
     "_orig_forward",
     "_triton_dequant_enabled",
     "_apply_gate",
+    "_cpu_transformed",
+    "_dequant_scales_dtype",
 }  # tests/libraries needs them.
 
 

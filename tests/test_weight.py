@@ -1,5 +1,6 @@
 """Each kind of Weight gives its library's values, stays small in a file, and names its scheme."""
 
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -75,7 +76,7 @@ KINDS = [
 
 
 @pytest.mark.parametrize("build, scheme, bytes_per_code", KINDS, ids=[kind[0].__name__ for kind in KINDS])
-def test_a_kind_of_weight(build, scheme, bytes_per_code, acme_source):
+def test_a_kind_of_weight(build, scheme, bytes_per_code, acme_source, path):
     values, fields = build()
     torch.testing.assert_close(Weight("w", **fields).values(), values, rtol=1e-6, atol=0)
     model, x = acme.linear(values, **fields), torch.randn(3, values.shape[1])
@@ -83,7 +84,7 @@ def test_a_kind_of_weight(build, scheme, bytes_per_code, acme_source):
     assert analysis.error is None
     (layer,) = analysis.layers
     assert (layer.weights, layer.parameters, layer.is_quantized) == (scheme, values.numel(), True)
-    for target in ("onnx", "onnxruntime", "openvino"):
+    for target in ("onnx", "onnxruntime"):
         with torch_onnx_q.options(target=target):
             file = exported(model, x, standard=False, verify=target == "onnx")
         assert file.db(x) > 120
@@ -92,6 +93,13 @@ def test_a_kind_of_weight(build, scheme, bytes_per_code, acme_source):
             file.tensors["0.weight"].nbytes <= bytes_per_code * (values.numel() + filled)
             and file.largest_float() <= 256
         )
+    # ONNX Runtime would quantize the input of such a file, or lack its types.
+    with torch_onnx_q.options(target="openvino"):
+        torch_onnx_q.export(model, (x,), path, verbose=False, external_data=False)
+    result = torch_onnx_q.verify(model, path, [(x,)])
+    assert result.ok and result.layers, result
+    stored = [onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer]
+    assert all(tensor.size <= 256 for tensor in stored if tensor.dtype == "float32")
 
 
 def test_packed_integers_reach_the_block_kernel(acme_source):

@@ -120,7 +120,10 @@ def _export_pretrained(arguments: argparse.Namespace) -> Result:
             f"{source}: a checkpoint is verified as it is exported. Run 'export', with --report for an analysis."
         )
     if arguments.specs or arguments.inputs:
-        raise Failure(f"{source}: a checkpoint needs no example inputs. Leave out --input and --inputs.")
+        raise Failure(
+            f"{source} is no model file, and a checkpoint needs no example inputs. "
+            "Name the model's file, or leave out --input and --inputs."
+        )
     output = pathlib.Path(arguments.output or f"{pathlib.Path(source).absolute().name}-onnx")
     reporting = Reporting(report=arguments.report is not None, artifacts_dir=arguments.report or output.parent)
     exporter = Exporter(reporting, arguments.opset, None if arguments.no_verify else Verification())

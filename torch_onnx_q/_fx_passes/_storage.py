@@ -32,6 +32,7 @@ _READ_AS_STORED = (
     _ops.unpack,
     _ops.decode_weight,
     _ops.block_gather,
+    _ops.block_gather_half,
     _ops.fused_recurrence,
 )
 

@@ -14,6 +14,7 @@ from torch_onnx_q._ops._decoding import decode_weight
 from torch_onnx_q._ops._layers import (
     attention,
     block_gather,
+    block_gather_half,
     block_matmul,
     dynamic_linear,
     fused_attention,
@@ -39,6 +40,7 @@ __all__ = [
     "add_and_rms_norm",
     "attention",
     "block_gather",
+    "block_gather_half",
     "block_matmul",
     "branch",
     "cached_attention",

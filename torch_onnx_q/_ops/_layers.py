@@ -1,6 +1,6 @@
 """Layers on integer codes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -113,20 +113,22 @@ def table_matmul(x: Tensor, packed: Tensor, scale: Tensor, table: str, block: in
     return functional.linear(x, values.reshape(outputs, -1).to(x.dtype))
 
 
-def _gathered_rows(
-    packed: Tensor, indices: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int, in_float16: bool = False
-) -> Tensor:
-    width = packed.shape[1:].numel() * 8 // bits
-    return empty((*indices.shape, width), torch.float16 if in_float16 else torch.float32)
+def _gathered_rows(dtype: torch.dtype) -> Callable[..., Tensor]:
+    return lambda packed, indices, scale, zero_point, bits: empty(
+        (*indices.shape, packed.shape[1:].numel() * 8 // bits), dtype
+    )
 
 
-@primitive(_gathered_rows)
-def block_gather(
-    packed: Tensor, indices: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int, in_float16: bool = False
-) -> Tensor:
+@primitive(_gathered_rows(torch.float32))
+def block_gather(packed: Tensor, indices: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int) -> Tensor:
     """An embedding with the storage of `block_matmul`."""
-    rows = functional.embedding(indices, _block_values(packed.flatten(1), scale, zero_point, bits))
-    return rows.half() if in_float16 else rows
+    return functional.embedding(indices, _block_values(packed.flatten(1), scale, zero_point, bits))
+
+
+@primitive(_gathered_rows(torch.float16))
+def block_gather_half(packed: Tensor, indices: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int) -> Tensor:
+    """`block_gather` in float16."""
+    return block_gather(packed, indices, scale, zero_point, bits).half()
 
 
 @primitive(lambda query, key, value, *_: empty((*query.shape[:-1], value.shape[-1])))

@@ -1,6 +1,6 @@
 """Registers a Python function as an operator.
 
-Saved ExportedPrograms name these operators and their arguments: add to a schema, never change one.
+Saved ExportedPrograms name these operators and their arguments: add an operator, and never change a schema.
 """
 
 from __future__ import annotations

@@ -136,9 +136,8 @@ def block_gather(
     scale: ir.Value,
     zero_point: ir.Value | None,
     bits: int,
-    in_float16: bool = False,
+    dtype: ir.DataType = FLOAT,
 ) -> ir.Value:
-    dtype = ir.DataType.FLOAT16 if in_float16 else FLOAT
     (_, *row), blocks, scale = sizes_of(packed), sizes_of(scale)[1], op.cast(scale, dtype)
     width = math.prod(row) * 8 // bits
     if len(row) == 1:
@@ -155,6 +154,13 @@ def block_gather(
     zeros = middle if zero_point is None else op.Unsqueeze(numbers(zero_point, blocks), [-1])
     values = op.Mul(op.Sub(numbers(packed, width // blocks), zeros), op.Unsqueeze(op.Gather(scale, indices), [-1]))
     return op.Reshape(values, [0] * len(sizes_of(indices)) + [width])
+
+
+@translates(_ops.block_gather_half)
+def block_gather_half(
+    op: Builder, packed: ir.Value, indices: ir.Value, scale: ir.Value, zero_point: ir.Value | None, bits: int
+) -> ir.Value:
+    return block_gather(op, packed, indices, scale, zero_point, bits, ir.DataType.FLOAT16)
 
 
 @translates(_ops.attention)

@@ -78,7 +78,8 @@ def _as_block_gather(program: Program, layer: Embedding, weight: Weight) -> fx.N
     tied = next((node for node in matrices if same_tensor(program.tensor(node), blocks.by_block)), None)
     packed, parameters = tied or program.constant(blocks.packed, weight.name), blocks.parameters(program, weight)
     in_float16 = _arithmetic_for(layer.node, blocks.scale) == torch.float16
-    return program.call(layer.node, _ops.block_gather, packed, layer.indices, *parameters, blocks.bits, in_float16)
+    gather = _ops.block_gather_half if in_float16 else _ops.block_gather
+    return program.call(layer.node, gather, packed, layer.indices, *parameters, blocks.bits)
 
 
 def _as_block_matmul(context: Context, layer: WeightedLayer, weight: Weight) -> fx.Node | None:
