@@ -22,7 +22,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(examples(page)), str(page), "exec"), {"__name__": "__main__"})
     output = capsys.readouterr().out
-    assert "[torch_onnx_q] translate    ok" in output and "Verification failed" not in output
+    assert "[torch_onnx_q] translate        ok" in output and "Verification failed" not in output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

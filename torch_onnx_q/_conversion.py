@@ -149,7 +149,7 @@ class Conversion:
             used.add("target")
         for name, value in vars(options).items():
             if value != getattr(Options(), name) and name not in used:
-                self.findings.note(f"The option {name}={value!r} had no effect: no layer of this model needs it.")
+                self.findings.note(f"The option {name}={value!r} had no effect: it applies to no layer of this model.")
         for name in self.request.ignored:
             self.findings.note(f"The argument {name} had no effect on this export.")
 

@@ -48,6 +48,12 @@ MODELS = {
     "int8 weights": (int8, ROWS, "INT8", None),
     "int4 weights": (int4, ROWS, "INT4", None),
     "int4 with zero points": (lambda: int4(mapping_type=ASYMMETRIC), ROWS, "INT4", None),
+    "short groups with zero points": (
+        lambda: by_torchao(ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(8), mapping_type=ASYMMETRIC)),
+        ROWS,
+        None,
+        None,
+    ),
     "int4 in float16": (lambda: int4(flows.mlp().half()), ROWS.half(), "INT4", None),
     "int2 weights": (lambda: by_torchao(ao.IntxWeightOnlyConfig(torch.int2, ao.PerGroup(32))), ROWS, "INT4", None),
     "float8 weights": (flows.float8, ROWS, "FLOAT8E4M3FN", None),

@@ -123,6 +123,20 @@ def test_a_file_for_tensorrt_stays_signed_and_is_verified_without_saturation(old
     assert weight_type(file) == np.int8 and torch_onnx_q.verify(model, file.proto, [(X,)]).ok
 
 
+@pytest.mark.parametrize("target", ["tensorrt", "qnn"])
+def test_verify_names_the_cpu_when_pytorch_saturates(target, path):
+    observer = tq.MinMaxObserver.with_args(qscheme=torch.per_tensor_symmetric)
+    layer, x = torch.nn.Linear(32, 8), torch.randn(4, 32).abs()
+    torch.nn.init.uniform_(layer.weight, 0.9, 1.0)
+    model = static(layer, x, tq.QConfig(observer, tq.default_weight_observer))
+    exact = torch.nn.functional.linear(x, layer.weight, layer.bias)
+    saturates = (model(x) - exact).abs().max() > 0.05 * exact.max()
+    with torch_onnx_q.options(target=target):
+        torch_onnx_q.export(model, (x,), path, verbose=False)
+    result = torch_onnx_q.verify(model, path, [(x,)])
+    assert "PyTorch's own sums" in result.verdict() if saturates else result.ok
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("safe", [False, True])
 def test_on_a_cpu_without_vnni(safe, path):

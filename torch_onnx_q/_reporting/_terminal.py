@@ -47,7 +47,7 @@ class Terminal:
 
     def end(self, step: str, passed: bool, seconds: float) -> None:
         mark = ("ok    ", "green") if passed else ("FAILED", "bold red")
-        self._console.print(Text.assemble("[torch_onnx_q] ", f"{step:<13}", mark, f" {seconds:5.1f} s"))
+        self._console.print(Text.assemble("[torch_onnx_q] ", f"{step:<17}", mark, f" {seconds:5.1f} s"))
 
     def say(self, message: str) -> None:
         encoding = getattr(sys.stdout, "encoding", None) or "ascii"

@@ -38,7 +38,7 @@ _RUNTIME_SATURATES = (
 )
 _PYTORCH_SATURATES = (
     "The cause may be this CPU, which lacks VNNI: this layer's codes are large enough for PyTorch's own sums to "
-    "saturate. Quantize with reduce_range or under qnnpack."
+    "saturate. Quantize with reduce_range, on the activations or on the weights, or under qnnpack."
 )
 
 
@@ -300,17 +300,17 @@ class LayerChecker:
         if self._first_failure is None or self._wrong_tensors or not _cpu.runtime_saturates():
             return ""
         segment, run = self._first_failure
-        name = str(segment.value.name)
-        unsaturated = self._runtime.open(self._path, may_saturate=False).run(run.feeds)[name]
-        if np.abs(_measures.error_of(unsaturated, run.results[name])).max(initial=0) > _least_change(unsaturated):
-            return _RUNTIME_SATURATES
+        is_stand_in, name = self._file.compiler is not None, str(segment.value.name)  # A stand-in never saturates.
+        if not is_stand_in:
+            unsaturated = self._runtime.open(self._path, may_saturate=False).run(run.feeds)[name]
+            if np.abs(_measures.error_of(unsaturated, run.results[name])).max(initial=0) > _least_change(unsaturated):
+                return _RUNTIME_SATURATES
         call, _ = self._describe(segment, run.recording)
         fed = (run.feeds.get(str(value.name)) for node in segment.nodes for value in node.inputs if value is not None)
-        highest = max(
-            (int(codes.max(initial=0)) for codes in fed if codes is not None and codes.dtype == np.uint8), default=0
-        )
-        is_unsigned = all(value.dtype == ir.DataType.UINT8 for value in segment.weights())
-        for packed in run.recording.calls.get(call, ()) if call and is_unsigned else ():
+        codes = (_measures.unsigned(array) for array in fed if array is not None and array.dtype.char in "bB")
+        highest = max((int(array.max(initial=0)) for array in codes), default=0)
+        is_safe = is_stand_in or all(value.dtype == ir.DataType.UINT8 for value in segment.weights())
+        for packed in run.recording.calls.get(call, ()) if call and is_safe else ():
             if any(
                 2 * highest * int(np.abs(w.astype(np.int16)).max()) >= 2**15 for w in _watchers.packed_codes(packed)
             ):

@@ -244,7 +244,9 @@ class Verifier:
             elif (first := self._cut.first_difference(layers.outputs[0])) is not None:
                 self.result.layers.append(first)
                 return f"The first layer that differs is {first}."
-        typical = Ends(self._reference, names, runs, max(self._noise, compiler.noise), _measures.typical_sqnr)
+        if compiler.noise:  # Its layers may each be a step off, and so may most values at the end.
+            return ends.problem(_GROSS_ERROR, (1, 10))
+        typical = Ends(self._reference, names, runs, self._noise, _measures.typical_sqnr)
         return ends.problem(_GROSS_ERROR, (1, 10)) or typical.problem(_TYPICAL_ERROR, (1, 10))
 
     def _expected_tensors(self) -> Contents:
@@ -296,7 +298,7 @@ class Verifier:
             return
         self.result.layers, self._cut = checker.results(), checker.cut_file
         if (first := self.result.first_divergence) is not None:
-            hint = checker.saturation_hint() if first.on_integer_kernel else ""
+            hint = checker.saturation_hint() if first.on_integer_kernel or self._file.compiler else ""
             self._fail(f"The first layer that differs is {first}. {hint}".rstrip())
 
     def _fail_if_quantized(self, expected: Contents) -> None:

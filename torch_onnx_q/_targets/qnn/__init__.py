@@ -33,7 +33,7 @@ _STATIC = (
     "Calibrate the activations instead, with prepare_fx and convert_fx, with PT2E or with QAT, "
     "or export for the CPU with the default target."
 )
-_FIXED = "Leave out dynamic_shapes and dynamic_axes, and export one file for each size, or pad inputs to one size."
+_FIXED = "Give every axis a fixed size. Export one file for each size, or pad inputs to one size."
 _NARROWER = "Compute in float32 there, or keep that part of the model on the CPU in a file of its own."
 _INTEGERS = "Quantize activations to integers of 8 or 16 bits."
 _IN_FLOAT16 = (

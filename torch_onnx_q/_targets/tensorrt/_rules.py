@@ -13,7 +13,8 @@ Quantize statically with this qconfig, or choose another target:
     QConfig(
         activation=HistogramObserver.with_args(dtype=torch.quint8, qscheme=torch.per_tensor_symmetric),
         weight=PerChannelMinMaxObserver.with_args(dtype=torch.qint8, qscheme=torch.per_channel_symmetric),
-    )"""
+    )
+Sigmoid and Hardsigmoid ignore it. Set their qconfig to None, and that of the layer before each."""
 _E4M3 = "Quantize to float8_e4m3fn, or choose another target."
 
 

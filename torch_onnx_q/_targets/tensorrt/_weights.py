@@ -80,19 +80,24 @@ def dequantize_other_codes(context: Context) -> None:
             return stored
         return _native.as_plain_numbers(program, anchor, codes, program.name(stored))
 
+    def zero_points_of(weight: DequantizeBlocks | DecodeWeight) -> fx.Node | None:
+        return weight.zero_point and as_numbers(weight.node, weight.zero_point)
+
     for lookup in context.views(Embedding):
         if all(DequantizeBlocks.match(user) for user in lookup.node.users):
             table = as_numbers(lookup.node, lookup.table)
             program.replace(lookup.node, program.call(lookup.node, aten.embedding.default, table, lookup.indices))
     for blocks in context.views(DequantizeBlocks):
-        blocks.update(codes=as_numbers(blocks.node, blocks.codes))
+        if program.value(blocks.codes) is not None:
+            blocks.update(codes=as_numbers(blocks.node, blocks.codes), zero_point=zero_points_of(blocks))
     for sparse in context.views(SparseLinear):
         program.replace(sparse.node, _as_dense_product(program, sparse, as_numbers(sparse.node, sparse.weight)))
     # All are read first, because a weight can no longer be read once its quantized scales have changed.
     weights = [(view, find_any_weight(program, view.node, view.node)) for view in context.views(DecodeWeight)]
     for decoded, weight in weights:
         if weight is not None:
-            decoded.update(codes=as_numbers(decoded.node, decoded.codes, weight.codes), packed_width=None)
+            codes = as_numbers(decoded.node, decoded.codes, weight.codes)
+            decoded.update(codes=codes, zero_point=zero_points_of(decoded), packed_width=None)
 
 
 def _as_dense_product(program: Program, sparse: SparseLinear, codes: fx.Node) -> fx.Node:
