@@ -243,7 +243,7 @@ def test_tied_weights_are_stored_once(target, bits):
     with torch_onnx_q.options(target=target):
         file = exported(zoo.weight_only(model, bits), indices, standard=False)
     assert [tensor.nbytes for tensor in file.tensors.values() if tensor.nbytes > 2000] == [200 * 64 * bits // 8]
-    assert file.db(indices) > 110 and file.kernels["GatherBlockQuantized"] == (target == "onnxruntime")
+    assert file.db(indices) > 110 and not file.kernels["GatherBlockQuantized"]  # It would need the weight reshaped.
 
 
 @pytest.mark.parametrize("name", ["int8", "int4", "int8_dynamic", "cpu_int4"])
