@@ -146,6 +146,7 @@ class Quantized(Pipeline):
             self.target.host.saturates_here,
             self.request.context_length,
             self.request.opset,
+            self.request.keeps_roundings,
         )
         _fx_passes.lower(context, self.target.fx_passes)
 

@@ -37,6 +37,7 @@ class Request:
     # generation, with a cache that the file itself has made: the most tokens that it will see.
     context_length: int | None = None
     ignored: Sequence[str] = ()  # Arguments that were given, and that mean nothing to this export.
+    keeps_roundings: bool = False  # Between static layers, even with `exact=False`. The file to verify has done so.
 
     @property
     def is_decoder(self) -> bool:

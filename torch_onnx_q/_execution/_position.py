@@ -40,6 +40,8 @@ class Checkpoint:
     # Set where the file has joined layers: the start and the end of this one's part of the last axis.
     columns: tuple[int, int] | None = dataclasses.field(default=None, compare=False)
     shift: int | None = dataclasses.field(default=None, compare=False)  # Set where the file's codes are moved by it.
+    # Set where `exact=False` has changed a rounding: by how many steps that can move a code.
+    leeway: int | None = dataclasses.field(default=None, compare=False)
 
     @property
     def side(self) -> str:

@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torch_onnx_q._fx_passes._attention import cancel_head_split, lower_attention
-from torch_onnx_q._fx_passes._codes import keep_codes, use_16_bit_codes, use_unsigned_activations
+from torch_onnx_q._fx_passes._batch_norms import convolve_batch_norms, drop_roundings_before_batch_norms
+from torch_onnx_q._fx_passes._codes import (
+    keep_codes,
+    quantize_before_joining,
+    use_16_bit_codes,
+    use_unsigned_activations,
+)
 from torch_onnx_q._fx_passes._context import Context, FxPass
 from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
 from torch_onnx_q._fx_passes._dynamic import lower_dynamic_linear, lower_dynamic_recurrence
 from torch_onnx_q._fx_passes._expansion import Expander
 from torch_onnx_q._fx_passes._float16 import keep_float16
 from torch_onnx_q._fx_passes._folding import fold_channel_arithmetic
+from torch_onnx_q._fx_passes._gates import average_codes, gate_on_codes
 from torch_onnx_q._fx_passes._layers import share_sparse_weights, use_integer_kernels
 from torch_onnx_q._fx_passes._offsets import split_off_offsets
 from torch_onnx_q._fx_passes._products import rewrite_matmuls_as_linear
@@ -26,11 +33,13 @@ from torch_onnx_q._fx_passes._tidying import (
     merge_repeated_calls,
     remove_idle_calls,
 )
+from torch_onnx_q._fx_passes._upsampling import upsample_by_pointwise_convolution
 from torch_onnx_q._text._log import function_of, logged_pass, name_of_pass
 
 __all__ = [
     "FINDING_LAYERS",
     "ORDER",
+    "STAYING_ON_CODES",
     "STORING",
     "TIDYING",
     "Context",
@@ -65,6 +74,16 @@ TIDYING: tuple[FxPass, ...] = (
     merge_repeated_calls,
 )
 FINDING_LAYERS: tuple[FxPass, ...] = (rewrite_matmuls_as_linear, fold_channel_arithmetic, keep_codes, use_16_bit_codes)
+# In the place of FINDING_LAYERS, for a runtime that leaves in float what lies between its integer kernels.
+STAYING_ON_CODES: tuple[FxPass, ...] = (
+    drop_roundings_before_batch_norms,
+    quantize_before_joining,
+    *FINDING_LAYERS,
+    average_codes,
+    gate_on_codes,
+    convolve_batch_norms,
+    upsample_by_pointwise_convolution,
+)
 STORING: tuple[FxPass, ...] = (
     share_sparse_weights,
     gather_before_dequantizing,
@@ -78,6 +97,11 @@ ORDER: tuple[tuple[FxPass, FxPass, str], ...] = (
     (merge_repeated_calls, lower_dynamic_linear, "Q, K and V should share one quantized input"),
     (use_unsigned_activations, keep_codes, "codes must have no other readers than their dequantizers"),
     (fold_channel_arithmetic, keep_codes, "QAT's convolution meets its quantizer only once its batch norm is folded"),
+    (drop_roundings_before_batch_norms, fold_channel_arithmetic, "that folds the batch norm"),
+    (quantize_before_joining, keep_codes, "that moves each new quantizer up to its layer"),
+    (average_codes, gate_on_codes, "a gate's result must have no other reader than its quantizer"),
+    (convolve_batch_norms, use_integer_kernels, "the new convolution needs its integer bias"),
+    (upsample_by_pointwise_convolution, use_integer_kernels, "the new convolution needs its integer bias"),
     (split_off_offsets, use_integer_kernels, "they take no offsets"),
     (keep_codes, use_integer_kernels, "a layer must stand next to its quantizers"),
     (use_native_recurrences, lower_dynamic_linear, "the input projection must still be one node"),

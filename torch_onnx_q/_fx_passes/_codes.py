@@ -14,7 +14,7 @@ from torch import fx
 from torch_onnx_q import _ops
 from torch_onnx_q._execution._position import Checkpoint
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._graph._aten_views import CONVOLUTIONS_PADDED_BY_NAME, Clamp, WeightedLayer
+from torch_onnx_q._graph._aten_views import CONVOLUTIONS_PADDED_BY_NAME, Clamp, Join, WeightedLayer
 from torch_onnx_q._graph._fx_nodes import RESHAPES, calls, dtype_of, only_user, shape_of, source_of
 from torch_onnx_q._graph._program import LABELS, Program
 from torch_onnx_q._ops._views import ClipCodes, Dequantize, DequantizeBlocks, Quantize, quantizer_of
@@ -116,6 +116,19 @@ def keep_codes(context: Context) -> None:
             codes = _on_codes(program, node, source)
             if codes is not None:
                 program.replace(node, program.call_on(node, source.node, codes))
+
+
+def quantize_before_joining(context: Context) -> None:
+    """quantize(cat(a, b))  ->  cat(quantize(a), quantize(b)), unless all are dequantized: runtimes fuse that"""
+    program = context.program
+    for join in context.views(Join):
+        quantizer = Quantize.match(only_user(join.node))
+        if quantizer is None or quantizer.dtype != torch.uint8 or all(map(Dequantize.match, join.tensors)):
+            continue
+        if any(dtype_of(part) != torch.float32 or program.computed(part) is not None for part in join.tensors):
+            continue
+        parts = [program.call(quantizer.node, _ops.quantize, part, *quantizer.settings) for part in join.tensors]
+        program.replace(quantizer.node, program.call(quantizer.node, aten.cat.default, parts, join.axis))
 
 
 def _is_activation(program: Program, codes: fx.Node) -> bool:

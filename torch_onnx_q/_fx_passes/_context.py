@@ -23,6 +23,12 @@ class Context:
     saturates_here: Callable[[], bool]  # Whether the file's integer kernels would, on this machine.
     context_length: int | None = None  # See `Request`.
     opset: int | None = None  # If the user asked for one.
+    keeps_roundings: bool = False  # See `Request`.
+
+    @property
+    def may_change_roundings(self) -> bool:
+        """Those between static layers."""
+        return not self.options.exact and not self.keeps_roundings
 
     def nodes(self, *targets: object) -> Iterator[fx.Node]:
         """The calls that a pass may rewrite: those that the user does not translate."""

@@ -8,7 +8,7 @@ from torch import fx
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._fx_passes._saturation import highest_dynamic_code, storable
+from torch_onnx_q._fx_passes._saturation import highest_dynamic_code, must_not_saturate, storable
 from torch_onnx_q._graph._weights import dynamic_weight
 from torch_onnx_q._ops._views import DynamicLinear, Recurrence
 
@@ -33,8 +33,9 @@ class DynamicQuantizers:
 
 
 def levels_in_file(context: Context, layer: DynamicLinear | Recurrence) -> int:
-    """0 leaves the choice to the runtime."""
-    return layer.levels if context.options.exact else 0
+    """0 leaves the choice to the runtime. Its 8 bits are slower than PyTorch's 7 where they need unsigned weights."""
+    is_kept = context.options.exact or (layer.levels == 127 and must_not_saturate(context))
+    return layer.levels if is_kept else 0
 
 
 def lower_dynamic_linear(context: Context) -> None:
@@ -44,7 +45,7 @@ def lower_dynamic_linear(context: Context) -> None:
         x, weight = quantizers.of(layer), dynamic_weight(program, layer).permute((1, 0))
         stored = storable(context, weight, layer.node, highest_dynamic_code(levels_in_file(context, layer)))
         program.replace(layer.node, program.call(layer.node, _ops.integer_matmul, *x, *stored, layer.bias))
-        if not context.options.exact:
+        if levels_in_file(context, layer) != layer.levels:
             context.note_inexact(layer.node, INEXACT_NOTE)
 
 

@@ -25,7 +25,7 @@ def constant_value(program: Program, node: fx.Node) -> Tensor | None:
     return program.computed(node, lambda call: hasattr(call.target, "_schema") and not WeightedLayer.match(call))
 
 
-class _ChannelStep(NamedTuple):
+class ChannelStep(NamedTuple):
     """`result` is `source * factor + shift`, with one of each per channel."""
 
     factor: Tensor | int
@@ -33,7 +33,7 @@ class _ChannelStep(NamedTuple):
     result: fx.Node
 
 
-def _norm_step(program: Program, norm: FrozenBatchNorm) -> _ChannelStep | None:
+def norm_step(program: Program, norm: FrozenBatchNorm) -> ChannelStep | None:
     gain = 1 if norm.gain is None else constant_value(program, norm.gain)
     shift = 0 if norm.shift is None else constant_value(program, norm.shift)
     mean, variance = constant_value(program, norm.mean), constant_value(program, norm.variance)
@@ -41,10 +41,10 @@ def _norm_step(program: Program, norm: FrozenBatchNorm) -> _ChannelStep | None:
     if gain is None or shift is None or mean is None or variance is None or not calls(result, operator.getitem):
         return None
     factor = (gain.double() if isinstance(gain, Tensor) else gain) / (variance.double() + norm.eps).sqrt()
-    return _ChannelStep(factor, shift - mean * factor, result)
+    return ChannelStep(factor, shift - mean * factor, result)
 
 
-def _arithmetic_step(program: Program, step: Arithmetic, axis: int) -> _ChannelStep | None:
+def _arithmetic_step(program: Program, step: Arithmetic, axis: int) -> ChannelStep | None:
     """`axis` is that of the channels, counted from the end."""
     value = constant_value(program, step.right) if isinstance(step.right, fx.Node) else None
     if not isinstance(value, Tensor) or not -axis <= value.dim() <= rank_of(step.left):
@@ -53,32 +53,38 @@ def _arithmetic_step(program: Program, step: Arithmetic, axis: int) -> _ChannelS
         return None
     value = value.flatten().double()
     if step.node.target is aten.add.Tensor:
-        return _ChannelStep(1, value, step.node)
-    return _ChannelStep(value if step.node.target is aten.mul.Tensor else 1 / value, 0, step.node)
+        return ChannelStep(1, value, step.node)
+    return ChannelStep(value if step.node.target is aten.mul.Tensor else 1 / value, 0, step.node)
 
 
-def _next_step(program: Program, source: fx.Node, axis: int) -> _ChannelStep | None:
+def _next_step(program: Program, source: fx.Node, axis: int) -> ChannelStep | None:
     user = only_user(source)
     if user is None or user.kwargs:
         return None
     if (norm := FrozenBatchNorm.match(user)) and norm.x is source and axis % rank_of(source) == 1:
-        return _norm_step(program, norm)
+        return norm_step(program, norm)
     if (step := Arithmetic.match(user)) and step.left is source and len(user.args) == 2:
         return _arithmetic_step(program, step, axis)
     return None
+
+
+def foldable_weight(program: Program, layer: WeightedLayer) -> tuple[Weight, Tensor] | None:
+    """And the bias, of a layer on codes."""
+    weight = find_weight(program, layer.weight, layer.node)
+    if weight is None or layer.is_transposed or not weight.fits_integer_kernels() or not Dequantize.match(layer.x):
+        return None
+    bias = torch.zeros(weight.sizes[0]) if layer.bias is None else constant_value(program, layer.bias)
+    return None if bias is None else (weight, bias)
 
 
 def fold_channel_arithmetic(context: Context) -> None:
     """batch_norm(conv(x, w) / s + b)  ->  conv(x, w', b'), where w' has the codes of w and other scales"""
     program = context.program
     for layer in context.views(WeightedLayer):
-        weight = find_weight(program, layer.weight, layer.node)
-        if weight is None or layer.is_transposed or not weight.fits_integer_kernels() or not Dequantize.match(layer.x):
+        if (found := foldable_weight(program, layer)) is None:
             continue
+        weight, shift = found
         channels, rank = weight.sizes[0], len(weight.sizes)
-        shift = torch.zeros(channels) if layer.bias is None else constant_value(program, layer.bias)
-        if shift is None:
-            continue
         factor, last = torch.ones(channels, dtype=torch.float64), layer.node
         while step := _next_step(program, last, -1 if layer.is_linear else 1 - rank):
             factor, shift, last = factor * step.factor, shift * step.factor + step.shift, step.result

@@ -13,6 +13,7 @@ from torch import fx
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._layer_on_codes import LARGEST_BIAS, LayerOnCodes
+from torch_onnx_q._fx_passes._leeway import count_of
 from torch_onnx_q._fx_passes._saturation import highest_dynamic_code, storable
 from torch_onnx_q._graph._aten_views import Window
 from torch_onnx_q._graph._fx_nodes import aten, calls, dtype_of, is_always_one, only_user, rank_of, shape_of, source_of
@@ -21,6 +22,7 @@ from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._repairs import per_axis
 
 _TO_THE_END = 2**63 - 1
+_LARGE_IMAGE = 48 * 48
 
 
 def as_integer_matmul(context: Context, layer: LayerOnCodes) -> bool:
@@ -44,7 +46,19 @@ def fits_an_integer_matmul(layer: LayerOnCodes) -> bool:
     _, channels, *window = sizes
     is_worthwhile = (channels >= 16 or calls(only_user(call.node), _ops.quantize)) and math.prod(window) <= 27
     is_plain = not call.is_transposed and call.window.groups == 1 and rank_of(call.x) == len(sizes)
-    return is_worthwhile and is_plain and _has_codes_for_rows(layer.input, row_axes=1 + len(window))
+    return (
+        is_worthwhile
+        and is_plain
+        and not _loses_to_float(layer)
+        and _has_codes_for_rows(layer.input, row_axes=1 + len(window))
+    )
+
+
+def _loses_to_float(layer: LayerOnCodes) -> bool:
+    """Copying windows pays off from 64 outputs, and scaling the sums from 256 terms. A small image costs little."""
+    outputs, channels, *window = layer.weight.sizes
+    pays_off = channels * math.prod(window) >= 256 and (outputs >= 64 or math.prod(window) == 1)
+    return not pays_off and count_of(shape_of(layer.node)[2:]) >= _LARGE_IMAGE
 
 
 def _has_codes_for_rows(source: Dequantize | DequantizeBlocks, row_axes: int) -> bool:

@@ -174,6 +174,14 @@ class Split(View):
 
 
 @dataclasses.dataclass(frozen=True)
+class Join(View):
+    operators = (aten.cat.default,)
+
+    tensors: list[fx.Node]
+    axis: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Slice(View):
     operators = (aten.slice.Tensor,)
 

@@ -139,6 +139,8 @@ class Reporter:
         )
         if self.verification is not None and self.verification.ok:
             self._terminal.say(self.verification.verdict())
+            if self.verification.timing is not None:
+                self._terminal.say(str(self.verification.timing))
         for kind, messages in (("Warning", warnings), ("Note", sentences(conversion.findings.notes))):
             for message in messages:
                 self._terminal.say(f"{kind}: {message}")

@@ -39,6 +39,10 @@ class Session:
         """Every output, by name."""
         return self.runtime.ask("run", self.number, dict(feeds))
 
+    def time(self, feeds: Mapping[str, np.ndarray]) -> float:
+        """The seconds of the fastest of a few calls."""
+        return float(self.runtime.ask("time", self.number, dict(feeds)))
+
     def close(self) -> None:
         self.runtime.ask("close", self.number)
 
@@ -86,6 +90,10 @@ class Runtime:
 
     def save_optimized(self, model: pathlib.Path, destination: pathlib.Path) -> None:
         self.ask("save_optimized", str(model), str(destination))
+
+    def profile(self, model: pathlib.Path, feeds: Mapping[str, np.ndarray], folder: pathlib.Path) -> pathlib.Path:
+        """ONNX Runtime's trace of two calls."""
+        return pathlib.Path(self.ask("profile", str(model), dict(feeds), str(folder / "profile")))
 
     def ask(self, request: str, *arguments: object) -> Any:
         requests, replies = self._process.stdin, self._process.stdout

@@ -6,10 +6,13 @@ import importlib
 import os
 import pickle
 import sys
+import timeit
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import numpy as np
+
+_TIMED_CALLS, _TIMED_SECONDS = 7, 0.2
 
 
 class Worker:
@@ -53,6 +56,20 @@ class Worker:
         options.add_session_config_entry("session.disable_prepacking", "1")  # It is never run.
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "optimized.data")
         self._onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+    def time(self, number: int, feeds: dict[str, np.ndarray]) -> float:
+        times: list[float] = []
+        while len(times) < _TIMED_CALLS and sum(times) < _TIMED_SECONDS:
+            times.append(timeit.timeit(lambda: self._sessions[number].run(None, feeds), number=1))
+        return min(times)
+
+    def profile(self, model: str, feeds: dict[str, np.ndarray], prefix: str) -> str:
+        options = self._onnxruntime.SessionOptions()
+        options.enable_profiling, options.profile_file_prefix = True, prefix
+        session = self._onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        for _ in range(2):  # The first allocates.
+            session.run(None, feeds)
+        return str(session.end_profiling())
 
     def run(self, number: int, feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         session = self._sessions[number]

@@ -1,4 +1,4 @@
-"""Keeps ONNX Runtime's default optimizations from changing the model, or slowing it."""
+"""Keeps ONNX Runtime's default optimizations from changing the model."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from torch_onnx_q._graph._onnx_graph import (
     constant_array,
     insert_after,
     insert_before,
-    is_packed_product,
     operands,
     producer,
 )
@@ -47,27 +46,6 @@ def prevent_unfaithful_rewrites(model: ir.Model) -> None:
             node.op_type = "Sum"
         if node.op_type == "MaxPool" and producer(node.inputs[0], "Pad"):
             set_apart(node, 0)  # Release 1.24 hands a Pad's zeros to the pool, whose own padding is not zero.
-
-
-def avoid_slow_fusions(model: ir.Model) -> None:
-    """Add -> LayerNormalization  ->  Sum -> LayerNormalization
-
-    ONNX Runtime would fuse the two into SkipLayerNormalization, whose CPU kernel is several times slower than both.
-
-    DequantizeLinear -> MatMul -> Add  ->  the same with a Sum. It would make a float Gemm of what can stay packed.
-    """
-    for node in all_nodes(model):
-        if node.op_type == "Add" and any(is_packed_product(value.producer()) for value in operands(node)):
-            node.op_type = "Sum"
-        add = producer(node.inputs[0], "Add") if node.op_type == "LayerNormalization" else None
-        if add and add.outputs[0].dtype == ir.DataType.FLOAT and not any(map(_needs_add, add.inputs)):
-            add.op_type = "Sum"
-
-
-def _needs_add(operand: ir.Value) -> bool:
-    """A bias fuses through Add only. And a Gemm without one would absorb a Sum, and then stay float."""
-    gemm = producer(operand, "Gemm")
-    return operand.is_initializer() or (gemm is not None and len(gemm.inputs) < 3)
 
 
 def _has_faulty_kernel(node: ir.Node) -> bool:

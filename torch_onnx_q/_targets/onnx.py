@@ -9,15 +9,23 @@ from torch_onnx_q._fx_passes import Context, Kernels
 from torch_onnx_q._fx_passes._native import is_integer
 from torch_onnx_q._fx_passes._runs import BLOCK_SIZES
 from torch_onnx_q._graph._aten_views import WeightedLayer
-from torch_onnx_q._graph._fx_nodes import behind_casts
+from torch_onnx_q._graph._fx_nodes import behind_casts, module_path
 from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, insert_before, operands, producer
+from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ops._views import Dequantize
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
-from torch_onnx_q._targets._onnxruntime_rewrites import avoid_slow_fusions, prevent_unfaithful_rewrites
+from torch_onnx_q._targets._onnxruntime_rewrites import prevent_unfaithful_rewrites
+from torch_onnx_q._targets._onnxruntime_speed import (
+    avoid_slow_fusions,
+    pool_in_place_of_means,
+    reshape_codes_before_casting,
+)
 from torch_onnx_q._targets._target import Target
 
 _INEXACT = "exact=False: the weight is in blocks under DequantizeLinear, and a runtime may quantize the input to int8."
+_EXPANDED = "ONNX Runtime expands these weights to float as it loads the file, so they save no memory or time there."
+_PACKED = " target='onnxruntime' keeps most narrow weights packed, and so does exact=False."
 
 
 def use_standard_form_if_inexact(context: Context) -> None:
@@ -30,6 +38,14 @@ def use_standard_form_if_inexact(context: Context) -> None:
 def _has_a_packed_kernel(layer: WeightedLayer, weight: Weight) -> bool:
     """It would dequantize float8 on each call, and cannot load float4. Static layers stay exact."""
     return is_integer(weight) and Dequantize.match(behind_casts(layer.x)) is None
+
+
+def note_expanded_weights(context: Context) -> None:
+    """Changes nothing. It names the layers that are left with a float kernel."""
+    for layer in context.views(WeightedLayer):
+        if find_any_weight(context.program, layer.weight, layer.node) is not None:
+            has_remedy = layer.is_linear and context.options.exact
+            context.findings.note(_EXPANDED + _PACKED * has_remedy, module_path(layer.node))
 
 
 def keep_biases_from_opencv(model: ir.Model) -> None:
@@ -48,18 +64,25 @@ TARGET = Target(
     fx_passes=(
         *_fx_passes.TIDYING,
         _fx_passes.use_unsigned_activations,
-        *_fx_passes.FINDING_LAYERS,
+        *_fx_passes.STAYING_ON_CODES,
         _fx_passes.use_native_recurrences,
         _fx_passes.lower_dynamic_linear,
         _fx_passes.lower_dynamic_recurrence,
         _fx_passes.split_off_offsets,
         _fx_passes.use_integer_kernels,
         use_standard_form_if_inexact,
+        note_expanded_weights,
         _fx_passes.lower_attention,
         _fx_passes.cancel_head_split,
         _fx_passes.merge_repeated_calls,
         *_fx_passes.STORING,
     ),
-    ir_passes=(prevent_unfaithful_rewrites, avoid_slow_fusions, keep_biases_from_opencv),
+    ir_passes=(
+        pool_in_place_of_means,
+        reshape_codes_before_casting,
+        prevent_unfaithful_rewrites,
+        avoid_slow_fusions,
+        keep_biases_from_opencv,
+    ),
     host=OnnxRuntimeHost(),
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 HUB = "hf://"  # Before the name of a model on the Hugging Face Hub.
+GAIN = "folded_gain"  # The name of the weight that a batch norm has as a convolution.
 
 
 def qualified(module: str, name: str) -> str:

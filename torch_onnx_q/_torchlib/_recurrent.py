@@ -48,21 +48,30 @@ def recurrence(
     def row(size: int, dtype: ir.DataType = FLOAT) -> ir.Value:
         return new_value(dtype, ir.Shape([batch, size]))
 
+    is_one_step = sizes_of(projected)[0] == 1 and active is None
+    projected = op.Squeeze(projected, [0]) if is_one_step else projected
     sizes = [4 * width] if cell == "lstm" else [2 * width, width]
     sequences = [projected] if cell == "lstm" else list(op.Split(projected, sizes, axis=-1, outputs=2))
+
+    def step(body: Builder, before: list[ir.Value], slices: list[ir.Value], flags: list[ir.Value]) -> list[ir.Value]:
+        hidden = body.Where(flags[0], before[0], np.float32(0)) if flags else before[0]
+        if scale is None:
+            # Folded at load. In OpenVINO, a body can read only constants from outside.
+            from_hidden = body.MatMul(hidden, body.cast(weight, FLOAT))
+            from_hidden = from_hidden if bias is None else body.Add(from_hidden, bias)
+        else:
+            from_hidden = integer_matmul(body, *quantize_state(body, hidden, levels), weight, scale, zero_point, bias)
+        after = (_lstm_step if cell == "lstm" else _gru_step)(body, slices, from_hidden, before, width)
+        return [body.Where(flags[0], new, old) for new, old in zip(after, before)] if flags else after
+
+    if is_one_step:
+        after = step(op, state, sequences, [])
+        return [op.Unsqueeze(after[0], [0]), *after]
 
     body = Builder()
     before, slices = [row(width) for _ in state], [row(size) for size in sizes]
     flags = [] if active is None else [row(1, ir.DataType.BOOL)]
-    hidden = body.Where(flags[0], before[0], np.float32(0)) if flags else before[0]
-    if scale is None:
-        weight = body.cast(weight, FLOAT)  # Folded at load. In OpenVINO, a body can read only constants from outside.
-        from_hidden = body.MatMul(hidden, weight) if bias is None else body.Add(body.MatMul(hidden, weight), bias)
-    else:
-        from_hidden = integer_matmul(body, *quantize_state(body, hidden, levels), weight, scale, zero_point, bias)
-    after = (_lstm_step if cell == "lstm" else _gru_step)(body, slices, from_hidden, before, width)
-    if flags:
-        after = [body.Where(flags[0], new, old) for new, old in zip(after, before)]
+    after = step(body, before, slices, flags)
     outputs = [*after, body.Identity(after[0])]
     for output in outputs:
         output.dtype, output.shape = FLOAT, ir.Shape([batch, width])

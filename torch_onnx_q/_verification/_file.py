@@ -10,6 +10,7 @@ import onnx_ir as ir
 from torch_onnx_q import _targets
 from torch_onnx_q._graph import _onnx_graph
 from torch_onnx_q._options import TARGETS, Options
+from torch_onnx_q._text._paths import GAIN
 from torch_onnx_q._tracing._table import Trait
 from torch_onnx_q._verification import _inputs, _tolerances
 from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Weights
@@ -42,6 +43,8 @@ class File:
         self.has_labels = any(segment.checkpoints or segment.hides_checkpoints() for segment in self.segments)
         self._weights = Weights(self.model)
         self.quantized_layers = sum(map(self._weights.is_quantized_layer, _onnx_graph.all_nodes(self.model)))
+        paths = (name.rpartition(".") for name in self.model.graph.initializers)
+        self.convolved_norms = {module for module, _, name in paths if name == GAIN}
         self.layers_on_codes = sum(map(self._weights.is_on_codes, _onnx_graph.all_nodes(self.model)))
 
     def is_all_float(self) -> bool:

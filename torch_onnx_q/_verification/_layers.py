@@ -225,9 +225,11 @@ class LayerChecker:
         if segment.checkpoints and actual.dtype.kind in "iu" and actual.itemsize == 1:
             centre = expected.mean() if expected.size else 0
             result.sqnr = _measures.sqnr(expected - centre, actual - centre)
-            result.steps, problem = _tolerances.compare_codes(
-                expected, actual, traits, self._file.channel_axis(segment)
-            )
+            if segment.leeway and not self._file.options.exact:
+                result.steps, problem = _tolerances.compare_codes_loosely(expected, actual, segment.leeway)
+            else:
+                axis = self._file.channel_axis(segment)
+                result.steps, problem = _tolerances.compare_codes(expected, actual, traits, axis)
             return problem
         result.sqnr = _measures.sqnr(expected, actual)
         error = _measures.error_of(expected, actual)
@@ -239,14 +241,16 @@ class LayerChecker:
         is_inexact = self._file.is_inexact(segment, traits)
         if rounds_in_16_bits:
             rounding = rounding.or_looser(_tolerances.ROUNDED_IN_16_BITS)
-        if is_inexact and not (is_call and segment.has(*_RECURRENT)):
+        # A single step has no Scan.
+        is_recurrent = call is not None and (segment.has(*_RECURRENT) or call.operator.endswith(("_gru", "_lstm")))
+        if is_inexact and not is_recurrent:
             problem = _tolerances.INEXACT.breach(expected, error)
             return problem or (self._breach_on_probe(segment, probe(), rounding) if is_call else "")
         strict = _tolerances.QUANTIZED_LAYER if is_call and segment.heavy_nodes() else _tolerances.FLOAT_OPERATORS
         tolerance = strict.or_looser(rounding)
         if not (problem := tolerance.breach(expected, error)):
             return ""
-        if is_call and segment.has(*_RECURRENT):
+        if is_recurrent:
             runs = retries(True, _RETRY_NOISE if is_inexact else 1e-6)
             tolerance = tolerance.or_looser(self._sensitivity(segment, runs, margin=0 if is_inexact else 10))
         else:
@@ -300,8 +304,8 @@ class LayerChecker:
         if self._first_failure is None or self._wrong_tensors or not _cpu.runtime_saturates():
             return ""
         segment, run = self._first_failure
-        is_stand_in, name = self._file.compiler is not None, str(segment.value.name)  # A stand-in never saturates.
-        if not is_stand_in:
+        name = str(segment.value.name)
+        if self._file.compiler is None:  # A stand-in for another runtime never saturates.
             unsaturated = self._runtime.open(self._path, may_saturate=False).run(run.feeds)[name]
             if np.abs(_measures.error_of(unsaturated, run.results[name])).max(initial=0) > _least_change(unsaturated):
                 return _RUNTIME_SATURATES
@@ -309,8 +313,7 @@ class LayerChecker:
         fed = (run.feeds.get(str(value.name)) for node in segment.nodes for value in node.inputs if value is not None)
         codes = (_measures.unsigned(array) for array in fed if array is not None and array.dtype.char in "bB")
         highest = max((int(array.max(initial=0)) for array in codes), default=0)
-        is_safe = is_stand_in or all(value.dtype == ir.DataType.UINT8 for value in segment.weights())
-        for packed in run.recording.calls.get(call, ()) if call and is_safe else ():
+        for packed in run.recording.calls.get(call, ()) if call else ():
             if any(
                 2 * highest * int(np.abs(w.astype(np.int16)).max()) >= 2**15 for w in _watchers.packed_codes(packed)
             ):

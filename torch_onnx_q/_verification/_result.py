@@ -40,6 +40,32 @@ class OutputResult:
 
 
 @dataclasses.dataclass
+class SlowLayer:
+    module: str
+    kernels: list[str]  # Its slowest that are no integer kernels.
+    share: float  # Of a call's time, spent in such kernels.
+
+
+@dataclasses.dataclass
+class Timing:
+    """One call on the first input, in ONNX Runtime on this machine."""
+
+    seconds: float
+    outside_integer_kernels: float | None = None  # A share of the time. None for a loop that is too long to profile.
+    layers: list[SlowLayer] = dataclasses.field(default_factory=list)  # Those most responsible for it.
+    advice: list[str] = dataclasses.field(default_factory=list)
+
+    def __str__(self) -> str:
+        time = f"{self.seconds * 1e3:.3g} ms" if self.seconds < 0.999 else f"{self.seconds:.1f} s"
+        if self.outside_integer_kernels is None:
+            return f"A call takes {time} here."
+        most = ", ".join(f"{layer.module or '(root)'} ({layer.share:.0%})" for layer in self.layers[:3])
+        share = f"{self.outside_integer_kernels:.0%} of it outside integer kernels"
+        places = f", most in {most}" if most and self.advice else ""
+        return _markdown.printable(" ".join([f"A call takes {time} here, {share}{places}.", *self.advice]))
+
+
+@dataclasses.dataclass
 class Verification:
     """`ok` is the verdict, and `problems` says why not."""
 
@@ -53,6 +79,7 @@ class Verification:
     is_complete: bool = True  # False if this machine, and not the file, stopped the verification.
     runtimes: list[str] = dataclasses.field(default_factory=list)  # That ran the file. `outputs` are the last one's.
     built_by: list[str] = dataclasses.field(default_factory=list)  # Compilers that built it, and did not run it.
+    timing: Timing | None = None  # Of a quantized file that is meant for ONNX Runtime.
 
     @property
     def ok(self) -> bool:
@@ -101,8 +128,13 @@ class Verification:
             ]
             for layer in self.layers
         ]
+        slow = [
+            [layer.module or "(root)", f"{layer.share:.0%}", ", ".join(layer.kernels)]
+            for layer in (self.timing.layers if self.timing else ())
+        ]
         tables: list[tuple[list[str], Any]] = [
             (["Output", "SQNR", "PyTorch's noise floor", "Largest error", "Top-1 agreement"], outputs),
+            (["Module", "Time outside integer kernels", "Spent in"], slow),
             (
                 ["Module", "Operator", f"Agreement, 0 to {_FULL_BAR_DB} dB", "SQNR", "Steps", "Kernel", "Verdict"],
                 layers,
@@ -115,11 +147,13 @@ class Verification:
 
     def __str__(self) -> str:
         tables = (_markdown.plain_table(*table) for table in self._tables("#"))
-        return _markdown.printable("\n\n".join(filter(None, [self.verdict(), *tables, "\n".join(self._remarks())])))
+        parts = [self.verdict(), str(self.timing or ""), *tables, "\n".join(self._remarks())]
+        return _markdown.printable("\n\n".join(filter(None, parts)))
 
     def to_markdown(self) -> str:
         tables = (_markdown.table(*table) for table in self._tables("█"))
-        return "\n\n".join(filter(None, [_markdown.text(self.verdict()), *tables, _markdown.bullets(self._remarks())]))
+        sentences = map(_markdown.text, (self.verdict(), str(self.timing or "")))
+        return "\n\n".join(filter(None, [*sentences, *tables, _markdown.bullets(self._remarks())]))
 
     def to_json(self) -> str:
         first = self.first_divergence

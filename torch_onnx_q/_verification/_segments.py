@@ -40,6 +40,10 @@ class Segment:
         bounds = self.checkpoints[0].columns if self.checkpoints else None
         return slice(*bounds) if bounds else slice(None)
 
+    @property
+    def leeway(self) -> int:
+        return max((point.leeway or 0 for point in self.checkpoints), default=0)
+
     def has_share(self, share: float) -> bool:
         """Whether the column that lies this far along the value is its own."""
         return self.columns == slice(None) or self.columns.start <= share * sizes_of(self.value)[-1] < self.columns.stop

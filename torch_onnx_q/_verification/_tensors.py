@@ -43,7 +43,8 @@ def read_model_again(model: Model, file: File, sample: Sample, evaluate: bool) -
     has_standard_form = any(map(_is_in_standard_form, all_nodes(file.model)))
     opset = max(file.model.opset_imports[""], _BEFORE_4_BITS + 1) if has_standard_form else _BEFORE_4_BITS
     request = Request(model, *sample, shapes if axes else None, evaluate=evaluate, options=options, opset=opset)
-    conversion = Conversion(request)
+    has_leeway = any(segment.leeway for segment in file.segments)
+    conversion = Conversion(dataclasses.replace(request, keeps_roundings=not has_leeway))
     conversion.capture()
     conversion.decompose()
     return contents_of(conversion)

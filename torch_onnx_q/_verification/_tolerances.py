@@ -15,6 +15,7 @@ _SLICE_MARGIN = 15  # dB. The worst of many short rows is well below their avera
 # The share of codes that may be one step off. Averages land on ties often, and a flat region repeats one flip.
 _SHARE_A_STEP_OFF = 0.4
 _SHARE_IN_A_LAYER = 0.13  # Its bias is rounded by at most an eighth of a step.
+_SHARE_CLIPPED = 0.02
 _DISTINCT_CODES = 8  # A channel with fewer may lie on one tie, and so flip as a whole.
 
 
@@ -98,6 +99,15 @@ def compare_codes(expected: np.ndarray, actual: np.ndarray, traits: Trait, chann
             if len(np.unique(codes)) >= _DISTINCT_CODES and Trait.POOLS not in traits:
                 return steps, f"all of {kind} {place.tolist()} is a step off"
     return steps, ""
+
+
+def compare_codes_loosely(expected: np.ndarray, actual: np.ndarray, leeway: int) -> tuple[int, str]:
+    """Where `exact=False` has changed a rounding. The few values that PyTorch clips there may be further off."""
+    off = np.abs(actual.astype(np.int32) - expected)
+    steps, beyond = int(off.max(initial=0)), int(np.count_nonzero(off > leeway))
+    if beyond <= 1 + off.size * _SHARE_CLIPPED:
+        return steps, ""
+    return steps, f"{beyond / off.size:.0%} of its outputs are over {leeway} steps off. Calibrate on such inputs"
 
 
 def compare_codes_in_16_bits(expected: np.ndarray, actual: np.ndarray, rounding: Tolerance) -> tuple[int, str]:

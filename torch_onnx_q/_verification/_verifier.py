@@ -31,8 +31,9 @@ from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._kernels import Kernels
 from torch_onnx_q._verification._layers import LayerChecker
 from torch_onnx_q._verification._reference import Reference, Sample
-from torch_onnx_q._verification._result import Verification
+from torch_onnx_q._verification._result import Timing, Verification
 from torch_onnx_q._verification._tensors import TensorComparison, contents_of, parameters_of, read_model_again
+from torch_onnx_q._verification._timing import time_outside_integer_kernels
 
 OnnxSource = str | os.PathLike[str] | onnx.ModelProto | torch.onnx.ONNXProgram
 
@@ -136,13 +137,24 @@ class Verifier:
                 () if self._is_decoder else _inputs.second_sizes(self._file.inputs, self._samples[0])
             ):
                 self._run_at_second_size(name, alone, together)
-            self._session.close()
+            self._close_and_time()
             self.result.runtimes.append(f"ONNX Runtime {self._runtime.ask('version')}")
         except (RuntimeFailure, ValueError) as error:
             log_fallback("the runtime fails on the file")
             inputs = f" on {self._shapes}" if self._shapes else ""
             return self._fail(f"ONNX Runtime cannot run the file{inputs}. {' '.join(str(error).split())[:500]}")
         return True
+
+    def _close_and_time(self) -> None:
+        file = self._file
+        if file.compiler is not None or not file.quantized_layers:  # A stand-in's times say nothing.
+            return self._session.close()
+        feeds = _inputs.feeds(file.inputs, self._samples[0])
+        self.result.timing = Timing(seconds := self._session.time(feeds))
+        self._session.close()
+        with tolerated("the runtime's profile cannot be read", Exception):
+            self.result.timing = time_outside_integer_kernels(file, self._runtime, self._folder, feeds, seconds)
+        return None
 
     def _run_file(self, sample: Sample, expected: list[Any]) -> None:
         feeds = _inputs.feeds(self._file.inputs, sample)

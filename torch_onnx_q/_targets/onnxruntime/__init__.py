@@ -18,7 +18,12 @@ from torch_onnx_q._graph._program import Program
 from torch_onnx_q._ops._views import Recurrence
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
-from torch_onnx_q._targets._onnxruntime_rewrites import avoid_slow_fusions, prevent_unfaithful_rewrites
+from torch_onnx_q._targets._onnxruntime_rewrites import prevent_unfaithful_rewrites
+from torch_onnx_q._targets._onnxruntime_speed import (
+    avoid_slow_fusions,
+    pool_in_place_of_means,
+    reshape_codes_before_casting,
+)
 from torch_onnx_q._targets._target import Target
 from torch_onnx_q._targets.onnxruntime._blocks import use_block_kernels
 from torch_onnx_q._targets.onnxruntime._cache import fuse_cached_attention
@@ -69,7 +74,7 @@ TARGET = Target(
     fx_passes=(
         *_fx_passes.TIDYING,
         _fx_passes.use_unsigned_activations,
-        *_fx_passes.FINDING_LAYERS,
+        *_fx_passes.STAYING_ON_CODES,
         functools.partial(
             _fx_passes.use_native_recurrences, inexact_forms=(as_integer_lstm, dequantized_at_load_if_narrow)
         ),
@@ -89,7 +94,7 @@ TARGET = Target(
         _fx_passes.merge_repeated_calls,
         *_fx_passes.STORING,
     ),
-    ir_passes=(prevent_unfaithful_rewrites, avoid_slow_fusions),
+    ir_passes=(pool_in_place_of_means, reshape_codes_before_casting, prevent_unfaithful_rewrites, avoid_slow_fusions),
     host=OnnxRuntimeHost(),
     has_shaped=lambda model: RUNTIME_DOMAIN in model.opset_imports,
     gives_last_logits=True,

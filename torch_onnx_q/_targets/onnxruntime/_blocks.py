@@ -23,6 +23,10 @@ from torch_onnx_q._ops._views import named_arguments
 from torch_onnx_q._ops._weight import Weight
 
 _EXPANDED = "ONNX Runtime has no packed kernel for {} here. It expands such a weight to float as it loads the file."
+_SLOW_IF_EXACT = (
+    "ONNX Runtime's exact kernel for packed 8-bit weights is many times slower than float, so these are expanded to "
+    "float as it loads the file. With exact=False they stay packed, and run faster than float."
+)
 
 
 class _Blocks(NamedTuple):
@@ -53,14 +57,19 @@ def _arithmetic_for(layer: fx.Node, scale: Tensor) -> torch.dtype:
 
 def use_block_kernels(context: Context) -> None:
     """linear(x, dequantize(w))  ->  block_matmul(x, packed w) or table_matmul, and the same for embeddings"""
-    program = context.program
+    program, expanded = context.program, list[Tensor]()
     for node in (*context.nodes(*WeightedLayer.operators), *context.nodes(*Embedding.operators)):
         layer = Embedding.match(node) or WeightedLayer.of(node)
         weight = find_any_weight(program, layer.table if isinstance(layer, Embedding) else layer.weight, node)
         if weight is None:
             continue
         if isinstance(layer, Embedding):
-            result = _as_block_gather(program, layer, weight)
+            is_tied = any(same_tensor(weight.stored, stored) for stored in expanded)
+            result = None if is_tied and can_gather_rows(weight) else _as_block_gather(program, layer, weight)
+        elif layer.is_linear and context.options.exact and _is_slow_if_exact(node, weight):
+            expanded.append(weight.stored)
+            context.findings.note(_SLOW_IF_EXACT, module_path(node))
+            continue
         elif layer.is_linear and len(weight.shape) == len(weight.sizes) == 2:
             result = _as_table_matmul(program, layer, weight) or _as_block_matmul(context, layer, weight)
         else:
@@ -69,6 +78,13 @@ def use_block_kernels(context: Context) -> None:
             program.replace(node, program.cast(node, result, dtype_of(node)))
         elif not (isinstance(layer, Embedding) and can_gather_rows(weight)):
             context.findings.note(_EXPANDED.format(weight.scheme()), module_path(node))
+
+
+def _is_slow_if_exact(layer: fx.Node, weight: Weight) -> bool:
+    """The CPU's 8-bit kernel dequantizes the whole weight on each call. float16 is for providers that do not."""
+    if weight.code_type not in (torch.int8, torch.uint8) or weight.packed_width or weight.element.levels is not None:
+        return False
+    return narrowest_bits(weight.stored) == 8 and _arithmetic_for(layer, weight.scales) == torch.float32
 
 
 def _as_block_gather(program: Program, layer: Embedding, weight: Weight) -> fx.Node | None:
