@@ -7,7 +7,7 @@ import dataclasses
 import json
 import pathlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Weights
 from torch_onnx_q._verification._result import SlowLayer, Timing
 
 _LONGEST_PROFILED_LOOP = 0.1  # Seconds. Each node of each step is an entry in the profile.
+_LARGEST_OVERHEAD = 3  # Microseconds that the profiler adds to each node.
 _LISTED, _WORTH_LISTING, _WORTH_ADVICE = 5, 0.01, 0.1
 _CONVOLUTIONS = ("Conv", "FusedConv", "ConvTranspose")
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "MatMulNBits", "MatMulBnb4")
@@ -40,8 +41,8 @@ class _Call:
 
     kernel: str
     module: str
-    time: int
-    outside: int  # The part of its time that is not spent in integer kernels.
+    time: int = 0
+    outside: int = 0  # The part of its time that is not spent in integer kernels.
 
 
 def time_outside_integer_kernels(
@@ -50,7 +51,7 @@ def time_outside_integer_kernels(
     """`seconds` is the time of a call without the profiler."""
     if seconds > _LONGEST_PROFILED_LOOP and any(map(subgraphs, file.model.graph)):
         return Timing(seconds)
-    calls = list(_calls(file, runtime.profile(file.path, feeds, folder)))
+    calls = _calls(file, runtime.profile(file.path, feeds, folder))
     total = sum(call.time for call in calls) or 1
     by_module: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for call in calls:
@@ -65,25 +66,31 @@ def time_outside_integer_kernels(
     return Timing(seconds, sum(call.outside for call in calls) / total, layers[:_LISTED], advice)
 
 
-def _calls(file: File, profile: pathlib.Path) -> Iterator[_Call]:
+def _calls(file: File, profile: pathlib.Path) -> list[_Call]:
     """Of the last run. A node that the runtime has added counts for the module before it."""
     events = sorted(json.loads(profile.read_bytes()), key=lambda event: (event["ts"], -event["dur"]))
     start = max(event["ts"] for event in events if event["name"] == "model_run")
+    events = [event for event in events if event["cat"] == "Node" and event["ts"] >= start]
+    overhead = min([_LARGEST_OVERHEAD, *(event["dur"] - 1 for event in events)])
     modules = {
         str(name): node.metadata_props.get(MODULE, "")
         for node in file.model.graph
         for name in (node.name, *(value.name for value in node.outputs))
     }
-    loops = {node.op_type for node in file.model.graph if subgraphs(node)}
-    outer, end = _Call("", "", 0, 0), start
-    for event in (event for event in events if event["cat"] == "Node" and event["ts"] >= start):
-        kernel, time = event["args"]["op_name"], event["dur"]
-        if outer.kernel in loops and event["ts"] < end:
-            outer.outside -= time if _is_on_integers(file, kernel) else 0
-            continue
-        module = modules.get(_FUSED_NAME.sub("", event["name"]), outer.module)
-        outer, end = _Call(kernel, module, time, 0 if _is_on_integers(file, kernel) else time), event["ts"] + time
-        yield outer
+    loops = {node.op_type for node in all_nodes(file.model) if subgraphs(node)}
+    calls, end_of_loop = list[_Call](), start
+    for event in events:
+        kernel = event["args"]["op_name"]
+        if event["ts"] >= end_of_loop:
+            calls.append(
+                _Call(kernel, modules.get(_FUSED_NAME.sub("", event["name"]), calls[-1].module if calls else ""))
+            )
+        if kernel in loops:  # Its own entry is mostly the profiler's time, so it counts as the sum of its nodes.
+            end_of_loop = max(end_of_loop, event["ts"] + event["dur"])
+        else:
+            calls[-1].time += event["dur"] - overhead
+            calls[-1].outside += 0 if _is_on_integers(file, kernel) else event["dur"] - overhead
+    return calls
 
 
 def _is_on_integers(file: File, kernel: str) -> bool:
