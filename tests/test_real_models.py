@@ -69,7 +69,7 @@ def test_whisper(transformers, path):
 
 @pytest.mark.parametrize("flow", ["fx", "xnnpack", "x86"])
 def test_resnet(flow):
-    original, images = zoo.resnet(), zoo.images(4)
+    original, images = zoo.classifier(), zoo.images(4)
     model = zoo.fx_static(original, images) if flow == "fx" else zoo.pt2e(original, images, zoo.quantizer(flow))
     file = exported(model, images[:2], **axes(0))
     assert file.proto.ByteSize() < 0.27 * sum(parameter.nbytes for parameter in original.parameters())

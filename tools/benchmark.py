@@ -38,6 +38,14 @@ OURS = {
     "openvino": {"target": "openvino"},
 }
 RATIOS = [("default", "pytorch"), ("default", "float"), ("onnxruntime", "quantizer"), ("inexact", "quantizer")]
+# The most time over the float file's, on one thread: exact, then with exact=False. None is the quantizer's time.
+GOALS = {
+    "mobilenet-fx": (1.25, None),
+    "mobilenet-xnnpack": (1.25, None),
+    "efficientnet-fx": (1.25, None),
+    "unet-xnnpack": (1.0, 0.8),
+    "int8-row": (1.0, 0.4),
+}
 
 
 @dataclasses.dataclass
@@ -98,10 +106,15 @@ def text(name: str, kind: str) -> Case:
     return Case(model, quantize_dynamic(model), (tokens["input_ids"], tokens["attention_mask"]), dynamic_peer)
 
 
-def resnet(flow: str) -> Case:
-    model, batch = zoo.resnet(), zoo.images(8)
+def static(model: nn.Module, flow: str) -> Case:
+    batch = zoo.images(8)
     quantized = zoo.fx_static(model, batch) if flow == "fx" else zoo.pt2e(model, batch, zoo.quantizer(flow))
     return Case(model, quantized, (zoo.images(1),), static_peer(batch))
+
+
+def one_row() -> Case:
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4))).eval()
+    return Case(model, zoo.weight_only(model, 8), (torch.randn(1, 2048),), dynamic_peer, skipped=("legacy",))
 
 
 def language_model(bits: int) -> Case:
@@ -120,9 +133,14 @@ CASES: dict[str, Callable[[], Case]] = {
     "lstm": lstm,
     "minilm": lambda: text(zoo.MINILM, "AutoModel"),
     "distilbert": lambda: text(zoo.DISTILBERT, "AutoModelForSequenceClassification"),
-    "resnet-fx": lambda: resnet("fx"),
-    "resnet-xnnpack": lambda: resnet("xnnpack"),
-    "resnet-x86": lambda: resnet("x86"),
+    "resnet-fx": lambda: static(zoo.classifier(), "fx"),
+    "resnet-xnnpack": lambda: static(zoo.classifier(), "xnnpack"),
+    "resnet-x86": lambda: static(zoo.classifier(), "x86"),
+    "mobilenet-fx": lambda: static(zoo.classifier(zoo.MOBILENET), "fx"),
+    "mobilenet-xnnpack": lambda: static(zoo.classifier(zoo.MOBILENET), "xnnpack"),
+    "efficientnet-fx": lambda: static(zoo.classifier(zoo.EFFICIENTNET), "fx"),
+    "unet-xnnpack": lambda: static(zoo.UNet().eval(), "xnnpack"),
+    "int8-row": one_row,
     "smollm-int4": lambda: language_model(4),
 }
 
@@ -206,6 +224,15 @@ def print_tables(results: dict[str, Any]) -> None:
         [[name, *(ratios(r, *pair) for pair in pairs)] for name, r in results.items()],
     )
 
+    def goals(name: str, times: dict[str, float]) -> list[str]:
+        peer, exact, inexact = (times[file] / times["float"] for file in ("quantizer", "onnxruntime", "inexact"))
+        return [name, f"{peer:.2f}", *map(measuring.beside_goal, (exact, inexact), (g or peer for g in GOALS[name]))]
+
+    table(
+        ["Model", "quantizer : float", "onnxruntime : float", "inexact : float"],
+        [goals(name, r["times"]["1"]) for name, r in results.items() if name in GOALS],
+    )
+
     def cell(result: dict[str, Any], name: str) -> str:
         if name not in result["agreement"]:
             return "-"
@@ -243,7 +270,7 @@ def draw_chart(results: dict[str, Any], path: str) -> None:
         "default": "torch_onnx_q",
         "inexact": "torch_onnx_q, onnxruntime, exact=False",
     }
-    figure, axes = pyplot.subplots(figsize=(9, 4), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(11, 4.5), layout="constrained")
     for offset, (name, colour) in enumerate(bars.items()):
         heights = [r["times"]["1"][name] / r["times"]["1"]["pytorch"] for r in results.values()]
         axes.bar(
@@ -254,7 +281,7 @@ def draw_chart(results: dict[str, Any], path: str) -> None:
             label=labels[name],
         )
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(results)), list(results), rotation=20)
+    axes.set_xticks(range(len(results)), list(results), rotation=25, ha="right")
     axes.set_ylabel("Time, PyTorch quantized = 1 (one thread)")
     axes.legend(frameon=False)
     figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
@@ -274,6 +301,7 @@ def main() -> None:
     for name in arguments.models or CASES:
         torch.manual_seed(0)
         results[name] = measure(CASES[name](), arguments.rounds)
+    print(measuring.machine(), end="\n\n")
     print_tables(results)
     if arguments.json:
         pathlib.Path(arguments.json).write_text(json.dumps(results, indent=1))

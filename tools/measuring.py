@@ -23,6 +23,17 @@ def sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
     return 200.0 if noise == 0 else float(10 * np.log10(np.square(expected.astype(np.float64)).sum() / noise))
 
 
+def machine() -> str:
+    cpu = torch.cpu.get_capabilities()
+    has_vnni = any(present for feature, present in cpu.items() if "vnni" in feature)
+    releases = f"torch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}"
+    return f"{cpu['cpu_name']}, {'with' if has_vnni else 'without'} VNNI; {releases}"
+
+
+def beside_goal(figure: float, goal: float) -> str:
+    return f"{figure:.2f} ({'meets' if round(figure, 2) <= round(goal, 2) else 'misses'} {goal:.2f})"
+
+
 def pytorch_runner(model: Any, args: tuple[Any, ...]) -> Runner:
     def run() -> np.ndarray:
         with torch.no_grad():

@@ -11,6 +11,8 @@ from torch.ao.quantization import quantize_fx
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RESNET = "hf_hub:timm/resnet18.a1_in1k"
+MOBILENET = "hf_hub:timm/mobilenetv3_small_100.lamb_in1k"
+EFFICIENTNET = "hf_hub:timm/efficientnet_b0.ra_in1k"
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -36,6 +38,34 @@ class Lstm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.lstm(x)[0]
+
+
+class UNet(nn.Module):
+    """Three levels of two convolutions each, with transposed convolutions on the way up."""
+
+    def __init__(self, width: int = 16) -> None:
+        super().__init__()
+        widths = [width, 2 * width, 4 * width]
+        self.down = nn.ModuleList(map(self._block, [3, *widths], widths))
+        self.bottom = self._block(widths[-1], 2 * widths[-1])
+        self.grow = nn.ModuleList(nn.ConvTranspose2d(2 * size, size, 2, 2) for size in reversed(widths))
+        self.up = nn.ModuleList(self._block(2 * size, size) for size in reversed(widths))
+        self.classes = nn.Conv2d(width, 2, 1)
+
+    @staticmethod
+    def _block(inputs: int, outputs: int) -> nn.Module:
+        first = nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()
+        return nn.Sequential(*first, nn.Conv2d(outputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU())
+
+    def forward(self, x: Tensor) -> Tensor:
+        skipped = []
+        for block in self.down:
+            skipped.append(block(x))
+            x = nn.functional.max_pool2d(skipped[-1], 2)
+        x = self.bottom(x)
+        for grow, block in zip(self.grow, self.up):
+            x = block(torch.cat([skipped.pop(), grow(x)], 1))
+        return self.classes(x)
 
 
 class FirstOutput(nn.Module):
@@ -95,10 +125,10 @@ def weight_only(model: nn.Module, bits: int) -> nn.Module:
     return model
 
 
-def resnet() -> nn.Module:
+def classifier(name: str = RESNET) -> nn.Module:
     import timm
 
-    return timm.create_model(RESNET, pretrained=True).eval()
+    return timm.create_model(name, pretrained=True).eval()
 
 
 def images(count: int) -> Tensor:

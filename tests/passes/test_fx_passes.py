@@ -43,7 +43,10 @@ CONSTANTS = {
     "packed": codes(16, 1, 16).view(torch.uint8),
     "packed_too": codes(16, 1, 16).view(torch.uint8),
     "w8": floats(16, 32).to(torch.float8_e4m3fn),
+    "gain": torch.rand(16, generator=_random) + 0.5,
+    "tiles": codes(16, 16, 2, 2),
 }
+LARGE_IMAGE = floats(2, 16, 8, 8)
 
 
 def quantized(x, scale=0.05):
@@ -62,6 +65,15 @@ def convolve(m, x):
     return aten.convolution(
         x, _ops.dequantize_blocks(m.kernel, m.one_scale, None, None), m.bias, [1, 1], [1, 1], [1, 1], False, [0, 0], 1
     )
+
+
+def upsample(m, x):
+    tiles = _ops.dequantize_blocks(m.tiles, m.one_scale, None, None)
+    return aten.convolution(x, tiles, m.bias, [2, 2], [0, 0], [1, 1], True, [0, 0], 1)
+
+
+def normalize(m, x):
+    return aten._native_batch_norm_legit_no_training(x, m.gain, m.bias, m.bias.sin(), m.gain, 0.1, 1e-5)[0]
 
 
 def int4_layer(m, x):
@@ -127,6 +139,7 @@ class Case:
     options: Options = dataclasses.field(default_factory=Options)
     is_dynamic: bool = False
     tolerance: float = 1e-5
+    share_a_step_off: float = 0  # Where the results are codes.
     check: object = lambda program: True
 
 
@@ -206,6 +219,52 @@ CASES = [
         X,
         {"relu": -1, "clip_codes": 1, "quantize": -1, "dequantize": -1},
     ),
+    Case(
+        "drop_roundings_before_batch_norms",
+        lambda m, x: on_grid(normalize(m, on_grid(convolve(m, on_grid(x)), 0.1)), 0.2),
+        IMAGE,
+        {"quantize": -1, "dequantize": -1},
+        options=Options(exact=False),
+        tolerance=0.2,  # One step.
+    ),
+    Case(
+        "convolve_batch_norms",
+        lambda m, x: quantized(normalize(m, on_grid(x))),
+        LARGE_IMAGE,
+        {"_native_batch_norm_legit_no_training": -1, "convolution": 1},
+        share_a_step_off=0.01,
+    ),
+    Case("quantize_before_joining", lambda m, x: quantized(torch.cat([on_grid(x), x.sin()])), X, {"quantize": 1}),
+    Case(
+        "average_codes",
+        lambda m, x: on_grid(x.mean([2, 3], keepdim=True)) * on_grid(x),
+        LARGE_IMAGE,
+        {"dequantize": 1},
+        options=Options(exact=False),
+        tolerance=0.2,  # One step, times the largest input.
+    ),
+    Case(
+        "gate_on_codes",
+        lambda m, x: quantized(F.hardswish(on_grid(x, 0.125)), 0.11),
+        LARGE_IMAGE,
+        {"hardswish": -1, "mul": 1},
+    ),
+    Case(
+        "gate_on_codes",
+        lambda m, x: quantized(F.silu(on_grid(x)), 0.03),
+        LARGE_IMAGE,
+        {"silu": -1, "sigmoid": 1},
+        options=Options(exact=False),
+        share_a_step_off=0.1,
+    ),
+    Case(
+        "upsample_by_pointwise_convolution",
+        lambda m, x: quantized(upsample(m, on_grid(x))),
+        IMAGE,
+        {"convolution": 0, "reshape": 2},
+        share_a_step_off=0.001,
+    ),
+    Case("note_expanded_weights", int4_layer, X, {"linear": 0}),
     Case("use_native_recurrences", float_lstm, SEQUENCE, {"recurrence": -1, "linear": -1, "fused_recurrence": 1}),
     Case("use_native_recurrences", dynamic_lstm, SEQUENCE, {"fused_recurrence": 1, "dequantize_blocks": 2}, **INEXACT),
     Case(
@@ -282,7 +341,7 @@ CASES = [
     ),
     Case(
         "use_block_kernels",
-        lambda m, x: F.linear(F.embedding(x, weight(m, "w4")), weight(m), m.bias),
+        lambda m, x: F.linear(F.embedding(x, weight(m, "w4")), weight(m, "w3"), m.bias),
         TOKENS,
         {"block_gather": 1, "block_matmul": 1, "dequantize_blocks": -2},
         "onnxruntime",
@@ -393,7 +452,11 @@ def test_a_pass_alone(case):
     assert {name: after[name] - before[name] for name in case.changes} == case.changes
     assert case.check(context.program)
     actual = context.program.finish().module()(case.x)
-    torch.testing.assert_close(actual, expected, rtol=case.tolerance, atol=case.tolerance)
+    if case.share_a_step_off:
+        steps = (actual.int() - expected).abs()
+        assert steps.max() <= 1 and steps.float().mean() <= case.share_a_step_off
+    else:
+        torch.testing.assert_close(actual, expected, rtol=case.tolerance, atol=case.tolerance)
 
 
 @pytest.mark.parametrize("target", TARGETS)

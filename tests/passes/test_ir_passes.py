@@ -131,6 +131,23 @@ CASES = [
         {"Add": -1, "Sum": 1},
     ),
     Case(
+        "pool_in_place_of_means",
+        graph(f"{QDQ}  y = ReduceMean(d, axes)", f"{GRID}, int64[2] axes = {{-1, 2}}"),
+        {"ReduceMean": -1, "GlobalAveragePool": 1},
+    ),
+    Case(
+        "reshape_codes_before_casting",
+        graph(
+            "i = Cast<to = 6>(w)  g = Gather(table, i)  r = Reshape(g, rows)  c = Cast<to = 1>(r)"
+            "  v = Reshape(c, groups)  y = Mul(x, v)",
+            "uint8[2, 4] w = {0, 1, 2, 0, 2, 2, 1, 0}, int8[3, 2] table = {1, -2, 3, 4, -5, 6},"
+            " int64[2] rows = {0, -1}, int64[3] groups = {0, 2, 4}",
+            x="float[1, 2, 2, 4] x",
+        ),
+        {"Cast": 1},
+        check=lambda model: model.graph[-1].inputs[1].producer().op_type == "Cast",
+    ),
+    Case(
         "keep_casts_from_products",
         graph("t = Transpose<perm = [1, 0, 2, 3]>(x)  c = Cast<to = 1>(t)  y = MatMul(c, x)"),
         {"Concat": 1},
