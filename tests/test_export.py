@@ -295,7 +295,7 @@ class TestPatch:
     def test_a_block_restores_what_was_there(self):
         stock = torch.onnx.export
         with pytest.raises(KeyError), torch_onnx_q.patch():
-            with torch_onnx_q.patch(exact=False):
+            with torch_onnx_q.patch(exact=False, uint8_weights=True):
                 assert "DynamicQuantizeLinear" in str(torch.onnx.export(dynamic(mlp()), (X,), verbose=False).model)
                 with torch_onnx_q.options(exact=True):
                     assert "ReduceMin" in str(torch.onnx.export(dynamic(mlp()), (X,), verbose=False).model)

@@ -93,7 +93,7 @@ def test_piped_output_is_plain_and_verbose_false_is_silent(capfd, caplog):
     torch_onnx_q.export(dynamic(mlp()), X, profile=True)
     out = capfd.readouterr().out
     assert (
-        "capture      ok" in out
+        "capture ok" in " ".join(out.split())
         and "2 of 2 layers quantized, 0 warnings" in out
         and "Samples:" in out
         and "\x1b" not in out

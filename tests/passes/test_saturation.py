@@ -61,6 +61,14 @@ def test_the_probe_agrees_with_the_cpus_flags():
     assert _cpu.runtime_saturates() == flags.isdisjoint({"avx512_vnni", "avx_vnni"})
 
 
+def test_exact_false_keeps_7_bits_where_8_would_need_unsigned_weights(old_cpu):
+    model = dynamic(large_weights())
+    with torch_onnx_q.options(exact=False):
+        file, notes = exported(model, X, verify=True), torch_onnx_q.analyze(model, X).notes
+    assert weight_type(file) == np.int8 and file.db(X) > 100
+    assert sum("stay exact" in note for note in notes) == len(notes) == 1
+
+
 @pytest.mark.parametrize(
     "build, options",
     [
@@ -69,7 +77,7 @@ def test_the_probe_agrees_with_the_cpus_flags():
         (lambda: on_qnnpack(static, X, tq.get_default_qconfig("qnnpack")), {}),
         (lambda: zoo.pt2e(large_weights(), X, zoo.quantizer("xnnpack")), {"target": "onnxruntime"}),
         (lambda: zoo.pt2e(large_weights(), X, zoo.quantizer("x86")), {"target": "openvino"}),
-        (lambda: dynamic(large_weights()), {"exact": False}),
+        (lambda: on_qnnpack(dynamic), {"exact": False}),
     ],
 )
 def test_weights_are_unsigned_where_only_the_file_would_saturate(build, options, old_cpu):

@@ -8,11 +8,15 @@ from torch import fx
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._fx_passes._saturation import highest_dynamic_code, must_not_saturate, storable
+from torch_onnx_q._fx_passes._saturation import highest_dynamic_code, storable
 from torch_onnx_q._graph._weights import dynamic_weight
 from torch_onnx_q._ops._views import DynamicLinear, Recurrence
 
 INEXACT_NOTE = "exact=False: the runtime quantizes activations its own way, so results differ from PyTorch's."
+_KEPT = (
+    "exact=False: dynamic linear layers stay exact. On this CPU without VNNI, PyTorch's 7-bit activations are faster "
+    "than the runtime's 8 bits, which need uint8 weights."
+)
 
 
 class DynamicQuantizers:
@@ -33,9 +37,14 @@ class DynamicQuantizers:
 
 
 def levels_in_file(context: Context, layer: DynamicLinear | Recurrence) -> int:
-    """0 leaves the choice to the runtime. Its 8 bits are slower than PyTorch's 7 where they need unsigned weights."""
-    is_kept = context.options.exact or (layer.levels == 127 and must_not_saturate(context))
-    return layer.levels if is_kept else 0
+    """0 leaves the choice to the runtime."""
+    return layer.levels if context.options.exact or _is_faster_if_exact(context, layer) else 0
+
+
+def _is_faster_if_exact(context: Context, layer: DynamicLinear | Recurrence) -> bool:
+    """Not in a recurrence, whose time goes by its number of nodes."""
+    has_7_bits = isinstance(layer, DynamicLinear) and layer.levels == 127
+    return has_7_bits and context.options.uint8_weights is None and context.saturates_here()
 
 
 def lower_dynamic_linear(context: Context) -> None:
@@ -45,8 +54,8 @@ def lower_dynamic_linear(context: Context) -> None:
         x, weight = quantizers.of(layer), dynamic_weight(program, layer).permute((1, 0))
         stored = storable(context, weight, layer.node, highest_dynamic_code(levels_in_file(context, layer)))
         program.replace(layer.node, program.call(layer.node, _ops.integer_matmul, *x, *stored, layer.bias))
-        if levels_in_file(context, layer) != layer.levels:
-            context.note_inexact(layer.node, INEXACT_NOTE)
+        if not context.options.exact:
+            context.note_inexact(layer.node, _KEPT if _is_faster_if_exact(context, layer) else INEXACT_NOTE)
 
 
 def lower_dynamic_recurrence(context: Context) -> None:

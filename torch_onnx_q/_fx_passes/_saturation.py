@@ -37,12 +37,6 @@ def for_any_cpu(context: Context, weight: Weight, layer: fx.Node, highest_code: 
     return Weight.affine(weight.name, pack(weight.codes, 8), weight.scales, pack(zero_point, 8))
 
 
-def must_not_saturate(context: Context) -> bool:
-    """Whether weights that could would be stored unsigned."""
-    chosen = context.options.uint8_weights
-    return context.saturates_here() if chosen is None else chosen
-
-
 def _would_differ_here(context: Context, weight: Weight) -> bool:
     """Whether the file would saturate on this machine, while the model that was validated on it does not."""
     return weight.name not in context.saturating_weights and context.saturates_here()

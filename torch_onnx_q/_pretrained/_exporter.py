@@ -32,7 +32,10 @@ _MARGIN_WITH_CODES, _ENOUGH_WITH_CODES = 10.0, 20.0  # Any last bit can flip an 
 def _add(total: Verification, more: Verification) -> None:
     for name, value in vars(more).items():
         own = getattr(total, name)
-        setattr(total, name, own and value if isinstance(own, bool) else own + value)
+        if name == "timing":  # That of the slowest graph.
+            total.timing = max(filter(None, [own, value]), key=lambda timing: timing.seconds, default=None)
+        else:
+            setattr(total, name, own and value if isinstance(own, bool) else own + value)
 
 
 @dataclasses.dataclass
