@@ -49,6 +49,7 @@ class Conversion:
         return self._pipeline
 
     def capture(self) -> None:
+        self.request = _capture_strategies.expose_state(self.request, self.findings)
         captured = _capture_strategies.capture(self.request, self.findings)
         self._pipeline, self.exported = _pipelines.choose(self.request, captured, self.findings), captured.program
         program = Program(self.exported)
@@ -116,6 +117,8 @@ class Conversion:
         _ir_passes.declare_fixed_axes(program.model, self._fixed_axes())
         _ir_passes.name_values(program.model, request.input_names, request.output_names, self.findings)
         _ir_passes.name_axes(program, request.input_axes, request.output_axes, self.findings)
+        if request.state is not None:
+            _ir_passes.describe_state(program.model, request.state)
         if not request.options.source_metadata:
             _ir_passes.remove_source(program.model)
         self.program = program

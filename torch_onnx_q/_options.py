@@ -21,6 +21,7 @@ class Options:
     exact: bool = True
     uint8_weights: bool | None = None
     source_metadata: bool = False
+    expose_state: bool = False
 
 
 _chosen: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar("torch_onnx_q.options")
@@ -42,10 +43,11 @@ def options(**settings: str | bool | None) -> contextlib.AbstractContextManager[
 
     Args:
         target: "onnx" (standard operators only, the default), "onnxruntime", "openvino", "qnn" or "tensorrt".
-        exact: False lets the runtime quantize activations its own way, which is faster.
+        exact: False allows faster forms that round activations another way.
         uint8_weights: Store weights as uint8, so that x86 CPUs without VNNI cannot saturate. The default, None,
             does so where the file would otherwise differ from the model on this machine.
         source_metadata: Keep stack traces, with their local paths and source lines, in the file.
+        expose_state: Make each tensor that keeps changing between calls an input and an output.
     """
     validate(settings)
     return _choose({**_chosen.get({}), **settings})

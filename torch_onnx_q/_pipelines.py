@@ -23,6 +23,7 @@ from torch_onnx_q._inspection._schemes import Layer, Suspicion
 from torch_onnx_q._ops._views import Dequantize, Quantize
 from torch_onnx_q._text._log import logged_pass
 from torch_onnx_q._torchlib import TRANSLATIONS
+from torch_onnx_q._tracing._trace import EXPOSE_IT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +132,8 @@ class Quantized(Pipeline):
         }
         for name in (name for name in signature.buffers_to_mutate.values() if name in read):
             self.findings.warn(
-                "The model changes a buffer as it runs. The file starts every call from the buffer's present value.",
+                "The model changes a buffer as it runs. The file starts every call from the buffer's present value. "
+                + EXPOSE_IT,
                 name,
             )
         return program

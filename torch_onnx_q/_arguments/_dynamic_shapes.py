@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind
 from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._signatures import signature_of
 from torch_onnx_q._errors import ExportError
-from torch_onnx_q._graph._fx_nodes import example_size
+from torch_onnx_q._graph._fx_nodes import example_size, tensors_in
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int] | None]
 
@@ -99,11 +99,29 @@ def with_open_axes(
     args: Sequence[object], kwargs: Mapping[str, object], axes_of: Callable[[torch.Tensor], Sequence[int]], dim: object
 ) -> tuple[object, ...] | dict[str, object]:
     """`dynamic_shapes` that give these axes `dim`."""
+    return from_axes_by_tensor([dict.fromkeys(axes_of(each), dim) for each in tensors_in((args, kwargs))], args, kwargs)
 
-    def convert(leaf: object) -> dict[int, Any] | None:
-        return dict.fromkeys(axes_of(leaf), dim) if isinstance(leaf, torch.Tensor) else None
+
+def from_axes_by_tensor(
+    axes: Sequence[Mapping[int, object]], args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[object, ...]:
+    each = iter(axes)
+
+    def convert(leaf: object) -> dict[int, object] | None:
+        return dict(next(each)) if isinstance(leaf, torch.Tensor) else None
 
     return tuple(_mirror(value, convert) for value in (*args, *kwargs.values()))
+
+
+def axes_by_tensor(
+    dynamic_shapes: Collection[object] | None, args: Sequence[object], kwargs: Mapping[str, object], model: object
+) -> list[dict[int, object]]:
+    """What `dynamic_shapes` says of each axis, counted from the front."""
+    tensors = tensors_in((args, kwargs))
+    declared = [{}] * len(tensors) if dynamic_shapes is None else _by_place(dynamic_shapes, args, kwargs, model)
+    if len(declared) != len(tensors):
+        raise ExportError("dynamic_shapes does not have one entry for each input. Give None for one without such axes.")
+    return [{axis % tensor.dim(): dim for axis, dim in axes.items()} for tensor, axes in zip(tensors, declared)]
 
 
 def _by_place(

@@ -11,6 +11,7 @@ import torch
 from torch_onnx_q import _options, _upstream
 from torch_onnx_q._arguments import _dynamic_shapes, _signatures
 from torch_onnx_q._arguments._dynamic_shapes import DynamicAxes
+from torch_onnx_q._arguments._state import State
 from torch_onnx_q._errors import ModelFailure, summarize, warn
 
 
@@ -38,6 +39,7 @@ class Request:
     context_length: int | None = None
     ignored: Sequence[str] = ()  # Arguments that were given, and that mean nothing to this export.
     keeps_roundings: bool = False  # Between static layers, even with `exact=False`. The file to verify has done so.
+    state: State | None = None  # Once it is exposed. Then it is the last of `kwargs`.
 
     @property
     def is_decoder(self) -> bool:

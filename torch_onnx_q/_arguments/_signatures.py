@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,16 @@ def split_keywords(model: object, args: tuple[Any, ...]) -> tuple[tuple[Any, ...
 def in_signature_order(model: object, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     order = [*signature_of(model).parameters, *kwargs]
     return {name: kwargs[name] for name in order if name in kwargs}
+
+
+def signature_for(model: object, args: Sequence[object], keywords: Iterable[str]) -> inspect.Signature:
+    """Of exactly this call, in its order, with the names that torch.export would give the inputs."""
+    names = []
+    for name, value in signature_of(model).bind_partial(*args).arguments.items():
+        is_rest = signature_of(model).parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        names += [f"{name}_{index}" for index in range(len(value))] if is_rest else [name]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Signature([inspect.Parameter(name, kind) for name in (*names, *keywords)])
 
 
 def runnable(model: object) -> Any:

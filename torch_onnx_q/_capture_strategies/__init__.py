@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -14,6 +15,15 @@ from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._capture_strategies import _examples
 from torch_onnx_q._capture_strategies._detection import has_quantized_input, holds_quantization, listen_for_quantization
 from torch_onnx_q._capture_strategies._examples import Example
+from torch_onnx_q._capture_strategies._exposing import find_state, with_state_as_inputs
+from torch_onnx_q._capture_strategies._streams import (
+    CALLS,
+    blamed_on_the_model,
+    changed_between,
+    is_small,
+    tell_of_state,
+    varied,
+)
 from torch_onnx_q._capture_strategies._tracer import Captured, Tracer, depends_on_values
 from torch_onnx_q._errors import ExportError, ModelFailure, summarize
 from torch_onnx_q._execution._ends import copy_inputs, flatten_outputs
@@ -30,12 +40,27 @@ from torch_onnx_q._text._log import log, log_fallback, tolerated
 from torch_onnx_q._tracing._trace import is_traced
 
 __all__ = [
+    "CALLS",
     "Captured",
     "capture",
+    "expose_state",
+    "find_state",
     "has_quantized_input",
     "holds_quantization",
     "listen_for_quantization",
+    "varied",
 ]
+
+
+def expose_state(request: Request, findings: Findings) -> Request:
+    """With the model's state among its inputs, if the user asks for that and it has any."""
+    model = request.model
+    is_program = isinstance(model, torch.export.ExportedProgram)
+    if not request.options.expose_state or request.is_decoder or not (is_program or isinstance(model, torch.nn.Module)):
+        return request
+    with in_onnx_export():
+        exposed = with_state_as_inputs(_as_a_module(request, model) if is_program else request, findings)
+    return request if exposed.state is None else exposed
 
 
 def capture(request: Request, findings: Findings) -> Captured:
@@ -52,7 +77,7 @@ def capture(request: Request, findings: Findings) -> Captured:
     else:
         raise ExportError(f"The model must be an nn.Module, an ExportedProgram or TorchScript, not {type(model)}.")
     with in_onnx_export():
-        if holds_quantization(request.model) or _needs_stand_in(request.model, (request.args, request.kwargs)):
+        if holds_quantization(request.model) or _needs_stand_in(request):
             return _trace_stand_in(request, findings)
         program, error = _trace_as_pytorch_does(request)
         if program is not None and not holds_quantization(program) and not request.uses_symbolics:
@@ -92,8 +117,7 @@ def _trace_stand_in(request: Request, findings: Findings) -> Captured:
     given = _examples.as_given(request)
     if request.is_decoder:  # It has just been run, to see its cache.
         return _trace(request, given, findings)
-    with _kept_as_it_is(request.model, findings):
-        ranks = _run_once(request, given)
+    ranks = _run_once(request, given, findings)
     if (larger := _examples.enlarged(request)) is not None and _gives_the_same_ranks(request, larger, ranks):
         own = Findings()
         try:
@@ -112,8 +136,7 @@ def _trace_stand_in(request: Request, findings: Findings) -> Captured:
 
 def _gives_the_same_ranks(request: Request, example: Example, ranks: list[int]) -> bool:
     try:
-        with _kept_as_it_is(request.model, Findings()):
-            return _run_once(request, example) == ranks
+        return _run_once(request, example) == ranks
     except ExportError:
         log_fallback("the model fails on the enlarged example")
         return False
@@ -175,8 +198,9 @@ def _kept_as_it_is(model: object, findings: Findings) -> Iterator[None]:
         )
 
 
-def _needs_stand_in(model: object, inputs: object) -> bool:
-    return has_quantized_input(inputs) or any(map(is_script, _sources.python_modules(model)))
+def _needs_stand_in(request: Request) -> bool:
+    has_script = any(map(is_script, _sources.python_modules(request.model)))
+    return has_script or request.state is not None or has_quantized_input((request.args, request.kwargs))
 
 
 def _trace_as_pytorch_does(request: Request) -> tuple[torch.export.ExportedProgram | None, Exception | None]:
@@ -203,17 +227,26 @@ def _has_lost_values(program: torch.export.ExportedProgram) -> bool:
     return any(map(is_traced, (*program.state_dict.values(), *program.constants.values())))
 
 
-def _run_once(request: Request, example: Example) -> list[int]:
-    """Gives the outputs' ranks. Tracing computes no values, so it would accept inputs that the kernels reject."""
+def _run_once(request: Request, example: Example, findings: Findings | None = None) -> list[int]:
+    """Gives the outputs' ranks. Tracing computes no values, so it would accept inputs that the kernels reject.
+
+    With `findings`, it also looks for state that the file would lose.
+    """
     sources = _sources.of_model(request.model)
-    stand_in = StandIn(request.model, sources, Findings(), tracing=False, evaluate=request.evaluate)
-    args, kwargs = copy_inputs((example.args, example.kwargs))
-    try:
-        return [tensor.dim() for tensor in tensors_in(flatten_outputs(stand_in.run(args, kwargs)))]
-    except ExportError:
-        raise
-    except Exception as error:
-        raise ModelFailure(
-            f"The model itself fails on the example inputs. Check their shapes and types. {summarize(error)}",
-            module=stand_in.position.place_of(error).module,
-        ) from error
+    stand_in = StandIn(
+        request.model, sources, Findings(), tracing=False, evaluate=request.evaluate, state=request.state
+    )
+    snapshot = functools.partial(stand_in.attributes.snapshot, is_small, with_buffers=False)
+    seeks_state = findings is not None and not request.options.expose_state and request.state is None
+    with _kept_as_it_is(request.model, findings or Findings()), blamed_on_the_model(stand_in):
+        before = snapshot() if seeks_state else {}
+        outputs = stand_in.run(*copy_inputs((example.args, example.kwargs)))
+        changed = changed_between(before, snapshot()) if seeks_state else []
+    if changed and findings is not None:
+        # An archive's state has no other guard, and a Python model may be good for one call only.
+        is_in_archive = stand_in.attributes.is_in_archive
+        with tolerated(
+            "the model fails on a second call", *(() if any(map(is_in_archive, changed)) else [ModelFailure])
+        ):
+            tell_of_state(request, is_in_archive, findings)
+    return [tensor.dim() for tensor in tensors_in(flatten_outputs(outputs))]

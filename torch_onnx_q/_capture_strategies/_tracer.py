@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch_onnx_q import _recognition, _sources, _upstream
 from torch_onnx_q._arguments._caches import mask_with_length
 from torch_onnx_q._arguments._request import Request
+from torch_onnx_q._arguments._signatures import signature_for, with_signature
 from torch_onnx_q._capture_strategies import _functions
 from torch_onnx_q._capture_strategies._ends import describe_traced, tag_input
 from torch_onnx_q._capture_strategies._examples import Example
@@ -65,7 +66,9 @@ class _Escape(BaseException):
 class Tracer:
     def __init__(self, request: Request, example: Example, findings: Findings) -> None:
         self._sources = _sources.of_model(request.model)
-        self._stand_in = StandIn(request.model, self._sources, findings, tracing=True, evaluate=request.evaluate)
+        self._stand_in = StandIn(
+            request.model, self._sources, findings, tracing=True, evaluate=request.evaluate, state=request.state
+        )
         self._request, self._example, self._findings = request, example, findings
         self._real = [
             (module, table, name, tensor, qualified(path, name))
@@ -94,6 +97,8 @@ class Tracer:
         self._replace_methods()
         root = self._stand_in.root
         vars(root)["_call_impl"] = self._run
+        if self._request.state is not None:
+            vars(root)["forward"] = with_signature(root.forward, signature_for(root, args, kwargs))
         try:
             program = self._export(root, args, kwargs, self._request.dynamic_shapes)
         except _Escape as escape:
@@ -188,7 +193,7 @@ class Tracer:
                 opset = self._request.opset or _upstream.DEFAULT_OPSET
                 functions = _functions.intercepted(opset if self._request.uses_symbolics else None)
                 with self.mode, stand_in.position.at(""), _size_decisions.watched(trace, inputs), functions:
-                    outputs = nn.Module._call_impl(stand_in.root, *args, **kwargs)
+                    outputs = stand_in.with_state(functools.partial(nn.Module._call_impl, stand_in.root), args, kwargs)
                 axes.refuse_if_fixed(self._example.must_stay_open)
             except Exception as error:
                 if isinstance(error, ExportError) or depends_on_values(error):

@@ -57,12 +57,13 @@ def _parser() -> argparse.ArgumentParser:
         )
         if name != "verify":
             add("--target", choices=TARGETS, default="onnx", help="default: onnx")
-            add("--inexact", action="store_true", help="let the runtime quantize activations its own way")
+            add("--inexact", action="store_true", help="allow faster forms that round activations another way")
             storage = functools.partial(
                 command.add_mutually_exclusive_group().add_argument, dest="uint8_weights", default=None
             )
             storage("--uint8-weights", action="store_true", help="make the file safe on x86 CPUs without VNNI")
             storage("--int8-weights", action="store_false", help="keep int8 weights, even if this CPU lacks VNNI")
+            add("--expose-state", action="store_true", help="make state in attributes an input and an output")
             add("--opset", type=int, help="the ONNX opset (default: PyTorch's)")
         add(
             "--report",

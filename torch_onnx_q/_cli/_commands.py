@@ -84,7 +84,9 @@ def _load(arguments: argparse.Namespace) -> tuple[Any, list[Any], dict[str, Any]
 
 def _request(arguments: argparse.Namespace) -> tuple[Any, list[Any]]:
     model, samples, naming = _load(arguments)
-    options = _options.Options(arguments.target, not arguments.inexact, arguments.uint8_weights)
+    options = _options.Options(
+        arguments.target, not arguments.inexact, arguments.uint8_weights, expose_state=arguments.expose_state
+    )
     try:
         return make_request(
             model, *samples[0], **naming, opset=arguments.opset, options=options, evaluate=True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import MutableMapping
 
 from torch import nn
 
@@ -19,6 +20,9 @@ class Run:
     tracing: bool
     evaluate: bool  # As in eval mode, whatever the model's.
     interpret: bool  # Code that is not Python is interpreted, so that a mode sees its calls.
+    # By path: the attributes that no Python object holds. An adapter adds those of its stand-ins.
+    tables: dict[str, MutableMapping[str, object]] = dataclasses.field(default_factory=dict)
+    exposed: frozenset[str] = frozenset()  # The attributes that are inputs and outputs.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,20 +6,21 @@ import collections
 import contextlib
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from torch_onnx_q._execution._kinds import is_quantized_tensor
+from torch_onnx_q import _upstream
+from torch_onnx_q._execution._kinds import is_quantized_tensor, is_script
 from torch_onnx_q._execution._nesting import leaves
 from torch_onnx_q._text._paths import qualified
 
 _CONTAINERS = (dict, list, set, collections.deque)
 _Container = dict[object, object] | list[object] | set[object] | collections.deque[object]
-_LARGEST_STATISTIC = 2**20  # A larger buffer is a weight, and not worth a copy.
-_MOST_ITEMS = 1000  # A larger container is data, such as a vocabulary, and is not searched for further ones.
+LARGEST_STATISTIC = 2**20  # A larger buffer is a weight, and not worth a copy.
+MOST_ITEMS = 1000  # A larger container is data, such as a vocabulary, and is not searched for further ones.
 
 
 @contextlib.contextmanager
@@ -32,25 +33,61 @@ def restored(model: object) -> Iterator[list[str]]:
     modules = {path: module for path, module in named if not isinstance(module, LazyModuleMixin)}
     attributes = {path: dict(vars(module)) for path, module in modules.items()}
     assigned: list[str] = []
+    tables = {id(vars(module).get("_buffers")) for module in modules.values()}
     with contextlib.ExitStack() as stack:
         for module in modules.values():
             if hasattr(module, "training"):  # TorchScript keeps it elsewhere, or has frozen it.
                 stack.callback(_restore_flag, module, module.training)
-            for tensor in filter(has_own_storage, module.buffers(recurse=False)):
-                if type(tensor) is Tensor and tensor.numel() <= _LARGEST_STATISTIC:
-                    stack.callback(_restore_values, tensor, tensor.detach().clone())
+            if is_script(module):
+                stack.enter_context(_restored_archive(module))
+            _keep_values(stack, module.buffers(recurse=False))
         # Libraries keep scales on the parameter object, and move them or repack its data on the first call.
         tensors = [t for m in modules.values() for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))]
         for tensor in filter(has_own_storage, tensors):
             stack.callback(_restore_data, tensor, tensor.data)
         for container, is_helpers in _containers(map(vars, [*modules.values(), *tensors])):
-            stack.callback(_restore_contents, container, _contents(container), is_helpers)
+            stack.callback(_restore_contents, container, contents := _contents(container), is_helpers)
+            _keep_values(stack, contents if len(container) <= MOST_ITEMS and id(container) not in tables else ())
         try:
             yield assigned
         finally:
             for path, module in modules.items():
                 new = (name for name, value in vars(module).items() if value is not attributes[path].get(name))
                 assigned += [qualified(path, name) for name in new if _holds_tensors([vars(module)[name]])]
+
+
+def _keep_values(stack: contextlib.ExitStack, values: Iterable[object]) -> None:
+    for tensor in values:
+        if type(tensor) is Tensor and has_own_storage(tensor) and tensor.numel() <= LARGEST_STATISTIC:
+            stack.callback(_restore_values, tensor, tensor.detach().clone())
+
+
+@contextlib.contextmanager
+def _restored_archive(module: nn.Module) -> Iterator[None]:
+    """TorchScript keeps its attributes outside Python."""
+    real = cast(torch.ScriptObject, module._c)
+    attributes = archive_attributes(real)
+    with contextlib.ExitStack() as stack:
+        _keep_values(stack, (leaf for leaf in leaves(attributes) if not getattr(leaf, "requires_grad", False)))
+        try:
+            yield
+        finally:
+            for name, value in attributes.items():
+                if not _is_unchanged(real.getattr(name), value):
+                    real.setattr(name, value)
+
+
+def archive_attributes(real: torch.ScriptObject) -> dict[str, object]:
+    """Those that hold tensors and plain values."""
+    members = _upstream.script_members(real)["named_attributes"]
+    plain = (Tensor, int, float, str, type(None))
+    return {name: value for name, value in members if all(isinstance(leaf, plain) for leaf in leaves([value]))}
+
+
+def _is_unchanged(now: object, before: object) -> bool:
+    new, old = list(leaves([now])), list(leaves([before]))
+    are_same = (a is b or (type(a) is type(b) and not isinstance(a, Tensor) and a == b) for a, b in zip(new, old))
+    return len(new) == len(old) and all(are_same)
 
 
 def _containers(roots: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
@@ -62,7 +99,7 @@ def _containers(roots: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
             continue
         seen.add(id(value))
         if isinstance(value, (*_CONTAINERS, tuple)):
-            items = () if len(value) > _MOST_ITEMS else value.values() if isinstance(value, dict) else value
+            items = () if len(value) > MOST_ITEMS else value.values() if isinstance(value, dict) else value
             pending += [(item, is_helpers) for item in items]
             if isinstance(value, _CONTAINERS):
                 yield value, is_helpers

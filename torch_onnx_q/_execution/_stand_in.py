@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import types
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -16,8 +16,10 @@ from torch import Tensor, fx, nn
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._signatures import signature_of, with_signature
+from torch_onnx_q._arguments._state import KEYWORD, State
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._execution._adapter import Adapter, ModuleCopy, Run
+from torch_onnx_q._execution._attributes import Attributes
 from torch_onnx_q._execution._devices import on_cpu
 from torch_onnx_q._execution._graph_module import run_graph
 from torch_onnx_q._execution._identity import ByIdentity
@@ -25,7 +27,7 @@ from torch_onnx_q._execution._kinds import is_untraceable
 from torch_onnx_q._execution._position import MAX_UNROLLED, Position, too_long
 from torch_onnx_q._execution._rebinding import Rebinder
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._fx_nodes import holds_codes
+from torch_onnx_q._graph._fx_nodes import holds_codes, tensors_in
 from torch_onnx_q._text import _progress
 from torch_onnx_q._text._paths import qualified
 
@@ -60,16 +62,21 @@ class StandIn:
         tracing: bool,
         evaluate: bool = False,
         interpret: bool = True,
+        state: State | None = None,
     ) -> None:
         self.position = Position()
         self.hidden: list[Hidden] = []
         self.originals: dict[nn.Module, nn.Module] = {}
         self.paths: dict[nn.Module, str] = {}
-        self._adapters, self._run = adapters, Run(self.position, findings, tracing, evaluate, interpret)
+        self._adapters, self._state = adapters, state
+        self._run = Run(
+            self.position, findings, tracing, evaluate, interpret, {}, frozenset(state.attributes if state else ())
+        )
         self._call_counts: collections.Counter[str] = collections.Counter()
         self._copies: dict[int, nn.Module] = {}
         self._on_cpu: ByIdentity[Tensor] = ByIdentity()  # So that tied weights stay tied.
         self.root = self._copy(cast(nn.Module, model), "", None)
+        self.attributes = Attributes(self.paths, self._run.tables)
         self._numbers = {module: number for number, module in enumerate(self.paths, 1)}
         rebind = Rebinder(self._copies)
         for module in self.paths:
@@ -82,7 +89,16 @@ class StandIn:
         """Without gradients or warnings. Give it inputs that it may write to."""
         with torch.no_grad(), warnings.catch_warnings(), self.position.at(""):
             warnings.simplefilter("ignore")
-            return self.root(*args, **kwargs)
+            return self.with_state(self.root, args, kwargs)
+
+    def with_state(self, call: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        """A call that brings its state gets the next one after its outputs."""
+        if self._state is None or KEYWORD not in kwargs:
+            return call(*args, **kwargs)
+        own = dict(kwargs)
+        tensors = tensors_in(own.pop(KEYWORD))
+        with self.attributes.holding(self._state, tensors, tensors_in((args, own))):
+            return call(*args, **own), self.attributes.read(self._state)
 
     def _call(self, module: nn.Module, /, *args: object, **kwargs: object) -> object:
         path = self.paths[module]

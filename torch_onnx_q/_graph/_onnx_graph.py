@@ -15,6 +15,7 @@ from torch_onnx_q import _upstream
 # Keys of the metadata that files carry. Stored files depend on them.
 CHECKPOINTS = "pkg.torch_onnx_q.checkpoints"
 MODULE = "pkg.torch_onnx_q.module"
+STATE = "pkg.torch_onnx_q.state"
 OPTIONS = "pkg.torch_onnx_q.options"
 WIDENED = "pkg.torch_onnx_q.widened"
 

@@ -21,6 +21,7 @@ from torch_onnx_q._ir_passes._opset import check_requested, convert_opset, lower
 from torch_onnx_q._ir_passes._pairing import pair_quantizers
 from torch_onnx_q._ir_passes._pooling import pad_instead_of_ceil_mode
 from torch_onnx_q._ir_passes._precision import widen_bfloat16
+from torch_onnx_q._ir_passes._state import describe_state
 from torch_onnx_q._ir_passes._validity import check
 from torch_onnx_q._text._log import logged_pass, name_of_pass
 
@@ -33,6 +34,7 @@ __all__ = [
     "check_requested",
     "declare_fixed_axes",
     "describe",
+    "describe_state",
     "name_axes",
     "name_values",
     "pair_quantizers",

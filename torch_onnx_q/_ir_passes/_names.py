@@ -19,16 +19,28 @@ def name_values(model: ir.Model, input_names: Sequence[str], output_names: Seque
     for name in (name for name in input_names if name in output_names):  # As PyTorch's old exporter does.
         findings.warn(f"An input and an output cannot both be named '{name}', so the input is '{name}.1'.")
     input_names = [f"{name}.1" if name in output_names else name for name in input_names]
-    renamed = {*graph.inputs[: len(input_names)], *graph.outputs[: len(output_names)]}
-    wanted = {*input_names, *output_names}
+    _make_room(
+        model, {*input_names, *output_names}, {*graph.inputs[: len(input_names)], *graph.outputs[: len(output_names)]}
+    )
+    _upstream.rename_inputs(model, input_names)
+    _upstream.rename_outputs(model, output_names)
+
+
+def rename(model: ir.Model, names: Mapping[ir.Value, str]) -> None:
+    _make_room(model, set(names.values()), set(names))
+    for value, name in names.items():
+        value.name = name
+
+
+def _make_room(model: ir.Model, wanted: set[str], renamed: set[ir.Value]) -> None:
+    """A name like "linear" may belong to a value inside the graph already."""
+    graph = model.graph
     others = [*graph.inputs, *graph.initializers.values(), *(v for node in all_nodes(model) for v in node.outputs)]
     taken = wanted | {value.name for value in others}
-    for value in others:  # A name like "linear" may belong to a value inside the graph already.
+    for value in others:
         if value.name in wanted and value not in renamed:
             value.name = free_name(str(value.name), taken)
             taken.add(value.name)
-    _upstream.rename_inputs(model, input_names)
-    _upstream.rename_outputs(model, output_names)
 
 
 def declare_fixed_axes(model: ir.Model, sizes: Mapping[tuple[int, int], int]) -> None:

@@ -10,10 +10,12 @@ from torch_onnx_q._arguments._signatures import signature_of, with_signature
 from torch_onnx_q._execution._adapter import Run
 from torch_onnx_q._execution._kinds import is_script
 from torch_onnx_q._execution._position import Position
+from torch_onnx_q._findings import Findings
 from torch_onnx_q._sources._registry import is_quantizing
 from torch_onnx_q._sources._source import Source
 from torch_onnx_q._torchscript import ScriptRunner
 
+_IDLE = Run(Position(), Findings(), tracing=False, evaluate=False, interpret=True)
 _HOOK_TABLES = (
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
@@ -25,14 +27,15 @@ _HOOK_TABLES = (
 
 class TorchScript(Source):
     def is_quantized(self, module: nn.Module) -> bool:
-        return is_script(module) and any(map(is_quantizing, ScriptRunner(module, "", Position()).operators()))
+        return is_script(module) and any(map(is_quantizing, ScriptRunner(module, "", _IDLE).operators()))
 
     def stand_in_for(self, module: object, path: str, run: Run) -> nn.Module | None:
         if not is_script(module):
             return None
         twin = nn.Module()
         twin.training = getattr(module, "training", False)
-        runner = ScriptRunner(module, path, run.position, tracing=run.tracing, evaluate=run.evaluate)
+        runner = ScriptRunner(module, path, run)
+        run.tables.update(runner.tables())
         for name in runner.methods:
             method = functools.partial(runner.call, name) if run.interpret else runner.real(name)
             vars(twin)[name] = with_signature(method, signature_of(runner.real(name)))

@@ -10,21 +10,19 @@ import torch
 from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._signatures import signature_of
 from torch_onnx_q._errors import ExportError
+from torch_onnx_q._execution._adapter import Run
 from torch_onnx_q._execution._nesting import map_leaves
-from torch_onnx_q._execution._position import Position
-from torch_onnx_q._torchscript._attributes import Attributes, ModuleRef
+from torch_onnx_q._text._paths import qualified
+from torch_onnx_q._torchscript._attributes import Attributes, AttributeTable, ModuleRef
 from torch_onnx_q._torchscript._control_flow import all_nodes_of
 from torch_onnx_q._torchscript._interpreter import Interpreter
 from torch_onnx_q._torchscript._scalars import as_tensors
 
 
 class ScriptRunner:
-    def __init__(
-        self, model: object, path: str, position: Position, *, tracing: bool = False, evaluate: bool = False
-    ) -> None:
+    def __init__(self, model: object, path: str, run: Run) -> None:
         self._model = cast(Any, model)
-        self._path, self._position = path, position
-        self._tracing, self._evaluate = tracing, evaluate
+        self._path, self._settings = path, run
         self._is_module = isinstance(model, torch.nn.Module)
         self._graphs: dict[str, torch.Graph] = {}
         self._attributes: Attributes | None = None
@@ -43,6 +41,20 @@ class ScriptRunner:
             for name, value in _upstream.script_members(self._model._c)["named_attributes"]:
                 if isinstance(value, (int, float, str, bool, type(None))):
                     yield name, value
+
+    def tables(self) -> Iterator[tuple[str, AttributeTable]]:
+        """Of each module in the archive, by its path."""
+        pending = [ModuleRef(self._model._c, self._path)] if self._is_module else []
+        while pending:
+            owner = pending.pop(0)
+            yield owner.path, AttributeTable(owner, self._current_attributes if self._settings.interpret else None)
+            children = _upstream.script_members(owner.real)["named_children"]
+            pending += [ModuleRef(child, qualified(owner.path, name)) for name, child in children]
+
+    def _current_attributes(self) -> Attributes:
+        if self._attributes is None or not self._attributes.is_current():
+            self._attributes = Attributes(self._settings)
+        return self._attributes
 
     def operators(self) -> set[str]:
         return {node.kind() for method in self.methods for node in all_nodes_of(self.real(method).inlined_graph)}
@@ -63,8 +75,6 @@ class ScriptRunner:
         return self._run(self._graphs[method], bound.args)
 
     def _run(self, graph: torch.Graph, args: Sequence[Any]) -> Any:
-        if self._attributes is None or not self._attributes.is_current():
-            self._attributes = Attributes(tracing=self._tracing, evaluate=self._evaluate)
         owner = [ModuleRef(self._model._c, self._path)] if self._is_module else []
-        interpreter = Interpreter(self._attributes, self._position, self._path)
+        interpreter = Interpreter(self._current_attributes(), self._settings.position, self._path)
         return map_leaves(as_tensors, interpreter.run(graph, [*owner, *args]))

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_onnx_q._execution._adapter import Run
 from torch_onnx_q._execution._kinds import is_packed_object, is_script_object
 from torch_onnx_q._execution._nesting import map_leaves
+from torch_onnx_q._execution._restoring import archive_attributes
 from torch_onnx_q._text._paths import qualified
+from torch_onnx_q._torchscript._scalars import as_tensors
 from torch_onnx_q._tracing._packed import Packed, weight_name
-from torch_onnx_q._tracing._trace import current, untraced
+from torch_onnx_q._tracing._trace import changing_state, current, untraced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,10 +27,11 @@ class ModuleRef:
 
 
 class Attributes:
-    def __init__(self, *, tracing: bool, evaluate: bool) -> None:
-        self.tracing, self._evaluate = tracing, evaluate
-        self._trace = current() if tracing else None
+    def __init__(self, run: Run) -> None:
+        self.tracing, self._evaluate, self.exposed = run.tracing, run.evaluate, run.exposed
+        self._trace = current() if run.tracing else None
         self._values: dict[Any, Any] = {}
+        self.assigned: dict[str, object] = {}  # By path. The archive itself is never written to.
 
     def is_current(self) -> bool:
         return self._trace is None or self._trace is current()
@@ -34,10 +40,33 @@ class Attributes:
         path = qualified(owner.path, name)
         if name == "training" and self._evaluate:
             return False
+        if path in self.assigned:
+            return self.assigned[path]
         if path not in self._values:
             with untraced():
                 self._values[path] = self._adopt(owner.real.getattr(name), path)
         return self._values[path]
+
+    def assign(self, owner: ModuleRef, name: str, value: object) -> None:
+        """Whether that is a cache or state has been found out before the trace, for all but the members of objects."""
+        if value is self.read(owner, name):
+            return
+        if not is_script_object(owner.real):
+            raise changing_state(qualified(owner.path, name), owner.path)
+        self.assigned[qualified(owner.path, name)] = value
+
+    @contextlib.contextmanager
+    def tentatively(self) -> Iterator[dict[str, object]]:
+        """For code that only some inputs run. Takes back what it assigns, and gives the exposed state after it."""
+        before, after = dict(self.assigned), dict[str, object]()
+        yield after
+        for path, value in self.assigned.items():
+            if path in before and value is before[path]:
+                continue
+            if path not in self.exposed:
+                raise changing_state(path, path.rpartition(".")[0])
+            after[path] = value
+        self.assigned = before
 
     def constant(self, value: torch.Value, module: str) -> Any:
         """The value of a `prim::Constant` output."""
@@ -68,3 +97,30 @@ class Attributes:
             return leaf
 
         return map_leaves(adopt, value)
+
+
+class AttributeTable(MutableMapping[str, object]):
+    """One module's attributes as the interpreter has them. Without one, as the archive itself does."""
+
+    def __init__(self, owner: ModuleRef, interpreted: Callable[[], Attributes] | None) -> None:
+        self._owner, self._interpreted = owner, interpreted
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(archive_attributes(self._owner.real))
+
+    def __len__(self) -> int:
+        return len(archive_attributes(self._owner.real))
+
+    def __getitem__(self, name: str) -> object:
+        if self._interpreted is None:
+            return self._owner.real.getattr(name)
+        return map_leaves(as_tensors, self._interpreted().read(self._owner, name))
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if self._interpreted is None:
+            self._owner.real.setattr(name, value)
+        else:
+            self._interpreted().assign(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        raise TypeError("An archive's attributes cannot be deleted")

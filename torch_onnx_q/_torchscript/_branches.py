@@ -50,12 +50,17 @@ def run_if(runner: Runner, node: torch.Node, condition: object) -> list[Any]:
 
     if writes_through_an_alias(node):
         raise Unsupported("A branch may return a tensor as it is, which is then changed in place. Use clone().")
-    written, sides = written_from_outside(runner, blocks), []
+    written, sides, assignments = written_from_outside(runner, blocks), [], []
     for block in blocks:
         copies = [tensor.clone() for tensor in written]
         with rebound(runner, written, copies), growing_lists(runner, block, may_grow=False):
-            sides.append([runner.run_block(block), copies])
-    outputs, finals = _merge(scalar_tensor(condition), sides[0], sides[1])
+            with runner.attributes.tentatively() as assigned:
+                sides.append([runner.run_block(block), copies])
+            assignments.append(assigned)
+    before = {path: runner.attributes.assigned[path] for assigned in assignments for path in assigned}
+    if_true, if_false = ([*side, before | assigned] for side, assigned in zip(sides, assignments))
+    outputs, finals, assigned = _merge(scalar_tensor(condition), if_true, if_false)
+    runner.attributes.assigned.update(assigned)
     for tensor, final in zip(written, finals):
         tensor.copy_(final)
     return outputs

@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._graph._fx_nodes import SYMBOLS
+from torch_onnx_q._torchscript._attributes import Attributes
 from torch_onnx_q._tracing._trace import untraced
 from torch_onnx_q._tracing._values import scalar_tensor
 
@@ -27,6 +28,7 @@ _LIST_GROWTH = ("aten::append", "aten::add_")
 class Runner(Protocol):
     values: dict[torch.Value | None, Any]
     unrolled: int
+    attributes: Attributes
 
     def run_block(self, block: torch.Block, inputs: Sequence[Any] = ()) -> list[Any]: ...
 

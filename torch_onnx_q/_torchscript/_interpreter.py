@@ -24,7 +24,7 @@ from torch_onnx_q._torchscript._attributes import Attributes, ModuleRef
 from torch_onnx_q._torchscript._control_flow import all_nodes_of
 from torch_onnx_q._tracing import _sequences
 from torch_onnx_q._tracing._size_decisions import SIZE_AS_NUMBER, SIZE_BRANCH
-from torch_onnx_q._tracing._trace import changing_state, current
+from torch_onnx_q._tracing._trace import current
 
 MAX_NESTING = 64
 _FAST_PATHS = (
@@ -52,7 +52,7 @@ class Interpreter:
         self.values: dict[torch.Value | None, Any] = {}
         self.position, self.tracing = position, attributes.tracing
         self.unrolled = 0
-        self._attributes, self._path, self._depth = attributes, path, depth
+        self.attributes, self._path, self._depth = attributes, path, depth
 
     def run(self, graph: torch.Graph, inputs: Sequence[Any]) -> Any:
         self._fast_path_owners = {
@@ -68,7 +68,7 @@ class Interpreter:
         self.values.update(zip(block.inputs(), inputs, strict=True))
         for node in block.nodes():
             if node.kind() == "prim::Constant":
-                self.values[node.output()] = self._attributes.constant(node.output(), self._path)
+                self.values[node.output()] = self.attributes.constant(node.output(), self._path)
                 continue
             module = self._module_of(node)
             with self.position.at(module, _source_of(node) if self.tracing else ""):
@@ -104,14 +104,14 @@ class Interpreter:
 
     def _get_attribute(self, node: torch.Node, owner: object) -> Any:
         name = node.s("name")
-        return self._attributes.read(owner, name) if isinstance(owner, ModuleRef) else getattr(owner, name)
+        return self.attributes.read(owner, name) if isinstance(owner, ModuleRef) else getattr(owner, name)
 
     def _set_attribute(self, node: torch.Node, owner: object, value: object) -> None:
         name = node.s("name")
-        if not isinstance(owner, ModuleRef):
+        if isinstance(owner, ModuleRef):
+            self.attributes.assign(owner, name, value)
+        else:
             setattr(owner, name, value)
-        elif value is not self._attributes.read(owner, name):
-            raise changing_state(qualified(owner.path, name), owner.path)
 
     def _create_object(self, node: torch.Node) -> Any:
         return types.SimpleNamespace()
@@ -120,10 +120,10 @@ class Interpreter:
         if not isinstance(owner, ModuleRef):
             return getattr(owner, node.s("name"))(*inputs)
         graph = owner.real._get_method(node.s("name")).inlined_graph
-        return Interpreter(self._attributes, self.position, owner.path, self._depth).run(graph, [owner, *inputs])
+        return Interpreter(self.attributes, self.position, owner.path, self._depth).run(graph, [owner, *inputs])
 
     def _index_container(self, node: torch.Node, owner: ModuleRef, key: int | str) -> Any:
-        return self._attributes.read(owner, str(key if isinstance(key, str) else int(key)))
+        return self.attributes.read(owner, str(key if isinstance(key, str) else int(key)))
 
     def _fork(self, node: torch.Node, *inputs: object) -> Any:
         return self.run(node.g("Subgraph"), inputs)

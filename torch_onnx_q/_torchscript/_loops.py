@@ -93,8 +93,14 @@ def _record_loop(
         if not isinstance(trips, int):
             _upstream.assume(step + done < trips)
         variables, copies = _rebuild(state, entered, initial)
-        with rebound(runner, written, copies), growing_lists(runner, body, may_grow=True) as grown:
+        with (
+            rebound(runner, written, copies),
+            growing_lists(runner, body, may_grow=True) as grown,
+            runner.attributes.tentatively() as assigned,
+        ):
             again, *results = runner.run_block(body, [step + done, *variables])
+        if assigned:
+            raise Unsupported(f"A run-time loop sets '{min(assigned)}'. Use a variable, and set it after the loop.")
         with without_capture_mode() as enter:
             following = [enter(to_tensor(as_tensors(value))) for value in leaves([results, copies])]
             if len(following) != len(initial):

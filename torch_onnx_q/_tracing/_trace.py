@@ -40,6 +40,8 @@ _READ_ONLY_SHAPES = {
     *(f"aten::{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
 }
 
+EXPOSE_IT = "options(expose_state=True), or --expose-state, makes it an input and an output."
+
 Key = TypeVar("Key")
 Made = TypeVar("Made")
 
@@ -272,8 +274,7 @@ def _example_number(node: fx.Node) -> int | None:
 
 def changing_state(name: str, module: str) -> ExportError:
     return ExportError(
-        f"'{name}' is state that changes between calls, which an ONNX file cannot keep. "
-        "Pass it in as an input and return its new value.",
+        f"'{name}' is state that changes between calls, which an ONNX file cannot keep. {EXPOSE_IT}",
         module=module,
     )
 

@@ -25,7 +25,7 @@ def user_inputs(model: ir.Model) -> list[ir.Value]:
 def _leaves_in_order(inputs: list[ir.Value], sample: Sample) -> list[Any]:
     args, kwargs = sample
     names = [value.name for value in inputs]
-    if all(name in names for name, value in kwargs.items() if isinstance(value, torch.Tensor)):
+    if all(name in names for name, value in kwargs.items() if isinstance(value, torch.Tensor)):  # Others stay last.
         kwargs = dict(sorted(kwargs.items(), key=lambda item: names.index(item[0]) if item[0] in names else len(names)))
     leaves = _upstream.pytree.tree_leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_onnx_q import _sources, _upstream
 from torch_onnx_q._arguments._signatures import Model, runnable
+from torch_onnx_q._arguments._state import State
 from torch_onnx_q._execution._ends import copy_inputs, flatten_outputs
 from torch_onnx_q._execution._position import MODULE_CALL, Checkpoint
 from torch_onnx_q._execution._restoring import restored
@@ -24,23 +25,32 @@ from torch_onnx_q._verification._watchers import Change, Noise, Recorder, Record
 Sample = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+def _as_arrays(outputs: object) -> list[np.ndarray]:
+    leaves = _upstream.pytree.tree_leaves(flatten_outputs(outputs))
+    return [to_array(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves if leaf is not None]
+
+
 class Reference:
     """Each run uses a fresh stand-in, so observers, buffers and caches of the user's model stay as they are."""
 
-    def __init__(self, model: Model, evaluate: bool) -> None:
-        self._model = runnable(model)
+    def __init__(self, model: Model, evaluate: bool, state: State | None = None) -> None:
+        self._model, self._state = runnable(model), state
         self._sources, self._evaluate = _sources.of_model(self._model), evaluate
         self._guard: WriteGuard | None = None
 
-    def _run(self, sample: Sample, watcher: Watcher | None, quantizers: Collection[str] = ()) -> list[np.ndarray]:
-        stand_in = StandIn(
+    def _stand_in(self, interpret: bool) -> StandIn:
+        return StandIn(
             self._model,
             self._sources,
             Findings(),
             tracing=False,
             evaluate=self._evaluate,
-            interpret=watcher is not None,
+            interpret=interpret,
+            state=self._state,
         )
+
+    def _run(self, sample: Sample, watcher: Watcher | None, quantizers: Collection[str] = ()) -> list[np.ndarray]:
+        stand_in = self._stand_in(interpret=watcher is not None)
         args, kwargs = copy_inputs(sample)
         with restored(self._model), contextlib.ExitStack() as stack:
             if self._guard is not None:
@@ -51,9 +61,18 @@ class Reference:
                 for module, path in stand_in.paths.items():
                     if path in quantizers or any(source.reads(stand_in.originals[module]) for source in self._sources):
                         vars(module)["forward"] = functools.partial(watcher.module_call, module.forward)
-            outputs = stand_in.run(args, kwargs)
-        leaves = _upstream.pytree.tree_leaves(flatten_outputs(outputs))
-        return [to_array(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves if leaf is not None]
+            return _as_arrays(stand_in.run(args, kwargs))
+
+    def stream(self, samples: list[Sample]) -> list[tuple[list[np.ndarray], list[Tensor]]]:
+        """The model's own calls in a row, as the file has their outputs, each with the state that it leaves."""
+        assert self._state is not None
+        stand_in, results = self._stand_in(interpret=False), []
+        with restored(self._model), WriteGuard(self._model).watching():
+            for sample in samples:
+                outputs = stand_in.run(*copy_inputs(sample))
+                state = copy_inputs(stand_in.attributes.read(self._state))
+                results.append((_as_arrays((outputs, state)), state))
+        return results
 
     def outputs(self, sample: Sample) -> list[Any]:
         """Of the model itself: nothing is intercepted, and TorchScript runs in PyTorch's own interpreter."""

@@ -15,6 +15,7 @@ from torch_onnx_q import _ops
 from torch_onnx_q._arguments import _dynamic_shapes
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._signatures import Model
+from torch_onnx_q._arguments._state import State
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._graph._onnx_graph import all_nodes, constant_array, is_from_the_model, type_of
 from torch_onnx_q._pipelines import Contents
@@ -32,7 +33,7 @@ def contents_of(conversion: Conversion) -> Contents:
     return conversion.pipeline.contents(conversion.exported)
 
 
-def read_model_again(model: Model, file: File, sample: Sample, evaluate: bool) -> Contents:
+def read_model_again(model: Model, file: File, sample: Sample, evaluate: bool, state: State | None) -> Contents:
     """As the export that wrote `file` did."""
     axes = _inputs.open_axes(file.inputs, sample)
     shapes = _dynamic_shapes.with_open_axes(
@@ -44,7 +45,7 @@ def read_model_again(model: Model, file: File, sample: Sample, evaluate: bool) -
     opset = max(file.model.opset_imports[""], _BEFORE_4_BITS + 1) if has_standard_form else _BEFORE_4_BITS
     request = Request(model, *sample, shapes if axes else None, evaluate=evaluate, options=options, opset=opset)
     has_leeway = any(segment.leeway for segment in file.segments)
-    conversion = Conversion(dataclasses.replace(request, keeps_roundings=not has_leeway))
+    conversion = Conversion(dataclasses.replace(request, keeps_roundings=not has_leeway, state=state))
     conversion.capture()
     conversion.decompose()
     return contents_of(conversion)

@@ -18,13 +18,15 @@ import torch
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._signatures import Model
+from torch_onnx_q._arguments._state import State
 from torch_onnx_q._conversion import Conversion
-from torch_onnx_q._errors import ModelFailure, summarize
+from torch_onnx_q._errors import ExportError, ModelFailure, summarize
+from torch_onnx_q._graph._onnx_graph import STATE
 from torch_onnx_q._pipelines import Contents
 from torch_onnx_q._runtime import Runtime, RuntimeFailure
 from torch_onnx_q._targets import Compiler
 from torch_onnx_q._text._log import log_fallback, tolerated
-from torch_onnx_q._verification import _inputs, _measures, _tolerances
+from torch_onnx_q._verification import _inputs, _measures, _sequences, _tolerances
 from torch_onnx_q._verification._compiling import CutFile, compile_and_run
 from torch_onnx_q._verification._ends import Comparison, Ends
 from torch_onnx_q._verification._file import File
@@ -32,6 +34,7 @@ from torch_onnx_q._verification._kernels import Kernels
 from torch_onnx_q._verification._layers import LayerChecker
 from torch_onnx_q._verification._reference import Reference, Sample
 from torch_onnx_q._verification._result import Timing, Verification
+from torch_onnx_q._verification._sequences import Turn
 from torch_onnx_q._verification._tensors import TensorComparison, contents_of, parameters_of, read_model_again
 from torch_onnx_q._verification._timing import time_outside_integer_kernels
 
@@ -56,6 +59,7 @@ class Verifier:
         self.result = Verification()
         self._model, self._evaluate, self._conversion = model, evaluate, conversion
         self._reference, self._source, self._samples = Reference(model, evaluate), source, list(samples)
+        self._state: State | None = None
         self._runs: list[Comparison] = []
         self._cut: CutFile | None = None
         self._is_decoder = conversion is not None and conversion.request.is_decoder
@@ -126,12 +130,14 @@ class Verifier:
 
     def _run(self) -> bool:
         """ONNX Runtime must take every input that the model takes, also at a second size of each dynamic axis."""
-        expected = [self._expected(sample) for sample in self._samples]
-        self._shapes = ""
+        if STATE in self._file.model.metadata_props and (problem := self._adopt_state()):
+            return self._fail(problem)
+        turns = self._turns()
+        self._samples, self._shapes = [turn.sample for turn in turns], ""
         try:
             self._session = self._file.host.open(self._runtime, self._file.path)
-            for sample, outputs in zip(self._samples, expected):
-                self._run_file(sample, outputs)
+            for turn in turns:
+                self._run_file(turn.sample, turn.expected, turn.continues)
             # A decoder's sizes depend on each other, and its samples have each kind of call.
             for name, alone, together in (
                 () if self._is_decoder else _inputs.second_sizes(self._file.inputs, self._samples[0])
@@ -156,8 +162,11 @@ class Verifier:
             self.result.timing = time_outside_integer_kernels(file, self._runtime, self._folder, feeds, seconds)
         return None
 
-    def _run_file(self, sample: Sample, expected: list[Any]) -> None:
+    def _run_file(self, sample: Sample, expected: list[Any], continues: bool = False) -> None:
         feeds = _inputs.feeds(self._file.inputs, sample)
+        if continues and self._state is not None:
+            names = [tensor.name for tensor in self._state.tensors]
+            feeds.update(zip(names, self._runs[-1].actual[-len(names) :]))
         self._shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
         results = self._session.run(feeds)
         actual = [results[str(value.name)] for value in self._file.outputs]
@@ -165,9 +174,28 @@ class Verifier:
         if self._shapes not in self.result.shapes_tried:
             self.result.shapes_tried.append(self._shapes)
 
-    def _expected(self, sample: Sample) -> list[Any]:
+    def _adopt_state(self) -> str:
+        """Says what is wrong with the file's."""
+        if self._conversion is not None and self._conversion.request.state is not None:
+            self._state = self._conversion.request.state
+        else:
+            try:
+                self._state = _sequences.state_of(self._model, self._file, self._samples[0], self._evaluate)
+            except ModelFailure:
+                raise
+            except (ExportError, ValueError) as error:
+                log_fallback("the model's state cannot be found")
+                return f"The file has state, and the model's cannot be matched with it. {summarize(error)}"
+        self._reference = Reference(self._model, self._evaluate, self._state)
+        return _sequences.problem_of_first_values(self._file, self._state)
+
+    def _turns(self) -> list[Turn]:
         try:
-            return self._reference.outputs(sample)
+            if self._state is None:
+                return [Turn(sample, self._reference.outputs(sample)) for sample in self._samples]
+            turns = _sequences.turns(self._reference, self._state, self._samples)
+            self.result.notes.append(f"{len(turns)} calls were compared in a row, with the file fed its own state.")
+            return turns
         except Exception as error:
             raise ModelFailure(f"The model itself fails on the inputs to verify with. {summarize(error)}") from error
 
@@ -266,7 +294,7 @@ class Verifier:
             return contents_of(self._conversion)
         if self._file.is_ours:
             try:
-                return read_model_again(self._model, self._file, self._samples[0], self._evaluate)
+                return read_model_again(self._model, self._file, self._samples[0], self._evaluate, self._state)
             except Exception as error:
                 log_fallback("the model cannot be read again")
                 self.result.notes.append(f"Only parameters and packed codes were compared by value. {summarize(error)}")

@@ -1,0 +1,285 @@
+"""Streaming models, which keep state in attributes."""
+
+import collections
+import copy
+import json
+import types
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import Tensor, nn
+
+import torch_onnx_q
+import zoo
+from measuring import sqnr
+from support import File, Net, archived, arrays, axes, dynamic, exported
+from torch_onnx_q import ExportError, ExportWarning
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head, self.hidden = nn.LSTM(8, 16, batch_first=True), nn.Linear(16, 4), None
+
+    def forward(self, x):
+        y, self.hidden = self.lstm(x, self.hidden)
+        return self.head(y)
+
+
+class InPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 8)
+        self.register_buffer("level", torch.linspace(0, 1, 8))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x):
+        self.level.mul_(0.5).add_(self.fc(x).mean((0, 1)))
+        self.calls += 1
+        return x * self.level + self.calls
+
+
+class Growing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.past = nn.Linear(8, 8), None
+
+    def forward(self, x):
+        self.past = self.fc(x) if self.past is None else torch.cat([self.past, self.fc(x)], 1)
+        return x + self.past.mean(1, keepdim=True)
+
+
+class Flagged(nn.Module):
+    """Its state is only the last input, in a helper, and a flag starts it."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.memory, self.has_started = nn.Linear(8, 8), types.SimpleNamespace(last=None), False
+
+    def forward(self, x):
+        if not self.has_started:
+            self.memory.last, self.has_started = x.new_zeros(x.shape[0], 1, 8), True
+        y, self.memory.last = self.fc(x - self.memory.last), x[:, -1:]
+        return y
+
+
+class Delayed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.line = nn.Linear(8, 8), collections.deque([torch.zeros(8) for _ in range(5)], maxlen=5)
+
+    def forward(self, x):
+        y = self.fc(x + self.line[0])
+        self.line.append(x.mean((0, 1)))
+        return y
+
+
+class Shifting(nn.Module):
+    """The last of its attributes changes only in the sixth call."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 8)
+        for n in range(6):
+            setattr(self, f"tap{n}", torch.zeros(8))
+
+    def forward(self, x):
+        y = self.fc(x + self.tap5)
+        for n in range(5, -1, -1):
+            setattr(self, f"tap{n}", getattr(self, f"tap{n - 1}") if n else x.mean((0, 1)))
+        return y
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.LSTMCell(8, 16)
+
+    def forward(self, x: Tensor, state: Tensor):
+        h, c = self.cell(x, (state[0], state[1])) if len(state) else self.cell(x)
+        return h, torch.stack([h, c])
+
+
+class VoiceDetector(nn.Module):
+    """Its state starts empty, and is reset in a branch on the batch size."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.decoder = nn.Linear(8, 8), Decoder()
+        self._state, self._context, self._last_batch = torch.zeros(0), torch.zeros(0), 0
+
+    def forward(self, x: Tensor):
+        if self._last_batch != 0 and self._last_batch != x.shape[0]:
+            self._state, self._context = torch.zeros(0), torch.zeros(0)
+        if not len(self._context):
+            self._context = torch.zeros(x.shape[0], 2, 8)
+        x = torch.cat([self._context, x], 1)
+        y, self._state = self.decoder(self.fc(x).mean(1), self._state)
+        self._context, self._last_batch = x[:, -2:], x.shape[0]
+        return y
+
+
+class Peak(nn.Module):
+    """It sets its state in a branch on values."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.peak = nn.Linear(8, 8), torch.tensor(0.5)
+
+    def forward(self, x: Tensor):
+        if x.max() > self.peak:
+            self.peak = x.max()
+        return self.fc(x / self.peak)
+
+
+def nested(kind):
+    return dynamic(nn.Sequential(kind()))
+
+
+MODELS = {
+    "recurrent": (lambda: dynamic(Recurrent()), ["hidden.0", "hidden.1"]),
+    "float": (lambda: Recurrent().eval(), ["hidden.0", "hidden.1"]),
+    "in_place": (lambda: nested(InPlace), ["0.level", "0.calls"]),
+    "in_place_archive": (lambda: archived(nested(InPlace)), ["0.level", "0.calls"]),
+    "growing": (lambda: dynamic(Growing()), ["past"]),
+    "flagged": (lambda: nested(Flagged), ["0.memory.last"]),
+    "delayed": (lambda: dynamic(Delayed()), [f"line.{n}" for n in range(5)]),
+    "shifting": (lambda: dynamic(Shifting()), [f"tap{n}" for n in range(6)]),
+    "detector": (lambda: dynamic(VoiceDetector()), ["_state", "_context"]),
+    "detector_archive": (lambda: archived(dynamic(VoiceDetector())), ["_state", "_context"]),
+    "peak_archive": (lambda: archived(dynamic(Peak())), ["peak"]),
+}
+
+
+def first_state(file, **sizes):
+    """As docs/applications.md says to."""
+    entries = json.loads(file.session.get_modelmeta().custom_metadata_map["pkg.torch_onnx_q.state"])
+    return [np.full([sizes.get(n, n) for n in each["shape"]], each["first"], each["dtype"]) for each in entries]
+
+
+def streamed(file, chunks):
+    state, outputs = first_state(file, batch=len(chunks[0])), []
+    for chunk in chunks:
+        y, *state = file(chunk, *map(torch.from_numpy, state))
+        outputs.append(y)
+    return outputs
+
+
+def with_state(model, x, path, **settings):
+    with torch_onnx_q.options(expose_state=True):
+        torch_onnx_q.export(model, (x,), path, verbose=False, verify=True, **settings)
+    return File(path, model)
+
+
+@pytest.mark.parametrize("example_batch, batch", [(2, 2), (1, 3)])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_stream_gives_what_pytorch_gives(name, example_batch, batch, path):
+    build, names = MODELS[name]
+    model, x = build(), torch.randn(example_batch, 4, 8)
+    open_axes = {"dynamic_axes": {"x": {0: "batch", 1: "time"}}} if batch != example_batch else {}
+    file = with_state(model, x, path, input_names=["x"], output_names=["y"], **open_axes)
+    assert [value.name for value in file.session.get_inputs()] == ["x", *names]
+    assert [value.name for value in file.session.get_outputs()] == ["y", *(f"{name}_next" for name in names)]
+    assert (result := torch_onnx_q.verify(model, path, [(x,), (x.flip(1),)])).ok, result
+    assert bool(result.layers) == (name != "float")
+    chunks = [torch.randn(batch, 3 + n % 2 if open_axes else 4, 8) * (1 + n % 3) for n in range(8)]
+    with torch.no_grad():  # It starts afresh only if the export and both verifications have left it alone.
+        expected = arrays([model(chunk) for chunk in chunks])
+    assert np.median(list(map(sqnr, expected, streamed(file, chunks)))) > 90
+
+
+@pytest.mark.parametrize("name", ["recurrent", "in_place", "growing", "flagged", "delayed", "shifting", "detector"])
+def test_without_the_option_python_state_gets_a_warning_that_names_both(name):
+    build, names = MODELS[name]
+    attribute = names[0].removesuffix(".0")
+    with pytest.warns(ExportWarning, match=rf"expose_state=True.* In: .*{attribute}"):
+        exported(build(), torch.randn(2, 4, 8))
+
+
+@pytest.mark.parametrize("name", ["in_place_archive", "detector_archive", "peak_archive"])
+def test_without_the_option_an_archive_with_state_is_refused(name):
+    build, names = MODELS[name]
+    with pytest.raises(ExportError, match=f"'{names[0]}' is state .*expose_state=True"):
+        exported(build(), torch.randn(2, 4, 8))
+
+
+class Caching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.table, self.has_warned = nn.Linear(8, 8), torch.zeros(0), False
+
+    def forward(self, x: Tensor):
+        if not self.has_warned:
+            self.has_warned = True
+        if self.table.numel() == 0:
+            self.table = torch.arange(8).sin()
+        return self.fc(x + self.table)
+
+
+@pytest.mark.parametrize("expose_state", [False, True])
+@pytest.mark.parametrize("form", [lambda model: model, archived])
+def test_a_cache_needs_no_option_and_is_no_input(form, expose_state):
+    model = form(dynamic(Caching()))
+    with torch_onnx_q.options(expose_state=expose_state):
+        file = exported(model, x := torch.randn(2, 8), verify=True, **axes(0))
+    assert not model.has_warned and not model.table.numel()
+    assert len(file.session.get_inputs()) == 1 and file.db(x) > 100
+
+
+def test_what_is_only_written_gets_no_warning():
+    def forward(m, x):
+        m.calls, m.features = m.calls + 1, m.fc(x)
+        m.log.append(m.features)
+        return m.features.relu()
+
+    model = dynamic(Net(forward, fc=nn.Linear(8, 8), calls=0, log=[]))
+    assert exported(model, x := torch.randn(2, 8)).db(x) > 100 and model.calls == len(model.log) == 1
+
+
+def counting(m, x):
+    m.offset += x.shape[0]
+    return m.fc(x + m.offset)
+
+
+def starting_from_the_input(m, x):
+    m.mean = x if m.mean is None else 0.9 * m.mean + 0.1 * x
+    return m.fc(m.mean)
+
+
+@pytest.mark.parametrize(
+    "forward, message",
+    [(counting, "'offset' keeps changing.*no tensor"), (starting_from_the_input, "first call.*'mean'")],
+)
+def test_state_that_inputs_cannot_stand_for_is_refused_by_name(forward, message, path):
+    with pytest.raises(ExportError, match=message):
+        with_state(dynamic(Net(forward, fc=nn.Linear(8, 8), offset=0, mean=None)), torch.randn(2, 8), path)
+
+
+def test_verify_finds_a_wrong_first_value_and_a_wrong_next_state(path):
+    model, x = dynamic(Recurrent()), torch.randn(2, 4, 8)
+    right = with_state(model, x, path).proto
+    wrong_start, swapped = copy.deepcopy(right), copy.deepcopy(right)
+    entry = next(entry for entry in wrong_start.metadata_props if entry.key.endswith(".state"))
+    entry.value = entry.value.replace('"first": 0.0', '"first": 0.01')
+    assert "first value of 'hidden.0'" in torch_onnx_q.verify(model, wrong_start, [(x,)]).problems[0]
+    swapped.graph.output.append(swapped.graph.output.pop(1))
+    onnx.checker.check_model(swapped)
+    assert not torch_onnx_q.verify(model, swapped, [(x,)]).ok
+
+
+def test_verify_starts_again_where_the_batch_changes(path):
+    model = archived(dynamic(VoiceDetector()))
+    with_state(model, torch.randn(2, 4, 8), path, **axes(0))
+    result = torch_onnx_q.verify(model, path, [(torch.randn(batch, 4, 8),) for batch in (2, 2, 1, 1, 5)])
+    assert result.ok and "5 calls were compared in a row" in str(result), result
+
+
+def test_the_buffers_of_a_pt2e_program_are_state(path):
+    model = zoo.pt2e(InPlace(), x := torch.randn(2, 4, 8), zoo.quantizer("x86"))
+    program = torch.export.export(model, (x,))
+    file = with_state(program, x, path)
+    with torch.no_grad():
+        expected = arrays([model(x * n) for n in range(3)])
+    assert min(map(sqnr, expected, streamed(file, [x * n for n in range(3)]))) > 60
