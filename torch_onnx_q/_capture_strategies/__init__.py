@@ -13,6 +13,7 @@ from torch_onnx_q import _recognition, _sources, _upstream
 from torch_onnx_q._arguments import _dynamic_shapes
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._capture_strategies import _examples
+from torch_onnx_q._capture_strategies._builtins import shadowed
 from torch_onnx_q._capture_strategies._detection import has_quantized_input, holds_quantization, listen_for_quantization
 from torch_onnx_q._capture_strategies._examples import Example
 from torch_onnx_q._capture_strategies._exposing import find_state, with_state_as_inputs
@@ -34,6 +35,7 @@ from torch_onnx_q._execution._write_guard import WriteGuard
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._graph._sizes import Axes, FixedSize, pins_a_size
+from torch_onnx_q._graph._source_lines import failing_line
 from torch_onnx_q._process import _memory
 from torch_onnx_q._process._isolation import in_onnx_export
 from torch_onnx_q._text._log import log, log_fallback, tolerated
@@ -89,7 +91,9 @@ def capture(request: Request, findings: Findings) -> Captured:
             is_specific = isinstance(ours, ModelFailure) or ours.operator or ours.__cause__ is None
             if error is None or is_specific or isinstance(ours.__cause__, type(error)):
                 raise
-            raise ExportError(f"torch.export could not trace the model. {summarize(error)}") from error
+            raise ExportError(
+                f"torch.export could not trace the model. {summarize(error)}{failing_line(error)}"
+            ) from error
 
 
 def _as_a_module(request: Request, program: torch.export.ExportedProgram) -> Request:
@@ -143,17 +147,23 @@ def _gives_the_same_ranks(request: Request, example: Example, ranks: list[int]) 
 
 
 def _trace(request: Request, example: Example, findings: Findings, assuming: bool = False) -> Captured:
+    own = Findings()
     with restored(request.model):
-        tracer = Tracer(request, example, findings)
+        tracer = Tracer(request, example, own)
         try:
-            return tracer.trace(assuming)
-        except ExportError:
-            raise
+            captured = tracer.trace(assuming)
         except Exception as error:
-            if assuming or not depends_on_values(error):
+            if not tracer.wanted_builtins and (assuming or not depends_on_values(error)):
+                findings.add(own)
+                if isinstance(error, ExportError):
+                    raise
                 raise tracer.explain(error) from error
-            log_fallback("a branch depends on values, so the example's side is assumed")
-    return _trace(request, example, findings, assuming=True)
+            log_fallback("the trace is tried with symbolic built-ins, or else with the example's side of a branch")
+        else:
+            findings.add(own)
+            return captured
+    with shadowed(tracer.wanted_builtins.values()):
+        return _trace(request, example, findings, assuming or not tracer.wanted_builtins)
 
 
 def _unless_a_size_was_kept(stock: Captured, request: Request, findings: Findings) -> Captured:

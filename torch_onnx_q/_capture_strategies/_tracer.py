@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torch_onnx_q import _recognition, _sources, _upstream
@@ -17,6 +19,7 @@ from torch_onnx_q._arguments._caches import mask_with_length
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._signatures import signature_for, with_signature
 from torch_onnx_q._capture_strategies import _functions
+from torch_onnx_q._capture_strategies._builtins import Namespace, stand_ins_for
 from torch_onnx_q._capture_strategies._ends import describe_traced, tag_input
 from torch_onnx_q._capture_strategies._examples import Example
 from torch_onnx_q._capture_strategies._finishing import finish
@@ -30,6 +33,7 @@ from torch_onnx_q._execution._stand_in import Hidden, StandIn
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import SYMBOLS, example_size, tensors_in
 from torch_onnx_q._graph._sizes import Axes, fixed_size
+from torch_onnx_q._graph._source_lines import failing_frame, failing_line, innermost_line
 from torch_onnx_q._ops._opaque_call import OpaqueCall
 from torch_onnx_q._process import _memory
 from torch_onnx_q._process._isolation import switched
@@ -79,6 +83,8 @@ class Tracer:
         ]
         self.mode: CaptureMode | None = None
         self._has_fixed_an_axis = False
+        # For a second try: the globals of each module that has made a number of a size, and their stand-ins.
+        self.wanted_builtins: dict[int, tuple[Namespace, Namespace]] = {}
         self._quantized_inputs: dict[int, Tensor] = {}
         self._assumable: dict[int, Tensor] | None = None
         self._output_params: dict[int, dict[str, Any]] = {}
@@ -131,8 +137,9 @@ class Tracer:
             advice = " Its control flow or shapes depend on tensor values: use torch.where, or script that part."
         elif self._has_fixed_an_axis:
             advice = " The model fixes an axis that was declared dynamic: make that axis static."
-        module, operator = self._stand_in.position.place_of(error)
-        reason = f"torch.export could not trace the model.{advice} {summarize(error)}"
+        module, operator, source = self._stand_in.position.place_of(error)
+        line = f"\nAt {innermost_line(source)}" if source else failing_line(error)
+        reason = f"torch.export could not trace the model.{advice} {summarize(error)}{line}"
         return ExportError(reason, operator=operator, module=module)
 
     def _replace_methods(self) -> None:
@@ -177,6 +184,7 @@ class Tracer:
             cast(Any, inputs[0]).fake_mode.cache_enabled = False
         axes = Axes(inputs, self._request.axis_label, self._example.enlarged)
         trace = Trace(stand_in.position, self._findings, frozenset(self._request.translations), axes)
+        trace.general_side = _sources.general_side
         self.mode = CaptureMode(trace)
         with trace.active():
             for module, table, name, real, path in self._real:
@@ -192,10 +200,17 @@ class Tracer:
                     vars(hidden.owner)[hidden.name] = _reveal(trace, hidden)
                 opset = self._request.opset or _upstream.DEFAULT_OPSET
                 functions = _functions.intercepted(opset if self._request.uses_symbolics else None)
-                with self.mode, stand_in.position.at(""), _size_decisions.watched(trace, inputs), functions:
+                with (
+                    self.mode,
+                    stand_in.position.at(""),
+                    _size_decisions.watched(trace, inputs, self._on_read),
+                    functions,
+                ):
                     outputs = stand_in.with_state(functools.partial(nn.Module._call_impl, stand_in.root), args, kwargs)
                 axes.refuse_if_fixed(self._example.must_stay_open)
             except Exception as error:
+                if depends_on_values(error) and (found := failing_frame(error)):
+                    self._want_builtins(found[0])
                 if isinstance(error, ExportError) or depends_on_values(error):
                     raise _Escape(error) from None
                 raise
@@ -206,6 +221,15 @@ class Tracer:
         declared = (inputs[position].shape[axis] for position, axis in self._request.open_axes())
         self._has_fixed_an_axis = any(fixed_size(size) is not None for size in declared)
         return outputs
+
+    def _on_read(self, node: SymNode, frame: types.FrameType) -> bool | None:
+        if node.pytype is not bool:
+            self._want_builtins(frame)
+        return _sources.general_side(frame.f_code.co_filename) if node.pytype is bool and node.hint is None else None
+
+    def _want_builtins(self, frame: types.FrameType) -> None:
+        if stand_ins := stand_ins_for(frame):
+            self.wanted_builtins.setdefault(id(frame.f_globals), (frame.f_globals, {}))[1].update(stand_ins)
 
     def _leave(self, trace: Trace, outputs: object) -> Any:
         outputs = pytree.tree_map(self.mode.enter, flatten_outputs(outputs))  # type: ignore[union-attr]

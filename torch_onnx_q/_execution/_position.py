@@ -59,6 +59,7 @@ class Checkpoint:
 class Place(NamedTuple):
     module: str | None = None
     operator: str = ""
+    source: str = ""
 
 
 class Position:
@@ -91,7 +92,7 @@ class Position:
     def note_failure(self, error: BaseException, operator: str = "") -> None:
         """The innermost place that an error passes is the one that counts."""
         if self._failure[0] is not error:
-            self._failure = error, Place(self.module, operator)
+            self._failure = error, Place(self.module, operator, self.source)
 
     def place_of(self, error: BaseException) -> Place:
         noted, place = self._failure

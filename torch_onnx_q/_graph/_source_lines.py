@@ -6,6 +6,9 @@ import inspect
 import linecache
 import os
 import re
+import sysconfig
+import traceback
+import types
 from typing import Any
 
 import torch
@@ -22,15 +25,45 @@ def is_users(file: str) -> bool:
 
 
 def source_line(node: fx.Node) -> str:
-    """The innermost line of the stack trace that is not in torch itself, as `file:line: code`."""
-    frames = re.findall(r'File "(.+)", line (\d+).*\n(?: {4}(.*))?', (node.meta.get("stack_trace") or "") + "\n")
+    return innermost_line(node.meta.get("stack_trace") or "")
+
+
+def innermost_line(stack_trace: str) -> str:
+    """Of those that are not in torch itself, as `file:line: code`."""
+    frames = re.findall(r'File "(.+)", line (\d+).*\n(?: {4}(.*))?', stack_trace + "\n")
     # By name and not by `is_users`: an archive or a saved program has the paths of the machine that made it.
     own = [frame for frame in frames if not re.search(r"[/\\](torch|torch_onnx_q)[/\\]", frame[0])]
     return "{}:{}: {}".format(*(own or frames)[-1]).strip(": ") if frames else ""
 
 
+def file_of(stack_trace: str) -> str:
+    return found[1] if (found := re.search(r'File "(.+)", line', stack_trace)) else ""
+
+
 def as_stack_trace(file: str, line: int | str, code: str) -> str:
     return f'  File "{file}", line {line}, in forward\n    {code.strip()}\n'
+
+
+def failing_frame(error: BaseException) -> tuple[types.FrameType, int] | None:
+    """The innermost one of the model's own that an error has passed, and its line."""
+    passed = traceback.walk_tb(error.__traceback__)
+    own = [
+        (frame, line) for frame, line in passed if is_users(file := frame.f_code.co_filename) and not _is_python(file)
+    ]
+    return own[-1] if own else None
+
+
+def _is_python(file: str) -> bool:
+    is_library = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
+    return is_library or file.startswith("<frozen")
+
+
+def failing_line(error: BaseException) -> str:
+    """As a sentence on a line of its own, or nothing."""
+    if (found := failing_frame(error)) is None:
+        return ""
+    file, line = found[0].f_code.co_filename, found[1]
+    return f"\nAt {file}:{line}: {linecache.getline(file, line).strip()}".rstrip(": ")
 
 
 def user_frame() -> str:

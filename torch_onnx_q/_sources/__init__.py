@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch_onnx_q._sources import _subclasses
 from torch_onnx_q._sources._registry import (
+    general_side,
     is_activation,
     is_called_by_a_toolkit,
     is_quantizing,
@@ -18,6 +19,7 @@ from torch_onnx_q._tracing._table import Operator, When
 
 __all__ = [
     "find_row",
+    "general_side",
     "is_activation",
     "is_called_by_a_toolkit",
     "is_quantizing",

@@ -85,6 +85,13 @@ def python_modules(model: object) -> Iterator[object]:
                 pending += module.children()
 
 
+def general_side(file: str) -> bool | None:
+    """Of a branch on a run-time size in this source file, if its library's source knows one."""
+    path = file.replace("\\", "/")
+    rows = (row for name in names() if name in path.split("/") for row in load(name).general_sides.items())
+    return next((side for end, side in rows if path.endswith(end)), None)
+
+
 def is_quantizing(operator: str) -> bool:
     is_ours = operator.partition("::")[0] == "torch_onnx_q"
     return is_ours or any(source.quantizes for source in of_operator(operator))

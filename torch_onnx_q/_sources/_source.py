@@ -38,6 +38,8 @@ class Source(Adapter):
     activations: ClassVar[tuple[str, ...]] = ()  # The names of its subclasses that are no weights.
     # By a module's qualified class name: the methods that no operator can stand for.
     methods: ClassVar[Mapping[str, Mapping[str, Method]]] = {}
+    # By the end of a file's path: the side of its branches on a run-time size that is right for every size.
+    general_sides: ClassVar[Mapping[str, bool]] = {}
     quantizes: ClassVar[bool] = True  # Whether a call of one of its operators makes a model a quantized one.
 
     def is_quantized(self, module: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch_onnx_q import _ops
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._execution._nesting import leaves, map_leaves
+from torch_onnx_q._graph._source_lines import file_of
 from torch_onnx_q._torchscript._control_flow import (
     Runner,
     as_kind_of,
@@ -45,6 +46,8 @@ def run_if(runner: Runner, node: torch.Node, condition: object) -> list[Any]:
         decision = bool(condition)
         if node.outputsSize():
             current().warn_of_size(SIZE_BRANCH, [condition])
+    elif decision is None:
+        decision = current().general_side(file_of(runner.position.source))
     if decision is not None:
         return runner.run_block(blocks[0] if decision else blocks[1])
 

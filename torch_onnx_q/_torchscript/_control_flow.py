@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import Unsupported
+from torch_onnx_q._execution._position import Position
 from torch_onnx_q._graph._fx_nodes import SYMBOLS
 from torch_onnx_q._torchscript._attributes import Attributes
 from torch_onnx_q._tracing._trace import untraced
@@ -29,6 +30,7 @@ class Runner(Protocol):
     values: dict[torch.Value | None, Any]
     unrolled: int
     attributes: Attributes
+    position: Position
 
     def run_block(self, block: torch.Block, inputs: Sequence[Any] = ()) -> list[Any]: ...
 

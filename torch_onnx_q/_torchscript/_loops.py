@@ -49,6 +49,8 @@ def use_collected(kind: str, inputs: list[Any]) -> Any:
     if kind == "aten::append":
         inputs[0].append(inputs[1])
         return inputs[0]
+    if kind == "aten::len":
+        return sum(item.stacked.shape[0] if isinstance(item, Collected) else 1 for item in inputs[0])
     if kind not in ("aten::stack", "aten::cat"):
         whole(list(leaves(inputs)))
     parts = [item.stacked if isinstance(item, Collected) else item.unsqueeze(0) for item in inputs[0]]

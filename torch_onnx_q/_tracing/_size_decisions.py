@@ -8,7 +8,7 @@ import functools
 import inspect
 import linecache
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -27,17 +27,20 @@ SIZE_AS_NUMBER = (
     "example's result. Use tensor operators, torch.sym_int or torch.sym_float."
 )
 ONLY_0_OR_1 = "A branch asks whether a dynamic axis has size 0 or 1. The file holds the side for larger sizes."
+Reading = Callable[[SymNode, types.FrameType], bool | None]
 _READERS = ("__bool__", "__int__", "__index__", "__float__")
 
 
 @contextlib.contextmanager
-def watched(trace: Trace, inputs: Sequence[Any]) -> Iterator[None]:
-    """Listens on this trace's own ShapeEnv, through which every such read passes."""
+def watched(trace: Trace, inputs: Sequence[Any], on_read: Reading) -> Iterator[None]:
+    """Listens on this trace's own ShapeEnv, through which every such read passes. `on_read` may answer one."""
     environment: Any = next((tensor.fake_mode.shape_env for tensor in inputs if is_traced(tensor)), None) or ShapeEnv()
     evaluate = environment.evaluate_sym_node
 
     def listen(node: SymNode, *args: object, **kwargs: object) -> object:
         if (frame := _reading_frame()) is not None:
+            if (answer := on_read(node, frame)) is not None:
+                return answer
             _report(trace, node, frame)
         return evaluate(node, *args, **kwargs)
 

@@ -110,6 +110,8 @@ class Trace:
         self.loop_keys = itertools.count()
         # Each gets a plain call's function, arguments and result, and gives the result to go on with.
         self.after_calls: list[Callable[[Function, Sequence[object], Keywords, object], object]] = []
+        # From a source file to the side of its branches on run-time sizes that is right for all, if that is known.
+        self.general_side: Callable[[str], bool | None] = lambda file: None
         self.has_read_modules = False  # Whether a source has recorded a module's call in its own way.
         self.is_sealed = False  # Inside such a call, which PyTorch's own run makes of other calls.
         self._traced: ByIdentity[Tensor] = ByIdentity()  # Of stored tensors.

@@ -1,0 +1,66 @@
+"""`len()` and `int()` must return a plain number. Where that has stopped a trace, they get symbolic stand-ins."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import re
+import types
+from collections.abc import Iterable, Iterator, Sized
+from typing import SupportsInt
+
+import torch
+from torch import Tensor
+
+from torch_onnx_q._tracing._trace import current, is_traced
+
+Namespace = dict[str, object]
+
+
+def _len(value: Sized) -> int:
+    return value.shape[0] if isinstance(value, Tensor) and is_traced(value) and value.dim() else len(value)
+
+
+class _LikeInt(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, int)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, int)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is int or other is cls
+
+    def __hash__(cls) -> int:
+        return hash(int)
+
+    def __call__(cls, *values: SupportsInt, **base: int) -> object:
+        value = values[0] if len(values) == 1 else None
+        if isinstance(value, Tensor) and is_traced(value) and not current().is_constant(value):
+            return value.long().item()
+        return torch.sym_int(value) if isinstance(value, (torch.SymInt, torch.SymFloat)) else int(*values, **base)
+
+
+class _Int(int, metaclass=_LikeInt):
+    pass
+
+
+def stand_ins_for(frame: types.FrameType) -> Namespace:
+    """For the built-ins that the frame's function names."""
+    wanted = {"len": _len, "int": _Int}
+    if re.search(r"\bis (not )?int\b", "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))):
+        del wanted["int"]  # No stand-in can pass that test.
+    return {
+        name: each for name, each in wanted.items() if name in frame.f_code.co_names and name not in frame.f_globals
+    }
+
+
+@contextlib.contextmanager
+def shadowed(stand_ins: Iterable[tuple[Namespace, Namespace]]) -> Iterator[None]:
+    """Each pair is a module's globals, and what to add to them. Other threads see no difference in results."""
+    with contextlib.ExitStack() as stack:
+        for namespace, added in stand_ins:
+            for name in added.keys() - namespace.keys():
+                namespace[name] = added[name]
+                stack.callback(namespace.pop, name)
+        yield
