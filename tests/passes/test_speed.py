@@ -204,8 +204,23 @@ def test_verify_names_the_float_layer_that_takes_the_time(path):
 
 
 def test_verify_advises_fusing_a_batch_norm(path):
-    model = static(trained_norm(nn.BatchNorm2d, 8), x := image(128), NARROW)
-    assert "Fuse each batch norm" in str(verified(in_codes(model), x, path).timing)
+    convolution, norm, x = nn.Conv2d(8, 64, 1), trained_norm(nn.BatchNorm2d, 64), image(64)
+    model = static(nn.Sequential(convolution, norm, nn.AdaptiveAvgPool2d(1)), x, NARROW)
+    assert "Fuse each batch norm" in str(verified(model, x, path).timing)
+
+
+def test_verify_gives_no_advice_that_cannot_be_followed(path):
+    model = static(nn.Sequential(nn.MaxPool2d(1), trained_norm(nn.BatchNorm2d, 8)), x := image(64), NARROW)
+    assert not verified(model, x, path).timing.advice
+
+
+def test_a_mean_does_not_read_codes_that_a_relu_has_clipped():
+    def forward(m, x):
+        rectified = torch.quantize_per_tensor(x.relu(), 0.02, 0, torch.quint8)
+        return rectified, torch.quantize_per_tensor(x.mean((2, 3), keepdim=True), 0.002, 128, torch.quint8)
+
+    with torch_onnx_q.options(exact=False):
+        assert exported(Net(forward), x := image()).steps(x) <= 1
 
 
 def test_a_float_file_is_not_timed(path):

@@ -78,8 +78,8 @@ FINDING_LAYERS: tuple[FxPass, ...] = (rewrite_matmuls_as_linear, fold_channel_ar
 STAYING_ON_CODES: tuple[FxPass, ...] = (
     drop_roundings_before_batch_norms,
     quantize_before_joining,
-    *FINDING_LAYERS,
     average_codes,
+    *FINDING_LAYERS,
     gate_on_codes,
     convolve_batch_norms,
     upsample_by_pointwise_convolution,
@@ -99,6 +99,7 @@ ORDER: tuple[tuple[FxPass, FxPass, str], ...] = (
     (fold_channel_arithmetic, keep_codes, "QAT's convolution meets its quantizer only once its batch norm is folded"),
     (drop_roundings_before_batch_norms, fold_channel_arithmetic, "that folds the batch norm"),
     (quantize_before_joining, keep_codes, "that moves each new quantizer up to its layer"),
+    (average_codes, keep_codes, "a quantizer that has taken in a ReLU is no copy of its input"),
     (average_codes, gate_on_codes, "a gate's result must have no other reader than its quantizer"),
     (convolve_batch_norms, use_integer_kernels, "the new convolution needs its integer bias"),
     (upsample_by_pointwise_convolution, use_integer_kernels, "the new convolution needs its integer bias"),

@@ -91,9 +91,11 @@ class Runtime:
     def save_optimized(self, model: pathlib.Path, destination: pathlib.Path) -> None:
         self.ask("save_optimized", str(model), str(destination))
 
-    def profile(self, model: pathlib.Path, feeds: Mapping[str, np.ndarray], folder: pathlib.Path) -> pathlib.Path:
-        """ONNX Runtime's trace of two calls."""
-        return pathlib.Path(self.ask("profile", str(model), dict(feeds), str(folder / "profile")))
+    def profile(
+        self, model: pathlib.Path, feeds: Mapping[str, np.ndarray], folder: pathlib.Path, calls: int
+    ) -> pathlib.Path:
+        """ONNX Runtime's trace of so many calls."""
+        return pathlib.Path(self.ask("profile", str(model), dict(feeds), str(folder / "profile"), calls))
 
     def ask(self, request: str, *arguments: object) -> Any:
         requests, replies = self._process.stdin, self._process.stdout

@@ -63,11 +63,11 @@ class Worker:
             times.append(timeit.timeit(lambda: self._sessions[number].run(None, feeds), number=1))
         return min(times)
 
-    def profile(self, model: str, feeds: dict[str, np.ndarray], prefix: str) -> str:
+    def profile(self, model: str, feeds: dict[str, np.ndarray], prefix: str, calls: int) -> str:
         options = self._onnxruntime.SessionOptions()
         options.enable_profiling, options.profile_file_prefix = True, prefix
         session = self._onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        for _ in range(2):  # The first allocates.
+        for _ in range(calls):
             session.run(None, feeds)
         return str(session.end_profiling())
 

@@ -59,7 +59,7 @@ class Timing:
         time = f"{self.seconds * 1e3:.3g} ms" if self.seconds < 0.999 else f"{self.seconds:.1f} s"
         if self.outside_integer_kernels is None:
             return f"A call takes {time} here."
-        most = ", ".join(f"{layer.module or '(root)'} ({layer.share:.0%})" for layer in self.layers[:3])
+        most = ", ".join(f"{each.module or '(root)'} ({each.share:.0%}, {each.kernels[0]})" for each in self.layers[:3])
         share = f"{self.outside_integer_kernels:.0%} of it outside integer kernels"
         places = f", most in {most}" if most and self.advice else ""
         return _markdown.printable(" ".join([f"A call takes {time} here, {share}{places}.", *self.advice]))

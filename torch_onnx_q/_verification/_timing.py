@@ -8,22 +8,23 @@ import json
 import pathlib
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
-from torch_onnx_q._graph._onnx_graph import MODULE, all_nodes, subgraphs
+from torch_onnx_q._graph._onnx_graph import MODULE, all_nodes, constant_array, producer, subgraphs
 from torch_onnx_q._runtime import Runtime
 from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Weights
 from torch_onnx_q._verification._result import SlowLayer, Timing
 
 _LONGEST_PROFILED_LOOP = 0.1  # Seconds. Each node of each step is an entry in the profile.
-_LARGEST_OVERHEAD = 3  # Microseconds that the profiler adds to each node.
+_SHORT_CALL = 0.5  # Seconds. A longer one is profiled twice, and not five times.
 _LISTED, _WORTH_LISTING, _WORTH_ADVICE = 5, 0.01, 0.1
 _CONVOLUTIONS = ("Conv", "FusedConv", "ConvTranspose")
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "MatMulNBits", "MatMulBnb4")
-_ACTIVATIONS = ("HardSwish", "HardSigmoid", "Sigmoid", "QuickGelu", "Gelu", "Tanh", "Mul", "GlobalAveragePool")
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "LeakyRelu", "Transpose")
+_ACTIVATIONS = ("HardSwish", "HardSigmoid", "Sigmoid", "QuickGelu", "Gelu", "Tanh", "Mul")
 _FUSED_NAME = re.compile(r"(_token_\d+|_nchwc|_quant|/\w+)*/?(_kernel_time)?$")
 
 _QUANTIZE = "Quantize the layers that are still float."
@@ -32,6 +33,7 @@ _QUANTIZE_OUTPUTS = (
     "Choose a qconfig that quantizes the input and the output of each convolution, or target='openvino'."
 )
 _BETWEEN_LAYERS = "Activations run in float between the layers. ReLU would not, and target='openvino' fuses the others."
+_UPSAMPLE = "A transposed convolution runs on integers only between two grids, and if its stride is its window."
 _BY_THE_RUNTIME = "target='onnxruntime' with exact=False lets the runtime quantize activations, and multiply integers."
 
 
@@ -51,7 +53,7 @@ def time_outside_integer_kernels(
     """`seconds` is the time of a call without the profiler."""
     if seconds > _LONGEST_PROFILED_LOOP and any(map(subgraphs, file.model.graph)):
         return Timing(seconds)
-    calls = _calls(file, runtime.profile(file.path, feeds, folder))
+    calls = _calls(file, runtime.profile(file.path, feeds, folder, 5 if seconds < _SHORT_CALL else 2), seconds)
     total = sum(call.time for call in calls) or 1
     by_module: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for call in calls:
@@ -66,30 +68,50 @@ def time_outside_integer_kernels(
     return Timing(seconds, sum(call.outside for call in calls) / total, layers[:_LISTED], advice)
 
 
-def _calls(file: File, profile: pathlib.Path) -> list[_Call]:
-    """Of the last run. A node that the runtime has added counts for the module before it."""
-    events = sorted(json.loads(profile.read_bytes()), key=lambda event: (event["ts"], -event["dur"]))
-    start = max(event["ts"] for event in events if event["name"] == "model_run")
-    events = [event for event in events if event["cat"] == "Node" and event["ts"] >= start]
-    overhead = min([_LARGEST_OVERHEAD, *(event["dur"] - 1 for event in events)])
+class _Event(NamedTuple):
+    name: str
+    kernel: str
+    start: int
+    end: int
+    time: int  # In microseconds, as all here.
+
+
+def _events(profile: pathlib.Path) -> list[_Event]:
+    """Of the last run, each with its shortest time in any: the first allocates, and another may stall."""
+    entries = sorted(json.loads(profile.read_bytes()), key=lambda entry: (entry["ts"], -entry["dur"]))
+    runs: list[list[_Event]] = []
+    for entry in entries:
+        if entry["name"] == "model_run":
+            runs.append([])
+        elif entry["cat"] == "Node" and runs:
+            start, time = entry["ts"], entry["dur"]
+            runs[-1].append(_Event(entry["name"], entry["args"]["op_name"], start, start + time, time))
+    alike = (run for run in runs if len(run) == len(runs[-1]))
+    return [each[-1]._replace(time=min(event.time for event in each)) for each in zip(*alike)]
+
+
+def _calls(file: File, profile: pathlib.Path, seconds: float) -> list[_Call]:
+    """A node that the runtime has added counts for the module before it."""
+    events = _events(profile)
     modules = {
-        str(name): node.metadata_props.get(MODULE, "")
+        str(name): _module_of(node)
         for node in file.model.graph
         for name in (node.name, *(value.name for value in node.outputs))
     }
     loops = {node.op_type for node in all_nodes(file.model) if subgraphs(node)}
-    calls, end_of_loop = list[_Call](), start
+    # The profiler adds about the same time to each node, and a loop's own entry is mostly that.
+    times = [event.time for event in events if event.kernel not in loops]
+    overhead = max(0, min((sum(times) - seconds * 1e6) / len(times), min(times) - 1))
+    calls, end_of_loop = list[_Call](), 0
     for event in events:
-        kernel = event["args"]["op_name"]
-        if event["ts"] >= end_of_loop:
-            calls.append(
-                _Call(kernel, modules.get(_FUSED_NAME.sub("", event["name"]), calls[-1].module if calls else ""))
-            )
-        if kernel in loops:  # Its own entry is mostly the profiler's time, so it counts as the sum of its nodes.
-            end_of_loop = max(end_of_loop, event["ts"] + event["dur"])
+        if event.start >= end_of_loop:
+            before = calls[-1].module if calls else ""
+            calls.append(_Call(event.kernel, modules.get(_FUSED_NAME.sub("", event.name), before)))
+        if event.kernel in loops:
+            end_of_loop = max(end_of_loop, event.end)
         else:
-            calls[-1].time += event["dur"] - overhead
-            calls[-1].outside += 0 if _is_on_integers(file, kernel) else event["dur"] - overhead
+            calls[-1].time += round(event.time - overhead)
+            calls[-1].outside += 0 if _is_on_integers(file, event.kernel) else round(event.time - overhead)
     return calls
 
 
@@ -103,24 +125,45 @@ def _remedies(file: File, calls: list[_Call]) -> collections.Counter[str]:
     """The time that each could save at most."""
     weights = Weights(file.model)
     layers = filter(weights.is_layer, all_nodes(file.model))
-    is_quantized = {node.metadata_props.get(MODULE, ""): weights.is_quantized_layer(node) for node in layers}
+    is_quantized = {_module_of(node): weights.is_quantized_layer(node) for node in layers}
     has_static_convolutions = any(call.kernel == "QLinearConv" for call in calls)
     by_the_runtime = _BY_THE_RUNTIME if file.options.exact else ""
+    has_integer_products = any(node.op_type == "MatMulInteger" for node in all_nodes(file.model))
+    has_small_floats = any("FLOAT8" in str(value.dtype) for value in file.model.graph.initializers.values())
+    fusable = {_module_of(node) for node in file.model.graph if _is_a_norm(file, node) and _follows_a_convolution(node)}
 
     def remedy(call: _Call) -> str:
         if call.kernel in (*_CONVOLUTIONS, *_PRODUCTS) and call.module in is_quantized:
             if not is_quantized[call.module]:
                 return _QUANTIZE
-            return _QUANTIZE_OUTPUTS if call.kernel in _CONVOLUTIONS else by_the_runtime
-        if call.kernel == "BatchNormalization":
-            return _FUSE
-        if call.kernel in ("Scan", "ReduceMin", "ReduceMax"):
+            if call.kernel in _CONVOLUTIONS:
+                return _UPSAMPLE if call.kernel == "ConvTranspose" else _QUANTIZE_OUTPUTS
+            return "" if has_small_floats else by_the_runtime
+        if call.kernel in ("Scan", "ReduceMin", "ReduceMax") and has_integer_products and call.module in is_quantized:
             return by_the_runtime
-        return _BETWEEN_LAYERS if has_static_convolutions and call.kernel in (*_ACTIVATIONS, *_CONVERSIONS) else ""
+        return _BETWEEN_LAYERS if has_static_convolutions and call.kernel in _ACTIVATIONS else ""
 
     saved: collections.Counter[str] = collections.Counter()
     for call in calls:
         # A batch norm that has become a convolution is on an integer kernel, and still need not be there.
-        is_a_norm = call.kernel == "QLinearConv" and call.module in file.convolved_norms
-        saved[_FUSE if is_a_norm else remedy(call)] += call.time if is_a_norm else call.outside
+        is_fusable = call.module in fusable and call.kernel in ("QLinearConv", "BatchNormalization")
+        saved[_FUSE if is_fusable else remedy(call)] += call.time if is_fusable else call.outside
     return saved
+
+
+def _module_of(node: ir.Node) -> str:
+    return node.metadata_props.get(MODULE, "")
+
+
+def _is_a_norm(file: File, node: ir.Node) -> bool:
+    return node.op_type == "BatchNormalization" or (node.op_type == "Conv" and _module_of(node) in file.convolved_norms)
+
+
+def _follows_a_convolution(norm: ir.Node) -> bool:
+    """Directly. A grid that starts at zero stands for a ReLU between the two."""
+    value = norm.inputs[0]
+    while (step := producer(value, "DequantizeLinear", "QuantizeLinear", "LeakyRelu")) is not None:
+        if step.op_type == "QuantizeLinear" and not np.any(constant_array(step.inputs[-1])):
+            return False
+        value = step.inputs[0]
+    return producer(value, "Conv") is not None
