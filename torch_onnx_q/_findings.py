@@ -40,6 +40,7 @@ class Findings:
     gaps: list[Gap] = dataclasses.field(default_factory=list)
     options_used: set[str] = dataclasses.field(default_factory=set)  # Those that changed the file.
     coarsened_weights: set[str] = dataclasses.field(default_factory=set)  # Their codes are not all the model's.
+    wrong_in_pytorch: dict[str, str] = dataclasses.field(default_factory=dict)  # By module: how its kernel deviates.
     shares_cache: bool = False  # A past and its present may be one buffer, longer than needed.
 
     def warn(self, message: str, module: str = "") -> None:
@@ -50,6 +51,7 @@ class Findings:
             for message, modules in more.items():
                 own.setdefault(message, []).extend(modules)
         self.fallbacks.update(other.fallbacks)
+        self.wrong_in_pytorch.update(other.wrong_in_pytorch)
         self.shares_cache |= other.shares_cache
 
     def note(self, message: str, module: str = "") -> None:

@@ -34,6 +34,7 @@ class Contents:
     grids: frozenset[tuple[float, int]] | None = None  # Each static activation's scale and zero point, if known.
     has_labels: bool = False
     coarsened: frozenset[str] = frozenset()  # The weights whose codes are not all the model's.
+    wrong_in_pytorch: Mapping[str, str] = dataclasses.field(default_factory=dict)  # See `Findings`.
 
 
 class Pipeline(abc.ABC):
@@ -182,6 +183,7 @@ class Quantized(Pipeline):
             frozenset((quantizer.scale, quantizer.zero_point) for quantizer in quantizers),
             any(node.meta.get(LABELS) for node in program.graph.nodes),
             frozenset(self.findings.coarsened_weights),
+            self.findings.wrong_in_pytorch,
         )
 
 

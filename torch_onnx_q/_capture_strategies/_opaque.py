@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _ops, _sources, _upstream
-from torch_onnx_q._errors import Unsupported, summarize
+from torch_onnx_q._errors import ExportError, Unsupported, summarize
 from torch_onnx_q._execution import _calls
 from torch_onnx_q._execution._calls import Bound, Function, Keywords
 from torch_onnx_q._execution._kinds import is_quantized_tensor
@@ -37,6 +37,8 @@ def leave_gap(func: Function, args: Sequence[Any], kwargs: Keywords, reason: str
         _calls.operator_name(func), bound and bound.overload, _described(bound.arguments if bound else args), reason
     )
     tensors = [value for value in leaves((args, kwargs)) if isinstance(value, _upstream.FakeTensor)]
+    trace = current()
+    trace.first_gap = trace.first_gap or ExportError(reason, operator=call.operator, module=trace.position.module)
     try:
         return _opaque_like_sample(call, tensors, func, args, kwargs)
     except Unsupported:

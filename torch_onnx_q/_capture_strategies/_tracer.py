@@ -32,7 +32,7 @@ from torch_onnx_q._execution._nesting import map_leaves
 from torch_onnx_q._execution._stand_in import Hidden, StandIn
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import SYMBOLS, example_size, tensors_in
-from torch_onnx_q._graph._sizes import Axes, fixed_size
+from torch_onnx_q._graph._sizes import Axes, FixedSize, fixed_size
 from torch_onnx_q._graph._source_lines import failing_frame, failing_line, innermost_line
 from torch_onnx_q._ops._opaque_call import OpaqueCall
 from torch_onnx_q._process import _memory
@@ -132,6 +132,8 @@ class Tracer:
 
     def explain(self, error: Exception) -> ExportError:
         """For an error of `trace`."""
+        if self.mode is not None and self.mode.trace.first_gap is not None:
+            return self.mode.trace.first_gap
         advice = ""
         if depends_on_values(error):
             advice = " Its control flow or shapes depend on tensor values: use torch.where, or script that part."
@@ -211,7 +213,9 @@ class Tracer:
             except Exception as error:
                 if depends_on_values(error) and (found := failing_frame(error)):
                     self._want_builtins(found[0])
-                if isinstance(error, ExportError) or depends_on_values(error):
+                if trace.first_gap is not None and (isinstance(error, FixedSize) or not isinstance(error, ExportError)):
+                    raise _Escape(trace.first_gap) from None
+                if not isinstance(error, _upstream.UserError):
                     raise _Escape(error) from None
                 raise
             finally:

@@ -29,6 +29,8 @@ def made_functional(program: Program) -> Program:
     if remove_mutation(_without_assertions(program)):
         return program
     log.debug("Fallback: a write can be observed, so PyTorch makes the whole graph functional")
+    for node in program.nodes(aten.item.default):  # Its decomposition fails there, and this is all that it calls.
+        node.target = aten._local_scalar_dense.default
     return _without_assertions(Program(program.finish().run_decompositions({})))
 
 

@@ -11,6 +11,7 @@ import traceback
 import types
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -48,14 +49,14 @@ def failing_frame(error: BaseException) -> tuple[types.FrameType, int] | None:
     """The innermost one of the model's own that an error has passed, and its line."""
     passed = traceback.walk_tb(error.__traceback__)
     own = [
-        (frame, line) for frame, line in passed if is_users(file := frame.f_code.co_filename) and not _is_python(file)
+        (frame, line) for frame, line in passed if is_users(file := frame.f_code.co_filename) and not _is_support(file)
     ]
     return own[-1] if own else None
 
 
-def _is_python(file: str) -> bool:
+def _is_support(file: str) -> bool:
     is_library = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
-    return is_library or file.startswith("<frozen")
+    return is_library or file.startswith(("<frozen", os.path.dirname(sympy.__file__)))
 
 
 def failing_line(error: BaseException) -> str:

@@ -54,7 +54,16 @@ def _subgraph(
         outputs[-1].type, outputs[-1].shape = result.type, _static_part(result.shape)
     for node in nodes:
         graph.remove(node)
+        if node.op_type == "Resize":
+            _declare_sizes(node)
     return ir.Graph(inputs, outputs, nodes=[*nodes, *op.nodes], name=name)
+
+
+def _declare_sizes(resize: ir.Node) -> None:
+    """In a subgraph, ONNX's inference reads no constant from outside, and then takes this input for empty."""
+    x, sizes = resize.inputs[0], resize.inputs[3] if len(resize.inputs) > 3 else None
+    if x is not None and x.shape is not None and sizes is not None and "axes" not in resize.attributes:
+        sizes.dtype, sizes.shape = ir.DataType.INT64, ir.Shape([len(x.shape)])
 
 
 def _readers_by_value(graph: ir.Graph) -> dict[ir.Value, set[ir.Node]]:

@@ -9,7 +9,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from torch_onnx_q._errors import ExportError
 from torch_onnx_q._sources._source import Source
+from torch_onnx_q._tracing._trace import current
 
 Size = tuple[int, int]
 
@@ -44,10 +46,23 @@ def _postprocess(
     return found
 
 
+def _resize(twin: nn.Module, original: nn.Module, image: Tensor, target: object = None) -> object:
+    if twin.fixed_size is None and not all(isinstance(size, int) for size in image.shape):
+        raise ExportError(
+            "This detector chooses its scale by the size of the image. Make the height and width static, and resize "
+            "or pad images to them.",
+            module=current().position.module,
+        )
+    return type(original).resize(twin, image, target)  # type: ignore[attr-defined]
+
+
 class Torchvision(Source):
     quantizes = False
     methods: ClassVar = {
-        "torchvision.models.detection.transform.GeneralizedRCNNTransform": {"postprocess": _postprocess}
+        "torchvision.models.detection.transform.GeneralizedRCNNTransform": {
+            "postprocess": _postprocess,
+            "resize": _resize,
+        }
     }
     general_sides: ClassVar = {
         "torchvision/ops/boxes.py": False,  # No boxes at all, or another method for many, with the same result.

@@ -24,7 +24,19 @@ from torch_onnx_q._tracing._trace import current, decided, is_traced
 def _view(x: Tensor, *shape: int, **named: Sequence[int]) -> Any:
     """Quantized kernels return channels-last tensors, so views that PyTorch can take may be copies here."""
     arguments: tuple[Any, ...] = (*shape, *named.values())
-    return NotImplemented if isinstance(arguments[0], torch.dtype) else Tensor.reshape(x, *arguments)
+    if isinstance(arguments[0], torch.dtype):
+        return NotImplemented
+    result = _reshape(x, *arguments)
+    return Tensor.reshape(x, *arguments) if result is NotImplemented else result
+
+
+def _reshape(input: Tensor, *shape: int | Sequence[int], **named: Sequence[int]) -> Any:
+    """Beside a size that is known only at run time, and so may be 0, a -1 has no one meaning. This spells it out."""
+    sizes = list(leaves((shape, named)))
+    if not any(isinstance(size, torch.SymInt) and size.node.hint is None for size in sizes):
+        return NotImplemented
+    pairs = zip(sizes, Tensor.reshape(input, sizes).shape)
+    return Tensor.reshape(input, [own if isinstance(own, int) else size for size, own in pairs])
 
 
 def _size(x: Tensor, dim: int | None = None) -> Any:
@@ -81,6 +93,7 @@ def _tensor_split(input: Tensor, sections: object = None, dim: int = 0, **named:
 
 _RULES: dict[str, Callable[..., Any]] = {
     "aten::view": _view,
+    "aten::reshape": _reshape,
     "aten::size": _size,
     "aten::data": _data,
     "aten::squeeze": _squeeze,

@@ -104,6 +104,7 @@ class Trace:
         self.folded_names: ByIdentity[str] = ByIdentity()  # Of real tensors computed from those.
         self.settings: ByIdentity[bool] = ByIdentity()  # Real tensors, ours to change, on which operators run at once.
         self.opaque_calls: list[OpaqueCall] = []
+        self.first_gap: ExportError | None = None  # Its result has the example's sizes, so what follows may fail too.
         self.saturating_weights: set[str] = set()
         self.decomposed_layers: set[str] = set()  # Modules whose subclass was traced through.
         self.results: dict[object, ByIdentity[object]] = {}  # By the function under `once_per_trace`.

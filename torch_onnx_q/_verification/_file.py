@@ -12,7 +12,7 @@ from torch_onnx_q._graph import _onnx_graph
 from torch_onnx_q._options import TARGETS, Options
 from torch_onnx_q._text._paths import GAIN
 from torch_onnx_q._tracing._table import Trait
-from torch_onnx_q._verification import _inputs, _tolerances
+from torch_onnx_q._verification import _inputs, _sets, _tolerances
 from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Weights
 from torch_onnx_q._verification._segments import Segment, find_segments
 from torch_onnx_q._verification._tolerances import Tolerance
@@ -41,6 +41,8 @@ class File:
         self.host, self.compiler = target.host, target.compiler
         self.segments = find_segments(self.model)
         self.has_labels = any(segment.checkpoints or segment.hides_checkpoints() for segment in self.segments)
+        self.detections = _sets.find_groups(self.model.graph, [_sets.SUPPRESSION])
+        self.selections = _sets.find_groups(self.model.graph, [_sets.SUPPRESSION, *_sets.SELECTIONS])
         self._weights = Weights(self.model)
         self.quantized_layers = sum(map(self._weights.is_quantized_layer, _onnx_graph.all_nodes(self.model)))
         paths = (name.rpartition(".") for name in self.model.graph.initializers)

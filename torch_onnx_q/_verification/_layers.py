@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import pathlib
 from collections.abc import Callable
 
@@ -17,8 +18,9 @@ from torch_onnx_q._graph import _onnx_graph
 from torch_onnx_q._runtime import Runtime, Session, _cpu
 from torch_onnx_q._text._log import log_fallback
 from torch_onnx_q._tracing._table import Trait
-from torch_onnx_q._verification import _inputs, _measures, _tolerances, _watchers
+from torch_onnx_q._verification import _inputs, _measures, _sets, _tolerances, _watchers
 from torch_onnx_q._verification._compiling import CutFile, Piece
+from torch_onnx_q._verification._ends import Ends
 from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Kernels
 from torch_onnx_q._verification._reference import Reference, Sample
@@ -60,12 +62,12 @@ class LayerChecker:
         reference: Reference,
         kernels: Kernels | None,
         tensors: TensorComparison,
-        noise_floor: Callable[[], float],
+        ends: Ends,
     ) -> None:
         """It cuts `file.model`."""
         self._file, self._runtime, self._reference, self._kernels = file, runtime, reference, kernels
         self._wrong_tensors, self._shares, self._coarsened = tensors.problems, tensors.shares, tensors.coarsened
-        self._noise_floor = functools.cache(noise_floor)
+        self._ends = ends
         self._wanted = {point for segment in file.segments for point in segment.checkpoints}
         self._results: dict[_Key, LayerResult] = {}
         self._quantized: set[_Key] = set()
@@ -78,6 +80,7 @@ class LayerChecker:
             for value in segment.weights()
         }
         cut(file.model, file.segments)
+        self._output_names = [str(value.name) for value in file.outputs]
         self._path = folder / "cut.onnx"
         ir.save(file.model, self._path, external_data="cut.data")
         self._session: Session = file.host.open(runtime, self._path)
@@ -106,7 +109,10 @@ class LayerChecker:
                 continue
             call, result = self._describe(segment, recording)
             result.problem = self._wrong_tensor(segment, result, call, recording)
-            disagreement = self._compare(segment, call, result, run, retries, probe)
+            if segment.has(_sets.SUPPRESSION) and segment.value.shape:
+                disagreement = self._compare_as_sets(segment, result, run)
+            else:
+                disagreement = self._compare(segment, call, result, run, retries, probe)
             result.problem = result.problem or disagreement
             result.ok = not result.problem
             if not result.ok and not self._first_failure:
@@ -256,7 +262,9 @@ class LayerChecker:
         else:
             runs = retries(is_call, 0)
             if not is_call and self._file.rounds_activations(segment):
-                tolerance = tolerance.or_looser(Tolerance(max(self._noise_floor() - 10, _tolerances.INEXACT.decibels)))
+                tolerance = tolerance.or_looser(
+                    Tolerance(max(min(self._ends.floors(10)) - 10, _tolerances.INEXACT.decibels))
+                )
         # A code that flipped on a tie does not flip again on other inputs, while a fault stays where it is.
         errors = [
             _measures.error_of(*pair)
@@ -266,6 +274,21 @@ class LayerChecker:
         if len(errors) <= _RETRIES // 2:
             return problem
         return _tolerances.INEXACT.breach(expected, error) or tolerance.breach(expected, np.median(errors, axis=0))
+
+    def _compare_as_sets(self, segment: Segment, result: LayerResult, run: _Run) -> str:
+        """Together with the other outputs that describe the same detections."""
+        file = self._file
+        position = file.outputs.index(segment.value) if segment.value in file.outputs else None
+        if group := next((group for group in file.detections if position in group.axes), None):
+            expected = group.rows_of(_measures.comparable(run.recording.outputs, len(file.outputs)))
+            actual = group.rows_of([run.results[name] for name in self._output_names])
+        else:
+            expected, actual = ([array] for array in self._pair(segment, run))
+        is_rough = self._is_rough(segment, result.module, run.recording) or not file.options.exact
+        found = _sets.match(expected, actual, _sets.ROUGH if is_rough else _sets.CLOSE)
+        pairs = [(e[found.expected], a[found.actual]) for e, a in zip(expected, actual) if found.actual]
+        result.sqnr = min(itertools.starmap(_measures.sqnr, pairs), default=0 if found.total else _measures.IDENTICAL)
+        return f"only {found}" if self._ends.is_too_few(found.share, 0.9, (1,)) else ""
 
     def _rounding_of(self, segment: Segment, module: str, recording: Recording) -> Tolerance:
         """A layer of a float32 model may still compute its weight, or its product, in 16 bits."""

@@ -24,6 +24,7 @@ from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._measures import to_array, unsigned
 from torch_onnx_q._verification._reference import Sample
 
+_UNNAMED = "lifted_tensor_"
 _BEFORE_4_BITS = 20  # An opset.
 _FUSED_WITH_NORMS = ("Conv", "ConvTranspose", "Gemm")  # PyTorch's optimizer changes their weights and keeps the names.
 
@@ -78,7 +79,7 @@ class TensorComparison:
             readers = value.consumers()
             if expected.grids is None and any(node.op_type in _FUSED_WITH_NORMS for node in readers):
                 continue
-            own = _arrays(value, expected.tensors.get(str(value.name)))
+            own = _arrays(value, _counterpart(value, expected))
             if own is None:
                 if is_from_the_model(value):
                     self.unknown.append(str(value.name))
@@ -104,6 +105,15 @@ class TensorComparison:
                 self.problems[node] = (
                     f"no activation of the model has the scale {scale:.6g} with zero point {zero_point}"
                 )
+
+
+def _counterpart(value: ir.Value, expected: Contents) -> Tensor | None:
+    """A constant without a name is numbered by the trace, in another way once the model has filled its caches."""
+    unnamed = (tensor for name, tensor in expected.tensors.items() if _UNNAMED in name)
+    for tensor in unnamed if _UNNAMED in str(value.name) else ():
+        if (own := _arrays(value, tensor)) is not None and not _differences(*own).any():
+            return tensor
+    return expected.tensors.get(str(value.name))
 
 
 def _arrays(value: ir.Value, tensor: Tensor | None) -> tuple[np.ndarray, np.ndarray] | None:

@@ -226,11 +226,17 @@ class Verifier:
 
     def _compare(self) -> bool:
         file = self._file
-        if problem := _problem_of_shapes(self._runs):
-            return self._fail(problem)
+        if any(len(run.expected) != len(run.actual) for run in self._runs):
+            return self._fail(f"The file has {len(file.outputs)} outputs, and the model {len(self._runs[0].expected)}.")
         self._noise = file.noise()
-        ends = Ends(self._reference, [str(value.name) for value in file.outputs], self._runs, self._noise)
-        self.result.outputs = ends.results()
+        # Once each layer is checked in order, whatever the model selects may differ by a flipped code.
+        self._groups = file.selections if file.has_labels else file.detections
+        names = [str(value.name) for value in file.outputs]
+        ends = Ends(self._reference, names, self._runs, self._noise, groups=self._groups)
+        self.result.outputs = [] if ends.problem_of_shapes else ends.results()
+        if ends.matchings:
+            worst = min(ends.matchings, key=lambda matching: matching.share)
+            self.result.notes.append(f"Outputs of varying length were compared as sets: {worst}, at worst.")
         expected, tensors = self._tensors
         if expected.grids is not None and tensors.unknown:
             self.result.notes.append(f"These tensors were checked only by running: {', '.join(tensors.unknown[:5])}.")
@@ -240,6 +246,8 @@ class Verifier:
             self._compare_layers(tensors, ends)
         elif tensors.problems:
             self._fail(f"The tensor {next(iter(tensors.problems.values()))}.")
+        if ends.problem_of_shapes:
+            return self._fail(ends.problem_of_shapes)
         if not self.result.layers and self.result.ok:
             self._fail_if_quantized(expected)
         tolerance = _tolerances.FLOAT_OPERATORS
@@ -248,7 +256,7 @@ class Verifier:
         if self.result.ok and (problem := ends.misreading(tolerance.decibels)):
             self._fail(problem)
         wanted, multiples = (_GROSS_ERROR, (1, 10, 100)) if is_layered else (tolerance.decibels, (1, 10))
-        if self.result.ok and (problem := ends.problem(wanted, multiples)):
+        if self.result.ok and (problem := ends.problem(wanted, multiples, 0.5 if is_layered else 0.9)):
             self._fail(problem)
         return self.result.ok
 
@@ -273,9 +281,9 @@ class Verifier:
         names = [str(value.name) for value in self._file.outputs]
         actual = ([results[name] for name in names] for results in outputs)
         runs = [dataclasses.replace(run, actual=arrays) for run, arrays in zip(self._runs, actual)]
-        if problem := _problem_of_shapes(runs):
-            return problem
-        ends = Ends(self._reference, names, runs, max(self._noise, compiler.noise))
+        ends = Ends(self._reference, names, runs, max(self._noise, compiler.noise), groups=self._groups)
+        if ends.problem_of_shapes:
+            return ends.problem_of_shapes
         self.result.outputs = ends.results()
         if self._cut is not None:
             layers = compile_and_run(compiler, self._cut.path, [self._cut.feeds])
@@ -286,7 +294,7 @@ class Verifier:
                 return f"The first layer that differs is {first}."
         if compiler.noise:  # Its layers may each be a step off, and so may most values at the end.
             return ends.problem(_GROSS_ERROR, (1, 10))
-        typical = Ends(self._reference, names, runs, self._noise, _measures.typical_sqnr)
+        typical = Ends(self._reference, names, runs, self._noise, _measures.typical_sqnr, self._groups)
         return ends.problem(_GROSS_ERROR, (1, 10)) or typical.problem(_TYPICAL_ERROR, (1, 10))
 
     def _expected_tensors(self) -> Contents:
@@ -324,10 +332,7 @@ class Verifier:
     def _compare_layers(self, tensors: TensorComparison, ends: Ends) -> None:
         kernels = self._read_kernels()
         try:
-            checker = LayerChecker(
-                self._file, self._runtime, self._folder, self._reference, kernels, tensors,
-                lambda: min(ends.floors(10)),
-            )  # fmt: skip
+            checker = LayerChecker(self._file, self._runtime, self._folder, self._reference, kernels, tensors, ends)
             for run in self._runs:
                 checker.check(run.sample)
         except Exception as error:
@@ -338,7 +343,8 @@ class Verifier:
             return
         self.result.layers, self._cut = checker.results(), checker.cut_file
         if (first := self.result.first_divergence) is not None:
-            hint = checker.saturation_hint() if first.on_integer_kernel or self._file.compiler else ""
+            hint = self._tensors[0].wrong_in_pytorch.get(first.module, "")
+            hint = hint or (checker.saturation_hint() if first.on_integer_kernel or self._file.compiler else "")
             self._fail(f"The first layer that differs is {first}. {hint}".rstrip())
 
     def _fail_if_quantized(self, expected: Contents) -> None:
@@ -356,14 +362,6 @@ class Verifier:
                 "The model is quantized, and no layer could be checked, because the file lacks the labels that "
                 "torch_onnx_q.export writes. Verify the file before another tool rewrites it."
             )
-
-
-def _problem_of_shapes(runs: list[Comparison]) -> str:
-    for run in runs:
-        shapes = [[list(np.shape(array)) for array in side] for side in (run.actual, run.expected)]
-        if shapes[0] != shapes[1]:
-            return "The file's outputs have the shapes {}, and the model's {}.".format(*shapes)
-    return ""
 
 
 class _NoRoom(Exception):

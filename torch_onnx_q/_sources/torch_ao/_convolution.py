@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from torch_onnx_q import _ops
-from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._execution._calls import Function
 from torch_onnx_q._graph._fx_nodes import example_size
-from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._sources.torch_ao._kernel_faults import refuse_if_transposed_kernel_is_wrong, warn_if_bias_wraps
 from torch_onnx_q._sources.torch_ao._linear import Activation, identity
 from torch_onnx_q._sources.torch_ao._packed_layers import layer_of
 from torch_onnx_q._sources.torch_ao._table import operator
 from torch_onnx_q._tracing._packed import Packed
 from torch_onnx_q._tracing._table import Check
-from torch_onnx_q._tracing._trace import current, decided, untraced
-from torch_onnx_q._tracing._values import Scalar, dequantize, dequantize_weight, params, quantize
+from torch_onnx_q._tracing._trace import current, decided
+from torch_onnx_q._tracing._values import Params, Scalar, dequantize, dequantize_weight, params, quantize
 
 quantized = torch.ops.quantized
 _STATIC_CONV = "QDQ Conv"
 
 
-def _convolve(x: Tensor, packed: Packed, dynamic: bool = False) -> Tensor:
+def _convolve(x: Tensor, packed: Packed, output: Params | None) -> Tensor:
+    """`output` is None for a dynamic one."""
     layer, axes = layer_of(packed), x.dim() - 2
     weight = layer.weight_in_1d if layer.integer_weight.codes.dim() > x.dim() else layer.integer_weight
-    if not dynamic:
+    if output is not None:
         layer.meets_all_codes()
     transposed = bool(packed.transpose())
     stride, padding, dilation = packed.stride()[-axes:], packed.padding()[-axes:], packed.dilation()[-axes:]
@@ -41,39 +39,15 @@ def _convolve(x: Tensor, packed: Packed, dynamic: bool = False) -> Tensor:
     )
     if transposed:
         batch = 1 if decided(x.shape[0] == 1) else 2  # Some kernels get only the first sample right.
-        _refuse_if_kernel_is_wrong([batch, *map(example_size, x.shape[1:])], packed, weight, settings, dynamic)
-    return torch.ops.aten.convolution(x, dequantize_weight(weight), layer.stored_bias(), *settings)
+        shape = [batch, *map(example_size, x.shape[1:])]
+        refuse_if_transposed_kernel_is_wrong(shape, packed, weight, settings, dynamic=output is None)
+    elif output is not None:
 
+        def on_floats(sample: Tensor) -> Tensor:
+            return torch.ops.aten.convolution(sample, weight.values(), layer.bias, *settings)
 
-def _refuse_if_kernel_is_wrong(
-    shape: list[int], packed: Packed, weight: Weight, settings: Sequence[object], dynamic: bool
-) -> None:
-    """Each engine's transposed convolution returns garbage for some shapes, and which ones depends on the CPU."""
-    name, bias = f"conv_transpose{len(shape) - 2}d", layer_of(packed).bias
-    with untraced():
-        codes = torch.randint(128, shape, generator=torch.Generator().manual_seed(0))  # 7 bits cannot saturate.
-        codes.view(-1)[0], codes.view(-1)[-1] = 0, 127
-        x = (codes - 64) / 32
-        expected = torch.ops.aten.convolution(x, weight.values(), bias, *settings)
-        if dynamic:
-            step, actual = 1 / 32, _second_call(f"{name}_dynamic", x, packed.real, True)
-            actual, expected = actual.clamp(-1.9, 1.9), expected.clamp(-1.9, 1.9)
-        else:
-            step = float(expected.abs().max()) / 120 or 1.0
-            probe = torch.quantize_per_tensor(x, 1 / 32, 64, torch.quint8)
-            actual = _second_call(name, probe, packed.real, step, 128).dequantize()
-        if actual.shape != expected.shape or (actual - expected).abs().max() > 4 * step:
-            raise Unsupported(
-                f"PyTorch's own kernel returns wrong values for this layer under the {torch.backends.quantized.engine} "
-                "engine, so the model that you validated is broken. Quantize under another engine."
-            )
-
-
-def _second_call(name: str, *args: object) -> Tensor:
-    """Some kernels read memory that they never set. That can hold zeros at first, and then the last call's sums."""
-    kernel = getattr(quantized, name)
-    kernel(*args)
-    return kernel(*args)
+        warn_if_bias_wraps(x, packed, output, getattr(quantized, f"conv{axes}d"), on_floats, axis=1)
+    return torch.ops.aten.convolution(dequantize(x), dequantize_weight(weight), layer.stored_bias(), *settings)
 
 
 @operator("quantized::conv1d conv2d conv3d _quantized::conv2d", _STATIC_CONV)
@@ -84,7 +58,7 @@ def _static_conv(x: Tensor, packed: Packed, *rest: Scalar, then: Activation = id
     # The older overloads repeat the stride and so on before the output's parameters. PyTorch ignores those.
     *_, scale, zero_point = rest
     output = params(x).rescaled(scale, zero_point).derived(channels_last=True)
-    return quantize(then(_convolve(dequantize(x), packed)), output)
+    return quantize(then(_convolve(x, packed, output)), output)
 
 
 @operator("quantized::conv2d_add", "Conv, Add, QuantizeLinear")
@@ -92,7 +66,8 @@ def _static_conv(x: Tensor, packed: Packed, *rest: Scalar, then: Activation = id
 def _conv_add(
     x: Tensor, other: Tensor, packed: Packed, scale: Scalar, zero_point: Scalar, then: Activation = identity
 ) -> Tensor:
-    return quantize(then(_convolve(dequantize(x), packed) + dequantize(other)), params(x).rescaled(scale, zero_point))
+    output = params(x).rescaled(scale, zero_point)
+    return quantize(then(_convolve(x, packed, output) + dequantize(other)), output)
 
 
 def _dynamic_conv(x: Tensor, packed: Packed, reduce_range: bool, *, kernel: Function) -> Tensor:
@@ -102,7 +77,7 @@ def _dynamic_conv(x: Tensor, packed: Packed, reduce_range: bool, *, kernel: Func
     reach = [(size - 1) * step + 2 * pad + 2 for size, step, pad in zip(sizes, dilation, padding)]
     levels = layer_of(packed).levels(reduce_range, kernel, [2, int(x.shape[1]), *reach])
     codes, scale, zero_point = _ops.quantize_dynamic(x, levels, True)
-    y = _convolve(_ops.dequantize_blocks(codes, scale, zero_point, None), packed, dynamic=True)
+    y = _convolve(_ops.dequantize_blocks(codes, scale, zero_point, None), packed, None)
     return _ops.dequantize_blocks(
         _ops.quantize_blocks(y, scale, zero_point, 0, 255, torch.uint8), scale, zero_point, None
     )

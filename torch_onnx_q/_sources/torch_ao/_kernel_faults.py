@@ -1,0 +1,106 @@
+"""Tries PyTorch's own kernels where they are known to go wrong, so that the export can say which side deviates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_onnx_q._errors import Unsupported
+from torch_onnx_q._execution._calls import Function
+from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._process._isolation import switched
+from torch_onnx_q._sources.torch_ao._packed_layers import layer_of
+from torch_onnx_q._text._log import tolerated
+from torch_onnx_q._tracing._kernel_samples import run_on_samples
+from torch_onnx_q._tracing._packed import Packed
+from torch_onnx_q._tracing._trace import current, untraced
+from torch_onnx_q._tracing._values import Params, params
+
+quantized = torch.ops.quantized
+_LARGEST_PRODUCT = 255 * 255
+_WRAPS = (
+    "PyTorch's own kernel is wrong here: the bias of a dead channel overflows int32, and the engine wraps it around. "
+    "The file has the value that was meant, and so differs from the model. Quantize under another engine, or give "
+    "the weight's observer a larger eps."
+)
+
+
+def warn_if_bias_wraps(
+    x: Tensor, packed: Packed, output: Params, kernel: Function, on_floats: Callable[[Tensor], Tensor], axis: int
+) -> None:
+    """qnnpack adds the bias to its sums in int32. `axis` is that of the result's channels."""
+    layer, grid = layer_of(packed), params(x)
+    if layer.bias is None or not grid.is_static or not output.is_static:
+        return
+    with untraced():
+        weight = layer.integer_weight
+        sums = layer.bias.double().abs() / weight.scales.flatten() / grid.scale
+        channels = (sums + weight.codes[0].numel() * _LARGEST_PRODUCT >= 2**31).nonzero()[:, 0]
+        if not len(channels):
+            return
+    with tolerated("the kernel cannot be tried on a sample", RuntimeError, TypeError):
+        (sample, *_), _, actual = run_on_samples(kernel, [x, packed, output.scale, output.zero_point], {})
+        with untraced():
+            expected = torch.quantize_per_tensor(
+                on_floats(sample.dequantize()), output.scale, output.zero_point, actual.dtype
+            )
+            steps = (actual.int_repr().int() - expected.int_repr()).index_select(axis, channels).abs()
+            wraps = bool((steps > 2).any())
+        if wraps:
+            current().warn(_WRAPS)
+            current().findings.wrong_in_pytorch[current().position.module] = _WRAPS
+
+
+def refuse_if_transposed_kernel_is_wrong(
+    shape: list[int], packed: Packed, weight: Weight, settings: Sequence[object], dynamic: bool
+) -> None:
+    """Each engine's transposed convolution returns garbage for some shapes, and which ones depends on the CPU."""
+    name, bias = f"conv_transpose{len(shape) - 2}d", layer_of(packed).bias
+    with untraced():
+        codes = torch.randint(128, shape, generator=torch.Generator().manual_seed(0))  # 7 bits cannot saturate.
+        codes.view(-1)[0], codes.view(-1)[-1] = 0, 127
+        x = (codes - 64) / 32
+        expected = torch.ops.aten.convolution(x, weight.values(), bias, *settings)
+        if _is_right(name, packed.real, x, expected, dynamic):
+            return
+        engine, working = torch.backends.quantized.engine, []
+        for other in sorted(set(torch.backends.quantized.supported_engines) - {engine, "none"}):
+            with switched(torch.backends.quantized, "engine", other), tolerated(f"{other} lacks it", RuntimeError):
+                if _is_right(name, _packed_again(name, packed.real, settings), x, expected, dynamic):
+                    working.append(other)
+    advice = (
+        f"Quantize under {' or '.join(working)}, whose kernel is right here."
+        if working
+        else "No engine of this torch is right here. Leave this layer in float."
+    )
+    raise Unsupported(
+        f"PyTorch's own kernel returns wrong values for this layer under the {engine} engine, so the model that you "
+        f"validated is broken. {advice}"
+    )
+
+
+def _packed_again(name: str, real: torch.ScriptObject, settings: Sequence[object]) -> torch.ScriptObject:
+    stride, padding, dilation, _, output_padding, groups = settings
+    weight, bias = getattr(quantized, f"{name}_unpack")(real)
+    return getattr(quantized, f"{name}_prepack")(weight, bias, stride, padding, output_padding, dilation, groups)
+
+
+def _is_right(name: str, real: torch.ScriptObject, x: Tensor, expected: Tensor, dynamic: bool) -> bool:
+    if dynamic:
+        step, actual = 1 / 32, _second_call(f"{name}_dynamic", x, real, True)
+        actual, expected = actual.clamp(-1.9, 1.9), expected.clamp(-1.9, 1.9)
+    else:
+        step = float(expected.abs().max()) / 120 or 1.0
+        actual = _second_call(
+            name, torch.quantize_per_tensor(x, 1 / 32, 64, torch.quint8), real, step, 128
+        ).dequantize()
+    return actual.shape == expected.shape and bool((actual - expected).abs().max() <= 4 * step)
+
+
+def _second_call(name: str, *args: object) -> Tensor:
+    """Some kernels read memory that they never set. That can hold zeros at first, and then the last call's sums."""
+    kernel = getattr(quantized, name)
+    kernel(*args)
+    return kernel(*args)
