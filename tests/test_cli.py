@@ -1,5 +1,6 @@
 """The command line."""
 
+import gzip
 import io
 import json
 import logging
@@ -11,7 +12,9 @@ import zipfile
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
+from test_state import VoiceDetector
 from torch import nn
 
 import torch_onnx_q
@@ -147,7 +150,20 @@ def truncated(path):
     path.write_bytes(path.read_bytes()[:2000])
 
 
+def ordinary_zip(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("project/models/net.json", "{}")
+
+
+def with_another_operator(path, name):
+    save_archive(nn.Sigmoid(), path)
+    with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as old, zipfile.ZipFile(path, "w") as new:
+        for member in old.namelist():
+            new.writestr(member, old.read(member).replace(b"torch.sigmoid(", b"ops.%s(" % name))
+
+
 BAD_FILES = {
+    "operator": (lambda path: with_another_operator(path, b"mine.gate"), "", "calls mine::gate.*file.py:function"),
     "empty": (lambda path: path.touch(), "", "is empty"),
     "truncated": (truncated, "", "truncated"),
     "lfs": (
@@ -156,6 +172,8 @@ BAD_FILES = {
         "git lfs pull",
     ),
     "text": (lambda path: path.write_text("<html>"), "", "not a PyTorch model"),
+    "gzip": (lambda path: path.write_bytes(gzip.compress(b"model")), "", "ordinary gzip file. Unpack"),
+    "zip": (ordinary_zip, "", "ordinary zip file. Unpack"),
     "folder": (lambda path: path.mkdir(), "", "is no model file.*Name the model's file"),
     "state_dict": (lambda path: torch.save(dynamic(mlp()).state_dict(), path), "", "state_dict"),
     "checkpoint": (
@@ -288,3 +306,84 @@ def test_samples_are_never_fed_in_another_order(samples, flags, status, folder, 
         assert "no input named" in capsys.readouterr().err and not (folder / "m.onnx").exists()
     else:
         assert [value.shape[1] for value in File("m.onnx").session.get_inputs()] == [32, 1]
+
+
+@pytest.mark.parametrize(
+    "write, expected",
+    [
+        (lambda path: path.write_text("a,b\n1,2\n"), "no file of tensors"),
+        (lambda path: path.write_bytes(gzip.compress(b"samples")), "ordinary gzip file"),
+        (ordinary_zip, "ordinary zip file"),
+        (lambda path: path.write_bytes(safetensors.torch.save({"x": X})[:-9]), "Save them again"),
+    ],
+)
+def test_samples_in_another_format_get_one_true_line(write, expected, folder, capsys):
+    save_archive(mlp(), "m.pt")
+    write(folder / "samples")
+    assert main(["export", "m.pt", "--inputs", "samples"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert expected in line and "pickle" not in line
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [("x:float32:2,8", "Write x:2,8:float32"), ("float32:2,8", "type comes last"), (f"x:{10**30},8", "too large")],
+)
+def test_a_misplaced_type_and_a_huge_shape_get_one_line(text, expected, capsys):
+    assert main(["export", "m.pt", "--input", text]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert expected in line
+
+
+def test_a_function_in_a_file_finds_its_neighbours(folder, capsys):
+    (folder / "my nets").mkdir()
+    (folder / "my nets" / "neighbouring_net.py").write_text(FUNCTION)
+    (folder / "my nets" / "json.py").write_text("from neighbouring_net import build\nassert __name__ != '__main__'")
+    safetensors.torch.save_file({"features": X}, "x.safetensors")
+    assert main(["export", "my nets/json.py:build", "--inputs", "x.safetensors"]) == 0
+    assert File("build.onnx").operators["MatMulInteger"] == 1 and sys.modules["json"] is json
+    assert main(["export", "my nets/json.py"]) == main(["export", "my nets/gone.py:build"]) == 2
+    assert re.search("json.py:build.*\n.*no such file", capsys.readouterr().err)
+
+
+class Resampling(nn.Module):
+    def forward(self, x: torch.Tensor, rate: int, mask: torch.Tensor, gain: float = 1.0):
+        return x[:, :: 16000 // rate] * gain + mask
+
+
+@pytest.mark.parametrize("is_archive", [True, False])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--inputs s.npz --input x:batch=3,32 --input mask:16",
+        "--inputs s.safetensors --input x:batch=3,32 --input mask:16",
+        "--inputs s.pt --input x:batch=3,32 --input mask:16",
+        "--input x:batch=3,32 --input rate=8000 --input mask:16 --input gain=0.5",
+    ],
+)
+def test_plain_numbers_among_the_samples(flags, is_archive, folder):
+    save_archive(Resampling(), "m.pt")
+    sample = {"x": X, "rate": 8000, "mask": X[0, :16].clone(), "gain": 0.5}
+    np.savez("s.npz", **sample)
+    safetensors.torch.save_file({name: torch.as_tensor(value) for name, value in sample.items()}, "s.safetensors")
+    torch.save(tuple(sample.values()), "s.pt")
+    assert main(["export", "m.pt" if is_archive else "test_cli:Resampling", "-o", "m.onnx", *flags.split()]) == 0
+    file = File("m.onnx")
+    assert [(value.name, value.shape) for value in file.session.get_inputs()] == [("x", ["batch", 32]), ("mask", [16])]
+    np.testing.assert_allclose(file(X[:2], X[1, :16])[0], Resampling()(X[:2], 8000, X[1, :16], 0.5), rtol=1e-6)
+
+
+def test_state_is_exposed_by_a_flag(folder, capsys):
+    save_archive(dynamic(VoiceDetector()), "m.pt")
+    assert main(["export", "m.pt", "--input", "x:batch=1,4,8"]) == 1 and "--expose-state" in capsys.readouterr().err
+    assert main(["export", "m.pt", "--input", "x:batch=1,4,8", "--expose-state"]) == 0
+    assert main(["verify", "m.pt", "m.onnx", "--input", "x:3,4,8"]) == 0
+    assert [value.name for value in File("m.onnx").session.get_inputs()] == ["x", "_state", "_context"]
+
+
+def test_an_engine_is_chosen_where_pytorch_has_none(folder, monkeypatch):
+    save_archive(dynamic(mlp()), "m.pt")
+    selected, select = [0], torch._C._set_qengine  # PyTorch's number for no engine, which it lets nobody set here.
+    monkeypatch.setattr(torch._C, "_get_qengine", lambda: selected[-1])
+    monkeypatch.setattr(torch._C, "_set_qengine", lambda number: (selected.append(number), select(number)))
+    assert main(["export", "m.pt", "--input", "3,32"]) == 0 and torch.backends.quantized.engine == "qnnpack"

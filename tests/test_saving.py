@@ -160,3 +160,15 @@ def test_a_float_model_that_outgrows_the_disk_keeps_the_old_file(dynamo, path):
 def test_a_bad_destination_is_refused_before_the_work(name, message, tmp_path):
     with pytest.raises(ExportError, match=message):
         torch_onnx_q.export(dynamic(mlp()), X[:, :3], tmp_path / name, verbose=False)
+
+
+@pytest.mark.parametrize("platform, mode", [("win32", 0o777), ("linux", 0o700)])
+def test_a_draft_inherits_its_folders_permissions_on_windows(platform, mode, tmp_path, monkeypatch):
+    """There, Python gives a folder of mode 0o700 an access list of its own, which a file keeps when it is moved."""
+    modes, mkdir = [], os.mkdir
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        patch.setattr(os, "mkdir", lambda path, mode: (modes.append(mode), mkdir(path, mode)))
+        with _saving.drafted(tmp_path / "model.onnx") as draft:
+            draft.write_bytes(b"model")
+    assert modes == [mode] and [path.name for path in tmp_path.iterdir()] == ["model.onnx"]

@@ -18,6 +18,8 @@ from measuring import interleaved_times, onnxruntime_runner, pytorch_runner, sqn
 
 def main() -> None:
     warnings.simplefilter("ignore")  # PyTorch announces that its quantization API is going away.
+    if torch.backends.quantized.engine == "none":  # As on Apple Silicon.
+        torch.backends.quantized.engine = "qnnpack"
     torch.manual_seed(0)
     torch.set_num_threads(1)
     original, audio = zoo.SpeechModel().eval(), (torch.randn(1, 3840),)

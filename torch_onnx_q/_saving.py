@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import pathlib
+import secrets
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO, TypeGuard, cast
@@ -72,10 +74,21 @@ def _links_elsewhere(file: PathLike) -> bool:
 
 
 @contextlib.contextmanager
+def scratch_folder(parent: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Not `mkdtemp`. On Windows, a file made in its private folder would stay private once it is moved out."""
+    folder = parent / f".torch_onnx_q-{secrets.token_hex(4)}"
+    folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
 def drafted(file: PathLike) -> Iterator[pathlib.Path]:
     """A path to write to instead. Once the block succeeds, that model and its data take the place of `file`."""
     path = pathlib.Path(file).resolve()
-    with explained(file), tempfile.TemporaryDirectory(prefix=".torch_onnx_q-", dir=path.parent) as folder:
+    with explained(file), scratch_folder(path.parent) as folder:
         draft = pathlib.Path(folder, path.name)
         yield draft
         data = sorted(set(draft.parent.iterdir()) - {draft})

@@ -25,6 +25,7 @@ def signature_of(model: object) -> inspect.Signature:
         inspect.Parameter(
             argument.name.replace(".", "_"),
             inspect.Parameter.POSITIONAL_OR_KEYWORD,
+            annotation=str(argument.type),
             default=argument.default_value if argument.has_default_value() else inspect.Parameter.empty,
         )
         for argument in (schema.arguments[1:] if is_method else schema.arguments)

@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     ):
         command = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".", epilog=_EPILOG)
         add = command.add_argument
-        kinds = "a TorchScript archive, a .pt2 file, a whole-model pickle, or package.module:function"
+        kinds = "a TorchScript archive, a .pt2 file, a whole-model pickle, or a function, as file.py:name or package.module:name"
         add("model", help=f"a checkpoint's folder, {HUB}organisation/name, {kinds}" if name == "export" else kinds)
         if name == "verify":
             add("onnx_file", help="the exported file")
@@ -47,8 +47,8 @@ def _parser() -> argparse.ArgumentParser:
             add("--trust-remote-code", action="store_true", help="run the code that a checkpoint brings")
             add("--no-verify", action="store_true", help="skip verification")
         add("--input", action="append", default=[], metavar="NAME:DIMS[:DTYPE]", dest="specs",
-            help="one input, such as x:batch=2,3,224,224 or ids:1x128:long; a named axis is dynamic")  # fmt: skip
-        add("--inputs", metavar="FILE", help="real samples, from a .npz, .npy or .pt file")
+            help="one input, such as x:batch=2,3,224,224 or ids:1x128:long; a named axis is dynamic. rate=16000 is a number")  # fmt: skip
+        add("--inputs", metavar="FILE", help="real samples, from a .npz, .npy, .safetensors or .pt file")
         add("--allow-pickle", action="store_true", help="load pickles, which runs any code that they hold")
         add(
             "--engine",

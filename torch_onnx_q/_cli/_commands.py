@@ -30,7 +30,7 @@ from torch_onnx_q._text._paths import HUB
 from torch_onnx_q._verification import verify_samples
 from torch_onnx_q._verification._result import Verification
 
-_SUFFIXES = (".pt", ".pt2", ".pth", ".ptl", ".pkl", ".bin", ".zip", ".jit", ".torchscript")
+_SUFFIXES = (".pt", ".pt2", ".pth", ".ptl", ".pkl", ".bin", ".zip", ".jit", ".torchscript", ".py")
 Result = tuple[int, dict[str, Any], str]  # Exit status, what --json prints, and what is printed otherwise.
 
 
@@ -77,6 +77,8 @@ def _load(arguments: argparse.Namespace) -> tuple[Any, list[Any], dict[str, Any]
                 f"This torch has no {arguments.engine} engine. Use one of {torch.backends.quantized.supported_engines}."
             )
         torch.backends.quantized.engine = arguments.engine
+    elif torch.backends.quantized.engine == "none" and "qnnpack" in torch.backends.quantized.supported_engines:
+        torch.backends.quantized.engine = "qnnpack"  # On Apple Silicon, PyTorch selects none.
     model = load_model(arguments.model, arguments.allow_pickle)
     samples, names, axes = examples(arguments.model, model, arguments.specs, arguments.inputs, arguments.allow_pickle)
     return model, samples, {"input_names": names, "dynamic_axes": axes}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 
 from torch_onnx_q._cli._failure import Failure
@@ -20,6 +21,7 @@ _SPELLINGS = {
     "bool": "boolean",
 }
 _DTYPES = {spelling: name for name, others in _SPELLINGS.items() for spelling in (name, *others.split())}
+_MOST_ELEMENTS = 2**31
 _AXIS = r"(?:([^\W\d]\w*)\s*=\s*)?(\d+)"
 _SEPARATOR = r"(?:\s*[,xX\N{MULTIPLICATION SIGN}*]\s*|\s+)"
 
@@ -30,6 +32,7 @@ class InputSpec:
     shape: tuple[int, ...]
     axis_names: dict[int, str]
     dtype: str | None
+    number: float | None = None  # Of `gain=0.5`. `rate=16000` is read as a named axis, until the model says otherwise.
 
 
 def _dtype(text: str) -> str | None:
@@ -51,11 +54,19 @@ def _axes(text: str) -> list[tuple[str | None, int]] | None:
     return axes if text else None
 
 
+def _number(text: str) -> float:
+    return text == "true" if text.isalpha() else float(text) if "." in text else int(text)
+
+
 def parse_input(text: str) -> InputSpec:
     parts = [part.strip() for part in text.split(":")]
     example = (
         "Write it like x:batch=2,3,224,224 or ids:1x128:long, where batch=2 is a dynamic axis with example size 2."
     )
+    if len(parts) == 1 and (
+        number := re.fullmatch(r"(\w+)\s*=\s*(true|false|-\d+|-?\d*\.\d+(e-?\d+)?)", parts[0], re.I)
+    ):
+        return InputSpec(number[1], (), {}, None, _number(number[2].lower()))
     dtype = _dtype(parts[-1]) if len(parts) > 1 else None
     if dtype is None and len(parts) > 1 and _axes(parts[-1]) is None and _axes(parts[-2]) is not None:
         raise Failure(f"--input '{text}': '{parts[-1]}' is not a type. The types are {', '.join(_SPELLINGS)}.")
@@ -63,5 +74,9 @@ def parse_input(text: str) -> InputSpec:
     axes = _axes(dims)
     if axes is None:
         raise Failure(f"--input '{text}': '{dims}' is not a shape. {example}")
+    if name and _dtype(name[-1]) and (len(name) > 1 or name[-1][-1].isdigit()):
+        raise Failure(f"--input '{text}': the type comes last. Write {':'.join([*name[:-1], dims, name[-1]])}.")
+    if math.prod(max(size, 1) for _, size in axes) > _MOST_ELEMENTS:
+        raise Failure(f"--input '{text}': this shape is too large for an example. Give a small size to a named axis.")
     names = {axis: label for axis, (label, _) in enumerate(axes) if label}
     return InputSpec(":".join(name) or None, tuple(size for _, size in axes), names, dtype)

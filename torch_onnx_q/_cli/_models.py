@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 import io
 import json
 import os
@@ -15,7 +16,7 @@ import sys
 import types
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ _RAW_MEMBERS = re.compile(
     rf"archive_format|archive_version|byteorder|version|\.data/\w+|models/[^/]+\.json|extra/.+|.*/|"
     rf"data/(weights|constants)/{_RAW_TENSOR}"
 )
-_NO_MODEL = "Write a function that builds the model and loads these weights, and pass package.module:function."
+_PACKED = {b"PK": "zip", b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+_NO_MODEL = "Write a function that builds the model and loads these weights, and pass file.py:function."
 
 
 def read_start(path: pathlib.Path) -> bytes:
@@ -55,8 +57,15 @@ def read_start(path: pathlib.Path) -> bytes:
     return start
 
 
+def refuse_if_packed(path: pathlib.Path, start: bytes) -> None:
+    """For a file that has none of our formats."""
+    for magic, kind in _PACKED.items():
+        if start.startswith(magic):
+            raise Failure(f"{path}: this is an ordinary {kind} file. Unpack it, and give the file that it holds.")
+
+
 def load_model(source: str, allow_pickle: bool) -> Any:
-    if not os.path.exists(source) and re.fullmatch(r"[\w.]+:[\w.]+", source):
+    if not os.path.exists(source) and re.fullmatch(r"([\w.]+|.+\.py):[\w.]+", source):
         return _from_function(source)
     path = pathlib.Path(source)
     start = read_start(path)
@@ -66,7 +75,7 @@ def load_model(source: str, allow_pickle: bool) -> Any:
             members = [name.partition("/")[2] for name in archive.namelist()]
     if "constants.pkl" in members:
         return _from_script(path)
-    if "archive_format" in members or any(name.startswith("models/") for name in members):
+    if "archive_format" in members or (".data/version" in members and any(n.startswith("models/") for n in members)):
         return _from_exported_program(path, allow_pickle)
     if "data.pkl" in members or start.startswith(b"\x80"):
         return _from_pickle(path, allow_pickle)
@@ -76,6 +85,9 @@ def load_model(source: str, allow_pickle: bool) -> Any:
         )
     if start[8:9] == b"{":
         raise Failure(f"{path}: this is a safetensors file, which has weights but no model. {_NO_MODEL}")
+    if path.suffix == ".py":
+        raise Failure(f"{path}: name the function in it that builds the model, as in {path}:build.")
+    refuse_if_packed(path, start)
     raise Failure(f"{path}: this is not a PyTorch model. Give a TorchScript archive, a .pt2 file or a torch.save file.")
 
 
@@ -93,14 +105,29 @@ def source_files(source: str) -> list[str]:
     return [file for file in files if isinstance(file, str)]
 
 
+def _import_file(file: str) -> types.ModuleType:
+    """Its neighbours can be imported, as when it is run. It is not `__main__`."""
+    path = pathlib.Path(file).resolve()
+    sys.path.insert(0, str(path.parent))
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_from_file"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def _from_function(source: str) -> Any:
-    module, _, name = source.partition(":")
+    module, _, name = source.rpartition(":")
     _import_from_here()
+    is_file = module.endswith(".py") and not os.path.isdir(module.removesuffix(".py"))
+    if is_file or os.path.isfile(module):
+        read_start(pathlib.Path(module))
     try:
-        found: Any = importlib.import_module(module)
+        found: Any = _import_file(module) if os.path.isfile(module) else importlib.import_module(module)
         for part in name.split("."):
             found = getattr(found, part)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise Failure(f"{source}: it cannot be imported ({summarize(error)}). Check the name and PYTHONPATH.") from None
     try:
         model = found if isinstance(found, torch.nn.Module) else found()
@@ -111,15 +138,36 @@ def _from_function(source: str) -> Any:
     return model
 
 
+def _register(path: pathlib.Path, operators: Iterable[str]) -> None:
+    """Imports the libraries that define them. Only those that we know: the file must not choose what runs."""
+    for operator in sorted(operator for operator in operators if packet_of(operator) is None):
+        try:
+            for source in _sources.of_operator(operator):
+                source.register_operators()
+        except (ImportError, RuntimeError) as error:
+            raise Failure(
+                f"{path}: it calls {operator}, whose library cannot be imported ({summarize(error)}). "
+                "Install the release of it that fits this torch."
+            ) from None
+
+
 def _from_script(path: pathlib.Path) -> Any:
+    called = _operators_in_script(path)
+    _register(path, called)
     try:
         with path.open("rb") as file:
             return _upstream.load_script(file, map_location="cpu")
     except Exception as error:
-        if not hasattr(torch.ops.prepacked, "linear_clamp_run") and _calls_xnnpack(path):
+        missing = sorted(operator for operator in called if packet_of(operator) is None)
+        if any(operator.startswith("prepacked::") for operator in missing):
             raise Failure(
                 f"{path}: this archive was optimized for mobile, and torch {torch.__version__} lacks its XNNPACK "
                 "operators. It needs torch 2.12: pip install 'torch==2.12.*'."
+            ) from None
+        if custom := [operator for operator in missing if not operator.startswith("prim::")]:
+            raise Failure(
+                f"{path}: it calls {custom[0]}, which this torch lacks. Write a function that imports its library "
+                "and loads the archive, and pass file.py:function."
             ) from None
         raise Failure(
             f"{path}: PyTorch cannot load this archive ({summarize(error)}). "
@@ -127,13 +175,17 @@ def _from_script(path: pathlib.Path) -> Any:
         ) from None
 
 
-def _calls_xnnpack(path: pathlib.Path) -> bool:
+def _operators_in_script(path: pathlib.Path) -> set[str]:
     with (
         tolerated("the archive's code cannot be read", zipfile.BadZipFile, zlib.error),
         zipfile.ZipFile(path) as archive,
     ):
-        return any(b"ops.prepacked." in archive.read(name) for name in archive.namelist() if name.endswith(".py"))
-    return False
+        return _operators_in(archive.read(name) for name in archive.namelist() if name.endswith(".py"))
+    return set()
+
+
+def _operators_in(texts: Iterable[bytes]) -> set[str]:
+    return {b"::".join(parts).decode() for text in texts for parts in re.findall(rb"\bops\.(\w+)\.(\w+)", text)}
 
 
 def _from_exported_program(path: pathlib.Path, allow_pickle: bool) -> Any:
@@ -142,11 +194,8 @@ def _from_exported_program(path: pathlib.Path, allow_pickle: bool) -> Any:
         texts = {name: archive.read(name) for name in archive.namelist() if name.endswith(".json")}
         if not allow_pickle and (member := _first_unsafe_member(archive)) is not None:
             raise Failure(f"{path}: '{member}' in this .pt2 file is not plain data. It may be a pickle, {_RUNS_CODE}")
-    called = {match for text in texts.values() for match in re.findall(rb"torch\.ops\.(\w+)\.(\w+)", text)}
+    _register(path, _operators_in(texts.values()))
     try:
-        for operator in (b"::".join(parts).decode() for parts in called):
-            for source in _sources.of_operator(operator) if packet_of(operator) is None else ():
-                source.register_operators()
         with path.open("rb") as file:
             return torch.export.load(file)
     except Exception as error:

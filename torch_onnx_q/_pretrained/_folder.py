@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import pathlib
-import tempfile
 from collections.abc import Iterable, Iterator
 
 from torch_onnx_q import _saving
@@ -58,7 +57,7 @@ def drafted_folder(folder: pathlib.Path) -> Iterator[pathlib.Path]:
     """An empty folder to write to instead. Once the block succeeds, its files are in `folder`."""
     folder = folder.resolve()
     nearest = next(place for place in (folder, *folder.parents) if place.exists())
-    with _saving.explained(folder), tempfile.TemporaryDirectory(prefix=".torch_onnx_q-", dir=nearest) as scratch:
+    with _saving.explained(folder), _saving.scratch_folder(nearest) as scratch:
         draft = pathlib.Path(scratch, "new")
         draft.mkdir()
         yield draft

@@ -28,6 +28,7 @@ from torch_onnx_q._tracing._table import Check, Operator, Trait
 from torch_onnx_q._verification._measures import to_array
 
 _FLOAT_LAYERS = {f"aten::{name}" for name in ("linear", "matmul", "conv1d", "conv2d", "conv3d", "layer_norm")}
+_SCORES = {"aten::topk": 0, "aten::sort": 0, "aten::argsort": 0, "torchvision::nms": 1}  # The argument that they order.
 Change = Callable[[Tensor], Tensor]
 
 
@@ -178,6 +179,8 @@ class Noise(Watcher):
 
     def call(self, name: str, row: Operator | None, func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
         shake, check = shaking(self._amount, self._seed), Check.NOTHING if row is None else row.check
+        if name in _SCORES and len(args) > _SCORES[name]:
+            args = [self._untied(value) if n == _SCORES[name] else value for n, value in enumerate(args)]
         result = func(*(_changed(args, shake) if check is Check.BOTH_ENDS else args), **kwargs)
         if name in _FLOAT_LAYERS and check is Check.NOTHING:
             return _changed(result, shake)
@@ -188,6 +191,13 @@ class Noise(Watcher):
 
     def module_call(self, forward: Function, /, *args: object, **kwargs: object) -> object:
         return forward(*_changed(args, shaking(self._amount, self._seed)), **kwargs)
+
+    def _untied(self, scores: Tensor) -> Tensor:
+        """Another runtime puts equal scores in another order."""
+        if not scores.is_floating_point() or not scores.numel():
+            return scores
+        noise = torch.rand(scores.shape, generator=torch.Generator().manual_seed(self._seed)).to(scores)
+        return scores + noise * (scores.abs() * 1e-6 + 1e-30)
 
     def _flip(self, row: Operator, result: Tensor, source: object) -> Tensor:
         self._seed += 1
