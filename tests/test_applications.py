@@ -180,7 +180,7 @@ def test_verify_finds_wrong_detections_behind_right_layers():
 
 @pytest.mark.callers
 def test_a_detector_that_scales_by_the_image_needs_its_size():
-    with pytest.raises(ExportError, match="transform.*Make the height and width static"):
+    with pytest.raises(ExportError, match=r"transform.*Make the height and width static"):
         exported(detector("FasterRCNN"), [torch.rand(3, 60, 80)], dynamic_shapes=([{1: "height"}],))
 
 

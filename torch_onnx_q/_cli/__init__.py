@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     ):
         command = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".", epilog=_EPILOG)
         add = command.add_argument
-        kinds = "a TorchScript archive, a .pt2 file, a whole-model pickle, or a function, as file.py:name or package.module:name"
+        kinds = "a TorchScript archive, a .pt2 file, a whole-model pickle, file.py:function or package.module:function"
         add("model", help=f"a checkpoint's folder, {HUB}organisation/name, {kinds}" if name == "export" else kinds)
         if name == "verify":
             add("onnx_file", help="the exported file")
@@ -46,8 +46,9 @@ def _parser() -> argparse.ArgumentParser:
             add("--all-logits", action="store_true", help="of a checkpoint: give the logits of each position")
             add("--trust-remote-code", action="store_true", help="run the code that a checkpoint brings")
             add("--no-verify", action="store_true", help="skip verification")
+        specs = "one input, such as x:batch=2,3,224,224, ids:1x128:long or the number rate=16000"
         add("--input", action="append", default=[], metavar="NAME:DIMS[:DTYPE]", dest="specs",
-            help="one input, such as x:batch=2,3,224,224 or ids:1x128:long; a named axis is dynamic. rate=16000 is a number")  # fmt: skip
+            help=f"{specs}; a named axis is dynamic")  # fmt: skip
         add("--inputs", metavar="FILE", help="real samples, from a .npz, .npy, .safetensors or .pt file")
         add("--allow-pickle", action="store_true", help="load pickles, which runs any code that they hold")
         add(
