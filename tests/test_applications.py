@@ -190,3 +190,58 @@ def test_the_command_loads_an_archive_that_needs_torchvision(tmp_path):
     torch.save(([torch.rand(3, 60, 80)],), tmp_path / "x.pt")
     command = [sys.executable, "-m", "torch_onnx_q", "export", "m.pt", "--inputs", "x.pt"]
     assert "Verification passed" in subprocess.check_output(command, cwd=tmp_path, text=True)
+
+
+HELPERS = """
+from typing import Dict, List, Optional, Tuple
+import torch
+
+@torch.jit._script.script
+class Gain:
+    def __init__(self, value: float):
+        self.value, self.shift = value, torch.arange(8.0) * value
+
+    def apply(self, x):
+        return x * self.value + self.shift
+
+    def louder(self):
+        self.value *= 2
+
+class Model(torch.nn.Module):
+    some: List[Gain]
+    named: Dict[str, Gain]
+    pair: Tuple[int, Gain]
+    maybe: Optional[Gain]
+    absent: Optional[Gain]
+
+    def __init__(self, grows: bool):
+        super().__init__()
+        self.fc, self.grows = torch.nn.Linear(8, 8), grows
+        self.one, self.some, self.named = Gain(2.0), [Gain(3.0), Gain(-1.0)], {"a": Gain(0.5)}
+        self.pair, self.maybe, self.absent = (1, Gain(0.25)), Gain(1.5), None
+
+    def forward(self, x):
+        if self.grows:
+            self.one.louder()
+        x = self.pair[1].apply(self.named["a"].apply(self.one.apply(self.fc(x))))
+        for gain in self.some:
+            x = gain.apply(x)
+        for optional in [self.maybe, self.absent]:
+            if optional is not None:
+                x = optional.apply(x)
+        return x
+
+for grows in (False, True):
+    model = torch.ao.quantization.quantize_dynamic(Model(grows).eval())
+    torch.jit._serialization.save(torch.jit._script.script(model), f"{grows}.pt")
+"""
+
+
+def test_an_archive_holds_objects_whose_classes_are_not_defined_here(tmp_path):
+    (tmp_path / "helpers.py").write_text(HELPERS, encoding="utf-8")
+    subprocess.run([sys.executable, "helpers.py"], cwd=tmp_path, check=True)
+    steady, growing = (torch.jit._serialization.load(tmp_path / f"{grows}.pt") for grows in (False, True))
+    x = torch.randn(2, 8)
+    assert exported(steady, x, verify=True).db(x) > 100
+    with pytest.raises(ExportError, match=r"changes 'one\.value', in an object"):
+        exported(growing, x)

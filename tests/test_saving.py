@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import shutil
+import sys
 import tempfile
 
 import onnx

@@ -1,6 +1,7 @@
 """Every private name of torch's that the package uses, and what happens on a release without it."""
 
 import ast
+import collections
 import pathlib
 
 import onnx
@@ -57,11 +58,12 @@ OWNERS = {
     "_registry": lambda: _upstream.symbolic_registry,
     "_functions": lambda: _upstream.symbolic_registry.get_function_group("aten::relu"),
     "_overrides": lambda: _upstream.symbolic_registry.get_function_group("aten::relu")._functions,
+    "_replace": lambda: collections.namedtuple("Pair", "a b"),
     "_get_all_tensors": lambda: onnx.external_data_helper,
     (
         "_to_copy _unsafe_view _int_mm _assert_tensor_metadata _native_batch_norm_legit_no_training "
         "_weight_int4pack_mm_for_cpu _scaled_mm _convert_weight_to_int4pack_for_cpu _reshape_alias "
-        "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams"
+        "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams _local_scalar_dense"
     ): lambda: torch.ops.aten,
 }
 PINNED = {name: owner for names, owner in OWNERS.items() for name in names.split()}

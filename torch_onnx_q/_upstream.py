@@ -78,7 +78,10 @@ NAMES = {
     "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
     "Mod": "torch.utils._sympy.functions:Mod",
     "PythonMod": "torch.utils._sympy.functions:PythonMod",
-    "script_members": "torch._C:_jit_debug_module_iterators",
+    "ScriptChildren": "torch._C:ModuleDict",
+    "ConcreteModuleType": "torch._C:ConcreteModuleType",
+    "ScriptGraph": "torch._C:Graph",
+    "run_script_graph": "torch._C:_jit_interpret_graph",
     "load_script": "torch.jit._serialization:load",
 }
 

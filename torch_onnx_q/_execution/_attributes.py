@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -43,7 +44,7 @@ class Attributes:
         return name.rpartition(".")[0] in self._others
 
     def snapshot(self, is_wanted: Callable[[object], bool], with_buffers: bool) -> Snapshot:
-        buffers = [(path, module._buffers) for module, path in self._modules.items() if with_buffers]
+        buffers = [(path, cast(Table, module._buffers)) for module, path in self._modules.items() if with_buffers]
         named = (
             (qualified(path, name), table[name])
             for path, table in (*self._tables().items(), *buffers)

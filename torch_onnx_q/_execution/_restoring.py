@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from torch_onnx_q import _upstream
+from torch_onnx_q._execution._archives import ArchiveModule, plain_attributes
 from torch_onnx_q._execution._kinds import is_quantized_tensor, is_script
 from torch_onnx_q._execution._nesting import leaves
 from torch_onnx_q._text._paths import qualified
@@ -65,8 +65,8 @@ def _keep_values(stack: contextlib.ExitStack, values: Iterable[object]) -> None:
 @contextlib.contextmanager
 def _restored_archive(module: nn.Module) -> Iterator[None]:
     """TorchScript keeps its attributes outside Python."""
-    real = cast(torch.ScriptObject, module._c)
-    attributes = archive_attributes(real)
+    real = cast(ArchiveModule, module._c)
+    attributes = plain_attributes(real)
     with contextlib.ExitStack() as stack:
         _keep_values(stack, (leaf for leaf in leaves(attributes) if not getattr(leaf, "requires_grad", False)))
         try:
@@ -75,13 +75,6 @@ def _restored_archive(module: nn.Module) -> Iterator[None]:
             for name, value in attributes.items():
                 if not _is_unchanged(real.getattr(name), value):
                     real.setattr(name, value)
-
-
-def archive_attributes(real: torch.ScriptObject) -> dict[str, object]:
-    """Those that hold tensors and plain values."""
-    members = _upstream.script_members(real)["named_attributes"]
-    plain = (Tensor, int, float, str, type(None))
-    return {name: value for name, value in members if all(isinstance(leaf, plain) for leaf in leaves([value]))}
 
 
 def _is_unchanged(now: object, before: object) -> bool:

@@ -11,6 +11,7 @@ from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._signatures import signature_of
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._execution._adapter import Run
+from torch_onnx_q._execution._archives import children_of, plain_attributes
 from torch_onnx_q._execution._nesting import map_leaves
 from torch_onnx_q._text._paths import qualified
 from torch_onnx_q._torchscript._attributes import Attributes, AttributeTable, ModuleRef
@@ -38,7 +39,7 @@ class ScriptRunner:
     def plain_attributes(self) -> Iterator[tuple[str, Any]]:
         """What a Python module around this one may read: numbers, strings and flags."""
         if self._is_module:
-            for name, value in _upstream.script_members(self._model._c)["named_attributes"]:
+            for name, value in plain_attributes(self._model._c).items():
                 if isinstance(value, (int, float, str, bool, type(None))):
                     yield name, value
 
@@ -48,8 +49,7 @@ class ScriptRunner:
         while pending:
             owner = pending.pop(0)
             yield owner.path, AttributeTable(owner, self._current_attributes if self._settings.interpret else None)
-            children = _upstream.script_members(owner.real)["named_children"]
-            pending += [ModuleRef(child, qualified(owner.path, name)) for name, child in children]
+            pending += [ModuleRef(child, qualified(owner.path, name)) for name, child in children_of(owner.real)]
 
     def _current_attributes(self) -> Attributes:
         if self._attributes is None or not self._attributes.is_current():

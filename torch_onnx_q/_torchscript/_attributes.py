@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._execution._adapter import Run
+from torch_onnx_q._execution._archives import Instance, ScriptType, attribute_of, plain_attributes
 from torch_onnx_q._execution._kinds import is_packed_object, is_script_object
 from torch_onnx_q._execution._nesting import map_leaves
-from torch_onnx_q._execution._restoring import archive_attributes
 from torch_onnx_q._text._paths import qualified
 from torch_onnx_q._torchscript._scalars import as_tensors
 from torch_onnx_q._tracing._packed import Packed, weight_name
@@ -36,7 +38,7 @@ class Attributes:
     def is_current(self) -> bool:
         return self._trace is None or self._trace is current()
 
-    def read(self, owner: ModuleRef, name: str) -> Any:
+    def read(self, owner: ModuleRef, name: str, kind: ScriptType | None = None) -> Any:
         path = qualified(owner.path, name)
         if name == "training" and self._evaluate:
             return False
@@ -44,15 +46,15 @@ class Attributes:
             return self.assigned[path]
         if path not in self._values:
             with untraced():
-                self._values[path] = self._adopt(owner.real.getattr(name), path)
+                self._values[path] = self._adopt(attribute_of(owner.real, name, kind), path)
         return self._values[path]
 
-    def assign(self, owner: ModuleRef, name: str, value: object) -> None:
+    def assign(self, owner: ModuleRef, name: str, value: object, kind: ScriptType | None = None) -> None:
         """Whether that is a cache or state has been found out before the trace, for all but the members of objects."""
-        if value is self.read(owner, name):
+        if value is self.read(owner, name, kind):
             return
         if not is_script_object(owner.real):
-            raise changing_state(qualified(owner.path, name), owner.path)
+            raise Unsupported(f"It changes '{qualified(owner.path, name)}', in an object. Keep that in a module.")
         self.assigned[qualified(owner.path, name)] = value
 
     @contextlib.contextmanager
@@ -82,9 +84,13 @@ class Attributes:
         return list(result) if isinstance(result, list) else result
 
     def _adopt(self, value: object, path: str) -> Any:
+        positions = itertools.count()
+
         def adopt(leaf: Any) -> Any:
             if is_script_object(leaf):
                 return ModuleRef(leaf, path)
+            if isinstance(leaf, Instance):  # Each item of a container needs a path of its own.
+                return ModuleRef(leaf, path if leaf is value else f"{path}.{next(positions)}")
             if is_packed_object(leaf):
                 if ".torch.classes." not in leaf._type().qualified_name():
                     return ModuleRef(leaf, path)
@@ -106,10 +112,10 @@ class AttributeTable(MutableMapping[str, object]):
         self._owner, self._interpreted = owner, interpreted
 
     def __iter__(self) -> Iterator[str]:
-        return iter(archive_attributes(self._owner.real))
+        return iter(plain_attributes(self._owner.real))
 
     def __len__(self) -> int:
-        return len(archive_attributes(self._owner.real))
+        return len(plain_attributes(self._owner.real))
 
     def __getitem__(self, name: str) -> object:
         if self._interpreted is None:

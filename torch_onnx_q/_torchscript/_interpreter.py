@@ -6,13 +6,14 @@ import functools
 import re
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError, Unsupported
+from torch_onnx_q._execution._archives import ScriptType
 from torch_onnx_q._execution._calls import from_number, packet_of
 from torch_onnx_q._execution._nesting import leaves, map_leaves
 from torch_onnx_q._execution._position import Position
@@ -103,13 +104,13 @@ class Interpreter:
         return [result] if node.outputsSize() == 1 else result or ()
 
     def _get_attribute(self, node: torch.Node, owner: object) -> Any:
-        name = node.s("name")
-        return self.attributes.read(owner, name) if isinstance(owner, ModuleRef) else getattr(owner, name)
+        name, kind = node.s("name"), cast(ScriptType, node.output().type())
+        return self.attributes.read(owner, name, kind) if isinstance(owner, ModuleRef) else getattr(owner, name)
 
     def _set_attribute(self, node: torch.Node, owner: object, value: object) -> None:
         name = node.s("name")
         if isinstance(owner, ModuleRef):
-            self.attributes.assign(owner, name, value)
+            self.attributes.assign(owner, name, value, cast(ScriptType, node.inputsAt(1).type()))
         else:
             setattr(owner, name, value)
 

@@ -65,26 +65,28 @@ def refuse_if_transposed_kernel_is_wrong(
         expected = torch.ops.aten.convolution(x, weight.values(), bias, *settings)
         if _is_right(name, packed.real, x, expected, dynamic):
             return
-        engine, working = torch.backends.quantized.engine, []
-        for other in sorted(set(torch.backends.quantized.supported_engines) - {engine, "none"}):
-            with switched(torch.backends.quantized, "engine", other), tolerated(f"{other} lacks it", RuntimeError):
-                if _is_right(name, _packed_again(name, packed.real, settings), x, expected, dynamic):
-                    working.append(other)
-    advice = (
-        f"Quantize under {' or '.join(working)}, whose kernel is right here."
-        if working
-        else "No engine of this torch is right here. Leave this layer in float."
-    )
+        engine, engines = torch.backends.quantized.engine, set(torch.backends.quantized.supported_engines) - {"none"}
+        working = [each for each in sorted(engines) if _is_right_under(each, name, x, weight, settings, dynamic)]
+    others = " or ".join(each for each in working if each != engine)
+    advice = f"Quantize under {others}, whose kernel is right here." if others else "Leave this layer in float."
+    if engine in working:
+        raise Unsupported(f"PyTorch unpacks other values than this layer's weight under the {engine} engine. {advice}")
     raise Unsupported(
         f"PyTorch's own kernel returns wrong values for this layer under the {engine} engine, so the model that you "
         f"validated is broken. {advice}"
     )
 
 
-def _packed_again(name: str, real: torch.ScriptObject, settings: Sequence[object]) -> torch.ScriptObject:
+def _is_right_under(engine: str, name: str, x: Tensor, like: Weight, settings: Sequence[object], dynamic: bool) -> bool:
+    """With a weight of our own, because fbgemm unpacks garbage for some of these shapes."""
     stride, padding, dilation, _, output_padding, groups = settings
-    weight, bias = getattr(quantized, f"{name}_unpack")(real)
-    return getattr(quantized, f"{name}_prepack")(weight, bias, stride, padding, output_padding, dilation, groups)
+    codes = torch.randint(-63, 64, like.codes.shape, generator=torch.Generator().manual_seed(0))
+    weight = torch.quantize_per_tensor(codes * 2**-10, 2**-10, 0, torch.qint8)
+    expected = torch.ops.aten.convolution(x, weight.dequantize(), None, *settings)
+    with switched(torch.backends.quantized, "engine", engine), tolerated(f"{engine} lacks it", RuntimeError):
+        real = getattr(quantized, f"{name}_prepack")(weight, None, stride, padding, output_padding, dilation, groups)
+        return _is_right(name, real, x, expected, dynamic)
+    return False
 
 
 def _is_right(name: str, real: torch.ScriptObject, x: Tensor, expected: Tensor, dynamic: bool) -> bool:
