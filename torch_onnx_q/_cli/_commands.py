@@ -18,7 +18,9 @@ from torch_onnx_q import _core, _options, _pretrained, _saving
 from torch_onnx_q._analysis import analyze_request
 from torch_onnx_q._arguments._request import make_request
 from torch_onnx_q._cli._failure import EXPORT_FAILED, MISMATCH, PASSED, USAGE, Failure
-from torch_onnx_q._cli._models import load_model, read_start, source_files
+from torch_onnx_q._cli._files import read_start
+from torch_onnx_q._cli._functions import source_files
+from torch_onnx_q._cli._models import load_model
 from torch_onnx_q._cli._samples import examples
 from torch_onnx_q._errors import ExportError, ModelFailure, UnusableCheckpoint
 from torch_onnx_q._findings import Findings, sentences

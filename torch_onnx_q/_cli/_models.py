@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-import importlib.util
-import io
-import json
 import os
 import pathlib
 import pickle
-import pickletools
 import re
-import sys
 import types
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,49 +17,20 @@ import torch
 from torch_onnx_q import _sources, _upstream
 from torch_onnx_q._cli import _unpickling
 from torch_onnx_q._cli._failure import Failure
+from torch_onnx_q._cli._files import read_start, refuse_if_packed
+from torch_onnx_q._cli._functions import from_function, import_from_here
+from torch_onnx_q._cli._plain_data import first_unsafe_member, is_plain_data, starts_with_a_dict
 from torch_onnx_q._errors import summarize
 from torch_onnx_q._execution._calls import packet_of
-from torch_onnx_q._execution._kinds import is_script
-from torch_onnx_q._text._log import log_fallback, tolerated
+from torch_onnx_q._text._log import tolerated
 
 _RUNS_CODE = "and loading one runs its code. If you trust it, add --allow-pickle."
-_RAW_TENSOR = r"(weight|tensor)_\d+"
-_RAW_MEMBERS = re.compile(
-    rf"archive_format|archive_version|byteorder|version|\.data/\w+|models/[^/]+\.json|extra/.+|.*/|"
-    rf"data/(weights|constants)/{_RAW_TENSOR}"
-)
-_PACKED = {b"PK": "zip", b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _NO_MODEL = "Write a function that builds the model and loads these weights, and pass file.py:function."
-
-
-def read_start(path: pathlib.Path) -> bytes:
-    """The first bytes of a file, after the checks that every kind of file needs."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(256)
-    except FileNotFoundError:
-        raise Failure(f"{path}: no such file. Check the path.") from None
-    except OSError as error:
-        raise Failure(f"{path}: it cannot be read ({error.strerror}). Give the path of a readable file.") from None
-    if not start:
-        raise Failure(f"{path}: the file is empty. Save or download it again.")
-    if b"version https://git-lfs" in start[:32]:
-        raise Failure(f"{path}: this is a Git LFS pointer, not the file itself. Run 'git lfs pull'.")
-    if start.startswith(b"PK") and not zipfile.is_zipfile(path):
-        raise Failure(f"{path}: the file is truncated or damaged. Copy or download it again.")
-    return start
-
-
-def refuse_if_packed(path: pathlib.Path, start: bytes) -> None:
-    """For a file that has none of our formats."""
-    for magic, kind in _PACKED.items():
-        if start.startswith(magic):
-            raise Failure(f"{path}: this is an ordinary {kind} file. Unpack it, and give the file that it holds.")
 
 
 def load_model(source: str, allow_pickle: bool) -> Any:
     if not os.path.exists(source) and re.fullmatch(r"([\w.]+|.+\.py):[\w.]+", source):
-        return _from_function(source)
+        return from_function(source)
     path = pathlib.Path(source)
     start = read_start(path)
     members = []
@@ -89,53 +53,6 @@ def load_model(source: str, allow_pickle: bool) -> Any:
         raise Failure(f"{path}: name the function in it that builds the model, as in {path}:build.")
     refuse_if_packed(path, start)
     raise Failure(f"{path}: this is not a PyTorch model. Give a TorchScript archive, a .pt2 file or a torch.save file.")
-
-
-def _import_from_here() -> None:
-    """`python -m` finds modules in the current folder, and the installed command should too."""
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-
-
-def source_files(source: str) -> list[str]:
-    """The files that a model comes from, once it is loaded. A function may import further ones."""
-    if os.path.exists(source):
-        return [source]
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    return [file for file in files if isinstance(file, str)]
-
-
-def _import_file(file: str) -> types.ModuleType:
-    """Its neighbours can be imported, as when it is run. It is not `__main__`."""
-    path = pathlib.Path(file).resolve()
-    sys.path.insert(0, str(path.parent))
-    name = path.stem if path.stem not in sys.modules else f"{path.stem}_from_file"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _from_function(source: str) -> Any:
-    module, _, name = source.rpartition(":")
-    _import_from_here()
-    is_file = module.endswith(".py") and not os.path.isdir(module.removesuffix(".py"))
-    if is_file or os.path.isfile(module):
-        read_start(pathlib.Path(module))
-    try:
-        found: Any = _import_file(module) if os.path.isfile(module) else importlib.import_module(module)
-        for part in name.split("."):
-            found = getattr(found, part)
-    except (Exception, SystemExit) as error:
-        raise Failure(f"{source}: it cannot be imported ({summarize(error)}). Check the name and PYTHONPATH.") from None
-    try:
-        model = found if isinstance(found, torch.nn.Module) else found()
-    except Exception as error:
-        raise Failure(f"{source}: calling it failed ({summarize(error)}). It must work without arguments.") from None
-    if not isinstance(model, (torch.nn.Module, torch.export.ExportedProgram)) and not is_script(model):
-        raise Failure(f"{source}: it returned a {type(model).__name__}. It must return a model.")
-    return model
 
 
 def _register(path: pathlib.Path, operators: Iterable[str]) -> None:
@@ -192,7 +109,7 @@ def _from_exported_program(path: pathlib.Path, allow_pickle: bool) -> Any:
     """A .pt2 file may hold pickles and compiled code too, and PyTorch loads them without asking."""
     with zipfile.ZipFile(path) as archive:
         texts = {name: archive.read(name) for name in archive.namelist() if name.endswith(".json")}
-        if not allow_pickle and (member := _first_unsafe_member(archive)) is not None:
+        if not allow_pickle and (member := first_unsafe_member(archive)) is not None:
             raise Failure(f"{path}: '{member}' in this .pt2 file is not plain data. It may be a pickle, {_RUNS_CODE}")
     _register(path, _operators_in(texts.values()))
     try:
@@ -204,66 +121,14 @@ def _from_exported_program(path: pathlib.Path, allow_pickle: bool) -> Any:
         ) from None
 
 
-def _first_unsafe_member(archive: zipfile.ZipFile) -> str | None:
-    """Allows only what is known to be read as data."""
-    seen = set()
-    for member in archive.infolist():
-        name = member.filename.partition("/")[2]
-        is_repeated = name.lower() in seen  # PyTorch may read the one that we do not.
-        seen.add(name.lower())
-        if is_repeated or not _is_safe(name, functools.partial(archive.read, member)):
-            return member.filename
-    return None
-
-
-def _is_safe(name: str, read: Callable[[], bytes]) -> bool:
-    if _RAW_MEMBERS.fullmatch(name):
-        return True
-    if re.fullmatch(r"data/sample_inputs/[^/]+\.pt", name):
-        return not read() or _is_plain_data(io.BytesIO(read()))
-    if not re.fullmatch(r"data/(weights|constants)/[^/]+_config\.json", name):
-        return False
-    try:
-        entries = json.loads(read())["config"].values()
-        return all(entry["use_pickle"] is False and re.fullmatch(_RAW_TENSOR, entry["path_name"]) for entry in entries)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        log_fallback(f"{name} is not the usual list of tensors")
-        return False
-
-
-def _is_plain_data(file: pathlib.Path | io.BytesIO) -> bool:
-    try:
-        torch.load(file, map_location="cpu", weights_only=True)
-    except Exception:
-        log_fallback("a file is not plain data")
-        return False
-    return True
-
-
-def _starts_with_a_dict(path: pathlib.Path) -> bool:
-    """Read from the pickle's instructions, without running them."""
-    if not zipfile.is_zipfile(path):
-        return False
-    with (
-        zipfile.ZipFile(path) as archive,
-        archive.open(next(n for n in archive.namelist() if n.endswith("data.pkl"))) as file,
-    ):
-        first = next(
-            (opcode.name, argument)
-            for opcode, argument, _ in pickletools.genops(file)
-            if opcode.name not in ("PROTO", "FRAME")
-        )
-    return first in (("EMPTY_DICT", None), ("GLOBAL", "collections OrderedDict"))
-
-
 def _from_pickle(path: pathlib.Path, allow_pickle: bool) -> Any:
     weights_only = f"{path}: this is a state_dict or a training checkpoint, which has weights but no model. {_NO_MODEL}"
     try:
         if not allow_pickle:
-            if _starts_with_a_dict(path) or _is_plain_data(path):
+            if starts_with_a_dict(path) or is_plain_data(path):
                 raise Failure(weights_only)
             raise Failure(f"{path}: this is a pickle, {_RUNS_CODE}")
-        _import_from_here()
+        import_from_here()
         model = torch.load(path, map_location="cpu", pickle_module=_unpickling, weights_only=False)
     except Failure:
         raise
@@ -280,7 +145,7 @@ def _from_pickle(path: pathlib.Path, allow_pickle: bool) -> Any:
 
 _NOT_RELOADABLE = (
     "PyTorch cannot reload a pickle of a statically quantized convolution. "
-    "Save the model as TorchScript, or pass package.module:function."
+    "Save the model as TorchScript, or pass file.py:function."
 )
 
 

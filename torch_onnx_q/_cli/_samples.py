@@ -15,8 +15,8 @@ import torch
 
 from torch_onnx_q._arguments import _dynamic_shapes, _signatures
 from torch_onnx_q._cli._failure import Failure
+from torch_onnx_q._cli._files import read_start, refuse_if_packed
 from torch_onnx_q._cli._input_spec import InputSpec
-from torch_onnx_q._cli._models import read_start, refuse_if_packed
 from torch_onnx_q._errors import summarize
 
 Named = list[tuple[str | None, Any]]
