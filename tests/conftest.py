@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import no_telemetry  # noqa: F401
@@ -23,6 +24,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection walks all that torch has imported.
 
 
 @pytest.fixture(autouse=True)

@@ -378,7 +378,7 @@ def test_state_is_exposed_by_a_flag(folder, capsys):
     assert main(["export", "m.pt", "--input", "x:batch=1,4,8"]) == 1 and "--expose-state" in capsys.readouterr().err
     assert main(["export", "m.pt", "--input", "x:batch=1,4,8", "--expose-state"]) == 0
     assert main(["verify", "m.pt", "m.onnx", "--input", "x:3,4,8"]) == 0
-    assert [value.name for value in File("m.onnx").session.get_inputs()] == ["x", "_state", "_context"]
+    assert [value.name for value in File("m.onnx").session.get_inputs()] == ["x", "_context", "_state"]
 
 
 def test_an_engine_is_chosen_where_pytorch_has_none(folder, monkeypatch):

@@ -142,13 +142,13 @@ MODELS = {
     "recurrent": (lambda: dynamic(Recurrent()), ["hidden.0", "hidden.1"]),
     "float": (lambda: Recurrent().eval(), ["hidden.0", "hidden.1"]),
     "in_place": (lambda: nested(InPlace), ["0.level", "0.calls"]),
-    "in_place_archive": (lambda: archived(nested(InPlace)), ["0.level", "0.calls"]),
+    "in_place_archive": (lambda: archived(nested(InPlace)), ["0.calls", "0.level"]),
     "growing": (lambda: dynamic(Growing()), ["past"]),
     "flagged": (lambda: nested(Flagged), ["0.memory.last"]),
     "delayed": (lambda: dynamic(Delayed()), [f"line.{n}" for n in range(5)]),
     "shifting": (lambda: dynamic(Shifting()), [f"tap{n}" for n in range(6)]),
     "detector": (lambda: dynamic(VoiceDetector()), ["_state", "_context"]),
-    "detector_archive": (lambda: archived(dynamic(VoiceDetector())), ["_state", "_context"]),
+    "detector_archive": (lambda: archived(dynamic(VoiceDetector())), ["_context", "_state"]),
     "peak_archive": (lambda: archived(dynamic(Peak())), ["peak"]),
 }
 

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_onnx_q
@@ -104,7 +104,6 @@ def outcome(seed, with_verify=True):
     return "right"
 
 
-@settings(max_examples=30)
 @given(st.integers(0, 10**6))
 def test_random_network(seed):
     assert outcome(seed, with_verify=seed % 3 == 0)

@@ -13,7 +13,7 @@ from torch.ao import quantization as tq
 import zoo
 from support import ENGINES, Net, axes, exported, quantized, static, weight
 from torch_onnx_q import ExportError, ExportWarning
-from torch_onnx_q._sources.torch_ao import _convolution
+from torch_onnx_q._sources.torch_ao import _kernel_faults
 
 Q, aten = torch.ops.quantized, torch.ops.aten
 OUT = (0.04171, 100)  # With no simple ratio to the inputs' scale, few results lie on a tie.
@@ -308,13 +308,14 @@ def test_a_transposed_kernel_that_is_right_only_at_first_is_refused(batch, fault
     def kernel(*args):
         calls.append(y := Q.conv_transpose2d(*args))
         wrong = y.dequantize()
-        wrong[1 if fault == "second sample" else 2 - len(calls) :] = 0
+        wrong[1 if fault == "second sample" else len(calls) % 2 :] = 0
         return torch.quantize_per_tensor(wrong, y.q_scale(), y.q_zero_point(), y.dtype)
 
     packed = Q.conv_transpose2d_prepack(weight(4, 3, 3, 3), None, [2, 2], [1, 1], [1, 1], [1, 1], 2)
     model, x = Net(lambda m, x: Q.conv_transpose2d(x, m.packed, *OUT), packed=packed), quantized(batch, 4, 4, 4)
     assert exported(model, x).steps(x) <= 1
-    monkeypatch.setattr(_convolution, "quantized", types.SimpleNamespace(conv_transpose2d=kernel))
+    faulty = types.SimpleNamespace(conv_transpose2d=kernel, conv_transpose2d_prepack=Q.conv_transpose2d_prepack)
+    monkeypatch.setattr(_kernel_faults, "quantized", faulty)
     with pytest.raises(ExportError, match="own kernel returns wrong values"):
         exported(model, x)
 

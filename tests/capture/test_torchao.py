@@ -72,8 +72,12 @@ class Residual(nn.Module):
         return self.head(nn.functional.adaptive_avg_pool2d(torch.relu(self.conv(x) + x), 1).flatten(1))
 
 
+# torchao takes half a minute to prepare a convolution for QAT.
+XNNPACK_QAT = pytest.param("xnnpack", True, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
-    "name, is_qat", [("x86", False), ("x86", True), ("arm", False), ("xnnpack", False), ("xnnpack", True)]
+    "name, is_qat", [("x86", False), ("x86", True), ("arm", False), ("xnnpack", False), XNNPACK_QAT]
 )
 def test_static_pt2e(name, is_qat, path):
     x = torch.randn(4, 3, 12, 12)
