@@ -33,6 +33,15 @@ def test_a_size_read_from_a_tensor(longest):
     assert file.median_db(make) > 100 and not {"int", "len"} & globals().keys()
 
 
+def test_a_size_read_from_a_tensor_as_a_float():
+    def forward(m, x, lengths):
+        longest = int(lengths.max().item())
+        return m.fc(x[:, :longest]).sum(1) / float(longest) + float("2") * float(x.mean())
+
+    file = exported(dynamic(Net(forward, fc=nn.Linear(8, 8))), x := torch.randn(2, 9, 8), torch.tensor([5, 3]))
+    assert file.db(x + 1, torch.tensor([2, 8])) > 100
+
+
 def test_len_of_a_dynamic_axis():
     model = dynamic(Net(lambda m, x: m.fc(x.reshape(len(x), -1)) / len(x), fc=nn.Linear(8, 8)))
     assert exported(model, torch.randn(3, 2, 4), **axes(0)).median_db(lambda n: (torch.randn(1 + n, 2, 4),)) > 100

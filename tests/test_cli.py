@@ -358,7 +358,7 @@ class Resampling(nn.Module):
         "--inputs s.npz --input x:batch=3,32 --input mask:16",
         "--inputs s.safetensors --input x:batch=3,32 --input mask:16",
         "--inputs s.pt --input x:batch=3,32 --input mask:16",
-        "--input x:batch=3,32 --input rate=8000 --input mask:16 --input gain=0.5",
+        "--input x:batch=3,32 --input rate=8000 --input mask:16 --input gain=5e-1",
     ],
 )
 def test_plain_numbers_among_the_samples(flags, is_archive, folder):
@@ -371,6 +371,11 @@ def test_plain_numbers_among_the_samples(flags, is_archive, folder):
     file = File("m.onnx")
     assert [(value.name, value.shape) for value in file.session.get_inputs()] == [("x", ["batch", 32]), ("mask", [16])]
     np.testing.assert_allclose(file(X[:2], X[1, :16])[0], Resampling()(X[:2], 8000, X[1, :16], 0.5), rtol=1e-6)
+
+
+def test_a_mistyped_number_is_not_taken_for_an_axis(folder, capsys):
+    assert main(["export", "test_cli:Resampling", "--input", "x:3,32", "--input", "rte=8000"]) == 2
+    assert "no input named 'rte'. Did you mean rate=8000?" in capsys.readouterr().err
 
 
 def test_state_is_exposed_by_a_flag(folder, capsys):

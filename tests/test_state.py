@@ -228,6 +228,65 @@ def test_a_cache_needs_no_option_and_is_no_input(form, expose_state):
     assert len(file.session.get_inputs()) == 1 and file.db(x) > 100
 
 
+class Unmoved(nn.Module):
+    """Silence and the token 0 leave its state as it is."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.context, self.peak = nn.Linear(8, 8), torch.zeros(1, 4), torch.full((1,), 3.0)
+        self.token = torch.zeros(1, dtype=torch.int64)
+
+    def forward(self, x: Tensor, token: Tensor):
+        self.peak = torch.maximum(self.peak, x.abs().max())
+        y = self.fc(torch.cat([self.context, x], 1) / self.peak) + self.token
+        self.context, self.token = x, token
+        return y
+
+
+@pytest.mark.parametrize("form", [lambda model: model, archived])
+def test_state_that_the_example_does_not_move_is_found(form):
+    model, silence = form(dynamic(Unmoved())), (torch.zeros(1, 4), torch.zeros(1, dtype=torch.int64))
+    told = pytest.raises(ExportError, match="expose") if form is archived else pytest.warns(match="expose_state")
+    with told:
+        exported(model, *silence)
+    with torch_onnx_q.options(expose_state=True):
+        file = exported(model, *silence, verify=True)
+    state = first_state(file)
+    assert len(state) == 3
+    for n in (9, 1, 2):
+        chunk = torch.randn(1, 4) * n, torch.tensor([n])
+        y, *state = file(*chunk, *map(torch.from_numpy, state))
+        assert sqnr(arrays(model(*chunk))[0], y) > 90
+
+
+class Smoother:
+    def __init__(self):
+        self.inner = types.SimpleNamespace(level=torch.zeros(2, 8))
+
+    def __call__(self, x):
+        self.inner.level = 0.5 * self.inner.level + x
+        return self.inner.level
+
+
+def test_state_in_a_list_of_helpers_with_helpers(path):
+    stages, x = [Smoother(), Smoother()], torch.randn(2, 8)
+    model = dynamic(Net(lambda m, x: m.stages[1](m.fc(m.stages[0](x))), fc=nn.Linear(8, 8), stages=stages))
+    with pytest.warns(ExportWarning, match=r"expose_state=True.* In: stages\.0\.inner\.level"):
+        exported(model, x)
+    file = with_state(model, x, path)
+    assert [value.name for value in file.session.get_inputs()][1:] == [f"stages.{n}.inner.level" for n in (0, 1)]
+    assert not any(stage.inner.level.any() for stage in model.stages)
+    assert min(map(sqnr, arrays([model(x) for _ in range(3)]), streamed(file, [x] * 3))) > 90
+
+
+def test_a_parameter_that_is_state_gets_a_warning():
+    model = dynamic(Net(lambda m, x: m.level.copy_(m.level / 2 + m.fc(x)) * 1, fc=nn.Linear(8, 8)))
+    model.level = nn.Parameter(torch.zeros(2, 8), requires_grad=False)
+    with pytest.warns(ExportWarning, match="present value.*In: level"):
+        exported(model, torch.randn(2, 8))
+    assert not model.level.any()
+
+
 def test_what_is_only_written_gets_no_warning():
     def forward(m, x):
         m.calls, m.features = m.calls + 1, m.fc(x)
@@ -243,6 +302,16 @@ def counting(m, x):
     return m.fc(x + m.offset)
 
 
+def warming_up(m, x):
+    m.offset += 1
+    return m.fc(x) * (m.offset > 100)
+
+
+def in_an_array(m, x):
+    m.array = m.array + 1
+    return m.fc(x + float(m.array[0]))
+
+
 def starting_from_the_input(m, x):
     m.mean = x if m.mean is None else 0.9 * m.mean + 0.1 * x
     return m.fc(m.mean)
@@ -250,11 +319,18 @@ def starting_from_the_input(m, x):
 
 @pytest.mark.parametrize(
     "forward, message",
-    [(counting, "'offset' keeps changing.*no tensor"), (starting_from_the_input, "first call.*'mean'")],
+    [
+        (counting, "'offset' keeps changing.*no tensor"),
+        (warming_up, "'offset' keeps changing.*no tensor"),
+        (in_an_array, "remembers something between calls outside"),
+        (starting_from_the_input, "No first value of 'mean'"),
+    ],
 )
 def test_state_that_inputs_cannot_stand_for_is_refused_by_name(forward, message, path):
     with pytest.raises(ExportError, match=message):
-        with_state(dynamic(Net(forward, fc=nn.Linear(8, 8), offset=0, mean=None)), torch.randn(2, 8), path)
+        with_state(
+            dynamic(Net(forward, fc=nn.Linear(8, 8), offset=0, mean=None, array=np.zeros(1))), torch.randn(2, 8), path
+        )
 
 
 def test_verify_finds_a_wrong_first_value_and_a_wrong_next_state(path):

@@ -152,7 +152,10 @@ class Conversion:
             used.add("target")
         for name, value in vars(options).items():
             if value != getattr(Options(), name) and name not in used:
-                self.findings.note(f"The option {name}={value!r} had no effect: it applies to no layer of this model.")
+                reason = (
+                    "no attribute kept changing" if name == "expose_state" else "it applies to no layer of this model"
+                )
+                self.findings.note(f"The option {name}={value!r} had no effect: {reason}.")
         for name in self.request.ignored:
             self.findings.note(f"The argument {name} had no effect on this export.")
 

@@ -37,6 +37,10 @@ class Contents:
     wrong_in_pytorch: Mapping[str, str] = dataclasses.field(default_factory=dict)  # See `Findings`.
 
 
+_CHANGES_A_BUFFER = "The model changes a buffer as it runs. The file starts every call from the buffer's present value."
+_MOVE_IT = "To expose it, export with an example that changes its value."
+
+
 class Pipeline(abc.ABC):
     """The methods stand in the order in which `Conversion` calls them."""
 
@@ -126,17 +130,12 @@ class Quantized(Pipeline):
         _ir_passes.check_requested(self.request.opset)
         program = _fx_passes.decompose(self.captured.program, expander)
         signature = program.exported.graph_signature
-        read = {
-            signature.inputs_to_buffers.get(node.name)
-            for node in program.graph.find_nodes(op="placeholder")
-            if _is_read(node)
-        }
-        for name in (name for name in signature.buffers_to_mutate.values() if name in read):
-            self.findings.warn(
-                "The model changes a buffer as it runs. The file starts every call from the buffer's present value. "
-                + EXPOSE_IT,
-                name,
-            )
+        owned = {**signature.inputs_to_buffers, **signature.inputs_to_parameters}
+        read = {owned.get(node.name) for node in program.graph.find_nodes(op="placeholder") if _is_read(node)}
+        advice = _MOVE_IT if self.request.options.expose_state else EXPOSE_IT
+        for name in (*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()):
+            if name in read:
+                self.findings.warn(f"{_CHANGES_A_BUFFER} {advice}", name)
         return program
 
     def lower(self, program: Program) -> None:

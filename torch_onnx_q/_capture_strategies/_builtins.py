@@ -1,4 +1,4 @@
-"""`len()` and `int()` must return a plain number. Where that has stopped a trace, they get symbolic stand-ins."""
+"""`len()`, `int()` and `float()` must return a plain number. Where that has stopped a trace, they get stand-ins."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import linecache
 import re
 import types
 from collections.abc import Iterable, Iterator, Sized
-from typing import SupportsInt
 
 import torch
 from torch import Tensor
@@ -21,35 +20,44 @@ def _len(value: Sized) -> int:
     return value.shape[0] if isinstance(value, Tensor) and is_traced(value) and value.dim() else len(value)
 
 
-class _LikeInt(type):
+class _Like(type):
+    """A class of this kind passes for its base."""
+
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, int)
+        return isinstance(value, cls.__mro__[1])
 
     def __subclasscheck__(cls, kind: type) -> bool:
-        return issubclass(kind, int)
+        return issubclass(kind, cls.__mro__[1])
 
     def __eq__(cls, other: object) -> bool:
-        return other is int or other is cls
+        return other is cls.__mro__[1] or other is cls
 
     def __hash__(cls) -> int:
-        return hash(int)
+        return hash(cls.__mro__[1])
 
-    def __call__(cls, *values: SupportsInt, **base: int) -> object:
-        value = values[0] if len(values) == 1 else None
+    def __call__(cls, *values: object, **base: int) -> object:
+        real, value = cls.__mro__[1], values[0] if len(values) == 1 else None
         if isinstance(value, Tensor) and is_traced(value) and not current().is_constant(value):
-            return value.long().item()
-        return torch.sym_int(value) if isinstance(value, (torch.SymInt, torch.SymFloat)) else int(*values, **base)
+            return (value.long() if real is int else value.double()).item()
+        if isinstance(value, (torch.SymInt, torch.SymFloat)):
+            return torch.sym_int(value) if real is int else torch.sym_float(value)
+        return real(*values, **base)
 
 
-class _Int(int, metaclass=_LikeInt):
+class _Int(int, metaclass=_Like):
+    pass
+
+
+class _Float(float, metaclass=_Like):
     pass
 
 
 def stand_ins_for(frame: types.FrameType) -> Namespace:
     """For the built-ins that the frame's function names."""
-    wanted = {"len": _len, "int": _Int}
-    if re.search(r"\bis (not )?int\b", "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))):
-        del wanted["int"]  # No stand-in can pass that test.
+    wanted = {"len": _len, "int": _Int, "float": _Float}
+    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    for name in set(re.findall(r"\bis (?:not )?(int|float)\b", source)):
+        del wanted[name]  # No stand-in can pass that test.
     return {
         name: each for name, each in wanted.items() if name in frame.f_code.co_names and name not in frame.f_globals
     }

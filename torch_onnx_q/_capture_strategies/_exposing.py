@@ -23,7 +23,8 @@ from torch_onnx_q._graph._fx_nodes import holds_codes, tensors_in
 from torch_onnx_q._text._log import tolerated
 
 pytree = _upstream.pytree
-_COUNTER = "An attribute that is no tensor keeps changing. If later calls depend on it, the file is wrong. Use one."
+_LARGE_COUNT = 10**6
+_COUNTER = "An attribute that is no tensor keeps changing. If later calls depend on it, keep it in a tensor."
 
 
 def with_state_as_inputs(request: Request, findings: Findings) -> Request:
@@ -53,16 +54,19 @@ def find_state(request: Request, findings: Findings) -> State:
     search = _Search(request)
     for state in search.candidates():
         with tolerated("the model fails on a candidate for its state", ModelFailure):
-            if search.is_reproduced_by(state):
+            if search.is_reproduced_by(state) and not search.depends_on_a_count(state):
                 for name in search.counters:
                     findings.warn(_COUNTER, name)
                 return state
     if search.counters:
         raise ExportError(f"'{search.counters[0]}' keeps changing between calls, and is no tensor. Keep it in one.")
-    names = ", ".join(f"'{name}'" for name in search.streams.lasting() or search.streams.changed)
+    elsewhere = "outside its tensor attributes and buffers, as in a parameter, an array or a global. Use a buffer."
+    if not (names := ", ".join(f"'{name}'" for name in search.streams.lasting() or search.streams.changed)):
+        raise ExportError(f"The model remembers something between calls {elsewhere}")
     raise ExportError(
-        f"The first call does something with {names} that no value of it makes a later call do. "
-        "Give it a first value of its later shape, such as zeros, or call the model once before you export."
+        f"No first value of {names} repeats the model's own calls. If its first call is special, give the state a "
+        "first value of its later shape, or call the model once before you export. "
+        f"Otherwise it remembers something {elsewhere}"
     )
 
 
@@ -164,6 +168,14 @@ class _Search:
         sizes = ({tensor.shape[axis] for tensor in (first, *tensors, *others)} for axis in axes)
         free = [axis for axis, seen in enumerate(sizes) if len(seen) > 1 and axis not in followed]
         return StateTensor(name, first, later, followed, free)
+
+    def depends_on_a_count(self, state: State) -> bool:
+        """As after a warm-up, which a short stream does not reach."""
+        counts = {name: _LARGE_COUNT for name in self.counters if type(self._settled[name]) is int}
+        if not counts:
+            return False
+        later = self.streams.run_with(State(state.tensors, {**state.attributes, **counts}), self.streams.calls)
+        return not all(map(_agree, later, self.streams.run_with(state, self.streams.calls)))
 
     def is_reproduced_by(self, state: State) -> bool:
         streams = [(self.streams.calls, self.streams.long), *((other.calls, other.steps) for other in self._resized)]

@@ -15,16 +15,18 @@ from torch_onnx_q._arguments._state import KEYWORD, State
 from torch_onnx_q._errors import ExportError, ModelFailure, summarize
 from torch_onnx_q._execution._attributes import Snapshot, same
 from torch_onnx_q._execution._ends import copy_inputs, flatten_outputs
+from torch_onnx_q._execution._kinds import is_quantized_tensor
 from torch_onnx_q._execution._restoring import LARGEST_STATISTIC, restored
 from torch_onnx_q._execution._stand_in import StandIn
 from torch_onnx_q._execution._write_guard import WriteGuard
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import tensors_in
-from torch_onnx_q._text._log import log_fallback
+from torch_onnx_q._text._log import tolerated
 from torch_onnx_q._tracing._trace import EXPOSE_IT, changing_state
 
 Call = tuple[tuple[object, ...], dict[str, object]]
 CALLS, _MOST_CALLS = 4, 64
+_LOUD = 100  # The number of a call that moves peaks and passes thresholds.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +43,19 @@ def varied(call: Call, number: int) -> Call:
         if not x.is_floating_point() or not x.numel():
             return x
         spread = float(x.detach().float().nan_to_num(0, 0, 0).abs().mean()) or 1.0
+        spread = max(spread, 1.0) if number == _LOUD else spread
         return x + (torch.randn(x.shape, generator=generator) * spread * number / CALLS).to(x)
+
+    return _upstream.pytree.tree_map_only(Tensor, vary, call)
+
+
+def _with_other_integers(call: Call) -> Call:
+    """The nearest ones, which are most likely to be valid tokens and lengths."""
+
+    def vary(x: Tensor) -> Tensor:
+        if x.is_floating_point() or x.is_complex() or is_quantized_tensor(x):
+            return x
+        return ~x if x.dtype == torch.bool else torch.where(x > 0, x - 1, x + 1)
 
     return _upstream.pytree.tree_map_only(Tensor, vary, call)
 
@@ -84,13 +98,15 @@ class Streams:
 
     def _run_long(self, count: int) -> None:
         example = self._request.args, self._request.kwargs
-        try:
-            self.calls = [example, *(varied(example, number) for number in range(1, count))]
-            self.long = self.run(self.calls)
-        except ModelFailure:
-            log_fallback("the model takes no other values than the example's")
-            self.calls = [example] * count
-            self.long = self.run(self.calls)
+        *first, replaced, last = example, *(varied(example, number) for number in range(1, count))
+        loud = varied(example, _LOUD)
+        for surprise in (_with_other_integers(loud), loud, replaced):
+            with tolerated("the model does not take these values", ModelFailure):
+                self.calls = [*first, surprise, last]
+                self.long = self.run(self.calls)
+                return
+        self.calls = [example] * count
+        self.long = self.run(self.calls)
 
     def _changed_in(self, steps: Sequence[Step]) -> list[str]:
         return list(dict.fromkeys(name for step in steps for name in changed_between(self.at_first, step.attributes)))

@@ -68,7 +68,7 @@ def _as_failure(source: str, error: ExportError) -> Failure:
     if isinstance(error, UnusableCheckpoint):
         return Failure(str(error), USAGE)
     if isinstance(error, ModelFailure):
-        return Failure(f"{source}: {' '.join(error.reason.split())} Correct --input or --inputs.", USAGE)
+        return Failure(f"{source}: {' '.join(error.reason.split()).rstrip('.')}. Correct --input or --inputs.", USAGE)
     return Failure(f"{source}: {error}", EXPORT_FAILED)
 
 

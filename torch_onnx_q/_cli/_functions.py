@@ -55,11 +55,13 @@ def from_function(source: str) -> Any:
         for part in name.split("."):
             found = getattr(found, part)
     except (Exception, SystemExit) as error:
-        raise Failure(f"{source}: it cannot be imported ({summarize(error)}). Check the name and PYTHONPATH.") from None
+        raise Failure(
+            f"{source}: it cannot be imported ({summarize(error)}). Check the name, and that Python can import it."
+        ) from None
     try:
         model = found if isinstance(found, torch.nn.Module) else found()
     except Exception as error:
         raise Failure(f"{source}: calling it failed ({summarize(error)}). It must work without arguments.") from None
     if not isinstance(model, (torch.nn.Module, torch.export.ExportedProgram)) and not is_script(model):
-        raise Failure(f"{source}: it returned a {type(model).__name__}. It must return a model.")
+        raise Failure(f"{source}: its result has the type {type(model).__name__}. It must return a model.")
     return model

@@ -55,7 +55,7 @@ def _axes(text: str) -> list[tuple[str | None, int]] | None:
 
 
 def _number(text: str) -> float:
-    return text == "true" if text.isalpha() else float(text) if "." in text else int(text)
+    return text == "true" if text.isalpha() else int(text) if text.lstrip("-").isdigit() else float(text)
 
 
 def parse_input(text: str) -> InputSpec:
@@ -64,7 +64,7 @@ def parse_input(text: str) -> InputSpec:
         "Write it like x:batch=2,3,224,224 or ids:1x128:long, where batch=2 is a dynamic axis with example size 2."
     )
     if len(parts) == 1 and (
-        number := re.fullmatch(r"(\w+)\s*=\s*(true|false|-\d+|-?\d*\.\d+(e-?\d+)?)", parts[0], re.I)
+        number := re.fullmatch(r"(\w+)\s*=\s*(true|false|-\d+|-?\d*\.\d+|-?\d*\.?\d+e[-+]?\d+)", parts[0], re.I)
     ):
         return InputSpec(number[1], (), {}, None, _number(number[2].lower()))
     dtype = _dtype(parts[-1]) if len(parts) > 1 else None

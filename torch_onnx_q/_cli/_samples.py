@@ -46,11 +46,14 @@ def _number_types(model: object) -> dict[str, type]:
     return kinds
 
 
-def _with_numbers(model: object, spec: InputSpec) -> InputSpec:
+def _with_numbers(model: object, spec: InputSpec, position: int) -> InputSpec:
     """`rate=16000` is a number if that names a parameter, and no parameter is left for an axis of that name."""
     label, parameters = spec.axis_names.get(0), _signatures.signature_of(model).parameters
     is_parameter = label in _number_types(model) or label in list(parameters)[1:]
     is_bare = spec.name is None and spec.dtype is None and len(spec.shape) == 1
+    wanted = next(iter(list(parameters)[position:]), None)
+    if is_bare and label and not is_parameter and wanted in _number_types(model):
+        raise Failure(f"--input: the model has no input named '{label}'. Did you mean {wanted}={spec.shape[0]}?")
     return InputSpec(label, (), {}, None, spec.shape[0]) if is_bare and is_parameter else spec
 
 
@@ -166,7 +169,7 @@ def examples(
         return [_dynamic_shapes.example_inputs(model)], [], {}
     runnable = _signatures.runnable(model)
     generator = torch.Generator().manual_seed(0)
-    specs = [_with_numbers(runnable, spec) for spec in specs]
+    specs = [_with_numbers(runnable, spec, position) for position, spec in enumerate(specs)]
     described = _in_model_order(runnable, [(spec.name, spec) for spec in specs])
     if (moved := _misplaced(runnable, described)) is not None:
         raise Failure(

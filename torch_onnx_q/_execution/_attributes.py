@@ -7,13 +7,16 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import cast
 
+import numpy as np
 from torch import Tensor, nn
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._state import SizeOf, State, StateTensor
 from torch_onnx_q._errors import ExportError
+from torch_onnx_q._execution._helpers import MOST_ITEMS, helpers_in
 from torch_onnx_q._execution._kinds import is_quantized_tensor
-from torch_onnx_q._execution._restoring import MOST_ITEMS, has_own_storage
+from torch_onnx_q._execution._restoring import has_own_storage
+from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._text._paths import qualified
 
 pytree = _upstream.pytree
@@ -32,26 +35,42 @@ class Attributes:
 
     def _tables(self) -> dict[str, Table]:
         """Those of modules, and of the helper objects that they hold."""
-        tables: dict[str, Table] = {}
-        for module, path in self._modules.items():
-            tables[path] = vars(module)
-            for name, value in vars(module).items():
-                if hasattr(value, "__dict__") and not callable(value) and not isinstance(value, (Tensor, *_CONTAINERS)):
-                    tables[qualified(path, name)] = vars(value)
+        tables: dict[str, Table] = {path: vars(module) for module, path in self._modules.items()}
+        seen: set[int] = set()
+        for path, table in list(tables.items()):
+            own = {name: value for name, value in table.items() if name not in _MODULE_INTERNALS}
+            tables.update((name, vars(helper)) for name, helper in helpers_in(own, path, seen))
         return {**tables, **self._others}
 
     def is_in_archive(self, name: str) -> bool:
         return name.rpartition(".")[0] in self._others
 
-    def snapshot(self, is_wanted: Callable[[object], bool], with_buffers: bool) -> Snapshot:
+    def _data(self, with_buffers: bool) -> Iterator[tuple[str, object]]:
         buffers = [(path, cast(Table, module._buffers)) for module, path in self._modules.items() if with_buffers]
-        named = (
-            (qualified(path, name), table[name])
-            for path, table in (*self._tables().items(), *buffers)
-            for name in table
-            if isinstance(name, str) and name not in _MODULE_INTERNALS
-        )
-        return {name: _copied(value) for name, value in named if _is_data(value) and is_wanted(value)}
+        for path, table in (*self._tables().items(), *buffers):
+            for name in table:
+                if isinstance(name, str) and name not in _MODULE_INTERNALS and _is_data(value := table[name]):
+                    yield qualified(path, name), value
+
+    def snapshot(self, is_wanted: Callable[[object], bool], with_buffers: bool) -> Snapshot:
+        return {name: _copied(value) for name, value in self._data(with_buffers) if is_wanted(value)}
+
+    @contextlib.contextmanager
+    def noting_writes(self) -> Iterator[list[str]]:
+        """Afterwards the list names each attribute whose tensors were replaced or written to, even by equal values."""
+
+        def tensors() -> dict[str, list[tuple[Tensor, int]]]:
+            return {
+                name: [(leaf, 0 if leaf.is_inference() else leaf._version) for leaf in tensors_in(value)]
+                for name, value in self._data(with_buffers=False)
+            }
+
+        def marks(pairs: Sequence[tuple[Tensor, int]]) -> list[tuple[int, int]]:
+            return [(id(tensor), version) for tensor, version in pairs]
+
+        before, written = tensors(), list[str]()
+        yield written
+        written += [name for name, pairs in tensors().items() if marks(pairs) != marks(before.get(name, ()))]
 
     @contextlib.contextmanager
     def holding(self, state: State, tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> Iterator[None]:
@@ -110,7 +129,7 @@ def _set(table: Table, name: str, value: object) -> Iterator[None]:
 def _is_data(value: object) -> bool:
     if isinstance(value, _CONTAINERS):
         return len(value) <= MOST_ITEMS
-    return value is None or isinstance(value, (Tensor, int, float, str))
+    return value is None or isinstance(value, (Tensor, int, float, str, np.generic))
 
 
 def _can_be_compared(leaf: object) -> bool:

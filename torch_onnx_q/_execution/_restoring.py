@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from torch_onnx_q._execution._archives import ArchiveModule, plain_attributes
+from torch_onnx_q._execution._helpers import MOST_ITEMS, is_searched
 from torch_onnx_q._execution._kinds import is_quantized_tensor, is_script
 from torch_onnx_q._execution._nesting import leaves
 from torch_onnx_q._text._paths import qualified
@@ -20,7 +21,6 @@ from torch_onnx_q._text._paths import qualified
 _CONTAINERS = (dict, list, set, collections.deque)
 _Container = dict[object, object] | list[object] | set[object] | collections.deque[object]
 LARGEST_STATISTIC = 2**20  # A larger buffer is a weight, and not worth a copy.
-MOST_ITEMS = 1000  # A larger container is data, such as a vocabulary, and is not searched for further ones.
 
 
 @contextlib.contextmanager
@@ -84,20 +84,20 @@ def _is_unchanged(now: object, before: object) -> bool:
 
 
 def _containers(roots: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
-    """Each container at any depth, and whether it belongs to a helper object. Helpers' own helpers are left out."""
-    seen, pending = set(), [(root, False) for root in roots]
+    """Each container at any depth, and whether it belongs to a helper object."""
+    seen, pending = set(), [(root, 0) for root in roots]
     while pending:
-        value, is_helpers = pending.pop()
+        value, depth = pending.pop()
         if isinstance(value, (str, int, float, Tensor, nn.Module, type)) or value is None or id(value) in seen:
             continue
         seen.add(id(value))
         if isinstance(value, (*_CONTAINERS, tuple)):
             items = () if len(value) > MOST_ITEMS else value.values() if isinstance(value, dict) else value
-            pending += [(item, is_helpers) for item in items]
+            pending += [(item, depth) for item in items]
             if isinstance(value, _CONTAINERS):
-                yield value, is_helpers
-        elif not is_helpers and isinstance(getattr(value, "__dict__", None), dict):
-            pending.append((vars(value), True))
+                yield value, depth > 0
+        elif is_searched(value, depth):
+            pending.append((vars(value), depth + 1))
 
 
 def _contents(container: _Container) -> list[Any]:

@@ -234,7 +234,9 @@ class Verifier:
         names = [str(value.name) for value in file.outputs]
         ends = Ends(self._reference, names, self._runs, self._noise, groups=self._groups)
         self.result.outputs = [] if ends.problem_of_shapes else ends.results()
-        if ends.matchings:
+        if ends.matchings and not any(matching.total for matching in ends.matchings):
+            self.result.notes.append("No sample has a detection, so none was compared. Verify on one that has some.")
+        elif ends.matchings:
             worst = min(ends.matchings, key=lambda matching: matching.share)
             self.result.notes.append(f"Outputs of varying length were compared as sets: {worst}, at worst.")
         expected, tensors = self._tensors
