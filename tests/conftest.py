@@ -26,6 +26,15 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--skip-long", action="store_true", help="skip the tests that are marked long, as CI does")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and item.config.getoption("--skip-long"):
+        pytest.skip("it is marked long")
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each collection walks all that torch has imported.
 

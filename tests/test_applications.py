@@ -141,10 +141,14 @@ def share_found(expected, actual):
 
 
 @pytest.mark.callers
-@pytest.mark.parametrize("form", [lambda model: model, archived], ids=["python", "archive"])
-@pytest.mark.parametrize("kind", ["FasterRCNN", "MaskRCNN", "ssdlite"])
-def test_a_detector_exports_with_its_post_processing(kind, form):
-    model = form(detector(kind, **({"score_thresh": 0.42, "detections_per_img": 900} if kind == "ssdlite" else {})))
+@pytest.mark.parametrize(
+    "kind, is_archive",
+    [("FasterRCNN", False), ("FasterRCNN", True), ("MaskRCNN", False), ("ssdlite", False)]
+    + [pytest.param(kind, True, marks=pytest.mark.long) for kind in ("MaskRCNN", "ssdlite")],
+)
+def test_a_detector_exports_with_its_post_processing(kind, is_archive):
+    model = detector(kind, **({"score_thresh": 0.42, "detections_per_img": 900} if kind == "ssdlite" else {}))
+    model = archived(model) if is_archive else model
     images = [torch.rand(3, 60, 80) * gain for gain in (1, 0.9, 0.7, 0.5)]
     file = exported(model, images[:1], verify=True)
     with torch.no_grad():

@@ -67,7 +67,7 @@ def test_whisper(transformers, path):
     )
 
 
-@pytest.mark.parametrize("flow", ["fx", "xnnpack", "x86"])
+@pytest.mark.parametrize("flow", ["fx", pytest.param("xnnpack", marks=pytest.mark.long), "x86"])
 def test_resnet(flow):
     original, images = zoo.classifier(), zoo.images(4)
     model = zoo.fx_static(original, images) if flow == "fx" else zoo.pt2e(original, images, zoo.quantizer(flow))
@@ -77,6 +77,7 @@ def test_resnet(flow):
     assert file.db(images) > 28 and torch_onnx_q.verify(model, file.proto, [(images,)]).ok
 
 
+@pytest.mark.long
 def test_an_eager_mobilenet_at_full_size():
     images = zoo.images(4)
     model = eager_mobilenet(images, width=32, depth=6)
@@ -84,7 +85,7 @@ def test_an_eager_mobilenet_at_full_size():
     assert file.float_kernels == 0 and torch_onnx_q.verify(model, file.proto, [(images,)]).ok
 
 
-@pytest.mark.parametrize("bits, target", [(8, "onnx"), (4, "onnxruntime")])
+@pytest.mark.parametrize("bits, target", [pytest.param(8, "onnx", marks=pytest.mark.long), (4, "onnxruntime")])
 def test_greedy_decoding_gives_pytorchs_tokens(bits, target, path):
     model = zoo.weight_only(zoo.language_model(), bits)
     with torch_onnx_q.options(target=target):

@@ -152,7 +152,22 @@ CASES = {f"{library} {name}": case for library, cases in LIBRARIES.items() for n
 FLOAT_PARTS = 4 * 2 * 128 * checkpoints.VOCABULARY + 6000  # The embedding, the head, norms, tables and shapes.
 
 
-@pytest.mark.parametrize("name", CASES)
+IN_CI = {
+    "bitsandbytes": ("double", "outliers", "lora"),
+    "compressed-tensors": ("asymmetric", "static", "FP8", "NVFP4A16"),
+    "gptq": ("desc_act", "awq", "auto-round"),
+    "hqq": ("8 bits", "lora"),
+    "quanto": ("int2", "int8"),
+    "torchao": ("NVFP4", "MXFP4"),
+}
+
+
+def with_marks(case):
+    library, name = case.split(" ", 1)
+    return pytest.param(case, marks=[] if name in IN_CI[library] else pytest.mark.long)
+
+
+@pytest.mark.parametrize("name", list(map(with_marks, CASES)))
 def test_the_file_is_the_checkpoint(name):
     make, db, scheme, bits, kernel = CASES[name]
     model = logits(make())
@@ -165,7 +180,7 @@ def test_the_file_is_the_checkpoint(name):
     assert file.integer_kernels >= LAYERS if kernel is INTEGER else not file.integer_kernels
 
     after_running = kept(model, tokens, db, target="onnxruntime", dynamic=(0, 1))
-    expanded = [note for note in after_running.notes if "no packed kernel" in note]
+    expanded = [note for note in after_running.notes if "to float as it loads the file" in note]
     assert bool(expanded) == (kernel is EXPANDED), expanded
     if kernel in (NBITS, BNB4):
         nodes = (node for node in after_running.proto.graph.node if node.op_type == kernel)
@@ -265,6 +280,7 @@ def real_bitsandbytes():
 
 
 @pytest.mark.parametrize("make, kernel", [(real_compressed_tensors, NBITS), (real_bitsandbytes, BNB4)])
+@pytest.mark.long
 def test_smollm_gives_pytorchs_greedy_tokens(make, kernel, path):
     model = zoo.WithCache(make()).eval()
     with torch_onnx_q.options(target="onnxruntime"):

@@ -333,6 +333,7 @@ def spoken(phonemes):
     return torch.nn.functional.interpolate(sound, scale_factor=16000 / 22050, mode="linear").flatten().numpy()
 
 
+@pytest.mark.long
 def test_whisper_transcribes_as_pytorch_does(tmp_path):
     import transformers
 
@@ -349,6 +350,7 @@ def test_whisper_transcribes_as_pytorch_does(tmp_path):
     assert [processor.decode(tokens, skip_special_tokens=True)] == expected and "weather is very nice" in expected[0]
 
 
+@pytest.mark.long
 def test_smollm_chats_with_pytorchs_tokens(tmp_path):
     import onnxruntime_genai as genai
     import transformers
