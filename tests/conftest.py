@@ -24,6 +24,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+torch.manual_seed(0)  # For the inputs that modules draw as they are imported.
 
 
 def pytest_addoption(parser):
