@@ -73,8 +73,8 @@ def test_an_operator_that_it_lacks_fails_verification(path):
 
 
 def test_a_layer_that_it_miscomputes_fails_verification(path):
-    """Without the guard of this target, its compiler drops the rounding. That leaves less than 20 dB."""
-    model = Net(lambda m, x: torch.fake_quantize_per_tensor_affine(x.sin(), 1.0, 4, 0, 255).cos())
+    """Without the guard of this target, its compiler drops the rounding."""
+    model = Net(lambda m, x: torch.fake_quantize_per_tensor_affine(x.sin(), 0.5, 4, 0, 255).cos())
     written(model, ROWS, path, "qnn")
     unguarded = onnx.load(path)
     with torch_onnx_q.options(target="openvino"):

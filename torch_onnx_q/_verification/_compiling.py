@@ -63,6 +63,12 @@ class CutFile:
                 return dataclasses.replace(piece.layer, ok=False, problem=problem)
         return None
 
+    def has_equal_codes(self, outputs: dict[str, np.ndarray]) -> bool:
+        """Whether some pieces give codes, and hardly any code differs."""
+        coded = [piece for piece in self.pieces if piece.values.dtype.kind in "iu" and piece.name in outputs]
+        counts = ((np.count_nonzero(outputs[piece.name] != piece.values), piece.values.size) for piece in coded)
+        return bool(coded) and all(differing <= 1 + size * _SHARE_BEYOND for differing, size in counts)
+
 
 def compile_and_run(compiler: Compiler, path: pathlib.Path, calls: Sequence[dict[str, np.ndarray]]) -> Compiled:
     with Runtime(logs=True) as runtime:

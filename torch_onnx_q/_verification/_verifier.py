@@ -283,10 +283,12 @@ class Verifier:
         names = [str(value.name) for value in self._file.outputs]
         actual = ([results[name] for name in names] for results in outputs)
         runs = [dataclasses.replace(run, actual=arrays) for run, arrays in zip(self._runs, actual)]
-        ends = Ends(self._reference, names, runs, max(self._noise, compiler.noise), groups=self._groups)
+        noise = max(self._noise, compiler.noise)
+        ends = Ends(self._reference, names, runs, noise, groups=self._groups)
         if ends.problem_of_shapes:
             return ends.problem_of_shapes
         self.result.outputs = ends.results()
+        has_equal_codes = False
         if self._cut is not None:
             layers = compile_and_run(compiler, self._cut.path, [self._cut.feeds])
             if layers.outputs is None:
@@ -294,9 +296,11 @@ class Verifier:
             elif (first := self._cut.first_difference(layers.outputs[0])) is not None:
                 self.result.layers.append(first)
                 return f"The first layer that differs is {first}."
-        if compiler.noise:  # Its layers may each be a step off, and so may most values at the end.
+            else:
+                has_equal_codes = self._cut.has_equal_codes(layers.outputs[0])
+        if compiler.noise and not has_equal_codes:  # Its layers are a step off, and so may most values at the end be.
             return ends.problem(_GROSS_ERROR, (1, 10))
-        typical = Ends(self._reference, names, runs, self._noise, _measures.typical_sqnr, self._groups)
+        typical = Ends(self._reference, names, runs, noise, _measures.typical_sqnr, self._groups)
         return ends.problem(_GROSS_ERROR, (1, 10)) or typical.problem(_TYPICAL_ERROR, (1, 10))
 
     def _expected_tensors(self) -> Contents:
