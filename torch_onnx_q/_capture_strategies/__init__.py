@@ -250,7 +250,8 @@ def _run_once(request: Request, example: Example, findings: Findings | None = No
     seeks_state = findings is not None and not request.options.expose_state and request.state is None
     with _kept_as_it_is(request.model, findings or Findings()), blamed_on_the_model(stand_in):
         before = snapshot() if seeks_state else {}
-        with stand_in.attributes.noting_writes() if seeks_state else contextlib.nullcontext([]) as written:
+        with contextlib.ExitStack() as stack:
+            written = stack.enter_context(stand_in.attributes.noting_writes()) if seeks_state else []
             outputs = stand_in.run(*copy_inputs((example.args, example.kwargs)))
         changed = [*written, *changed_between(before, snapshot())] if seeks_state else []
     if changed and findings is not None:
