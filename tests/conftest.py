@@ -1,4 +1,3 @@
-import gc
 import sys
 
 import no_telemetry  # noqa: F401
@@ -34,10 +33,6 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("long") and item.config.getoption("--skip-long"):
         pytest.skip("it is marked long")
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Or each collection walks all that torch has imported.
 
 
 @pytest.fixture(autouse=True)
