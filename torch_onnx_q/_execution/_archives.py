@@ -100,7 +100,12 @@ def _read(place: Instance) -> object:
     return place
 
 
+def is_scripted_class(kind: ScriptType) -> bool:
+    """As opposed to a class of C++, such as that of packed weights."""
+    return ".torch.classes." not in kind.qualified_name()
+
+
 def _holds_instances(kind: ScriptType) -> bool:
     if kind.kind() == "ClassType":
-        return ".torch.classes." not in kind.qualified_name()  # Those are packed weights.
+        return is_scripted_class(kind)
     return any(map(_holds_instances, kind.containedTypes()))

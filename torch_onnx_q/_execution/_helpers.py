@@ -5,19 +5,22 @@ from __future__ import annotations
 import collections
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import cast
 
 from torch import Tensor, nn
 
 from torch_onnx_q._text._paths import qualified
 
+Container = dict[object, object] | list[object] | set[object] | collections.deque[object]
+_CONTAINERS = (dict, list, set, tuple, collections.deque)
 MOST_ITEMS = 1000  # A larger container is data, such as a vocabulary, and is not searched for further ones.
 _DEEPEST = 2  # A helper's helper. Beyond it may lie a whole trainer, with its data.
 
 
-def is_searched(value: object, depth: int) -> bool:
+def _is_helper(value: object, depth: int) -> bool:
     """`depth` counts the helpers around it. Inside one, loggers, optimizers and the like are left alone."""
-    if depth >= _DEEPEST or isinstance(value, (Tensor, nn.Module, type, types.ModuleType)):
+    if depth >= _DEEPEST or isinstance(value, (type, types.ModuleType)):
         return False
     package = str(type(value).__module__).partition(".")[0]
     is_plumbing = package == "torch" or package in sys.stdlib_module_names
@@ -25,16 +28,35 @@ def is_searched(value: object, depth: int) -> bool:
     return is_wanted and isinstance(getattr(value, "__dict__", None), dict)
 
 
-def helpers_in(table: Mapping[str, object], path: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, object]]:
-    """By path, also from inside containers. Each comes once."""
-    for name, value in table.items():
-        if value is None or isinstance(value, (str, int, float, Tensor)) or id(value) in seen:
+def _walk(
+    items: Iterable[tuple[object, object]], keys: tuple[object, ...], seen: set[int], depth: int
+) -> Iterator[tuple[tuple[object, ...], object, int]]:
+    """Each container and helper, once, with the keys that lead to it and its depth."""
+    for key, value in items:
+        if value is None or isinstance(value, (str, int, float, Tensor, nn.Module)) or id(value) in seen:
             continue
         seen.add(id(value))
-        if isinstance(value, (list, tuple, dict, collections.deque)):
+        if isinstance(value, _CONTAINERS):
+            yield (*keys, key), value, depth
             if 0 < len(value) <= MOST_ITEMS:
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                yield from helpers_in({str(key): item for key, item in items}, qualified(path, name), seen, depth)
-        elif is_searched(value, depth):
-            yield qualified(path, name), value
-            yield from helpers_in(vars(value), qualified(path, name), seen, depth + 1)
+                inner = value.items() if isinstance(value, dict) else enumerate(value)
+                yield from _walk(inner, (*keys, key), seen, depth)
+        elif _is_helper(value, depth):
+            yield (*keys, key), value, depth
+            yield from _walk(vars(value).items(), (*keys, key), seen, depth + 1)
+
+
+def helpers_in(table: Mapping[str, object], path: str, seen: set[int]) -> Iterator[tuple[str, object]]:
+    """By path, also from inside containers. Each comes once."""
+    for keys, value, _ in _walk(table.items(), (), seen, 0):
+        if not isinstance(value, _CONTAINERS):
+            yield qualified(path, ".".join(map(str, keys))), value
+
+
+def containers_of(owners: Iterable[object]) -> Iterator[tuple[Container, bool]]:
+    """Each that can change, tables of attributes included, and whether it belongs to a helper."""
+    for _, value, depth in _walk(enumerate(map(vars, owners)), (), set(), 0):
+        if not isinstance(value, _CONTAINERS):
+            yield cast(Container, vars(value)), True
+        elif not isinstance(value, tuple):
+            yield value, depth > 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import operator
 from collections.abc import Iterable, Iterator
@@ -13,13 +12,11 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from torch_onnx_q._execution._archives import ArchiveModule, plain_attributes
-from torch_onnx_q._execution._helpers import MOST_ITEMS, is_searched
+from torch_onnx_q._execution._helpers import MOST_ITEMS, Container, containers_of
 from torch_onnx_q._execution._kinds import is_quantized_tensor, is_script
 from torch_onnx_q._execution._nesting import leaves
 from torch_onnx_q._text._paths import qualified
 
-_CONTAINERS = (dict, list, set, collections.deque)
-_Container = dict[object, object] | list[object] | set[object] | collections.deque[object]
 LARGEST_STATISTIC = 2**20  # A larger buffer is a weight, and not worth a copy.
 
 
@@ -45,7 +42,7 @@ def restored(model: object) -> Iterator[list[str]]:
         tensors = [t for m in modules.values() for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))]
         for tensor in filter(has_own_storage, tensors):
             stack.callback(_restore_data, tensor, tensor.data)
-        for container, is_helpers in _containers(map(vars, [*modules.values(), *tensors])):
+        for container, is_helpers in containers_of([*modules.values(), *tensors]):
             stack.callback(_restore_contents, container, contents := _contents(container), is_helpers)
             _keep_values(stack, contents if len(container) <= MOST_ITEMS and id(container) not in tables else ())
         try:
@@ -83,24 +80,7 @@ def _is_unchanged(now: object, before: object) -> bool:
     return len(new) == len(old) and all(are_same)
 
 
-def _containers(roots: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
-    """Each container at any depth, and whether it belongs to a helper object."""
-    seen, pending = set(), [(root, 0) for root in roots]
-    while pending:
-        value, depth = pending.pop()
-        if isinstance(value, (str, int, float, Tensor, nn.Module, type)) or value is None or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, (*_CONTAINERS, tuple)):
-            items = () if len(value) > MOST_ITEMS else value.values() if isinstance(value, dict) else value
-            pending += [(item, depth) for item in items]
-            if isinstance(value, _CONTAINERS):
-                yield value, depth > 0
-        elif is_searched(value, depth):
-            pending.append((vars(value), depth + 1))
-
-
-def _contents(container: _Container) -> list[Any]:
+def _contents(container: Container) -> list[Any]:
     return [part for pair in container.items() for part in pair] if isinstance(container, dict) else list(container)
 
 
@@ -108,7 +88,7 @@ def _holds_tensors(values: list[Any]) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in leaves(values))
 
 
-def _restore_contents(container: _Container, before: list[Any], is_helpers: bool) -> None:
+def _restore_contents(container: Container, before: list[Any], is_helpers: bool) -> None:
     """A helper, such as a logger, may change for reasons of its own. It only must keep the tensors that it had."""
     now = _contents(container)
     if len(now) == len(before) and all(map(operator.is_, now, before)):

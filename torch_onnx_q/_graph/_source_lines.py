@@ -32,7 +32,7 @@ def source_line(node: fx.Node) -> str:
 def innermost_line(stack_trace: str) -> str:
     """Of those that are not in torch itself, as `file:line: code`."""
     frames = re.findall(r'File "(.+)", line (\d+).*\n(?: {4}(.*))?', stack_trace + "\n")
-    frames = [frame for frame in frames if frame != ("<string>", "1", "")]  # Generated code.
+    frames = [frame for frame in frames if frame != ("<string>", "1", "")]  # The lambda that make_fx generates.
     # By name and not by `is_users`: an archive or a saved program has the paths of the machine that made it.
     own = [frame for frame in frames if not re.search(r"[/\\](torch|torch_onnx_q)[/\\]", frame[0])]
     return "{}:{}: {}".format(*(own or frames)[-1]).strip(": ") if frames else ""

@@ -46,7 +46,7 @@ from torch_onnx_q._text._log import tolerated
 ADVICE = "docs/libraries.md lists the ways to quantize that are recognised."
 
 
-class Suspicion(str, enum.Enum):
+class Suspicion(enum.StrEnum):
     """Why a layer looks quantized, although it is float in the file. The value is the warning."""
 
     NONE = ""

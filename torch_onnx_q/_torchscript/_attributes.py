@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._execution._adapter import Run
-from torch_onnx_q._execution._archives import Instance, ScriptType, attribute_of, plain_attributes
+from torch_onnx_q._execution._archives import Instance, ScriptType, attribute_of, is_scripted_class, plain_attributes
 from torch_onnx_q._execution._kinds import is_packed_object, is_script_object
 from torch_onnx_q._execution._nesting import map_leaves
 from torch_onnx_q._text._paths import qualified
@@ -92,7 +92,7 @@ class Attributes:
             if isinstance(leaf, Instance):  # Each item of a container needs a path of its own.
                 return ModuleRef(leaf, path if leaf is value else f"{path}.{next(positions)}")
             if is_packed_object(leaf):
-                if ".torch.classes." not in leaf._type().qualified_name():
+                if is_scripted_class(leaf._type()):
                     return ModuleRef(leaf, path)
                 name = weight_name(path)
                 return Packed(leaf, name if "weight" in name else f"{name}.weight") if self.tracing else leaf
