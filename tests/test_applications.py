@@ -65,6 +65,14 @@ def test_no_rows_at_run_time_beside_a_minus_one():
     assert file(-torch.ones(5, 8))[0].shape == (0, 4)
 
 
+def test_verify_says_when_it_had_no_detection_to_compare():
+    model = dynamic(Net(lambda m, x: m.fc(x)[x[:, 0] > 0], fc=nn.Linear(8, 8)))
+    proto = exported(model, x := torch.rand(5, 8)).proto
+    nothing, some = (torch_onnx_q.verify(model, proto, [(sample,)]) for sample in (-x, x))
+    assert nothing.ok and "No sample has a detection" in str(nothing)
+    assert some.ok and "compared as sets" in str(some) and "Its layer agrees" in some.verdict()
+
+
 def test_layers_are_checked_although_the_outputs_shapes_differ(path):
     model = dynamic(Net(lambda m, x: m.fc(x)[:, : m.width], fc=nn.Linear(8, 8), width=4))
     torch_onnx_q.export(model, x := torch.randn(2, 8), path, verbose=False)

@@ -320,6 +320,20 @@ def test_a_transposed_kernel_that_is_right_only_at_first_is_refused(batch, fault
         exported(model, x)
 
 
+def test_a_transposed_weight_that_pytorch_unpacks_wrongly_is_refused(monkeypatch):
+    packed = Q.conv_transpose2d_prepack(weight(4, 3, 3, 3), None, [2, 2], [1, 1], [1, 1], [1, 1], 2)
+    other = Q.conv_transpose2d_prepack(weight(4, 3, 3, 3), None, [2, 2], [1, 1], [1, 1], [1, 1], 2)
+
+    def kernel(x, real, *output):
+        is_the_models = real.unpack()[0].equal(packed.unpack()[0])
+        return Q.conv_transpose2d(x, other if is_the_models else real, *output)
+
+    faulty = types.SimpleNamespace(conv_transpose2d=kernel, conv_transpose2d_prepack=Q.conv_transpose2d_prepack)
+    monkeypatch.setattr(_kernel_faults, "quantized", faulty)
+    with pytest.raises(ExportError, match="unpacks other values than this layer's weight"):
+        exported(Net(lambda m, x: Q.conv_transpose2d(x, m.packed, *OUT), packed=packed), quantized(2, 4, 4, 4))
+
+
 LINEAR_FORMS = {
     "linear": ("x86", lambda x, p: Q.linear(x, p, *OUT)),
     "relu": ("qnnpack", lambda x, p: Q.linear_relu(x, p, *OUT)),

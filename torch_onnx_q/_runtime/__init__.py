@@ -56,6 +56,7 @@ class Runtime:
     def __enter__(self) -> Runtime:
         self._log = self.new_folder() / "log" if self._logs else pathlib.Path(os.devnull)
         environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        environment["OPENBLAS_NUM_THREADS"] = "1"  # NumPy only carries arrays there, and its threads spin at first.
         self._process = subprocess.Popen(
             [sys.executable, str(_WORKER)],
             stdin=subprocess.PIPE,

@@ -98,12 +98,11 @@ class Verification:
         kernels = ""
         if self.quantized_kernels:
             kernels = f"{self.integer_kernels} of {self.quantized_kernels} run on integer kernels."
-        layers = (
-            f"All {len(self.layers)} layers agree with PyTorch." if self.layers else "The outputs agree with PyTorch."
-        )
+        count = len(self.layers)
+        agreeing = {0: "The outputs agree", 1: "Its layer agrees"}.get(count, f"All {count} layers agree")
         ran, built = (" and in ".join(dict.fromkeys(names)) for names in (self.runtimes, self.built_by))
         where = [f"It ran in {ran}." if ran else "", f"{built} built its engine." if built else ""]
-        return " ".join(filter(None, ["Verification passed.", layers, kernels, *where]))
+        return " ".join(filter(None, ["Verification passed.", f"{agreeing} with PyTorch.", kernels, *where]))
 
     def _tables(self, bar: str) -> list[tuple[list[str], list[list[Any]]]]:
         outputs = [

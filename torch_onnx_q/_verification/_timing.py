@@ -19,8 +19,9 @@ from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Weights
 from torch_onnx_q._verification._result import SlowLayer, Timing
 
-_LONGEST_PROFILED_LOOP = 0.1  # Seconds. Each node of each step is an entry in the profile.
-_SHORT_CALL = 0.5  # Seconds. A longer one is profiled twice, and not five times.
+# In seconds. Each node of each step is an entry in the profile, so a loop's takes about 50 times as long as the loop.
+_LONGEST_PROFILED_LOOP = 0.1
+_SHORT_CALL, _SHORT_LOOP = 0.5, 0.005  # A longer one is profiled twice, and not five times.
 _LISTED, _WORTH_LISTING, _WORTH_ADVICE = 5, 0.01, 0.1
 _CONVOLUTIONS = ("Conv", "FusedConv", "ConvTranspose")
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "MatMulNBits", "MatMulBnb4")
@@ -51,9 +52,11 @@ def time_outside_integer_kernels(
     file: File, runtime: Runtime, folder: pathlib.Path, feeds: Mapping[str, np.ndarray], seconds: float
 ) -> Timing:
     """`seconds` is the time of a call without the profiler."""
-    if seconds > _LONGEST_PROFILED_LOOP and any(map(subgraphs, file.model.graph)):
+    has_loop = any(map(subgraphs, file.model.graph))
+    if has_loop and seconds > _LONGEST_PROFILED_LOOP:
         return Timing(seconds)
-    calls = _calls(file, runtime.profile(file.path, feeds, folder, 5 if seconds < _SHORT_CALL else 2), seconds)
+    repeats = 5 if seconds < (_SHORT_LOOP if has_loop else _SHORT_CALL) else 2
+    calls = _calls(file, runtime.profile(file.path, feeds, folder, repeats), seconds)
     total = sum(call.time for call in calls) or 1
     by_module: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for call in calls:
