@@ -72,6 +72,21 @@ def lstm():
     return dynamic(filled(Net(lambda m, x: m.lstm(x)[0], lstm=nn.LSTM(8, 8))))
 
 
+def streaming():
+    def forward(m, x):
+        m.level = m.level / 2 + m.fc(x)
+        return m.level.relu()
+
+    return dynamic(filled(Net(forward, fc=nn.Linear(8, 8), level=torch.full((3, 8), 0.25))))
+
+
+def by_hand():
+    def on_grid(x, scale):
+        return (x / scale).round().clamp(-64, 63) * scale
+
+    return filled(Net(lambda m, x: F.linear(on_grid(x, 0.021), on_grid(m.fc.weight, 2**-6)), fc=nn.Linear(16, 8)))
+
+
 # By name: the model, its input, and the options of its export.
 MODELS = {
     "dynamic": (lambda: dynamic(filled(mlp(8))), wave(3, 8), {}),
@@ -83,8 +98,12 @@ MODELS = {
     "qat-tensorrt": (fake_quantized, wave(3, 16), {"target": "tensorrt"}),
     "int4-onnxruntime": (int4, wave(3, 32), {"target": "onnxruntime"}),
     "script": (lambda: archived(dynamic(filled(mlp(8)))), wave(3, 8), {}),
+    "streaming": (streaming, wave(3, 8), {"expose_state": True}),
+    "by-hand": (by_hand, wave(3, 16), {}),
+    "static-qnn": (static, wave(2, 3, 8, 8), {"target": "qnn"}),
+    "int4-inexact": (int4, wave(3, 32), {"exact": False}),
 }
-WITH_PROGRAMS = ("dynamic", "lstm", "table", "static", "qat-tensorrt", "int4-onnxruntime")
+WITH_PROGRAMS = ("dynamic", "lstm", "table", "static", "qat-tensorrt", "int4-onnxruntime", "by-hand")
 
 
 def schemas():
