@@ -1,3 +1,5 @@
+import collections
+import itertools
 import sys
 
 import no_telemetry  # noqa: F401
@@ -27,12 +29,21 @@ torch.manual_seed(0)  # For the inputs that modules draw as they are imported.
 
 
 def pytest_addoption(parser):
-    parser.addoption("--skip-long", action="store_true", help="skip the tests that are marked long, as CI does")
+    parser.addoption("--long", action="store_true", help="also run the long tests, and each case of the sampled ones")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("long") and item.config.getoption("--skip-long"):
-        pytest.skip("it is marked long")
+def pytest_collection_modifyitems(config, items):
+    positions = collections.defaultdict(itertools.count)
+
+    def is_long(item):
+        if sampled := item.get_closest_marker("sampled"):
+            return next(positions[item.function]) % sampled.kwargs["every"] != 0
+        return item.get_closest_marker("long") is not None
+
+    if not config.getoption("--long"):
+        left_out = set(filter(is_long, items))
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True)

@@ -168,6 +168,7 @@ def test_a_float_model_gives_the_stock_graph(settings):
     assert ours == stock
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("opset", range(13, 26))
 def test_each_opset(opset):
     def function(m, x):

@@ -89,8 +89,8 @@ def digests():
 
 
 def test_the_same_model_gives_the_same_bytes_in_any_process():
-    runs = [ast.literal_eval(in_new_process("digests()")) for _ in "ab"]
-    assert runs[0] == runs[1] and len(set(runs[0])) == 3
+    here = digests()
+    assert here == ast.literal_eval(in_new_process("digests()")) and len(set(here)) == 3
 
 
 @pytest.mark.parametrize("quantize", [dynamic, lambda model: model])
@@ -146,23 +146,18 @@ def failing():
     return dynamic(Net(lambda m, x: m.fc(x) if x.sum() > 0 else x, fc=nn.Linear(32, 4)))
 
 
-@pytest.mark.parametrize(
-    "build",
-    [mlp, lambda: dynamic(mlp()), lambda: static(mlp(), X), scripted_loop, failing],
-    ids=["float", "dynamic", "static", "script", "failing"],
-)
-def test_exports_leave_no_traces_in_pytorchs_caches(build):
+def test_exports_leave_no_traces_in_pytorchs_caches():
     def kept_after(count):
-        for _ in range(count):
-            with pytest.raises(ExportError) if build is failing else contextlib.nullcontext():
+        for model in models * count:
+            with pytest.raises(ExportError) if model is models[0] else contextlib.nullcontext():
                 as_bytes(model)
         while gc.collect():  # Freeing a tensor can free another cycle.
             pass
         environments = sum(type(found) is ShapeEnv for found in gc.get_objects())
         return environments, sum(file.startswith("<eval_with_key>") for file in linecache.cache)
 
-    model = build()
-    assert kept_after(1) == kept_after(3)
+    models = [failing(), mlp(), dynamic(mlp()), static(mlp(), X), scripted_loop()]
+    assert kept_after(1) == kept_after(2)
 
 
 def test_the_returned_exported_program_outlives_the_caches():

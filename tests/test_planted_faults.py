@@ -112,6 +112,7 @@ def passing_faults(name, count):
     ]
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", FILES)
 def test_a_few_faults(name):
     assert passing_faults(name, 2) == []

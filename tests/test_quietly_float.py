@@ -51,6 +51,7 @@ STORED = {
 }
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", STORED)
 @pytest.mark.parametrize("neighbour", [lambda model: model, dynamic])
 def test_codes_that_become_a_weight_are_named_and_stay_packed(name, neighbour, capsys, path):

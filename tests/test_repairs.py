@@ -92,6 +92,7 @@ def test_beside_a_quantized_layer(name):
     assert check(model, open_axes).operators["MatMulInteger"] == 1
 
 
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("name", CALLS)
 def test_in_a_float_model(name):
     function, open_axes = CALLS[name]

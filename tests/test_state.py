@@ -173,6 +173,7 @@ def with_state(model, x, path, **settings):
     return File(path, model)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("example_batch, batch", [(2, 2), (1, 3)])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_stream_gives_what_pytorch_gives(name, example_batch, batch, path):

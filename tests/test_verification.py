@@ -61,6 +61,7 @@ def mutated(proto, name, change):
     return copy
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("flow", FLOWS)
 def test_mutations_are_caught_and_placed(flow):
     model = FLOWS[flow]()

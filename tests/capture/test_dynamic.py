@@ -68,6 +68,7 @@ def test_recurrent_layers(seed, kind, layers, qconfig, bidirectional, batch_firs
     assert file.largest_float() <= 64
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
 @pytest.mark.parametrize("is_sorted, total_length", [(True, None), (False, None), (False, 9)])

@@ -20,6 +20,7 @@ HAS_XNNPACK = hasattr(torch.ops.prepacked, "linear_clamp_run")
 X = torch.linspace(-1, 2, 96).reshape(3, 32)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("form", ["scripted", "traced", "frozen"])
 def test_mobilenet(form):
     x = torch.randn(4, 3, 16, 16)

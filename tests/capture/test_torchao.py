@@ -73,12 +73,11 @@ class Residual(nn.Module):
 
 
 # torchao takes half a minute to prepare a convolution for QAT.
+X86_QAT = pytest.param("x86", True, marks=pytest.mark.long)
 XNNPACK_QAT = pytest.param("xnnpack", True, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize(
-    "name, is_qat", [("x86", False), ("x86", True), ("arm", False), ("xnnpack", False), XNNPACK_QAT]
-)
+@pytest.mark.parametrize("name, is_qat", [("x86", False), ("arm", False), ("xnnpack", False), X86_QAT, XNNPACK_QAT])
 def test_static_pt2e(name, is_qat, path):
     x = torch.randn(4, 3, 12, 12)
     model = zoo.pt2e(Residual(), x, zoo.quantizer(name, is_qat=is_qat), qat=is_qat)

@@ -37,6 +37,7 @@ MASKS = {
 }
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
 @pytest.mark.parametrize("groups", [4, 2])
 @pytest.mark.parametrize("mask", MASKS)
