@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import itertools
 import json
 import types
 
@@ -313,6 +314,18 @@ def in_an_array(m, x):
     return m.fc(x + float(m.array[0]))
 
 
+def in_an_array_in_place(m, x):
+    m.array += 1
+    return m.fc(x + torch.from_numpy(m.array).float())
+
+
+CALLS = itertools.count()
+
+
+def in_a_global(m, x):
+    return m.fc(x + next(CALLS))
+
+
 def starting_from_the_input(m, x):
     m.mean = x if m.mean is None else 0.9 * m.mean + 0.1 * x
     return m.fc(m.mean)
@@ -323,7 +336,9 @@ def starting_from_the_input(m, x):
     [
         (counting, "'offset' keeps changing.*no tensor"),
         (warming_up, "'offset' keeps changing.*no tensor"),
-        (in_an_array, "remembers something between calls outside"),
+        (in_an_array, "'array' keeps changing.*no tensor"),
+        (in_an_array_in_place, "'array' keeps changing.*no tensor"),
+        (in_a_global, "remembers something between calls outside"),
         (starting_from_the_input, "No first value of 'mean'"),
     ],
 )
@@ -332,6 +347,31 @@ def test_state_that_inputs_cannot_stand_for_is_refused_by_name(forward, message,
         with_state(
             dynamic(Net(forward, fc=nn.Linear(8, 8), offset=0, mean=None, array=np.zeros(1))), torch.randn(2, 8), path
         )
+
+
+@pytest.mark.parametrize("forward", [in_an_array, in_an_array_in_place])
+def test_state_in_an_array_gets_a_warning_and_stays_as_it_was(forward):
+    model, x = dynamic(Net(forward, fc=nn.Linear(8, 8), array=np.zeros(1))), torch.randn(2, 8)
+    with pytest.warns(ExportWarning, match="present value.*In: array"):
+        file = exported(model, x)
+    assert not model.array.any() and file.db(x) > 100
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("quantize", [dynamic, lambda model: model])
+def test_arrays_that_each_call_fills_are_no_state(quantize, dynamo):
+    def forward(m, x):
+        m.window, m.gains[:], m.shifts[0][:] = np.hanning(8).astype(np.float32), np.arange(8), 3
+        return m.fc(x * torch.from_numpy(m.window) * m.shared + torch.as_tensor(m.shifts[0]))
+
+    gains, shifts, x = np.zeros(8, np.float32), [np.zeros(8, np.float32)], torch.randn(2, 8)
+    model = quantize(Net(forward, fc=nn.Linear(8, 8), window=None, names=np.array(["a", None])))
+    model.gains, model.shared, model.shifts = gains, torch.from_numpy(gains), shifts
+    file = exported(model, x, dynamo=dynamo)
+    with torch_onnx_q.options(expose_state=True):
+        assert len(exported(model, x).session.get_inputs()) == 1
+    assert model.window is None and not gains.any() and not shifts[0].any()
+    assert file.db(x) > 100
 
 
 def test_verify_finds_a_wrong_first_value_and_a_wrong_next_state(path):

@@ -29,7 +29,7 @@ from torch_onnx_q._capture_strategies._tracer import Captured, Tracer, depends_o
 from torch_onnx_q._errors import ExportError, ModelFailure, summarize
 from torch_onnx_q._execution._ends import copy_inputs, flatten_outputs
 from torch_onnx_q._execution._kinds import is_script
-from torch_onnx_q._execution._restoring import restored
+from torch_onnx_q._execution._restoring import restored, unshare_arrays
 from torch_onnx_q._execution._stand_in import StandIn
 from torch_onnx_q._execution._write_guard import WriteGuard
 from torch_onnx_q._findings import Findings
@@ -161,6 +161,7 @@ def _trace(request: Request, example: Example, findings: Findings, assuming: boo
             log_fallback("the trace is tried with symbolic built-ins, or else with the example's side of a branch")
         else:
             findings.add(own)
+            unshare_arrays(captured.program, request.model)
             return captured
     with shadowed(tracer.wanted_builtins.values()):
         return _trace(request, example, findings, assuming or not tracer.wanted_builtins)
@@ -222,6 +223,8 @@ def _trace_as_pytorch_does(request: Request) -> tuple[torch.export.ExportedProgr
         with restored(request.model):
             trace = strategy(verbose=False)
             result = trace(request.model, request.args, request.kwargs, dynamic_shapes=request.dynamic_shapes)
+            if result.success:
+                unshare_arrays(result.exported_program, request.model)
         if result.success and _has_lost_values(result.exported_program):
             return None, None
         if result.success:

@@ -60,7 +60,7 @@ def find_state(request: Request, findings: Findings) -> State:
                 return state
     if search.counters:
         raise ExportError(f"'{search.counters[0]}' keeps changing between calls, and is no tensor. Keep it in one.")
-    elsewhere = "outside its tensor attributes and buffers, as in a parameter, an array or a global. Use a buffer."
+    elsewhere = "outside its tensor attributes and buffers, as in a parameter or a global. Use a buffer."
     if not (names := ", ".join(f"'{name}'" for name in search.streams.lasting() or search.streams.changed)):
         raise ExportError(f"The model remembers something between calls {elsewhere}")
     raise ExportError(

@@ -15,7 +15,7 @@ from torch_onnx_q._arguments._state import SizeOf, State, StateTensor
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._execution._helpers import MOST_ITEMS, helpers_in
 from torch_onnx_q._execution._kinds import is_quantized_tensor
-from torch_onnx_q._execution._restoring import has_own_storage
+from torch_onnx_q._execution._restoring import has_own_storage, is_small_array
 from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._text._paths import qualified
 
@@ -129,7 +129,7 @@ def _set(table: Table, name: str, value: object) -> Iterator[None]:
 def _is_data(value: object) -> bool:
     if isinstance(value, _CONTAINERS):
         return len(value) <= MOST_ITEMS
-    return value is None or isinstance(value, (Tensor, int, float, str, np.generic))
+    return value is None or isinstance(value, (Tensor, int, float, str, np.generic)) or is_small_array(value)
 
 
 def _can_be_compared(leaf: object) -> bool:
@@ -137,7 +137,12 @@ def _can_be_compared(leaf: object) -> bool:
 
 
 def _copied(value: object) -> object:
-    return pytree.tree_map(lambda leaf: leaf.detach().clone() if _can_be_compared(leaf) else leaf, value)
+    def copy(leaf: object) -> object:
+        if is_small_array(leaf):
+            return leaf.copy()
+        return cast(Tensor, leaf).detach().clone() if _can_be_compared(leaf) else leaf
+
+    return pytree.tree_map(copy, value)
 
 
 def same(a: object, b: object) -> bool:
@@ -153,4 +158,8 @@ def _same_leaf(a: object, b: object) -> bool:
         if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
             return False
         return a.equal(b) or (a.is_floating_point() and bool(((a == b) | (a.isnan() & b.isnan())).all()))
+    if is_small_array(a) and is_small_array(b):
+        return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a.shape == b.shape
     return a is b or (type(a) is type(b) and (not _is_data(a) or a == b))

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -54,9 +55,35 @@ def restored(model: object) -> Iterator[list[str]]:
 
 
 def _keep_values(stack: contextlib.ExitStack, values: Iterable[object]) -> None:
-    for tensor in values:
-        if type(tensor) is Tensor and has_own_storage(tensor) and tensor.numel() <= LARGEST_STATISTIC:
-            stack.callback(_restore_values, tensor, tensor.detach().clone())
+    for value in values:
+        if _is_small_tensor(value):
+            stack.callback(_restore_values, value, value.detach().clone())
+        elif is_small_array(value):
+            stack.callback(_restore_array, value, value.copy())
+
+
+def _is_small_tensor(value: object) -> TypeGuard[Tensor]:
+    return type(value) is Tensor and has_own_storage(value) and value.numel() <= LARGEST_STATISTIC
+
+
+def is_small_array(value: object) -> TypeGuard[np.ndarray]:
+    return type(value) is np.ndarray and value.size <= LARGEST_STATISTIC
+
+
+def unshare_arrays(program: torch.export.ExportedProgram, model: object) -> None:
+    """Call it inside `restored`. A tensor that shares the memory of one of the model's arrays would be put back too."""
+    containers = containers_of(model.modules() if isinstance(model, nn.Module) else ())
+    if not any(is_small_array(item) for container, _ in containers for item in _contents(container)):
+        return
+    for table in (program.constants, program.state_dict):
+        for name, tensor in table.items():
+            if _is_small_tensor(tensor) and not tensor.untyped_storage().resizable():
+                table[name] = tensor.clone()
+
+
+def _restore_array(array: np.ndarray, before: np.ndarray) -> None:
+    if array.shape == before.shape and array.tobytes() != before.tobytes():
+        array[...] = before
 
 
 @contextlib.contextmanager
@@ -85,7 +112,7 @@ def _contents(container: Container) -> list[Any]:
 
 
 def _holds_tensors(values: list[Any]) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in leaves(values))
+    return any(isinstance(leaf, (Tensor, np.ndarray)) for leaf in leaves(values))
 
 
 def _restore_contents(container: Container, before: list[Any], is_helpers: bool) -> None:
