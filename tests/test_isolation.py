@@ -46,6 +46,7 @@ def process_state():
     return (
         (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
         (torch.backends.quantized.engine, torch.is_grad_enabled(), torch.onnx.is_in_onnx_export()),
+        list(nn.modules.module._global_buffer_registration_hooks),
         (list(warnings.filters), {name: state for name, state in loggers.items() if any(state)}),
     )
 

@@ -65,6 +65,7 @@ NAMES = {
     "lazy_graph_code": "torch.fx._lazy_graph_module:_use_lazy_graph_module",
     "dynamo_config": "torch._dynamo.config",
     "generated_sources": "torch.fx.graph_module:_loader.eval_cache",
+    "buffer_hooks": "torch.nn.modules.module:_global_buffer_registration_hooks",
     "UserError": "torch._dynamo.exc:UserError",
     "custom_operators": "torch._library.custom_ops:OPDEFS",
     "quantized_from_codes": "torch:_make_per_tensor_quantized_tensor",

@@ -35,6 +35,13 @@ def _errors_only(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
 
 
+def _remove_buffer_hooks(earlier: set[int]) -> None:
+    """A failed trace of torch 2.12 leaves one, which holds the model and runs for each buffer in the process."""
+    for key, hook in list(_upstream.buffer_hooks.items()):
+        if key not in earlier and getattr(hook, "__module__", "").startswith("torch."):
+            del _upstream.buffer_hooks[key]
+
+
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Hold the export lock, and put back random state, warning filters and log filters afterwards."""
@@ -44,6 +51,7 @@ def isolated() -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(_remove_buffer_hooks, set(_upstream.buffer_hooks))
         stack.enter_context(warnings.catch_warnings())
         for message in _NOISY_WARNINGS:
             warnings.filterwarnings("ignore", message)
