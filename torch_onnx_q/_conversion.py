@@ -123,6 +123,7 @@ class Conversion:
             _ir_passes.remove_source(program.model)
         self.program = program
         self.pipeline.check(program.model)
+        _ir_passes.note_needed_release(program.model, self.findings)
         _suspicions.warn_if_larger(request.model, sum(t.bytes for t in self.tensors), program.model, self.findings)
         self._note_idle_options(program.model)
 

@@ -87,6 +87,12 @@ def test_only_symmetric_lstm_weights_reach_the_integer_kernel(scheme, kernel):
     assert file.db(x) > 28 and file.kernels[kernel] == 1
 
 
+@pytest.mark.parametrize("function, is_noted", [(torch.fft.irfft, True), (lambda x: torch.fft.rfft(x).abs(), False)])
+def test_a_transform_that_needs_a_recent_release_says_so(function, is_noted):
+    notes = torch_onnx_q.analyze(Net(lambda m, x: function(x)), IMAGE).notes
+    assert any("FFT needs ONNX Runtime 1.27" in note for note in notes) == is_noted
+
+
 def test_a_convolution_that_needs_a_recent_release_says_so():
     observer = tq.PerChannelMinMaxObserver.with_args(dtype=torch.qint8, qscheme=torch.per_channel_affine)
     model = static(nn.Conv2d(8, 8, 3), IMAGE, tq.default_qconfig._replace(weight=observer))

@@ -116,6 +116,10 @@ def is_from_the_model(initializer: ir.Value) -> bool:
     return _INPUT_KIND in initializer.metadata_props
 
 
+def is_inverse_real_transform(node: ir.Node) -> bool:
+    return node.op_type == "DFT" and bool(node.attributes.get_int("inverse") and node.attributes.get_int("onesided"))
+
+
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     return iter(ir.traversal.RecursiveGraphIterator(model.graph))
 

@@ -22,7 +22,7 @@ from torch_onnx_q._ir_passes._pairing import pair_quantizers
 from torch_onnx_q._ir_passes._pooling import pad_instead_of_ceil_mode
 from torch_onnx_q._ir_passes._precision import widen_bfloat16
 from torch_onnx_q._ir_passes._state import describe_state
-from torch_onnx_q._ir_passes._validity import check
+from torch_onnx_q._ir_passes._validity import check, note_needed_release
 from torch_onnx_q._text._log import logged_pass, name_of_pass
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "describe_state",
     "name_axes",
     "name_values",
+    "note_needed_release",
     "pair_quantizers",
     "remove_source",
     "run",

@@ -7,7 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, constant_array, insert_before, producer
+from torch_onnx_q._graph._onnx_graph import (
+    Builder,
+    all_nodes,
+    constant_array,
+    insert_before,
+    is_inverse_real_transform,
+    producer,
+)
 from torch_onnx_q._targets._onnxruntime_rewrites import NEUTRAL_OPERANDS, set_apart
 
 
@@ -27,10 +34,9 @@ def _is_scaling(node: ir.Node) -> bool:
 
 def hide_sizes_from_transforms(model: ir.Model) -> None:
     """ONNX infers that an inverse DFT of computed length keeps its size, so the runtime reuses the input's buffer."""
-    for node in [node for node in all_nodes(model) if node.op_type == "DFT" and len(node.inputs) > 1]:
+    for node in [node for node in all_nodes(model) if is_inverse_real_transform(node) and len(node.inputs) > 1]:
         source, length = node.inputs[:2]
-        is_real = node.attributes.get_int("inverse") and node.attributes.get_int("onesided")
-        if not is_real or length is None or constant_array(length) is not None:
+        if length is None or constant_array(length) is not None:
             continue
         op = Builder()
         node.replace_input_with(0, op.Reshape(source, op.Abs(op.Shape(source))))  # Inference stops at Abs.

@@ -48,6 +48,16 @@ def prevent_unfaithful_rewrites(model: ir.Model) -> None:
             set_apart(node, 0)  # Release 1.24 hands a Pad's zeros to the pool, whose own padding is not zero.
 
 
+def interpolate_in_float(model: ir.Model) -> None:
+    """DequantizeLinear, linear Resize  ->  a LeakyRelu with a slope of 1 between them
+
+    Releases before 1.27 would interpolate the codes and truncate, which lowers almost half of them by a step.
+    """
+    for node in list(all_nodes(model)):
+        if node.op_type == "Resize" and node.attributes.get_string("mode") == "linear":
+            _hide_dequantizer(node, 0)
+
+
 def _has_faulty_kernel(node: ir.Node) -> bool:
     """QLinearAveragePool miscounts under `ceil_mode`. Release 1.24 also fails on cubic Resize, and some Softmax."""
     if node.op_type == "Resize":

@@ -15,7 +15,7 @@ from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ops._views import Dequantize
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
-from torch_onnx_q._targets._onnxruntime_rewrites import prevent_unfaithful_rewrites
+from torch_onnx_q._targets._onnxruntime_rewrites import interpolate_in_float, prevent_unfaithful_rewrites
 from torch_onnx_q._targets._onnxruntime_speed import (
     avoid_slow_fusions,
     pool_in_place_of_means,
@@ -81,6 +81,7 @@ TARGET = Target(
         pool_in_place_of_means,
         reshape_codes_before_casting,
         prevent_unfaithful_rewrites,
+        interpolate_in_float,
         avoid_slow_fusions,
         keep_biases_from_opencv,
     ),

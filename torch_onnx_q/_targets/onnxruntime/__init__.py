@@ -18,7 +18,7 @@ from torch_onnx_q._graph._program import Program
 from torch_onnx_q._ops._views import Recurrence
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
-from torch_onnx_q._targets._onnxruntime_rewrites import prevent_unfaithful_rewrites
+from torch_onnx_q._targets._onnxruntime_rewrites import interpolate_in_float, prevent_unfaithful_rewrites
 from torch_onnx_q._targets._onnxruntime_speed import (
     avoid_slow_fusions,
     pool_in_place_of_means,
@@ -94,7 +94,13 @@ TARGET = Target(
         _fx_passes.merge_repeated_calls,
         *_fx_passes.STORING,
     ),
-    ir_passes=(pool_in_place_of_means, reshape_codes_before_casting, prevent_unfaithful_rewrites, avoid_slow_fusions),
+    ir_passes=(
+        pool_in_place_of_means,
+        reshape_codes_before_casting,
+        prevent_unfaithful_rewrites,
+        interpolate_in_float,
+        avoid_slow_fusions,
+    ),
     host=OnnxRuntimeHost(),
     has_shaped=lambda model: RUNTIME_DOMAIN in model.opset_imports,
     gives_last_logits=True,
