@@ -254,7 +254,7 @@ def test_state_that_the_example_does_not_move_is_found(form):
     with torch_onnx_q.options(expose_state=True):
         file = exported(model, *silence, verify=True)
     state = first_state(file)
-    assert len(state) == 3
+    assert len(state) == 3 and file.session.get_inputs()[0].name == "x"
     for n in (9, 1, 2):
         chunk = torch.randn(1, 4) * n, torch.tensor([n])
         y, *state = file(*chunk, *map(torch.from_numpy, state))

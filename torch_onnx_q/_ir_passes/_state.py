@@ -19,10 +19,13 @@ def describe_state(model: ir.Model, state: State) -> None:
     graph, count = model.graph, len(state.tensors)
     inputs, outputs = graph.inputs[-count:], graph.outputs[-count:]
     names = [*(tensor.name for tensor in state.tensors), *(tensor.next_name for tensor in state.tensors)]
+    # An input that is kept as state has lost its name to that output.
+    lost = {f"{output.name}_orig": str(output.name) for output in outputs if output.name not in names}
+    regained = {value: lost[value.name] for value in graph.inputs[:-count] if value.name in lost}
     for value in (*graph.inputs[:-count], *graph.outputs[:-count]):
         if value.name in names:
             raise ExportError(f"The state needs the name '{value.name}'. Change it in input_names or output_names.")
-    rename(model, dict(zip((*inputs, *outputs), names)))
+    rename(model, {**regained, **dict(zip((*inputs, *outputs), names))})
     model.metadata_props[STATE] = json.dumps(list(map(_entry, state.tensors, inputs)))
 
 
