@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.ao import quantization as tq
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from support import Net, axes, dynamic, exported, static
-from torch_onnx_q import ExportError, ExportWarning
+from torch_onnx_q import ExportError, ExportWarning, _upstream
+from torch_onnx_q._graph._sizes import Axes
 
 script = torch.jit._script.script
 
@@ -98,6 +100,20 @@ def test_a_dynamic_axis_that_the_example_broadcasts():
     model = dynamic(Net(lambda m, x, mask: m.fc(x) * mask, fc=nn.Linear(8, 8)))
     with pytest.raises(ExportError, match="size 1 on axis 0 of input 'x1'"):
         exported(model, torch.randn(2, 8), torch.ones(1, 8), **axes(0, inputs=2))
+
+
+def test_sizes_that_are_tied_in_a_chain_are_tried_together():
+    environment = ShapeEnv(duck_shape=False)
+    mode = _upstream.FakeTensorMode(shape_env=environment)
+    inputs = [mode.from_tensor(torch.ones(4)) for _ in range(3)]
+    first, second, last = (tensor.shape[0].node.expr for tensor in inputs)
+    open_axes = Axes(inputs, lambda position, axis: f"input {position}")
+    environment.replacements.update({first: second, second: last})
+    assert len(open_axes.new_conditions()) == 2
+    assert inputs[0].shape[0] % 2 == 0  # A guard, for which PyTorch ties the first size straight to the last.
+    (condition,) = open_axes.new_conditions()
+    assert condition.free_symbols == {last}
+    assert [set(trial.sizes.values()) for trial in open_axes.trials([condition])] == [{5}, {7}]
 
 
 def test_a_branch_for_the_size_that_the_example_has():

@@ -60,6 +60,8 @@ class Axes:
                             self._of_size_1.add(symbol)
         self._seen = set(self.conditions())
         self._last_state = self._state()
+        # Sizes that are tied to others: before the last `new_conditions` that found a change, and after it.
+        self._tied_before = self._tied = self._replacements()
 
     def label(self, symbols: Iterable[sympy.Symbol]) -> str:
         wanted = set(symbols)
@@ -104,6 +106,21 @@ class Axes:
         counts = len(environment.guards), environment.num_deferred_runtime_asserts, len(environment.replacements)
         return counts, [environment.var_to_range[symbol] for symbol in self._labels]
 
+    def _replacements(self) -> dict[sympy.Symbol, sympy.Expr]:
+        pairs = {} if self._environment is None else self._environment.replacements
+        known = self._labels.keys() & self._example().keys()
+        return {symbol: other for symbol, other in pairs.items() if other.free_symbols <= known}
+
+    def _in_free_sizes(self, expression: sympy.Basic) -> sympy.Basic:
+        while not expression.free_symbols.isdisjoint(self._tied_before):
+            expression = expression.xreplace(self._tied_before)
+        return expression
+
+    def _sizes_with(self, changed: Sizes) -> Sizes:
+        """The example's sizes, but for these and for those that earlier calls tied to them."""
+        sizes = {**self._example(), **changed}
+        return sizes | {symbol: int(_at(self._in_free_sizes(symbol), sizes)) for symbol in self._tied_before}
+
     def _least_size(self, symbol: sympy.Symbol) -> int:
         return 1 if symbol in self._of_size_1 else 2
 
@@ -129,13 +146,16 @@ class Axes:
         return [condition for condition in found if set() < condition.free_symbols <= self._labels.keys()]
 
     def new_conditions(self) -> list[sympy.Basic]:
-        """Since the last call."""
+        """Since the last call. PyTorch restates old ones in other symbols, which says nothing new."""
         if self._last_state == (state := self._state()):
             return []
         new = [condition for condition in dict.fromkeys(self.conditions()) if condition not in self._seen]
-        self._seen.update(new)
+        self._tied_before, self._tied = self._tied, self._replacements()
+        restated = dict.fromkeys(map(self._in_free_sizes, new))
+        found = [condition for condition in restated if condition.free_symbols and condition not in self._seen]
+        self._seen.update(new, found)
         self._last_state = state
-        return new
+        return found
 
     def trials(self, conditions: Sequence[sympy.Basic]) -> Iterator[Trial]:
         """Sizes near the example's that break a condition. Size 1 counts only where the user's example has it."""
@@ -143,8 +163,9 @@ class Axes:
         bounds = [bound for bound in self._seen if _is_bound(bound) and bound not in conditions]
 
         def is_worth_trying(changed: Sizes, condition: sympy.Basic) -> bool:
-            sizes = {**example, **changed}
-            is_possible = all(size >= self._least_size(symbol) for symbol, size in changed.items())
+            sizes = self._sizes_with(changed)
+            moved = (symbol for symbol in example if symbol in changed or sizes[symbol] != example[symbol])
+            is_possible = all(sizes[symbol] >= self._least_size(symbol) for symbol in moved)
             return is_possible and _breaks(condition, sizes) and not any(_breaks(bound, sizes) for bound in bounds)
 
         found: list[Sizes] = []
@@ -158,7 +179,7 @@ class Axes:
                 breaking = (changed for changed in candidates if is_worth_trying(changed, condition))
                 found += [sizes for sizes in itertools.islice(breaking, 2) if sizes not in found]
         for changed in found[:_MOST_TRIALS]:
-            yield Trial({**example, **changed}, changed)
+            yield Trial(self._sizes_with(changed), changed)
 
     def refusal(self, trial: Trial, operator: str, module: str) -> FixedSize:
         return FixedSize(
