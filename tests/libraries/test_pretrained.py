@@ -82,6 +82,14 @@ def test_all_logits_of_a_batch_that_is_padded_on_the_left(target, settings, tmp_
     assert in_genai(tmp_path, PROMPTS[:1]) == [in_pytorch(model, PROMPTS[0])]
 
 
+@pytest.mark.parametrize("kind", ["bloom", "mpt"])
+def test_attention_that_folds_or_slices_its_sizes(kind, tmp_path):
+    model = int4(decoder(kind, num_hidden_layers=3))
+    pretrained(model, tmp_path)
+    assert File(tmp_path / "model.onnx").operators["Softmax"] == 3
+    assert in_genai(tmp_path, PROMPTS[:1]) == [in_pytorch(model, PROMPTS[0])]
+
+
 def test_a_rotary_embedding_that_changes_with_the_length(tmp_path):
     factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 4096}
     rope, lengths = {"rope_type": "longrope", "rope_theta": 1e4, **factors}, {"max_position_embeddings": 8192}

@@ -7,10 +7,12 @@ import functools
 import itertools
 import json
 import pathlib
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import constrain_range
 from torch.nn import functional
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
@@ -78,6 +80,7 @@ class _WithCache(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
         cache, length = cache_of(past), input_ids.shape[1]
+        constrain_range(cast(torch.SymInt, length), min=1)  # Or sizes that are 1 for any token would stay open.
         for tensor in past:  # With one symbol for each size, a trace takes half the time.
             torch._check(tensor.shape[0] == input_ids.shape[0])
             torch._check(tensor.shape[2] == past[0].shape[2])
@@ -133,7 +136,8 @@ class Decoder(Task):
         self._module, self._cache = _WithCache(model, all_logits), list[Tensor]()
         _, *self._cache = outputs_of(self._module, self._inputs(1, 2, 0))
         config = model.config.get_text_config(decoder=True)
-        self._context_length = getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
+        lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+        self._context_length = next(filter(None, lengths), _DEFAULT_CONTEXT)
 
     def _inputs(self, batch: int, length: int, past: int) -> Inputs:
         tokens = random_tokens(self.model, batch, length)
