@@ -63,6 +63,8 @@ NAMES = {
     "shape_config": "torch.fx.experimental._config",
     "fx_config": "torch.fx.config",
     "lazy_graph_code": "torch.fx._lazy_graph_module:_use_lazy_graph_module",
+    "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
+    "tensor_metadata": "torch.fx.passes.shape_prop:_extract_tensor_metadata",
     "dynamo_config": "torch._dynamo.config",
     "generated_sources": "torch.fx.graph_module:_loader.eval_cache",
     "buffer_hooks": "torch.nn.modules.module:_global_buffer_registration_hooks",

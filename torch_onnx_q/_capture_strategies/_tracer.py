@@ -18,7 +18,7 @@ from torch_onnx_q import _recognition, _sources, _upstream
 from torch_onnx_q._arguments._caches import mask_with_length
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._signatures import signature_for, with_signature
-from torch_onnx_q._capture_strategies import _functions
+from torch_onnx_q._capture_strategies import _functions, _shortcuts
 from torch_onnx_q._capture_strategies._builtins import Namespace, stand_ins_for
 from torch_onnx_q._capture_strategies._ends import describe_traced, tag_input
 from torch_onnx_q._capture_strategies._examples import Example
@@ -115,6 +115,7 @@ class Tracer:
         assert self.mode is not None
         if self._request.is_decoder:  # A decoder's shortcuts, which its verification takes too.
             self._findings.notes.pop(_size_decisions.ONLY_0_OR_1, None)
+            _shortcuts.write_code_on_demand(program)
         finished = finish(program, self.mode.trace, self._stand_in)
         recognised, found = _recognition.recognise(finished, self.mode.trace.has_read_modules)
         return Captured(
@@ -163,9 +164,8 @@ class Tracer:
         export = functools.partial(export, prefer_deferred_runtime_asserts_over_guards=True)
         no_stack_traces = switched(_upstream.fx_config, "do_not_emit_stack_traces", True)
         size_1 = _upstream.shape_config.patch(backed_size_oblivious=self._example.keeps_size_1_open)
-        # Nobody runs a decoder's program, so its Python code need not be written after each edit.
-        lazy = _upstream.lazy_graph_code(True) if self._request.is_decoder else contextlib.nullcontext()
-        with torch.no_grad(), size_1, no_stack_traces, lazy:
+        shortcuts = _shortcuts.less_bookkeeping() if self._request.is_decoder else contextlib.nullcontext()
+        with torch.no_grad(), size_1, no_stack_traces, shortcuts:
             try:
                 return export(dynamic_shapes=dynamic_shapes)
             except _upstream.UserError as error:
@@ -182,8 +182,8 @@ class Tracer:
         stand_in.position.forget_calls()
         inputs = tensors_in((args, kwargs))
         _tie_mask_to_cache(args, kwargs)
-        if self._request.is_decoder:  # With a symbol in nearly every size, that cache costs more than it saves.
-            cast(Any, inputs[0]).fake_mode.cache_enabled = False
+        if self._request.is_decoder:
+            _shortcuts.remember_layouts(inputs[0])
         axes = Axes(inputs, self._request.axis_label, self._example.enlarged)
         trace = Trace(stand_in.position, self._findings, frozenset(self._request.translations), axes)
         trace.general_side = _sources.general_side

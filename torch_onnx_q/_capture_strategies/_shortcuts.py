@@ -1,0 +1,80 @@
+"""Work that torch.export can leave out for a decoder, whose program is large and never reaches the user."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.fx.experimental import proxy_tensor
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._execution._calls import Keywords
+from torch_onnx_q._execution._nesting import leaves
+from torch_onnx_q._graph._fx_nodes import SYMBOLS, aten
+from torch_onnx_q._process._isolation import switched
+from torch_onnx_q._tracing._trace import is_traced
+
+
+@contextlib.contextmanager
+def less_bookkeeping() -> Iterator[None]:
+    """No Python code for the graph, and no memory format for each node, which takes symbolic proofs."""
+    without_format = functools.partial(_upstream.tensor_metadata, include_contiguity=False)
+    with _upstream.lazy_graph_code(True), switched(proxy_tensor, "_extract_tensor_metadata", without_format):
+        yield
+
+
+def write_code_on_demand(program: torch.export.ExportedProgram) -> None:
+    """Or each stage that edits the graph would write its Python code again."""
+    lazy = _upstream.LazyGraphModule.from_graphmodule(program.graph_module)
+    lazy.meta.update(program.graph_module.meta)
+    program._graph_module = lazy
+
+
+def remember_layouts(traced: Tensor) -> None:
+    """Each block repeats the calls of the first, so the symbolic sizes and strides of a result are worked out once.
+
+    This takes the place of PyTorch's own cache, which saves nothing with a symbol in nearly every size.
+    """
+    mode = cast(Any, traced).fake_mode
+    mode.cache_enabled = False
+    dispatch = mode.dispatch
+    layouts: dict[Hashable, tuple[Sequence[object], Keywords]] = {}
+
+    def remembering(
+        func: _upstream.OpOverload, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
+    ) -> object:
+        if not _makes_a_new_tensor(func) or not all(map(_has_no_values, leaves((args, kwargs)))):
+            return dispatch(func, types, args, kwargs)
+        key = (func, _key(args), _key(list((kwargs or {}).items())))
+        if key in layouts:
+            return dispatch(aten.empty_strided.default, (), *layouts[key])
+        result = dispatch(func, types, args, kwargs)
+        if isinstance(result, Tensor):
+            layouts[key] = (result.shape, result.stride()), {"dtype": result.dtype, "device": result.device}
+        return result
+
+    mode.dispatch = remembering
+
+
+@functools.cache
+def _makes_a_new_tensor(func: _upstream.OpOverload) -> bool:
+    """And one whose layout follows from the layouts of the arguments."""
+    is_pointwise = torch.Tag.pointwise in func.tags and all(part.alias_info is None for part in func._schema.arguments)
+    return is_pointwise or func in (aten.cat.default, aten.mean.dim, aten.mm.default)
+
+
+def _has_no_values(argument: object) -> bool:
+    """PyTorch computes with the values of small constants, even in a trace."""
+    return cast(Any, argument).constant is None if is_traced(argument) else not isinstance(argument, Tensor)
+
+
+def _key(argument: object) -> Hashable:
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.device, _key(argument.shape), _key(argument.stride())
+    if isinstance(argument, (list, tuple)):
+        return tuple(map(_key, argument))
+    return type(argument), argument.node.expr if isinstance(argument, SYMBOLS) else argument
