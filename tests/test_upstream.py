@@ -75,6 +75,7 @@ OF_OTHER_LIBRARIES = {
     "_orig_forward",
     "_triton_dequant_enabled",
     "_apply_gate",
+    "_apply_post_expert_norm",
     "_cpu_transformed",
     "_dequant_scales_dtype",
 }  # tests/libraries needs them.

@@ -90,6 +90,13 @@ def test_attention_that_folds_or_slices_its_sizes(kind, tmp_path):
     assert in_genai(tmp_path, PROMPTS[:1]) == [in_pytorch(model, PROMPTS[0])]
 
 
+def test_experts_with_a_norm_of_their_own(tmp_path):
+    model = int4(decoder("ergo", head_dim=16, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32))
+    pretrained(model, tmp_path)
+    assert File(tmp_path / "model.onnx").operators["NonZero"] == 4
+    assert in_genai(tmp_path, PROMPTS[:1]) == [in_pytorch(model, PROMPTS[0])]
+
+
 def test_a_rotary_embedding_that_changes_with_the_length(tmp_path):
     factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 4096}
     rope, lengths = {"rope_type": "longrope", "rope_theta": 1e4, **factors}, {"max_position_embeddings": 8192}

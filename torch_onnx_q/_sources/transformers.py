@@ -41,8 +41,10 @@ def _mixture(experts: Any, choices: Tensor, shares: Tensor, x: Tensor) -> Tensor
         else:
             hidden = experts.act_fn(_project(experts, "up_proj", index, tokens))
         share = (shares * is_chosen).sum(1, keepdim=True).index_select(0, rows)
-        weighted = _project(experts, "down_proj", index, hidden) * share
-        total = total.index_put((rows,), weighted.to(x.dtype), accumulate=True)
+        result = _project(experts, "down_proj", index, hidden)
+        if getattr(experts, "has_post_expert_norm", False):
+            result = experts._apply_post_expert_norm(result, torch.full_like(rows, index))
+        total = total.index_put((rows,), (result * share).to(x.dtype), accumulate=True)
     return total
 
 
@@ -55,7 +57,7 @@ class Transformers(Source):
     quantizes = False
 
     def adapt(self, copy: ModuleCopy, run: Run) -> None:
-        if run.tracing and _are_experts(copy.original) and not getattr(copy.original, "has_post_expert_norm", False):
+        if run.tracing and _are_experts(copy.original):
             vars(copy.twin)["forward"] = functools.partial(_forward, copy.twin)
 
 
