@@ -105,6 +105,19 @@ def test_weights_stay_compressed(name, path):
     assert kernel_weights(path) == [element] * 2 and agreement(runtimes.in_openvino, model, ROWS, path) > 100
 
 
+@pytest.mark.parametrize("zero_point, element, operands", [(8, "i4", 2), (7, "u4", 3)])
+def test_unsigned_codes_around_their_middle_lose_their_zero_points(zero_point, element, operands, path):
+    def forward(m, x):
+        weight = torch.fake_quantize_per_channel_affine(m.fc.weight, scales, zero_points, 0, 0, 15)
+        return nn.functional.linear(x, weight)
+
+    scales, zero_points = torch.linspace(0.01, 0.02, 32), torch.full([32], zero_point, dtype=torch.int32)
+    model = Net(forward, fc=nn.Linear(ROWS.shape[-1], 32)).eval()
+    written(model, ROWS, path, "openvino")
+    assert [len(node.input) for node in onnx.load(path).graph.node if node.op_type == "DequantizeLinear"] == [operands]
+    assert kernel_weights(path) == [element] and agreement(runtimes.in_openvino, model, ROWS, path) > 100
+
+
 def test_verify_counts_its_integer_kernels(path):
     result = written(static(cnn(), IMAGE), IMAGE, path, "openvino")
     assert "3 of 3 run on integer kernels" in result.verdict() and "and in OpenVINO" in result.verdict()
