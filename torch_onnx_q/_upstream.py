@@ -47,6 +47,7 @@ NAMES = {
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "on_meta_tensors": "torch._subclasses.fake_tensor:in_kernel_invocation_manager",
     "pytree": "torch.utils._pytree",
     "disable_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",

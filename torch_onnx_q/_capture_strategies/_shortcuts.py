@@ -42,7 +42,7 @@ def remember_layouts(traced: Tensor) -> None:
     mode = cast(Any, traced).fake_mode
     mode.cache_enabled = False
     dispatch = mode.dispatch
-    layouts: dict[Hashable, tuple[Sequence[object], Keywords]] = {}
+    layouts: dict[Hashable, tuple[torch.Size, Sequence[int], torch.dtype, torch.device]] = {}
 
     def remembering(
         func: _upstream.OpOverload, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
@@ -51,10 +51,13 @@ def remember_layouts(traced: Tensor) -> None:
             return dispatch(func, types, args, kwargs)
         key = (func, _key(args), _key(list((kwargs or {}).items())))
         if key in layouts:
-            return dispatch(aten.empty_strided.default, (), *layouts[key])
+            shape, strides, dtype, device = layouts[key]
+            with _upstream.on_meta_tensors(mode):
+                meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            return _upstream.FakeTensor(mode, meta, device)
         result = dispatch(func, types, args, kwargs)
         if isinstance(result, Tensor):
-            layouts[key] = (result.shape, result.stride()), {"dtype": result.dtype, "device": result.device}
+            layouts[key] = result.shape, result.stride(), result.dtype, result.device
         return result
 
     mode.dispatch = remembering
@@ -64,7 +67,7 @@ def remember_layouts(traced: Tensor) -> None:
 def _makes_a_new_tensor(func: _upstream.OpOverload) -> bool:
     """And one whose layout follows from the layouts of the arguments."""
     is_pointwise = torch.Tag.pointwise in func.tags and all(part.alias_info is None for part in func._schema.arguments)
-    return is_pointwise or func in (aten.cat.default, aten.mean.dim, aten.mm.default)
+    return is_pointwise or func in (aten.empty.memory_format, aten.cat.default, aten.mean.dim, aten.mm.default)
 
 
 def _has_no_values(argument: object) -> bool:

@@ -112,7 +112,7 @@ class Axes:
         return {symbol: other for symbol, other in pairs.items() if other.free_symbols <= known}
 
     def _in_free_sizes(self, expression: sympy.Basic) -> sympy.Basic:
-        while not expression.free_symbols.isdisjoint(self._tied_before):
+        while any(symbol in self._tied_before for symbol in expression.free_symbols):
             expression = expression.xreplace(self._tied_before)
         return expression
 
@@ -214,7 +214,8 @@ def _breaks(condition: sympy.Basic, sizes: Sizes) -> bool:
 
 
 def _at(expression: sympy.Basic, sizes: Sizes) -> sympy.Basic:
-    return expression.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes.items()})
+    known = (symbol for symbol in expression.free_symbols if symbol in sizes)
+    return expression.xreplace({symbol: sympy.Integer(sizes[symbol]) for symbol in known})
 
 
 def pins_a_size(condition: sympy.Basic) -> bool:
