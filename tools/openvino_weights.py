@@ -21,13 +21,15 @@ from flows import by_torchao
 TARGETS = ("openvino", "onnx")
 SETTINGS = {
     "Exact": {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0},
-    "Its own int8 inputs": {"INFERENCE_PRECISION_HINT": "f32"},
+    "Inputs as OpenVINO chooses": {"INFERENCE_PRECISION_HINT": "f32"},
 }
 
 
 def runner(path: pathlib.Path, x: torch.Tensor, settings: dict[str, object]) -> measuring.Runner:
+    """The input is set once. Handing it over in Python would take half as long as the smallest layer."""
     request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
-    return lambda: request.infer([x.numpy()])[0]
+    request.set_input_tensor(openvino.Tensor(x.numpy()))
+    return request.infer
 
 
 def row(layers: int, width: int, folder: pathlib.Path) -> str:
