@@ -27,6 +27,9 @@ def _pool(kind: str, rank: int, input: Tensor, *args: int | list[int], **kwargs:
     stride = per_axis(settings["stride"] if settings.get("stride") not in (None, [], ()) else window, rank)
     padding, dilation = (per_axis(settings.get(name, idle), rank) for name, idle in (("padding", 0), ("dilation", 1)))
     open_axes = [axis for axis in range(-rank, 0) if not isinstance(window[axis], int)]
+    others = (axis for axis in range(-rank, 0) if axis not in open_axes)
+    if not all(isinstance(setting[axis], int) for axis in others for setting in (stride, padding, dilation)):
+        return NotImplemented
     if not open_axes:
         is_fixing = kind == "max" and rank == 1 and not all(isinstance(size, int) for size in input.shape)
         return _max_pool_in_2d(input, window, stride, padding, dilation, settings) if is_fixing else NotImplemented
