@@ -28,6 +28,13 @@ def resized(**settings):
 
 
 # The function, and the axes that are dynamic.
+def scattered(x):
+    rows = torch.tensor([1, 1])
+    places = rows[:, None, None, None].expand_as(x)
+    sums = x.index_put((rows,), x, accumulate=True), x.index_add(0, rows, x, alpha=2), x.scatter_add(0, places, x)
+    return *sums, *(x.scatter_reduce(0, places, x, kind) for kind in ("sum", "prod", "mean"))
+
+
 CALLS = {
     "adaptive_average": (lambda x: (F.adaptive_avg_pool2d(x, 3), F.adaptive_avg_pool2d(x, (8, 10))), (2,)),
     "adaptive_average_1d_3d": (lambda x: (F.adaptive_avg_pool1d(x.mean(3), 4), F.adaptive_avg_pool3d(x, 3)), (2,)),
@@ -60,6 +67,7 @@ CALLS = {
     "alpha_by_position": (lambda x: torch.ops.aten.sub.Scalar(torch.ops.aten.add.Scalar(x, 1, 3), 2, 2), ()),
     "running_log_sum": (lambda x: (torch.logcumsumexp(x * 200, 2), torch.logcumsumexp(x * 200, -1)), (2,)),
     "int32_index": (lambda x: (x[:, ORDER], x.index_put((ORDER[1:2],), x[:1] * 2)), ()),
+    "sums_in_float16": (lambda x: scattered((x * 4).round().half()), (2,)),
     "squeeze_of_a_longer_axis": (lambda x: x.squeeze(1).squeeze(0), (0,)),
     "complex": (lambda x: torch.view_as_real(torch.fft.rfft(x)[0].unsqueeze(0).repeat(2, 1, 1, 1)), ()),
     "inverse_transform": (lambda x: torch.fft.hfft(x, dim=2, norm="ortho"), (2,)),

@@ -116,6 +116,32 @@ def test_sizes_that_are_tied_in_a_chain_are_tried_together():
     assert [set(trial.sizes.values()) for trial in open_axes.trials([condition])] == [{5}, {7}]
 
 
+FLOWS = {"quantized": after_a_layer, "float": lambda function: Net(function).eval()}
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+def test_a_slice_of_one_row_is_squeezed(flow):
+    def function(m, y):
+        return y[1:2].squeeze(0).softmax(-1), y[-2:-1, None].squeeze((0, 1)).sum(0), y[2:3].clone().squeeze_(0)
+
+    file = exported(FLOWS[flow](function), torch.randn(6, 8), **axes(0))
+    assert list(map(declared, file.proto.graph.output)) == [[8], [], [8]]
+    assert min(file.db(torch.randn(size, 8)) for size in (3, 18)) > 100
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+def test_a_squeezed_size_that_is_1_only_for_small_inputs_is_named(flow):
+    with pytest.warns(ExportWarning, match="is squeezed.*axis 0 of input 'x0'"):
+        exported(FLOWS[flow](lambda m, y: y[::8].squeeze(0)), torch.randn(6, 8), **axes(0))
+
+
+@pytest.mark.parametrize("setting", ["stride", "dilation"])
+def test_a_pool_whose_step_comes_from_a_size_is_refused(setting):
+    model = after_a_layer(lambda m, y: F.max_pool1d(y.t()[None], 2, **{setting: y.shape[0] // 8 + 1}))
+    with pytest.raises(ExportError, match="axis 0 of input 'x0'"):
+        exported(model, torch.randn(6, 8), **axes(0))
+
+
 def test_a_branch_for_the_size_that_the_example_has():
     with pytest.warns(ExportWarning, match="size 0 or 1.*axis 0 of input 'x0'"):
         file = exported(after_a_layer(lambda m, y: y if y.shape[0] > 1 else -y), torch.randn(1, 8), **axes(0))

@@ -90,6 +90,12 @@ def test_attention_that_folds_or_slices_its_sizes(kind, tmp_path):
     assert in_genai(tmp_path, PROMPTS[:1]) == [in_pytorch(model, PROMPTS[0])]
 
 
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+def test_experts_in_float16_run(target, tmp_path):
+    pretrained(int4(decoder("mixtral", torch.float16, num_hidden_layers=1)), tmp_path, target)
+    assert File(tmp_path / "model.onnx").operators["ScatterND"] == 4
+
+
 def test_experts_with_a_norm_of_their_own(tmp_path):
     model = int4(decoder("ergo", head_dim=16, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32))
     pretrained(model, tmp_path)

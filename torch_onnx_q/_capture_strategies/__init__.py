@@ -33,8 +33,8 @@ from torch_onnx_q._execution._restoring import restored, unshare_arrays
 from torch_onnx_q._execution._stand_in import StandIn
 from torch_onnx_q._execution._write_guard import WriteGuard
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._fx_nodes import tensors_in
-from torch_onnx_q._graph._sizes import Axes, FixedSize, pins_a_size
+from torch_onnx_q._graph._fx_nodes import schema_name, shape_of, tensors_in
+from torch_onnx_q._graph._sizes import Axes, FixedSize, is_computed_as_one, pins_a_size
 from torch_onnx_q._graph._source_lines import failing_line
 from torch_onnx_q._process import _memory
 from torch_onnx_q._process._isolation import in_onnx_export
@@ -173,7 +173,8 @@ def _unless_a_size_was_kept(stock: Captured, request: Request, findings: Finding
     def ties(captured: Captured) -> list[object]:
         return Axes(_dynamic_shapes.tensor_inputs(captured.program), request.axis_label).ties()
 
-    if not (tied := ties(stock)):
+    tied, keeps_an_axis = ties(stock), _keeps_a_squeezed_axis(stock.program)
+    if not (tied or keeps_an_axis):
         return stock
     own = Findings()
     try:
@@ -184,10 +185,17 @@ def _unless_a_size_was_kept(stock: Captured, request: Request, findings: Finding
     except ExportError:
         log_fallback("only PyTorch's own trace works")
     else:
-        if own.warnings or (any(map(pins_a_size, tied)) and not any(map(pins_a_size, ties(ours)))):
+        has_freed_a_size = any(map(pins_a_size, tied)) and not any(map(pins_a_size, ties(ours)))
+        if own.warnings or has_freed_a_size or keeps_an_axis:
             findings.add(own)
             return stock if own.warnings else ours
     return stock
+
+
+def _keeps_a_squeezed_axis(program: torch.export.ExportedProgram) -> bool:
+    """A trace keeps one whose size is computed, as that of `x[1:2]` is, although PyTorch drops it."""
+    squeezes = (node for node in program.graph.nodes if schema_name(node) in ("aten::squeeze", "aten::squeeze_"))
+    return any(is_computed_as_one(size) for node in squeezes for size in shape_of(node))
 
 
 @contextlib.contextmanager

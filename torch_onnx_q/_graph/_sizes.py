@@ -276,6 +276,21 @@ class Trial:
         return False
 
 
+def is_computed_as_one(size: int | torch.SymInt) -> bool:
+    """Whether it is computed from dynamic sizes, and is 1 for the example."""
+    return not isinstance(size, int) and size.node.hint == 1 and not size.node._expr.is_Symbol
+
+
+def stays_one(size: int | torch.SymInt) -> bool:
+    """Whether it is 1 for the example and for any larger input, as the length of `x[1:2]` is."""
+    if isinstance(size, int) or not is_computed_as_one(size):
+        return isinstance(size, int) and size == 1
+    expression, hints = size.node._expr, size.node.shape_env.backed_var_to_val
+    example = {symbol: int(hints[symbol]) for symbol in expression.free_symbols}
+    larger = ({**example, symbol: n + step} for symbol, n in example.items() for step in (1, n, _LARGEST_TRIAL))
+    return all(_at(expression, sizes) == 1 for sizes in larger)
+
+
 def fixed_size(size: int | torch.SymInt) -> int | None:
     """The one size that a trace has left for an axis. 0 beside 1 is no second size."""
     if isinstance(size, int):

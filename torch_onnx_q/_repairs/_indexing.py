@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from torch_onnx_q._graph._fx_nodes import is_always_one
+from torch_onnx_q._graph._sizes import stays_one
 from torch_onnx_q._repairs._table import Call, always, repairs
 
 
@@ -25,15 +25,28 @@ def _with_wide_indices(call: Call) -> Tensor:
     return call.again(indices=[widen(index) if _is_narrow(index) else index for index in call.indices])
 
 
+def _accumulates_in_float16(call: Call) -> bool:
+    reduces = getattr(call, "reduce", "sum") in ("sum", "prod")
+    return call.x.dtype == torch.float16 and reduces and getattr(call, "accumulate", True)
+
+
+@repairs(
+    "index_add index_put scatter_add scatter_reduce",
+    "ONNX Runtime does not accumulate in float16",
+    _accumulates_in_float16,
+)
+def _accumulate_in_float32(call: Call) -> Tensor:
+    updates = {name: getattr(call, name).float() for name in ("source", "values", "src") if name in call.given}
+    return call.again(x=call.x.float(), **updates).half()
+
+
 def _squeezed_axes(call: Call) -> list[int]:
     return call.dim if isinstance(call.dim, list) else [call.dim]
 
 
 def _squeezes_a_longer_axis(call: Call) -> bool:
     return (
-        hasattr(call, "dim")
-        and call.x.dim() > 0
-        and not all(is_always_one(call.x.shape[a]) for a in _squeezed_axes(call))
+        hasattr(call, "dim") and call.x.dim() > 0 and not all(stays_one(call.x.shape[a]) for a in _squeezed_axes(call))
     )
 
 
@@ -41,7 +54,7 @@ def _squeezes_a_longer_axis(call: Call) -> bool:
 def _squeeze(call: Call) -> Tensor:
     y = call.x.clone()
     for axis in sorted((axis % y.dim() for axis in _squeezed_axes(call)), reverse=True):
-        y = y.squeeze(axis) if is_always_one(y.shape[axis]) else y
+        y = y.squeeze(axis) if stays_one(y.shape[axis]) else y
     return y
 
 

@@ -9,16 +9,19 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from torch_onnx_q import _upstream
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._execution._calls import Function, bind
 from torch_onnx_q._execution._nesting import leaves
 from torch_onnx_q._graph._fx_nodes import same_sizes, storage_of
-from torch_onnx_q._graph._sizes import FixedSize
+from torch_onnx_q._graph._sizes import FixedSize, stays_one
 from torch_onnx_q._text._log import log_fallback
 from torch_onnx_q._tracing import _open_windows, _sequences
 from torch_onnx_q._tracing._size_decisions import tell_of_size_1
 from torch_onnx_q._tracing._size_trials import call_at_any_size
 from torch_onnx_q._tracing._trace import current, decided, is_traced
+
+_SQUEEZED = "A dynamic axis is squeezed. At size 1 PyTorch drops that axis, and the file keeps it."
 
 
 def _view(x: Tensor, *shape: int, **named: Sequence[int]) -> Any:
@@ -71,14 +74,16 @@ def _batch_norm(func: Function, args: Sequence[object], kwargs: dict[str, object
 
 
 def _squeeze(input: Tensor, dim: object = None, *more: int, **named: object) -> object:
-    axes = leaves([dim, more]) if dim is not None else range(input.dim())
+    trace, axes = current(), leaves([dim, more]) if dim is not None else range(input.dim())
     for size in (input.shape[axis] for axis in axes if isinstance(axis, int) and input.dim()):
-        if not isinstance(size, int) and size.node.hint is not None and decided(size == 1) is None:
-            tell_of_size_1(
-                current(),
-                "A dynamic axis is squeezed. At size 1 PyTorch drops that axis, and the file keeps it.",
-                size.node,
-            )
+        if isinstance(size, int) or size.node.hint is None or decided(size == 1) is not None:
+            continue
+        if stays_one(size):
+            _upstream.assume(size == 1)
+        elif size.node.hint == 1:
+            trace.warn_of_size(f"{_SQUEEZED} Check it at size 1 with verify=True.", [size])
+        else:
+            tell_of_size_1(trace, _SQUEEZED, size.node)
     return NotImplemented
 
 
