@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
-from torch_onnx_q._graph._fx_nodes import SYMBOLS, example_size, tensors_in
+from torch_onnx_q._graph._fx_nodes import SYMBOLS, example_size, is_always_one, tensors_in
 from torch_onnx_q._text._log import log_fallback
 
 AxisLabel = Callable[[int, int], str]  # From an input's position and an axis to words for the user.
@@ -284,7 +284,7 @@ def is_computed_as_one(size: int | torch.SymInt) -> bool:
 def stays_one(size: int | torch.SymInt) -> bool:
     """Whether it is 1 for the example and for any larger input, as the length of `x[1:2]` is."""
     if isinstance(size, int) or not is_computed_as_one(size):
-        return isinstance(size, int) and size == 1
+        return is_always_one(size)
     expression, hints = size.node._expr, size.node.shape_env.backed_var_to_val
     example = {symbol: int(hints[symbol]) for symbol in expression.free_symbols}
     larger = ({**example, symbol: n + step} for symbol, n in example.items() for step in (1, n, _LARGEST_TRIAL))

@@ -21,8 +21,6 @@ from torch_onnx_q._tracing._size_decisions import tell_of_size_1
 from torch_onnx_q._tracing._size_trials import call_at_any_size
 from torch_onnx_q._tracing._trace import current, decided, is_traced
 
-_SQUEEZED = "A dynamic axis is squeezed. At size 1 PyTorch drops that axis, and the file keeps it."
-
 
 def _view(x: Tensor, *shape: int, **named: Sequence[int]) -> Any:
     """Quantized kernels return channels-last tensors, so views that PyTorch can take may be copies here."""
@@ -74,16 +72,15 @@ def _batch_norm(func: Function, args: Sequence[object], kwargs: dict[str, object
 
 
 def _squeeze(input: Tensor, dim: object = None, *more: int, **named: object) -> object:
-    trace, axes = current(), leaves([dim, more]) if dim is not None else range(input.dim())
+    axes = leaves([dim, more]) if dim is not None else range(input.dim())
     for size in (input.shape[axis] for axis in axes if isinstance(axis, int) and input.dim()):
         if isinstance(size, int) or size.node.hint is None or decided(size == 1) is not None:
             continue
         if stays_one(size):
             _upstream.assume(size == 1)
-        elif size.node.hint == 1:
-            trace.warn_of_size(f"{_SQUEEZED} Check it at size 1 with verify=True.", [size])
         else:
-            tell_of_size_1(trace, _SQUEEZED, size.node)
+            message = "A dynamic axis is squeezed. At size 1 PyTorch drops that axis, and the file keeps it."
+            tell_of_size_1(current(), message, size.node)
     return NotImplemented
 
 

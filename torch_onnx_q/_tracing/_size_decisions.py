@@ -79,7 +79,7 @@ def _report(trace: Trace, node: SymNode, frame: types.FrameType) -> None:
 
 def tell_of_size_1(trace: Trace, message: str, node: SymNode) -> None:
     """It matters more to a user whose own example has that size."""
-    if trace.axes.example_has_size_1(node.expr):
+    if trace.axes.example_has_size_1(node.expr) or (node.pytype is int and node.hint == 1):
         trace.warn_of_size(f"{message} Check it at size 1 with verify=True.", [node])
     else:
         trace.findings.note(message, trace.position.module)
