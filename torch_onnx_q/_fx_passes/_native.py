@@ -57,12 +57,24 @@ def has_whole_zero_points(weight: Weight) -> bool:
     return torch.equal(zeros.float(), zeros.float().round().clamp(low, low + 2**bits - 1))
 
 
+def _middle(weight: Weight) -> int:
+    """Of the range of unsigned integer codes."""
+    own_bits = weight.element.bits if isinstance(weight.element, Int) else 8
+    return 2 ** (min(own_bits, width_of(weight)) - 1)
+
+
+def is_centred(weight: Weight) -> bool:
+    """Whether `signed` would take away its zero points."""
+    if not is_integer(weight) or weight.code_type.is_signed or weight.zero_point is None:
+        return False
+    return bool((weight.zero_point == _middle(weight)).all())
+
+
 def signed(weight: Weight) -> Weight:
     """The same values, with unsigned integer codes moved down by half their range."""
     if not is_integer(weight) or weight.code_type.is_signed:
         return weight
-    own_bits = weight.element.bits if isinstance(weight.element, Int) else 8
-    middle = 2 ** (min(own_bits, width_of(weight)) - 1)  # Codes far from zero would amplify an input's rounding.
+    middle = _middle(weight)  # Codes far from zero would amplify an input's rounding.
     codes = (weight.codes - middle).view(torch.int8)  # The difference wraps around, as two's complement does.
     zeros = torch.zeros([1] * codes.dim()) if weight.zero_point is None else weight.zero_point.float()
     zeros = zeros - middle

@@ -87,9 +87,8 @@ def _product(
     add, block = functools.partial(program.call, anchor), _block_of(weight, kernels)
     assert block is not None
     is_whole = _takes_its_zero_points(kernels, weight)
-    centred = _native.signed(weight)
-    if not is_whole or _native.is_symmetric(centred):  # A kernel without zero points is faster.
-        weight = centred
+    if not is_whole or _native.is_centred(weight):  # A kernel without zero points is faster.
+        weight = _native.signed(weight)
     scaled = weight if is_whole else dataclasses.replace(weight, zero_point=None, offset=None)
     if is_table:
         values = add(aten.t.default, _native.store_natively(program, anchor, scaled, dtype_of(x), block))
