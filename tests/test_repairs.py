@@ -27,7 +27,6 @@ def resized(**settings):
     return lambda x: F.interpolate(x, **settings)
 
 
-# The function, and the axes that are dynamic.
 def scattered(x):
     rows = torch.tensor([1, 1])
     places = rows[:, None, None, None].expand_as(x)
@@ -35,6 +34,7 @@ def scattered(x):
     return *sums, *(x.scatter_reduce(0, places, x, kind) for kind in ("sum", "prod", "mean"))
 
 
+# The function, and the axes that are dynamic.
 CALLS = {
     "adaptive_average": (lambda x: (F.adaptive_avg_pool2d(x, 3), F.adaptive_avg_pool2d(x, (8, 10))), (2,)),
     "adaptive_average_1d_3d": (lambda x: (F.adaptive_avg_pool1d(x.mean(3), 4), F.adaptive_avg_pool3d(x, 3)), (2,)),

@@ -98,6 +98,8 @@ def test_experts_in_float16_run(target, tmp_path):
 
 def test_experts_with_a_norm_of_their_own(tmp_path):
     model = int4(decoder("ergo", head_dim=16, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32))
+    (gains,) = (tensor for name, tensor in model.named_parameters() if "post_expert_norm" in name)
+    gains.data.uniform_(0.5, 2)  # Each expert's own, so that a wrong one shows.
     pretrained(model, tmp_path)
     assert File(tmp_path / "model.onnx").operators["NonZero"] == 4
     assert in_genai(tmp_path, PROMPTS[:1]) == [in_pytorch(model, PROMPTS[0])]
