@@ -32,8 +32,8 @@ def runner(path: pathlib.Path, x: torch.Tensor, settings: dict[str, object]) -> 
     return request.infer
 
 
-def row(layers: int, width: int, folder: pathlib.Path) -> str:
-    config, x = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(64)), torch.randn(1, width)
+def row(layers: int, width: int, mapping: ao.MappingType, folder: pathlib.Path) -> str:
+    config, x = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(64), mapping), torch.randn(1, width)
     model = by_torchao(config, nn.Sequential(*(nn.Linear(width, width) for _ in range(layers))).eval())
     for target in TARGETS:
         with torch_onnx_q.options(target=target):
@@ -45,7 +45,7 @@ def row(layers: int, width: int, folder: pathlib.Path) -> str:
         return f"{times['openvino'] / times['onnx']:.2f}"
 
     pairs = ([ratio({**each, "INFERENCE_NUM_THREADS": threads}) for threads in (1, 2)] for each in SETTINGS.values())
-    return f"| {layers} of width {width} | {' | '.join(map(' / '.join, pairs))} |"
+    return f"| {layers} of width {width}, {mapping.name.lower()} | {' | '.join(map(' / '.join, pairs))} |"
 
 
 if __name__ == "__main__":
@@ -53,4 +53,5 @@ if __name__ == "__main__":
     print(f"| Layers | {' | '.join(SETTINGS)} |\n" + "| --- " * (1 + len(SETTINGS)) + "|")
     with tempfile.TemporaryDirectory() as folder:
         for layers, width in ((1, 2048), (8, 2048), (1, 4096)):
-            print(row(layers, width, pathlib.Path(folder)))
+            for mapping in (ao.MappingType.SYMMETRIC, ao.MappingType.ASYMMETRIC):
+                print(row(layers, width, mapping, pathlib.Path(folder)))

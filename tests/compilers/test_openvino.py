@@ -91,8 +91,12 @@ def kernel_weights(path):
 
 NARROW = {
     "int4": (int4, "i4"),
-    "int4 with zero points": (lambda: int4(mapping_type=ao.MappingType.ASYMMETRIC), "i4"),
+    "int4 with zero points": (lambda: int4(mapping_type=ao.MappingType.ASYMMETRIC), "u4"),
     "int8": (lambda: flows.by_torchao(ao.Int8WeightOnlyConfig()), "i8"),
+    "int8 with zero points": (
+        lambda: flows.by_torchao(ao.IntxWeightOnlyConfig(torch.int8, ao.PerAxis(0), ao.MappingType.ASYMMETRIC)),
+        "u8",
+    ),
     "float4": (flows.nvfp4, "f4e2m1"),
 }
 
@@ -116,6 +120,18 @@ def test_unsigned_codes_around_their_middle_lose_their_zero_points(zero_point, e
     written(model, ROWS, path, "openvino")
     assert [len(node.input) for node in onnx.load(path).graph.node if node.op_type == "DequantizeLinear"] == [operands]
     assert kernel_weights(path) == [element] and agreement(runtimes.in_openvino, model, ROWS, path) > 100
+
+
+def test_signed_codes_that_all_lie_far_below_their_zero_point(path):
+    """Moved up, they fit 4 bits, and the zero point does not."""
+
+    def forward(m, x):
+        return nn.functional.linear(x, torch.fake_quantize_per_tensor_affine(m.fc.weight, 0.01, 100, -128, 127))
+
+    model = Net(forward, fc=nn.Linear(ROWS.shape[-1], 32)).eval()
+    nn.init.uniform_(model.fc.weight, -2.28, -2.14)
+    written(model, ROWS, path, "openvino")
+    assert kernel_weights(path)[0] == "i4" and agreement(runtimes.in_openvino, model, ROWS, path) > 100
 
 
 def test_verify_counts_its_integer_kernels(path):

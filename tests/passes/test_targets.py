@@ -141,6 +141,20 @@ class TestBlockedForm:
         assert file.tensors["0.weight"].dtype.name == "int4" and file.db(ROWS) > 35
         assert torch_onnx_q.verify(model, file.proto, [(ROWS,)]).ok
 
+    @pytest.mark.parametrize(
+        "dtype, stored, shift", [(torch.int2, "uint4", 8), (torch.int4, "uint4", 8), (torch.int8, "uint8", 128)]
+    )
+    def test_openvino_gets_unsigned_codes_with_zero_points(self, dtype, stored, shift):
+        model = by_torchao(ao.IntxWeightOnlyConfig(dtype, ao.PerGroup(32), ao.MappingType.ASYMMETRIC))
+        with torch_onnx_q.options(target="openvino"):
+            file = exported(model, ROWS)
+        weight = model[0].weight
+        for name, own in (("0.weight", weight.qdata), ("0.weight_zero_point", weight.zero_point)):
+            assert file.tensors[name].dtype.name == stored
+            assert (file.tensors[name].astype(int) - shift == own.T.numpy()).all()
+        assert file.operators["DequantizeLinear"] == file.operators["MatMul"] == 2
+        assert torch_onnx_q.verify(model, file.proto, [(ROWS,)]).ok
+
     @pytest.mark.parametrize("exact, opset", [(True, None), (False, 20)])
     def test_other_files_do_not(self, exact, opset):
         with torch_onnx_q.options(exact=exact):

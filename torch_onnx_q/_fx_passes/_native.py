@@ -83,6 +83,15 @@ def signed(weight: Weight) -> Weight:
     return dataclasses.replace(weight, stored=codes, **changes)  # type: ignore[arg-type]
 
 
+def unsigned(weight: Weight) -> Weight:
+    """Of a weight with whole zero points: the same values, with signed codes moved up by half their type's range."""
+    if not weight.code_type.is_signed or weight.zero_point is None:
+        return weight
+    middle = 2 ** (width_of(weight) - 1)
+    codes, zeros = (part.to(torch.int8).view(torch.uint8) + middle for part in (weight.codes, weight.zero_point))
+    return dataclasses.replace(weight, stored=codes, element=Int(8, signed=False), packed_width=None, zero_point=zeros)
+
+
 def transposed(weight: Weight) -> Weight:
     """Of a matrix."""
     zero_point, offset = (None if part is None else part.T for part in (weight.zero_point, weight.offset))

@@ -31,6 +31,7 @@ class Kernels:
     takes: Callable[[WeightedLayer, Weight], bool]
     block_sizes: Sequence[int] | None = None  # None for any.
     has_zero_points: bool = True  # And unsigned codes.
+    zero_points_are_unsigned: bool = False  # If so, signed codes that have them are moved up.
     reads_tables: bool = False  # Whether a lookup takes the same form, so that it can share the weight.
 
 
@@ -86,6 +87,8 @@ def _product(
 ) -> fx.Node:
     add, block = functools.partial(program.call, anchor), _block_of(weight, kernels)
     assert block is not None
+    if kernels.zero_points_are_unsigned and _takes_its_zero_points(kernels, weight):
+        weight = _native.unsigned(weight)
     is_whole = _takes_its_zero_points(kernels, weight)
     if not is_whole or _native.is_centred(weight):  # A kernel without zero points is faster.
         weight = _native.signed(weight)

@@ -68,7 +68,9 @@ def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:
 def keep_weights_compressed(context: Context) -> None:
     """It decompresses integers and float4 inside its kernel, if they have their native type. A lookup needs bytes."""
     program = context.program
-    _fx_passes.use_standard_form(context, Kernels(lambda layer, weight: not is_float8(weight.code_type)))
+    # Its VNNI kernel takes no signed codes with zero points.
+    kernels = Kernels(lambda layer, weight: not is_float8(weight.code_type), zero_points_are_unsigned=True)
+    _fx_passes.use_standard_form(context, kernels)
     for layer in context.views(WeightedLayer):
         weight = find_any_weight(program, layer.weight, layer.node)
         if weight is not None:
