@@ -74,6 +74,15 @@ def test_each_spelling_reaches_integer_kernels(name):
     assert file.integer_kernels == 2 and not file.float_kernels and file.largest_float() <= 96
 
 
+@pytest.mark.parametrize(
+    "layer, inputs", [(lambda: nn.Linear(64, 64), ROWS), (lambda: nn.Conv2d(16, 16, 3, padding=1), IMAGES)]
+)
+def test_layers_with_nothing_between_them(layer, inputs):
+    model = nn.Sequential(*(by_hand(layer(), learned, lambda x, step: x) for _ in range(3))).eval()
+    file = kept(model, inputs, 100)
+    assert file.schemes == {("int8 per channel", "float")} and len(file.verified.layers) == 3
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_convolutions(dtype):
     first, second = (by_hand(nn.Conv2d(16, 16, 3, padding=1), learned, learned) for _ in range(2))

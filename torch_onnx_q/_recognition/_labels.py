@@ -43,7 +43,7 @@ def _label_input(program: Program, node: fx.Node, x: fx.Node, call: Checkpoint) 
 
 def label_layers(program: Program, after_static_inputs: bool) -> None:
     """A label between a quantizer and its layer would make verification run other kernels than the file does."""
-    for layer in list(layer_calls(program)):
+    for layer in layer_calls(program):  # One at a time, since a label may have become the next layer's input.
         node, call = layer.node, noted_call(layer.node)
         if call is None or not isinstance(layer.x, fx.Node) or not any(map(holds_codes, layer.stored.values())):
             continue
