@@ -23,11 +23,10 @@ def run(model, x, path, **options):
     with torch_onnx_q.options(target="openvino", **options):
         torch_onnx_q.export(model, x, path, verbose=False, **axes(0))
     compiled = measuring.compile_for_openvino(path, 1)
-    layers = [op.get_rt_info() for op in compiled.get_runtime_model().get_ordered_ops()]
     precisions = [
-        i["runtimePrecision"].astype(str)
-        for i in layers
-        if i["layerType"].astype(str) in ("Convolution", "FullyConnected")
+        node.get_input_element_type(0).get_type_name()
+        for node in compiled.get_runtime_model().get_ordered_ops()
+        if node.get_rt_info()["layerType"].astype(str) in ("Convolution", "FullyConnected")
     ]
     return measuring.sqnr(model(x).detach().numpy(), compiled([x.numpy()])[0]), precisions
 
@@ -105,7 +104,8 @@ NARROW = {
 def test_weights_stay_compressed(name, path):
     build, element = NARROW[name]
     model = build()
-    assert written(model, ROWS, path, "openvino", **axes(0)).runtimes[-1].startswith("OpenVINO")
+    result = written(model, ROWS, path, "openvino", **axes(0))
+    assert result.runtimes[-1].startswith("OpenVINO") and "0 of 2 run on integer kernels" in result.verdict()
     assert kernel_weights(path) == [element] * 2 and agreement(runtimes.in_openvino, model, ROWS, path) > 100
 
 

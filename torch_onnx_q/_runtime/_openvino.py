@@ -24,6 +24,8 @@ class Driver:
         names = {name for port in compiled.inputs for name in port.names}  # It drops an input that nothing reads.
         runs = (compiled({name: feeds[name] for name in feeds if name in names}) for feeds in calls)
         results = [{name: array for port, array in run.items() for name in port.names} for run in runs]
-        kernels = (node.get_rt_info() for node in compiled.get_runtime_model().get_ordered_ops())
-        types = [info["runtimePrecision"].astype(str) for info in kernels if info["layerType"].astype(str) in _LAYERS]
+        nodes = compiled.get_runtime_model().get_ordered_ops()
+        kernels = (node for node in nodes if node.get_rt_info()["layerType"].astype(str) in _LAYERS)
+        # A kernel's own precision is that of its weights also where it expands them to float.
+        types = [kernel.get_input_element_type(0).get_type_name() for kernel in kernels]
         return results, types.count("u8") + types.count("i8")
