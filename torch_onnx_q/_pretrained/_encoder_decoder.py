@@ -90,12 +90,16 @@ def _beside_tokens(inputs: Mapping[str, Array], states: Array) -> dict[str, Arra
 
 
 class EncoderDecoder(Task):
-    files = tuple(
-        f"onnx/{part}.onnx{end}" for end in ("", ".data") for part in ("encoder_model", "decoder_model_merged")
-    )
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        # OpenVINO and TensorRT cannot load the merged decoder. They get the two graphs that they have verified.
+        self._is_merged = _targets.load(_options.current().target).compiler is None
+        decoders = ["decoder_model_merged"] if self._is_merged else ["decoder_model", "decoder_with_past_model"]
+        self._graphs = [f"onnx/{part}.onnx" for part in ("encoder_model", *decoders)]
+        self.files = (*self._graphs, *(f"{name}.data" for name in self._graphs))
 
     def write(self, folder: pathlib.Path, exporter: Exporter) -> None:
-        model, paths = self.model, [folder / name for name in self.files[:2]]
+        model, paths = self.model, [folder / name for name in self._graphs]
         inputs, axes = usual_inputs(model, model.get_encoder())
         encoding = _Encoding(model, inputs)
         states = outputs_of(encoding, inputs)
@@ -105,10 +109,17 @@ class EncoderDecoder(Task):
         layers = len(cache) // 4
         past = dict(zip(_names("past_key_values", layers), (tensor.contiguous() for tensor in cache)))
         later = {**first, "input_ids": random_tokens(model, 2, 4), **past}
-        without_past = exporter.export(self._decoder(first, _names("present", layers)), None)
-        with_past = exporter.export(self._decoder(later, _names("present", layers, ["decoder"])), None)
-        merged = torch.onnx.ONNXProgram(either(_SWITCH, with_past, without_past), None)
-        _saving.save(merged, paths[1], external_data=False, with_weights=True, weights_as_inputs=False)
+        parts = (
+            self._decoder(first, _names("present", layers)),
+            self._decoder(later, _names("present", layers, ["decoder"])),
+        )
+        if self._is_merged:
+            without_past, with_past = (exporter.export(part, None) for part in parts)
+            merged = torch.onnx.ONNXProgram(either(_SWITCH, with_past, without_past), None)
+            _saving.save(merged, paths[1], external_data=False, with_weights=True, weights_as_inputs=False)
+        else:
+            for part, path in zip(parts, paths[1:]):
+                exporter.export(part, path)
         exporter.compare_tokens(
             lambda: outputs_of(_Greedy(model, inputs), {"decoder_input_ids": first["input_ids"], **inputs}),
             functools.partial(_generated, paths, inputs, first["input_ids"], past),
@@ -124,13 +135,16 @@ class EncoderDecoder(Task):
 def _generated(
     paths: Sequence[pathlib.Path], inputs: Inputs, prompt: Tensor, past: Inputs, runtime: Runtime, tokens: np.ndarray
 ) -> np.ndarray:
-    encoder, decoder = (_targets.load(_options.current().target).host.open(runtime, path) for path in paths)
+    encoder, *decoders = (_targets.load(_options.current().target).host.open(runtime, path) for path in paths)
     arrays = {name: to_array(tensor) for name, tensor in inputs.items()}
     feeds = {"input_ids": to_array(prompt), **_beside_tokens(arrays, encoder.run(arrays)["last_hidden_state"])}
-    feeds |= {name: to_array(tensor[:, :, :0]) for name, tensor in past.items()}
+    no_past = {name: to_array(tensor[:, :, :0]) for name, tensor in past.items()}
     logits: list[np.ndarray] = []
     for token in tokens.T:
-        results = decoder.run({**feeds, _SWITCH: np.array([bool(logits)])})
+        if len(decoders) == 1:
+            results = decoders[0].run({**no_past, **feeds, _SWITCH: np.array([bool(logits)])})
+        else:
+            results = decoders[bool(logits)].run(feeds)
         logits.append(results.pop("logits")[:, -1])
         feeds |= {name.replace("present", "past_key_values"): value for name, value in results.items() if value.size}
         feeds["input_ids"] = token[:, None]

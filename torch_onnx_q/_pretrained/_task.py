@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import pathlib
-from typing import ClassVar
 
 from transformers import PreTrainedModel
 
@@ -12,7 +11,7 @@ from torch_onnx_q._pretrained._exporter import Exporter
 
 
 class Task(abc.ABC):
-    files: ClassVar[tuple[str, ...]]  # The ONNX files, within the folder.
+    files: tuple[str, ...]  # The ONNX files, within the folder.
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
