@@ -42,6 +42,8 @@ class Checkpoint:
     shift: int | None = dataclasses.field(default=None, compare=False)  # Set where the file's codes are moved by it.
     # Set where `exact=False` has changed a rounding: by how many steps that can move a code.
     leeway: int | None = dataclasses.field(default=None, compare=False)
+    # Set where the input decides whether the call happens, or how many come before it.
+    is_conditional: bool | None = dataclasses.field(default=None, compare=False)
 
     @property
     def side(self) -> str:
@@ -66,6 +68,8 @@ class Position:
     def __init__(self) -> None:
         self._stack: list[tuple[str, str]] = [("", "")]
         self._calls: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._conditional_calls: set[tuple[str, str]] = set()
+        self._is_in_control_flow = False
         self.latest_call = Checkpoint("", "", 0, "")
         self._failure: tuple[BaseException | None, Place] = None, Place()
 
@@ -89,6 +93,15 @@ class Position:
         finally:
             self._stack.pop()
 
+    @contextlib.contextmanager
+    def in_control_flow(self) -> Iterator[None]:
+        """For a side of a branch or the body of a loop, which is traced whether or not it will run."""
+        before, self._is_in_control_flow = self._is_in_control_flow, True
+        try:
+            yield
+        finally:
+            self._is_in_control_flow = before
+
     def note_failure(self, error: BaseException, operator: str = "") -> None:
         """The innermost place that an error passes is the one that counts."""
         if self._failure[0] is not error:
@@ -100,10 +113,14 @@ class Position:
 
     def forget_calls(self) -> None:
         self._calls.clear()
+        self._conditional_calls.clear()
 
     def count_call(self, operator: str) -> None:
-        self.latest_call = Checkpoint(self.module, operator, self._calls[self.module, operator], "")
-        self._calls[self.module, operator] += 1
+        key = self.module, operator
+        if self._is_in_control_flow:
+            self._conditional_calls.add(key)
+        self.latest_call = Checkpoint(*key, self._calls[key], "", is_conditional=key in self._conditional_calls or None)
+        self._calls[key] += 1
 
     def checkpoint(self, role: str, grid: tuple[float, int, bool] | None = None) -> Checkpoint:
         return dataclasses.replace(self.latest_call, role=role, grid=grid)

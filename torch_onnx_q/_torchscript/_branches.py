@@ -57,7 +57,7 @@ def run_if(runner: Runner, node: torch.Node, condition: object) -> list[Any]:
     for block in blocks:
         copies = [tensor.clone() for tensor in written]
         with rebound(runner, written, copies), growing_lists(runner, block, may_grow=False):
-            with runner.attributes.tentatively() as assigned:
+            with runner.attributes.tentatively() as assigned, runner.position.in_control_flow():
                 sides.append([runner.run_block(block), copies])
             assignments.append(assigned)
     before = {path: runner.attributes.assigned[path] for assigned in assignments for path in assigned}

@@ -99,6 +99,7 @@ def _record_loop(
             rebound(runner, written, copies),
             growing_lists(runner, body, may_grow=True) as grown,
             runner.attributes.tentatively() as assigned,
+            runner.position.in_control_flow(),
         ):
             again, *results = runner.run_block(body, [step + done, *variables])
         if assigned:

@@ -58,9 +58,13 @@ class Segment:
         return any(node.op_type in op_types for node in self.all_nodes())
 
     def hides_checkpoints(self) -> bool:
-        """Whether it has labelled layers inside an If or a Loop, where no cut can reach them."""
-        inner = (node for node in self.all_nodes() if node.graph is not self.value.graph)
-        return any(CHECKPOINTS in value.metadata_props for node in inner for value in node.outputs)
+        """Whether it has labelled layers that no cut reaches: those inside an If or a Loop, and conditional calls."""
+        return any(
+            node.graph is not self.value.graph or (point.is_conditional and point.side == "out")
+            for node in self.all_nodes()
+            for value in node.outputs
+            for point in _checkpoints_of(value)
+        )
 
     def heavy_nodes(self) -> list[ir.Node]:
         return list(filter(is_heavy, self.all_nodes()))
@@ -83,14 +87,18 @@ class Segment:
         return chosen[-1].metadata_props.get(MODULE) if chosen else None
 
 
+def _checkpoints_of(value: ir.Value) -> list[Checkpoint]:
+    return [Checkpoint.parse(json.loads(line)) for line in value.metadata_props.get(CHECKPOINTS, "").splitlines()]
+
+
 def find_segments(model: ir.Model) -> list[Segment]:
     graph = model.graph
     order = {node: index for index, node in enumerate(graph)}
     values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
     marked = {
-        value: [Checkpoint.parse(json.loads(line)) for line in value.metadata_props[CHECKPOINTS].splitlines()]
+        value: points
         for value in values
-        if CHECKPOINTS in value.metadata_props and value.dtype is not None
+        if value.dtype is not None and (points := [each for each in _checkpoints_of(value) if not each.is_conditional])
     }
 
     def nodes_behind(value: ir.Value) -> list[ir.Node]:
