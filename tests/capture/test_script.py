@@ -11,6 +11,7 @@ from torch.ao import quantization as tq
 
 import torch_onnx_q
 import zoo
+from faults import visible_faults
 from networks import MobileNet, eager_mobilenet
 from support import Net, archived, axes, dynamic, exported, mlp, static
 from torch_onnx_q import ExportError, ExportWarning
@@ -228,6 +229,54 @@ def test_quantized_layers_inside_control_flow():
     assert (file.operators["If"], file.operators["Loop"], file.kernels["MatMulIntegerToFloat"]) == (1, 1, 4)
     assert sum(node.op_type == "MatMulInteger" for node in file.proto.graph.node) == 1  # Hoisted out of the loop.
     assert file.median_db(lambda n: (torch.randn(1 + n, 32) + (-1) ** n,)) > 100
+    assert torch_onnx_q.verify(model, file.proto, [(X,), (-X,)]).ok
+
+
+class OnOneSide(Gated):
+    def forward(self, x):
+        return self.a(x) if x.mean() > 0 else x.relu()
+
+
+class OnBothSides(Gated):
+    def forward(self, x):
+        return self.a(x) if x.mean() > 0 else self.b(self.a(x.relu()))
+
+
+class AlsoAfterABranch(Gated):
+    def forward(self, x):
+        return self.b(self.a(self.a(x) if x.mean() > 0 else x.tanh()))
+
+
+class AlsoAfterALoop(Gated):
+    def forward(self, x):
+        h = x.tanh()
+        for _ in range(2 * int((x.mean() > 0).long().item())):
+            h = self.a(h) + self.b(x)
+        return self.a(h)
+
+
+@pytest.mark.parametrize("kind", [OnOneSide, OnBothSides, AlsoAfterABranch, AlsoAfterALoop])
+def test_verify_follows_calls_that_depend_on_the_input(kind):
+    model = archived(dynamic(kind()))
+    file = exported(model, X)
+    assert file.operators["If"] + file.operators["Loop"] == 1 and min(file.db(X), file.db(-X)) > 100
+    assert torch_onnx_q.verify(model, file.proto, [(X,), (-X,)]).ok
+    for inputs, faulty in ((x, faulty) for x in (X, -X) for _, faulty in visible_faults(file.proto, (x,), 1)):
+        assert not torch_onnx_q.verify(model, faulty, [(inputs,)]).ok
+
+
+class WithRoundedWeight(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, torch.fake_quantize_per_tensor_affine(self.weight, 0.03, 1, -8, 7), self.bias)
+
+
+def test_inexact_layers_inside_a_branch_stay_packed():
+    model = Gated()
+    model.a, model.b = WithRoundedWeight(32, 32), WithRoundedWeight(32, 32)
+    model = archived(model.eval())
+    with torch_onnx_q.options(exact=False):
+        file = exported(model, X)
+    assert file.operators["If"] == 1 and file.kernels["MatMulNBits"] == 2 and min(file.db(X), file.db(-X)) > 35
     assert torch_onnx_q.verify(model, file.proto, [(X,), (-X,)]).ok
 
 

@@ -342,6 +342,19 @@ def test_t5_translates_as_pytorch_does(tmp_path):
     assert (tmp_path / "onnx" / "decoder_model_merged.onnx").stat().st_size < 112e6
 
 
+def test_an_inexact_merged_decoder_stays_packed_and_has_each_weight_once(tmp_path):
+    import transformers
+
+    sizes = {"vocab_size": VOCABULARY, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 1, "num_heads": 4}
+    model = int4(transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0)))
+    with torch_onnx_q.options(exact=False):
+        assert torch_onnx_q.export_pretrained(model, tmp_path, verbose=False).ok
+    file = File(tmp_path / "onnx" / "decoder_model_merged.onnx", model)
+    # The first call has 11 layers. Later ones leave out the keys and values of the encoding.
+    assert sum(tensor.dtype.name == "int4" for tensor in file.tensors.values()) == 11
+    assert file.kernels["MatMulNBits"] == 11 + 9 and not file.kernels["DequantizeLinear"]
+
+
 def spoken(phonemes):
     """By Piper's voice that was trained on the public-domain LJ Speech data, at 16 kHz."""
     from huggingface_hub import hf_hub_download

@@ -15,7 +15,7 @@ import torch_onnx_q
 from support import dynamic, exported, mlp
 from torch_onnx_q import _ir_passes, _options, _targets
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._onnx_graph import CHECKPOINTS
+from torch_onnx_q._graph._onnx_graph import CHECKPOINTS, all_nodes
 from torch_onnx_q._graph._program import LABELS
 from torch_onnx_q._text._log import name_of_pass
 
@@ -57,6 +57,8 @@ def all_passes(target):
 
 
 SIDES = "total = ReduceSum<keepdims = 0>(x)  c = Less(total, s)  a = Sin(x)  b = Cos(x)"
+PRODUCT = "w = DequantizeLinear(codes, s)  p = MatMul(x, w)"
+WEIGHT = "int8[4, 2] codes = {1, 2, 3, 4, 5, 6, 7, 8}, float s = {0.05}"
 POOL = "kernel_shape = [3, 3], strides = [2, 2]"
 THROUGH_FLOAT8 = "f = Cast<to = 17>(x)  y = Cast<to = 1>(f)"
 CASES = [
@@ -134,6 +136,17 @@ CASES = [
         "avoid_slow_fusions",
         graph("a = Sin(x)  b = Add(a, x)  y = LayerNormalization(b, g)", "float[4] g = {1, 2, 3, 4}"),
         {"Add": -1, "Sum": 1},
+    ),
+    Case("keep_products_packed", graph(f"{PRODUCT}  y = Relu(p)", WEIGHT), {"Concat": 1}),
+    Case(
+        "copy_weights_into_branches",
+        graph(
+            f"{SIDES}  y = If(c) <then_branch = first () => (p) {{ {PRODUCT} }},"
+            "else_branch = second () => (z) { z = Identity(a) }>",
+            WEIGHT,
+        ),
+        {"Transpose": 0},
+        check=lambda model: sum(node.op_type == "Transpose" for node in all_nodes(model)) == 2,
     ),
     Case(
         "pool_in_place_of_means",

@@ -142,6 +142,16 @@ class TestBlockedForm:
         assert torch_onnx_q.verify(model, file.proto, [(ROWS,)]).ok
 
     @pytest.mark.parametrize(
+        "after", [F.relu, F.relu6, lambda y: torch.fake_quantize_per_tensor_affine(y, 0.02, 128, 0, 255)]
+    )
+    def test_a_layer_without_a_bias_stays_packed_before_a_clamp(self, after):
+        model = int4(Net(lambda m, x: after(m.fc(x)), fc=nn.Linear(128, 64, bias=False)))
+        with torch_onnx_q.options(exact=False):
+            file = exported(model, ROWS)
+        assert file.kernels["MatMulNBits"] == 1 and file.db(ROWS) > 35
+        assert torch_onnx_q.verify(model, file.proto, [(ROWS,)]).ok
+
+    @pytest.mark.parametrize(
         "dtype, stored, shift", [(torch.int2, "uint4", 8), (torch.int4, "uint4", 8), (torch.int8, "uint8", 128)]
     )
     def test_openvino_gets_unsigned_codes_with_zero_points(self, dtype, stored, shift):

@@ -194,4 +194,9 @@ def is_packed_product(node: ir.Node | None) -> bool:
     if node is None or node.op_type != "MatMul" or producer(node.inputs[0], "DequantizeLinear"):
         return False
     weight = producer(node.inputs[1], "DequantizeLinear")
-    return weight is not None and operands(weight)[0].is_initializer()
+    return weight is not None and codes_of(weight).is_initializer()
+
+
+def codes_of(dequantizer: ir.Node) -> ir.Value:
+    """Behind the Transpose by which a branch copies a weight."""
+    return operands(producer(dequantizer.inputs[0], "Transpose") or dequantizer)[0]

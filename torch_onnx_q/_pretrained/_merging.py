@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from torch_onnx_q._graph._onnx_graph import Builder, constant_array, free_name, sizes_of, type_of
 from torch_onnx_q._ir_passes._names import make_names_unique
+from torch_onnx_q._targets._onnxruntime_crashes import copy_weights_into_branches
 
 
 def either(switch: str, then: ir.Model, otherwise: ir.Model) -> ir.Model:
@@ -31,6 +32,7 @@ def either(switch: str, then: ir.Model, otherwise: ir.Model) -> ir.Model:
     )
     merged = ir.Model(graph, ir_version=max(then.ir_version, otherwise.ir_version), producer_name=then.producer_name)
     merged.metadata_props.update(then.metadata_props)
+    copy_weights_into_branches(merged)
     make_names_unique(merged)
     return merged
 

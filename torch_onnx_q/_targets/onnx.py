@@ -18,6 +18,7 @@ from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
 from torch_onnx_q._targets._onnxruntime_rewrites import interpolate_in_float, prevent_unfaithful_rewrites
 from torch_onnx_q._targets._onnxruntime_speed import (
     avoid_slow_fusions,
+    keep_products_packed,
     pool_in_place_of_means,
     reshape_codes_before_casting,
 )
@@ -83,6 +84,7 @@ TARGET = Target(
         prevent_unfaithful_rewrites,
         interpolate_in_float,
         avoid_slow_fusions,
+        keep_products_packed,
         keep_biases_from_opencv,
     ),
     host=OnnxRuntimeHost(),

@@ -17,7 +17,7 @@ from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._arguments._state import State
 from torch_onnx_q._conversion import Conversion
-from torch_onnx_q._graph._onnx_graph import all_nodes, constant_array, is_from_the_model, type_of
+from torch_onnx_q._graph._onnx_graph import all_nodes, codes_of, constant_array, is_from_the_model, type_of
 from torch_onnx_q._pipelines import Contents
 from torch_onnx_q._verification import _inputs
 from torch_onnx_q._verification._file import File
@@ -54,7 +54,7 @@ def read_model_again(model: Model, file: File, sample: Sample, evaluate: bool, s
 
 def _is_in_standard_form(node: ir.Node) -> bool:
     """An older opset rules that form out, and earlier releases did not have it."""
-    codes = node.inputs[0] if node.op_type == "DequantizeLinear" else None
+    codes = codes_of(node) if node.op_type == "DequantizeLinear" else None
     if codes is None or not codes.is_initializer():
         return False
     return type_of(codes).bitwidth == 4 or any(user.op_type == "MatMul" for user in node.successors())
