@@ -53,6 +53,7 @@ CALLS = {
     "antialias_by_corners": (resized(size=(3, 4), mode="bicubic", antialias=True, align_corners=True), ()),
     "pad_and_crop": (lambda x: F.pad(x, (-10, 3, 2, -1), "replicate"), ()),
     "atan2": (lambda x: (torch.atan2(x.relu(), x.flip(1)), torch.atan2(x.relu(), x.flip(1).relu())), (0,)),
+    "clamp": (lambda x: (x.clamp(0, 0.3), x.clip(-0.5, 1), x.half().clamp(0, 0.5), x.long().clamp(0, 0.5)), (0,)),
     "log_ndtr": (lambda x: torch.special.log_ndtr(x * 20), ()),
     "aliases": (lambda x: (torch.divide(x, (x > 0).long() + 1), torch.greater(x, (x > 0).long())), ()),
     "arange": (lambda x: x.sum() + torch.arange(0.1, 1.1, 1.0), ()),

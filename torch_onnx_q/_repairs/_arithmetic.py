@@ -79,6 +79,15 @@ def _with_alpha(call: Call) -> Tensor:
     return call.x + term if call.operator._schema.name == "aten::add" else call.x - term
 
 
+@repairs(
+    "clamp clip",
+    "PyTorch's type promotion fails on one whole and one fractional bound",
+    lambda call: {type(call.min), type(call.max)} == {int, float},
+)
+def _with_float_bounds(call: Call) -> Tensor:
+    return call.again(min=float(call.min), max=float(call.max))
+
+
 def _counts_another_way(call: Call) -> bool:
     bounds = (getattr(call, "start", 0), call.end, getattr(call, "step", 1))
     if not all(isinstance(bound, (int, float)) for bound in bounds) or not call.result.is_floating_point():
