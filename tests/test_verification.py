@@ -299,3 +299,19 @@ def test_the_cpu_is_not_blamed_for_a_fault_in_the_file():
     assert all(
         "differs is 2" in (text := verify(model, file, [(X,)]).verdict()) and "VNNI" not in text for file in faulty
     )
+
+
+class TakesAnyCount(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = dynamic(mlp())
+
+    def forward(self, *inputs, more):
+        return self.body(sum(inputs) + more)
+
+
+def test_a_stored_file_with_dynamic_axes_and_a_starred_parameter():
+    model, x = TakesAnyCount().eval(), torch.randn(3, 32)
+    proto = exported(model, x, x + 1, kwargs={"more": x + 2}, **axes(0, inputs=3)).proto
+    result = torch_onnx_q.verify(model, proto, [(x, x + 1, {"more": x + 2})])
+    assert result.ok and not any("Only parameters" in note for note in result.notes)

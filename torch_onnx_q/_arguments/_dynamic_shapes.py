@@ -97,9 +97,15 @@ def dynamic_shapes_of(program: torch.export.ExportedProgram, args: Sequence[Any]
 
 def with_open_axes(
     args: Sequence[object], kwargs: Mapping[str, object], axes_of: Callable[[torch.Tensor], Sequence[int]], dim: object
-) -> tuple[object, ...] | dict[str, object]:
+) -> tuple[object, ...]:
     """`dynamic_shapes` that give these axes `dim`."""
     return from_axes_by_tensor([dict.fromkeys(axes_of(each), dim) for each in tensors_in((args, kwargs))], args, kwargs)
+
+
+def by_parameter(model: object, shapes: Sequence[object], keywords: Sequence[str]) -> dict[str, object]:
+    """One entry for each argument  ->  one for each parameter, since torch.export takes `*args` as one."""
+    count = len(shapes) - len(keywords)
+    return dict(signature_of(model).bind(*shapes[:count], **dict(zip(keywords, shapes[count:]))).arguments)
 
 
 def from_axes_by_tensor(

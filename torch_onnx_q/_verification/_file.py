@@ -65,7 +65,7 @@ class File:
 
     def rounds_activations(self, segment: Segment) -> bool:
         rounded = (node.outputs[0] for node in segment.all_nodes() if node.op_type in _ROUNDS)
-        return segment.hides_checkpoints() or not all(map(self._weights.is_constant, rounded))
+        return not all(map(self._weights.is_constant, rounded))
 
     def is_inexact(self, segment: Segment, traits: Trait) -> bool:
         if self.options.exact:

@@ -73,7 +73,8 @@ def _is_dequantized_whole(value: ir.Value | None) -> bool:
 
 def _holds_codes(value: ir.Value) -> bool:
     is_narrow = value.dtype is not None and (value.dtype.bitwidth <= 8 or value.dtype == ir.DataType.INT32)
-    return is_narrow and value.shape is not None and len(value.shape) > 1
+    is_matrix = value.shape is not None and len(value.shape) > 1
+    return is_narrow and is_matrix and not str(value.name).endswith("_zero_point")  # They can have their own product.
 
 
 class Kernels:

@@ -37,9 +37,11 @@ def contents_of(conversion: Conversion) -> Contents:
 def read_model_again(model: Model, file: File, sample: Sample, evaluate: bool, state: State | None) -> Contents:
     """As the export that wrote `file` did."""
     axes = _inputs.open_axes(file.inputs, sample)
-    shapes = _dynamic_shapes.with_open_axes(
+    by_argument = _dynamic_shapes.with_open_axes(
         *sample, lambda tensor: [axis for leaf, axis, _ in axes if leaf is tensor], torch.export.Dim.AUTO
     )
+    has_own_signature = state is None and not isinstance(model, torch.export.ExportedProgram)
+    shapes = _dynamic_shapes.by_parameter(model, by_argument, list(sample[1])) if has_own_signature else by_argument
     # Unsigned weights come with every zero point that a file may have, whichever CPU wrote it.
     options = dataclasses.replace(file.options, uint8_weights=True)
     has_standard_form = any(map(_is_in_standard_form, all_nodes(file.model)))

@@ -215,7 +215,9 @@ class Noise(Watcher):
             return _upstream.quantized_from_codes(flipped, result.q_scale(), result.q_zero_point())
         if result.dtype in (torch.uint8, torch.int8) and result.numel() and Trait.QUANTIZES in row.traits:
             return torch.where(is_drawn & (result > result.min()), result - 1, result)
-        if row.check is Check.CODES and not isinstance(source, torch.nn.Parameter):
+        # TorchScript gives its parameters as plain tensors.
+        is_trained = isinstance(source, Tensor) and source.is_leaf and source.requires_grad
+        if row.check is Check.CODES and not (is_trained or isinstance(source, torch.nn.Parameter)):
             levels = result.unique()
             if 1 < len(levels) <= 256:
                 return torch.where(is_drawn & (result > levels[0]), result - levels.diff().min(), result)
