@@ -270,14 +270,37 @@ class WithRoundedWeight(nn.Linear):
         return nn.functional.linear(x, torch.fake_quantize_per_tensor_affine(self.weight, 0.03, 1, -8, 7), self.bias)
 
 
-def test_inexact_layers_inside_a_branch_stay_packed():
-    model = Gated()
-    model.a, model.b = WithRoundedWeight(32, 32), WithRoundedWeight(32, 32)
-    model = archived(model.eval())
-    with torch_onnx_q.options(exact=False):
-        file = exported(model, X)
-    assert file.operators["If"] == 1 and file.kernels["MatMulNBits"] == 2 and min(file.db(X), file.db(-X)) > 35
-    assert torch_onnx_q.verify(model, file.proto, [(X,), (-X,)]).ok
+class WithCodes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randint(-8, 8, (32, 2, 16), dtype=torch.int8))
+        self.register_buffer("scale", torch.rand(32, 2, 1) / 100 + 0.01)
+
+    def forward(self, x):
+        return nn.functional.linear(x, (self.codes.to(x.dtype) * self.scale).flatten(1))
+
+
+def with_layers(model, build):
+    model.a, model.b = build(), build()
+    return model.eval()
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("kind", [OnBothSides, AlsoAfterALoop])
+def test_inexact_layers_inside_control_flow_stay_packed(kind, dtype, target):
+    model, x = archived(with_layers(kind(), WithCodes).to(dtype)), X.to(dtype)
+    with torch_onnx_q.options(target=target, exact=False):
+        file = exported(model, x, standard=False)
+    assert file.kernels["MatMulNBits"] == 3 and min(file.db(x), file.db(-x)) > 35
+    assert torch_onnx_q.verify(model, file.proto, [(x,), (-x,)]).ok
+
+
+def test_verify_finds_faults_in_conditional_weight_only_layers():
+    model = archived(with_layers(AlsoAfterABranch(), lambda: WithRoundedWeight(32, 32)))
+    proto = exported(model, X).proto
+    assert torch_onnx_q.verify(model, proto, [(X,)]).outputs[0].noise_floor > 100
+    assert not any(torch_onnx_q.verify(model, faulty, [(X,)]).ok for _, faulty in visible_faults(proto, (X,), 4))
 
 
 def test_a_branch_on_a_dynamic_size_says_which_side_it_holds():

@@ -1,9 +1,12 @@
 """OpenVINO's CPU plugin."""
 
+import functools
+
 import onnx
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torchao import quantization as ao
 
 import flows
@@ -169,3 +172,39 @@ def test_a_mask_in_a_static_model(dtype, path):
     model = Net(attend, body=flows.static(flows.mlp(), ROWS, flows.AFFINE))
     written(model, ROWS, path, "openvino")
     assert agreement(runtimes.in_openvino, model, ROWS, path) > 35
+
+
+BETWEEN = {
+    "zeros": lambda x: F.pad(x, (2, 0, 2, 0)),
+    **{mode: functools.partial(F.pad, pad=(1, 1, 1, 1), mode=mode) for mode in ("reflect", "replicate", "circular")},
+    "join": lambda x: torch.cat([x, x.flip(2)], 2),
+    "resize": lambda x: F.interpolate(x, scale_factor=2),
+    "average": lambda x: F.avg_pool2d(x, 2),
+    "scaling": lambda x: x * 0.5,
+}
+
+
+@pytest.mark.parametrize("zero_point", [0, 30])
+@pytest.mark.parametrize("layer", [F.conv2d, F.linear])
+@pytest.mark.parametrize("name", BETWEEN)
+def test_a_layer_apart_from_its_quantizer_does_not_saturate(name, layer, zero_point, path):
+    def forward(m, x):
+        x = BETWEEN[name](torch.fake_quantize_per_tensor_affine(x, 1 / 64, zero_point, 0, 255))
+        y = layer(x, torch.fake_quantize_per_tensor_affine(m.weight, 1 / 1024, 0, -127, 127))
+        return torch.fake_quantize_per_tensor_affine(y, 1 / 16, 128, 0, 255)
+
+    x = torch.rand(2, 16, 16, 16) * 4
+    shape = (16, 16, 3, 3) if layer is F.conv2d else (32, BETWEEN[name](x).shape[-1])
+    model = Net(forward, weight=nn.Parameter(torch.rand(shape) / 4 - 1 / 8))
+    with torch_onnx_q.options(uint8_weights=True):
+        written(model, x, path, "openvino")
+    assert agreement(runtimes.in_openvino, model, x, path) > 45
+    is_padding = name in ("zeros", "reflect", "replicate", "circular")  # That moves onto the codes.
+    assert ("Max" in {node.op_type for node in onnx.load(path).graph.node}) != is_padding
+
+
+def test_reflected_padding_on_a_symmetric_grid(path):
+    layers = nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1, padding_mode="reflect")
+    model = flows.static(nn.Sequential(*layers).eval(), IMAGE, flows.SYMMETRIC)
+    assert written(model, IMAGE, path, "openvino").integer_kernels == 2
+    assert agreement(runtimes.in_openvino, model, IMAGE, path) > 35

@@ -82,3 +82,19 @@ def test_a_layer_that_it_miscomputes_fails_verification(path):
     unguarded.graph.CopyFrom(onnx.load(path).graph)
     result = torch_onnx_q.verify(model, unguarded, [(ROWS,)])
     assert not result.ok and "QNN" in result.problems[0]
+
+
+@pytest.mark.parametrize("counts_padding", [False, True])
+def test_a_padded_average_under_ceil_mode(counts_padding, path):
+    x, pool = torch.randn(1, 3, 18, 18), nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=counts_padding)
+    model = flows.static(nn.Sequential(nn.Conv2d(3, 16, 1), pool).eval(), x, AFFINE)
+    written(model, x, path, "qnn")
+    assert File(path).operators["AveragePool"] == 2 and agreement(runtimes.on_the_npu, model, x, path) > 30
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_padded_convolutions_run_on_integers(mode, path):
+    layers = nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 3, padding=1, padding_mode=mode)
+    model = flows.trained_for_quantization(nn.Sequential(*layers), IMAGES)
+    assert written(model, IMAGES, path, "qnn").integer_kernels == 2
+    assert agreement(runtimes.on_the_npu, model, IMAGES, path) > 30

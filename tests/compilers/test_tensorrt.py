@@ -14,7 +14,7 @@ import vision
 import zoo
 from compiled import written
 from flows import AFFINE, IMAGES, ROWS, SYMMETRIC, TOKENS, Float8Input, by_torchao, int4, with_float8_inputs
-from support import Net, axes
+from support import Net, archived, axes
 from torch_onnx_q._targets._target import Rules
 
 pytestmark = pytest.mark.runtimes
@@ -137,3 +137,21 @@ def test_an_operator_that_it_lacks_fails_verification(path):
         torch_onnx_q.export(model, (ROWS,), path, verbose=False)
     result = torch_onnx_q.verify(model, path, [(ROWS,)])
     assert not result.ok and "TensorRT" in result.problems[0] and "Det" in result.problems[0]
+
+
+class OnBothSides(nn.Linear):
+    def forward(self, x):
+        if x.mean() > 0:
+            return nn.functional.linear(x, torch.fake_quantize_per_tensor_affine(self.weight, 0.02, 0, -8, 7))
+        return nn.functional.linear(x.tanh(), torch.fake_quantize_per_tensor_affine(self.weight, 0.02, 0, -8, 7))
+
+
+def test_a_weight_on_both_sides_of_a_branch(path):
+    assert written(archived(OnBothSides(128, 32).eval()), ROWS, path, "tensorrt").built_by
+    graph = onnx.load(path).graph
+    assert {"If", "DequantizeLinear"} <= {node.op_type for node in graph.node}
+    assert sum(tensor.data_type == onnx.TensorProto.INT4 for tensor in graph.initializer) == 1
+
+
+def test_the_product_with_zero_points_is_no_layer(path):
+    assert written(int4(mapping_type=ASYMMETRIC), ROWS, path, "tensorrt").quantized_kernels == 2

@@ -59,6 +59,7 @@ def all_passes(target):
 SIDES = "total = ReduceSum<keepdims = 0>(x)  c = Less(total, s)  a = Sin(x)  b = Cos(x)"
 PRODUCT = "w = DequantizeLinear(codes, s)  p = MatMul(x, w)"
 WEIGHT = "int8[4, 2] codes = {1, 2, 3, 4, 5, 6, 7, 8}, float s = {0.05}"
+COLUMN = "float[4, 1] w = {1, 2, 3, 4}"
 POOL = "kernel_shape = [3, 3], strides = [2, 2]"
 THROUGH_FLOAT8 = "f = Cast<to = 17>(x)  y = Cast<to = 1>(f)"
 CASES = [
@@ -139,14 +140,44 @@ CASES = [
     ),
     Case("keep_products_packed", graph(f"{PRODUCT}  y = Relu(p)", WEIGHT), {"Concat": 1}),
     Case(
-        "copy_weights_into_branches",
+        "give_products_their_own_weights",
+        graph(f"{PRODUCT}  a = Sin(x)  q = MatMul(a, w)  y = Add(p, q)", WEIGHT),
+        {"Transpose": 4, "DequantizeLinear": 2},
+    ),
+    Case(
+        "widen_unsafe_float16_products",
+        graph(
+            f"{SIDES}  h = Cast<to = 10>(x)  t = Cast<to = 10>(s)  "
+            "r = If(c) <then_branch = first () => (p) { w = DequantizeLinear(codes, t)  p = MatMul(h, w) },"
+            "else_branch = second () => (z) { z = Identity(h) }>  y = Cast<to = 1>(r)",
+            WEIGHT,
+            opset=21,
+        ),
+        {"Cast": 0},
+        check=lambda model: sum(node.op_type == "Cast" for node in all_nodes(model)) == 6,
+        error=2e-3,  # The last bit of float16.
+    ),
+    Case(
+        "dequantize_shared_weights_outside_branches",
         graph(
             f"{SIDES}  y = If(c) <then_branch = first () => (p) {{ {PRODUCT} }},"
-            "else_branch = second () => (z) { z = Identity(a) }>",
+            "else_branch = second () => (z) { v = DequantizeLinear(codes, s)  z = MatMul(a, v) }>",
             WEIGHT,
         ),
-        {"Transpose": 0},
-        check=lambda model: sum(node.op_type == "Transpose" for node in all_nodes(model)) == 2,
+        {"DequantizeLinear": 2},
+    ),
+    Case(
+        "keep_codes_from_float_layers", graph(f"{QDQ}  a = Neg(d)  y = MatMul(a, w)", f"{GRID}, {COLUMN}"), {"Max": 1}
+    ),
+    Case(
+        "gather_circular_padding",
+        graph('y = Pad<mode = "wrap">(x, pads)', "int64[8] pads = {0, 0, 0, 1, 0, 0, 0, 2}", opset=19),
+        {"Pad": -1, "Mod": 1},
+    ),
+    Case(
+        "count_uneven_padding",
+        graph(f"y = AveragePool<{POOL}, pads = [1, 1, 2, 2]>(x)"),
+        {"AveragePool": 1, "Mul": 1},
     ),
     Case(
         "pool_in_place_of_means",

@@ -151,6 +151,17 @@ class TestBlockedForm:
         assert file.kernels["MatMulNBits"] == 1 and file.db(ROWS) > 35
         assert torch_onnx_q.verify(model, file.proto, [(ROWS,)]).ok
 
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+    @pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+    def test_a_layer_that_is_called_again_stays_packed(self, target, dtype):
+        layer = nn.Linear(128, 128, bias=False)
+        model = int4(Net(lambda m, x: m.fc(m.fc(m.fc(x.erf()).erf()).erf()).erf(), fc=layer).to(dtype))
+        with torch_onnx_q.options(target=target, exact=False):
+            file = exported(model, ROWS.to(dtype), standard=False)
+        assert file.kernels["MatMulNBits"] == 3 and file.db(ROWS.to(dtype)) > 35
+        assert sum(tensor.size >= 128 * 64 for tensor in file.tensors.values()) == 1
+        assert torch_onnx_q.verify(model, file.proto, [(ROWS.to(dtype),)]).ok
+
     @pytest.mark.parametrize(
         "dtype, stored, shift", [(torch.int2, "uint4", 8), (torch.int4, "uint4", 8), (torch.int8, "uint8", 128)]
     )
@@ -206,3 +217,16 @@ def test_verify_says_that_a_runtime_is_missing(target, package):
     with torch_onnx_q.options(target=target):
         result = torch_onnx_q.verify(model, exported(model, IMAGE).proto, [(IMAGE,)])
     assert result.ok and len(result.runtimes) == 1 and f"pip install {package}" in str(result)
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+def test_a_padded_convolution_without_a_bias_runs_on_integers(mode):
+    def forward(m, x):
+        x = F.pad(torch.fake_quantize_per_tensor_affine(x, 0.03, 120, 0, 255), (2, 0, 1, 1), mode)
+        y = F.conv2d(x, torch.fake_quantize_per_tensor_affine(m.weight, 0.004, 0, -64, 63))
+        return torch.fake_quantize_per_tensor_affine(y, 0.03, 128, 0, 255)
+
+    model = Net(forward, weight=nn.Parameter(torch.randn(16, 3, 3, 3) / 10))
+    file = exported(model, IMAGE, **axes(0, 2, 3))
+    assert file.kernels["QLinearConv"] == 1 and file.db(IMAGE[:2, :, :9]) > 45
+    assert torch_onnx_q.verify(model, file.proto, [(IMAGE,)]).ok

@@ -17,7 +17,7 @@ from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._graph._aten_views import CONVOLUTIONS_PADDED_BY_NAME, Clamp, Join, WeightedLayer
 from torch_onnx_q._graph._fx_nodes import RESHAPES, calls, dtype_of, only_user, shape_of, source_of
 from torch_onnx_q._graph._program import LABELS, Program
-from torch_onnx_q._ops._views import ClipCodes, Dequantize, DequantizeBlocks, Quantize, quantizer_of
+from torch_onnx_q._ops._views import ClipCodes, Dequantize, DequantizeBlocks, Quantize, named_arguments, quantizer_of
 
 aten = torch.ops.aten
 # These give the same values whether they run before or after dequantization.
@@ -26,6 +26,7 @@ _MOVES = (
     *(aten.transpose.int, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.expand.default),
     *(aten.slice.Tensor, aten.select.int, aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default),
 )
+_PADS = (aten.pad.default, aten.constant_pad_nd.default)
 _CLAMPS = (aten.relu.default, aten.relu6.default, aten.hardtanh.default, aten.clamp.default)
 
 
@@ -103,13 +104,13 @@ def _holds(dtype: torch.dtype, numbers: Iterable[int]) -> bool:
 
 
 def keep_codes(context: Context) -> None:
-    """move(dequantize(q))  ->  dequantize(move(q))       for reshapes, slices and max pools
+    """move(dequantize(q))  ->  dequantize(move(q))       for reshapes, slices, max pools and a layer's padding
     quantize(clamp(x))    ->  quantize(x), in a narrower range
     quantize(move(x))     ->  move(quantize(x))         so that a layer meets its quantizer
     quantize(dequantize(q)) with the same parameters  ->  q, clamped if the range is narrower
     """
     program = context.program
-    for node in context.nodes(*_MOVES, *_CLAMPS, _ops.quantize):
+    for node in context.nodes(*_MOVES, *_CLAMPS, *_PADS, _ops.quantize):
         if quantizer := Quantize.match(node):
             _simplify_quantize(context, quantizer)
         elif (source := Dequantize.match(source_of(node))) and _is_activation(program, source.codes):
@@ -154,6 +155,12 @@ def _on_codes(program: Program, node: fx.Node, source: Dequantize) -> fx.Node | 
         return program.call_on(node, node, source.codes)
     if node.target is aten.relu.default:  # Zero is always on the grid. Other bounds need not be.
         return _clamp_codes(program, node, source.codes, source.zero_point, torch.iinfo(dtype_of(source.codes)).max)
+    if node.target in _PADS and calls(only_user(node), *WeightedLayer.operators):
+        given = named_arguments(node)
+        mode = given.get("mode", "constant")
+        if not given["value"]:
+            code = source.zero_point if mode == "constant" else None
+            return program.call(node, aten.pad.default, source.codes, given["pad"], mode, code)
     return None
 
 

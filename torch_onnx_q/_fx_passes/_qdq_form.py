@@ -73,9 +73,12 @@ def with_integer_bias(
 ) -> tuple[Weight, fx.Node | None] | None:
     """The weight to use, and the bias dequantized from int32. None if that would move an output by more."""
     program, input_scale = context.program, torch.tensor(layer.input.scale)
-    if layer.call.bias is None:
+    if layer.call.bias is not None:
+        values = constant_value(program, layer.call.bias)
+    elif layer.call.is_linear or layer.call.is_transposed:
         return layer.weight, None
-    values = constant_value(program, layer.call.bias)
+    else:  # PyTorch's exporter would give the convolution a float bias of zeros, which keeps it in float.
+        values = torch.zeros(layer.weight.sizes[0])
     if values is None or values.dim() != 1 or layer.weight.scales.numel() not in (1, len(values)):
         return None
     weight = _with_room_for_bias(context, layer, values, input_scale, quantizer.scale)

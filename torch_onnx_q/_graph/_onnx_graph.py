@@ -198,5 +198,8 @@ def is_packed_product(node: ir.Node | None) -> bool:
 
 
 def codes_of(dequantizer: ir.Node) -> ir.Value:
-    """Behind the Transpose by which a branch copies a weight."""
-    return operands(producer(dequantizer.inputs[0], "Transpose") or dequantizer)[0]
+    """Behind the Transposes by which a product gets its own copy of a weight."""
+    node = dequantizer
+    while (move := producer(node.inputs[0], "Transpose")) is not None:
+        node = move
+    return operands(node)[0]

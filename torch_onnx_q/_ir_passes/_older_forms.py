@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q._graph._onnx_graph import Builder, constant_array, operands, settings_of, sizes_of
+from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, constant_array, operands, rewrite, settings_of, sizes_of
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 
@@ -76,6 +77,12 @@ def _circular_pad(op: Builder, node: ir.Node) -> Any:
         size, before, after = op.Gather(op.Shape(x), axis), op.Gather(pads, axis), op.Gather(pads, rank + axis)
         x = op.Gather(x, op.Mod(op.Range(op.Neg(before), op.Add(size, after), 1), size), axis=axis)
     return x
+
+
+def gather_circular_padding(model: ir.Model) -> None:
+    """Pad in the mode "wrap"  ->  Gather, at any opset, for a runtime that lacks that mode"""
+    for node in [node for node in all_nodes(model) if node.op_type == "Pad"]:
+        rewrite(node, functools.partial(_circular_pad, node=node))
 
 
 def _cast_like(op: Builder, node: ir.Node) -> Any:

@@ -34,7 +34,8 @@ def pair_quantizers(model: ir.Model) -> None:
 def _on_values(node: ir.Node, count: int, grid: Sequence[ir.Value], op: Builder) -> list[ir.Value]:
     scale, zero_point = map(constant_array, grid)
     inputs = [op.DequantizeLinear(value, *grid) for value in node.inputs[:count]] + list(node.inputs[count:])
-    for position in {"Clip": (1, 2), "Pad": (2,)}.get(node.op_type, ()):  # Codes among the other inputs.
+    is_filled = node.attributes.get_string("mode", "constant") == "constant"
+    for position in {"Clip": (1, 2), "Pad": (2,) * is_filled}.get(node.op_type, ()):  # Codes among the other inputs.
         inputs += [None] * (position + 1 - len(inputs))
         code = constant_array(inputs[position]) if inputs[position] is not None else None
         if code is not None or node.op_type == "Pad":

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common
 
+from torch_onnx_q import _ir_passes
 from torch_onnx_q._graph._onnx_graph import Builder, constant_array, free_name, sizes_of, type_of
 from torch_onnx_q._ir_passes._names import make_names_unique
-from torch_onnx_q._targets._onnxruntime_crashes import copy_weights_into_branches
+from torch_onnx_q._targets._onnxruntime_packing import PACKING_PASSES
 
 
 def either(switch: str, then: ir.Model, otherwise: ir.Model) -> ir.Model:
@@ -32,7 +34,8 @@ def either(switch: str, then: ir.Model, otherwise: ir.Model) -> ir.Model:
     )
     merged = ir.Model(graph, ir_version=max(then.ir_version, otherwise.ir_version), producer_name=then.producer_name)
     merged.metadata_props.update(then.metadata_props)
-    copy_weights_into_branches(merged)
+    _ir_passes.run(merged, PACKING_PASSES)
+    common.RemoveUnusedNodesPass()(merged)
     make_names_unique(merged)
     return merged
 

@@ -1,4 +1,4 @@
-"""Keeps ONNX Runtime's default optimizations from failing, ending the process, or writing out of bounds."""
+"""Keeps ONNX Runtime's default optimizations from ending the process, or from writing out of bounds."""
 
 from __future__ import annotations
 
@@ -13,10 +13,7 @@ from torch_onnx_q._graph._onnx_graph import (
     constant_array,
     insert_before,
     is_inverse_real_transform,
-    is_packed_product,
-    operands,
     producer,
-    sizes_of,
 )
 from torch_onnx_q._targets._onnxruntime_rewrites import NEUTRAL_OPERANDS, set_apart
 
@@ -33,20 +30,6 @@ def keep_shared_scalings(model: ir.Model) -> None:
 
 def _is_scaling(node: ir.Node) -> bool:
     return node.op_type in ("Mul", "Div") and any(map(_is_number, node.inputs))
-
-
-def copy_weights_into_branches(model: ir.Model) -> None:
-    """DequantizeLinear(w) -> MatMul in a subgraph  ->  the same after an idle Transpose, for a w from outside
-
-    ONNX Runtime fails as it packs such a weight. It folds the Transpose first, which gives the subgraph its own copy.
-    """
-    for product in list(filter(is_packed_product, all_nodes(model))):
-        dequantizer, op = producer(product.inputs[1], "DequantizeLinear"), Builder()
-        for position, value in enumerate(operands(dequantizer)):
-            if value.graph is not dequantizer.graph:
-                order = [0, 1] if len(sizes_of(value)) == 2 else None
-                dequantizer.replace_input_with(position, op.Transpose(value, perm=order))
-        insert_before(dequantizer, op)
 
 
 def hide_sizes_from_transforms(model: ir.Model) -> None:

@@ -13,11 +13,11 @@ from torch_onnx_q._graph._onnx_graph import constant_array
 from torch_onnx_q._ir_passes import IrPass
 from torch_onnx_q._runtime import Runtime, Session, _cpu
 from torch_onnx_q._targets._onnxruntime_crashes import (
-    copy_weights_into_branches,
     hide_sizes_from_transforms,
     keep_casts_from_products,
     keep_shared_scalings,
 )
+from torch_onnx_q._targets._onnxruntime_packing import PACKING_PASSES
 
 _PRECAUTIONS = (keep_casts_from_products, keep_shared_scalings, hide_sizes_from_transforms)
 
@@ -26,7 +26,7 @@ _PRECAUTIONS = (keep_casts_from_products, keep_shared_scalings, hide_sizes_from_
 class OnnxRuntimeHost:
     """With default settings, as the file's users will run it."""
 
-    precautions: Sequence[IrPass] = (*_PRECAUTIONS, copy_weights_into_branches)
+    precautions: Sequence[IrPass] = (*_PRECAUTIONS, *PACKING_PASSES)
 
     def open(self, runtime: Runtime, path: pathlib.Path) -> Session:
         return runtime.open(path)

@@ -18,7 +18,6 @@ from torch_onnx_q._graph._onnx_graph import (
     rewrite,
     sizes_of,
 )
-from torch_onnx_q._targets._onnxruntime_rewrites import set_apart
 
 
 def avoid_slow_fusions(model: ir.Model) -> None:
@@ -34,16 +33,6 @@ def avoid_slow_fusions(model: ir.Model) -> None:
         add = producer(node.inputs[0], "Add") if node.op_type == "LayerNormalization" else None
         if add and add.outputs[0].dtype == ir.DataType.FLOAT and not any(map(_needs_add, add.inputs)):
             add.op_type = "Sum"
-
-
-def keep_products_packed(model: ir.Model) -> None:
-    """DequantizeLinear -> MatMul -> Relu, Clip or QuantizeLinear  ->  the same, with a Concat after the MatMul
-
-    ONNX Runtime would take them for a static layer, fuse nothing, and dequantize the weight on each call.
-    """
-    for node in [node for node in all_nodes(model) if node.op_type in ("Relu", "Clip", "QuantizeLinear")]:
-        if is_packed_product(operands(node)[0].producer()):
-            set_apart(node, 0)
 
 
 def _needs_add(operand: ir.Value) -> bool:

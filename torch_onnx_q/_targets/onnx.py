@@ -15,10 +15,10 @@ from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ops._views import Dequantize
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
+from torch_onnx_q._targets._onnxruntime_packing import keep_products_packed
 from torch_onnx_q._targets._onnxruntime_rewrites import interpolate_in_float, prevent_unfaithful_rewrites
 from torch_onnx_q._targets._onnxruntime_speed import (
     avoid_slow_fusions,
-    keep_products_packed,
     pool_in_place_of_means,
     reshape_codes_before_casting,
 )

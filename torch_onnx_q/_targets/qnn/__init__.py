@@ -18,12 +18,14 @@ from torch_onnx_q._graph._layer_calls import constant_nodes
 from torch_onnx_q._graph._onnx_graph import operands
 from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ir_passes import pair_quantizers
+from torch_onnx_q._ir_passes._older_forms import gather_circular_padding
 from torch_onnx_q._ops._views import DequantizeBlocks, Quantize, Recurrence
 from torch_onnx_q._targets._onnxruntime_host import StandIn
 from torch_onnx_q._targets._onnxruntime_rewrites import prevent_unfaithful_rewrites
 from torch_onnx_q._targets._target import Compiler, Rules, Target, Violation, violations_of
 from torch_onnx_q._targets.qnn._rewrites import (
     clip_codes_by_min_and_max,
+    count_uneven_padding,
     keep_roundings_between_floats,
     spell_out_float_gelus,
 )
@@ -120,6 +122,8 @@ TARGET = Target(
         *(step for step in _fx_passes.STORING if step is not _fx_passes.gather_before_dequantizing),
     ),
     ir_passes=(
+        gather_circular_padding,
+        count_uneven_padding,
         prevent_unfaithful_rewrites,  # ONNX Runtime rewrites the file before the provider sees it.
         clip_codes_by_min_and_max,
         pair_quantizers,

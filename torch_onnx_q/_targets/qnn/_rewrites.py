@@ -16,6 +16,7 @@ from torch_onnx_q._graph._onnx_graph import (
     operands,
     producer,
     rewrite,
+    settings_of,
     type_of,
 )
 
@@ -36,6 +37,25 @@ def _between(clip: ir.Node, op: Builder) -> ir.Value:
     codes, low, high = operands(clip)
     codes = codes if constant_array(low) == 0 else described(op.Max(codes, low), ir.DataType.UINT8)
     return codes if constant_array(high) == 255 else op.Min(codes, high)
+
+
+def count_uneven_padding(model: ir.Model) -> None:
+    """An average that leaves out uneven padding on both sides  ->  one that counts it, over each window's own share
+
+    It would divide by other counts. `ceil_mode` gives such padding.
+    """
+    for node in [node for node in all_nodes(model) if node.op_type == "AveragePool"]:
+        pads = list(node.attributes.get_ints("pads", ()))
+        before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+        is_on_both_sides = any(before) or producer(node.inputs[0], "Pad")
+        if before != after and is_on_both_sides and not node.attributes.get_int("count_include_pad"):
+            rewrite(node, functools.partial(_counting_padding, node))
+
+
+def _counting_padding(pool: ir.Node, op: Builder) -> ir.Value:
+    (x,), counting = operands(pool), settings_of(pool) | {"count_include_pad": 1}
+    ones = op.Expand(type_of(pool.outputs[0]).numpy().type(1), op.Concat([1, 1], op.Shape(x, start=2), axis=0))
+    return op.Mul(op.AveragePool(x, **counting), op.Reciprocal(op.AveragePool(ones, **counting)))
 
 
 def _is_quantized(node: ir.Node | None) -> bool:

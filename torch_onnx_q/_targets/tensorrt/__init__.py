@@ -17,6 +17,7 @@ from torch_onnx_q._targets.tensorrt._activations import (
 from torch_onnx_q._targets.tensorrt._rules import RULES
 from torch_onnx_q._targets.tensorrt._weights import (
     dequantize_other_codes,
+    dequantize_shared_weights_outside_branches,
     dequantize_weights_by_channel,
     use_native_weights,
 )
@@ -46,6 +47,7 @@ TARGET = Target(
         use_signed_codes,
         quantize_in_place_of_casts,
         keep_kinds_apart,
+        dequantize_shared_weights_outside_branches,
     ),
     host=StandIn(),
     rules=RULES,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+import onnx_ir as ir
 import torch
 from torch import fx
 
@@ -108,3 +109,24 @@ def _as_dense_product(program: Program, sparse: SparseLinear, codes: fx.Node) ->
         codes = add(aten.sub.Tensor, codes, program.cast(sparse.node, sparse.zero_point, torch.float32))
     chosen = program.cast(sparse.node, add(aten.ne.Scalar, sparse.columns, 0), torch.float32)
     return add(aten.matmul.default, add(aten.mul.Tensor, sparse.x, chosen), add(aten.mul.Tensor, codes, sparse.scale))
+
+
+def dequantize_shared_weights_outside_branches(model: ir.Model) -> None:
+    """DequantizeLinear(w) on several sides of an If  ->  before it. The builder lets no codes into a second side."""
+    for stored in model.graph.initializers.values():
+        readers = [
+            node for node in stored.consumers() if node.op_type == "DequantizeLinear" and node.inputs[0] is stored
+        ]
+        if len({node.graph for node in readers}) > 1:
+            for node in readers:
+                _move_before(model.graph[0], node)
+
+
+def _move_before(first: ir.Node, node: ir.Node) -> None:
+    """With the constant arithmetic that it reads."""
+    if node is first or node.graph is None or first.graph is None:
+        return
+    node.graph.remove(node)
+    first.graph.insert_before(first, node)
+    for source in node.predecessors():
+        _move_before(node, source)

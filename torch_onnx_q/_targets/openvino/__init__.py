@@ -1,0 +1,102 @@
+"""OpenVINO: QDQ throughout, in forms that its low-precision rewrites leave faithful."""
+
+from __future__ import annotations
+
+import functools
+
+from torch_onnx_q import _fx_passes, _ops
+from torch_onnx_q._fx_passes import Context, Kernels
+from torch_onnx_q._fx_passes._dynamic import INEXACT_NOTE, DynamicQuantizers
+from torch_onnx_q._fx_passes._integer_forms import as_requantizing_conv
+from torch_onnx_q._fx_passes._layer_on_codes import LayerOnCodes
+from torch_onnx_q._fx_passes._qdq_form import dequantized_by_channel
+from torch_onnx_q._fx_passes._recurrent import dequantized_at_load
+from torch_onnx_q._fx_passes._saturation import for_any_cpu
+from torch_onnx_q._graph._aten_views import WeightedLayer
+from torch_onnx_q._graph._fx_nodes import aten, is_float8, module_path
+from torch_onnx_q._graph._weights import dynamic_weight, find_any_weight, store_weight
+from torch_onnx_q._ir_passes import pair_quantizers
+from torch_onnx_q._ir_passes._older_forms import gather_circular_padding
+from torch_onnx_q._ops._views import Dequantize, DynamicLinear
+from torch_onnx_q._targets._onnxruntime_host import StandIn
+from torch_onnx_q._targets._target import Compiler, Target
+from torch_onnx_q._targets.openvino._rewrites import (
+    clip_before_16_bit_quantizers,
+    hide_masks,
+    keep_codes_from_float_layers,
+    keep_padding_out_of_averages,
+    round_before_float8_casts,
+    spell_out_tiny_scales,
+)
+
+_EXPANDED = "OpenVINO has no kernel for {} here. It expands such a weight to float as it loads the file."
+
+
+def dynamic_linear_on_floats(context: Context) -> None:
+    """dynamic_linear(x, w)  ->  linear(dequantize(quantize_dynamic(x)), dequantize(w)), or on x itself if inexact
+
+    OpenVINO runs MatMulInteger in int32. Its kernel for compressed weights can quantize activations.
+    """
+    program, quantizers = context.program, DynamicQuantizers(context)
+    for layer in context.views(DynamicLinear):
+        if context.options.exact:
+            x = program.call(layer.node, _ops.dequantize_blocks, *quantizers.of(layer), None)
+        else:
+            x = layer.x
+            context.note_inexact(layer.node, INEXACT_NOTE)
+        values = store_weight(program, layer.node, dynamic_weight(program, layer))
+        program.replace(layer.node, program.call(layer.node, aten.linear.default, x, values, layer.bias))
+
+
+def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:
+    """OpenVINO fuses any static QDQ layer, whatever its bias and whatever follows it."""
+    if not isinstance(layer.input, Dequantize):
+        return False
+    weight = for_any_cpu(context, layer.weight, layer.node, layer.highest_code)
+    layer.call.update(weight=dequantized_by_channel(context.program, layer.node, weight, layer.call.output_axis))
+    return True
+
+
+def keep_weights_compressed(context: Context) -> None:
+    """It decompresses integers and float4 inside its kernel, if they have their native type. A lookup needs bytes."""
+    program = context.program
+    # Its VNNI kernel takes no signed codes with zero points.
+    kernels = Kernels(lambda layer, weight: not is_float8(weight.code_type), zero_points_are_unsigned=True)
+    _fx_passes.use_standard_form(context, kernels)
+    for layer in context.views(WeightedLayer):
+        weight = find_any_weight(program, layer.weight, layer.node)
+        if weight is not None:
+            context.findings.note(_EXPANDED.format(weight.scheme()), module_path(layer.node))
+
+
+TARGET = Target(
+    fx_passes=(
+        *_fx_passes.TIDYING,
+        _fx_passes.use_unsigned_activations,
+        *_fx_passes.FINDING_LAYERS,
+        # OpenVINO miscomputes one of two recurrent operators that read the same input.
+        functools.partial(
+            _fx_passes.use_native_recurrences, inexact_forms=(dequantized_at_load,), may_share_an_input=False
+        ),
+        dynamic_linear_on_floats,
+        _fx_passes.lower_dynamic_recurrence,
+        functools.partial(_fx_passes.use_integer_kernels, forms=(with_qdq_weight, as_requantizing_conv)),
+        keep_weights_compressed,
+        _fx_passes.lower_attention,
+        _fx_passes.cancel_head_split,
+        _fx_passes.merge_repeated_calls,
+        *_fx_passes.STORING,
+    ),
+    ir_passes=(
+        gather_circular_padding,
+        pair_quantizers,
+        keep_padding_out_of_averages,
+        spell_out_tiny_scales,
+        hide_masks,
+        clip_before_16_bit_quantizers,
+        round_before_float8_casts,
+        keep_codes_from_float_layers,
+    ),
+    host=StandIn(is_on_this_cpu=True),
+    compiler=Compiler("OpenVINO {}", "_openvino", "openvino"),
+)
