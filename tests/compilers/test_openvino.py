@@ -1,6 +1,7 @@
 """OpenVINO's CPU plugin."""
 
 import functools
+import re
 
 import onnx
 import pytest
@@ -135,6 +136,20 @@ def test_signed_codes_that_all_lie_far_below_their_zero_point(path):
     nn.init.uniform_(model.fc.weight, -2.28, -2.14)
     written(model, ROWS, path, "openvino")
     assert kernel_weights(path)[0] == "i4" and agreement(runtimes.in_openvino, model, ROWS, path) > 100
+
+
+@pytest.mark.parametrize("name", flows.FLOWS)
+def test_its_default_settings_round_only_where_the_summary_says_so(name, path, capsys):
+    """They round on a CPU with VNNI."""
+    import openvino
+
+    flow = flows.FLOWS[name]
+    with torch_onnx_q.options(target="openvino", exact=flow.exact):
+        torch_onnx_q.export(flow.build(), (flow.x,), path)
+    advice = re.findall(r'([A-Z_]{20,})="?(\w+)', capsys.readouterr().out)
+    settings = {"INFERENCE_PRECISION_HINT": "f32", **dict(advice)}
+    as_advised = openvino.Core().compile_model(path, "CPU", settings)([flow.x.numpy()])[0]
+    assert measuring.sqnr(measuring.compile_for_openvino(path, 1)([flow.x.numpy()])[0], as_advised) > 80
 
 
 def test_verify_counts_its_integer_kernels(path):

@@ -176,6 +176,15 @@ class TestBlockedForm:
         assert file.operators["DequantizeLinear"] == file.operators["MatMul"] == 2
         assert torch_onnx_q.verify(model, file.proto, [(ROWS,)]).ok
 
+    @pytest.mark.parametrize(
+        "name, layers", [("int4 weights", ["0, 2."]), ("Dynamic linear", ["0, 2."]), ("Static, FX", [])]
+    )
+    def test_layers_whose_inputs_openvino_may_round_are_named(self, name, layers):
+        flow = flows.FLOWS[name]
+        with torch_onnx_q.options(target="openvino"):
+            notes = torch_onnx_q.analyze(flow.build(), (flow.x,)).notes
+        assert [note.partition("In: ")[2] for note in notes if "DYNAMIC_QUANTIZATION_GROUP_SIZE=0" in note] == layers
+
     @pytest.mark.parametrize("exact, opset", [(True, None), (False, 20)])
     def test_other_files_do_not(self, exact, opset):
         with torch_onnx_q.options(exact=exact):

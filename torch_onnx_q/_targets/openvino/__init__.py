@@ -30,6 +30,10 @@ from torch_onnx_q._targets.openvino._rewrites import (
 )
 
 _EXPANDED = "OpenVINO has no kernel for {} here. It expands such a weight to float as it loads the file."
+_ROUNDS_INPUTS = (
+    "On some CPUs, OpenVINO rounds the inputs of these layers to int8 or bfloat16 by default. "
+    'For exact results, compile with INFERENCE_PRECISION_HINT="f32" and DYNAMIC_QUANTIZATION_GROUP_SIZE=0.'
+)
 
 
 def dynamic_linear_on_floats(context: Context) -> None:
@@ -62,7 +66,8 @@ def keep_weights_compressed(context: Context) -> None:
     program = context.program
     # Its VNNI kernel takes no signed codes with zero points.
     kernels = Kernels(lambda layer, weight: not is_float8(weight.code_type), zero_points_are_unsigned=True)
-    _fx_passes.use_standard_form(context, kernels)
+    for product in _fx_passes.use_standard_form(context, kernels):
+        context.findings.note(_ROUNDS_INPUTS, module_path(product))
     for layer in context.views(WeightedLayer):
         weight = find_any_weight(program, layer.weight, layer.node)
         if weight is not None:
