@@ -20,8 +20,8 @@ from flows import by_torchao
 # The default target's packed bytes are what OpenVINO expands to float32.
 TARGETS = ("openvino", "onnx")
 SETTINGS = {
+    "Default settings": {"INFERENCE_PRECISION_HINT": "f32"},  # That is the default, except on CPUs with bfloat16.
     "Exact": {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0},
-    "Inputs as OpenVINO chooses": {"INFERENCE_PRECISION_HINT": "f32"},
 }
 
 
