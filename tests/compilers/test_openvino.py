@@ -218,6 +218,41 @@ def test_a_layer_apart_from_its_quantizer_does_not_saturate(name, layer, zero_po
     assert ("Max" in {node.op_type for node in onnx.load(path).graph.node}) != is_padding
 
 
+ON_CODES = {
+    "clamp": lambda x: x.clamp(-0.53, 1.03),
+    "lower bound": lambda x: x.clamp(min=0.53),
+    "upper bound": lambda x: x.clamp(max=0.53),
+    "clamp after a pool": lambda x: F.max_pool2d(x, 2).clamp(-0.53, 1.03),
+    "clamp after a scaling": lambda x: (x * -0.3).clamp(-0.53, 0.2),
+    "sum": lambda x: x.sum(3),
+    "sum after a pool": lambda x: F.max_pool2d(x, 2).sum((2, 3)),
+}
+
+
+@pytest.mark.parametrize("is_quantized_again", [False, True])
+@pytest.mark.parametrize("name", ON_CODES)
+def test_clamps_and_sums_after_a_quantizer(name, is_quantized_again, path):
+    def forward(m, x):
+        y = ON_CODES[name](torch.fake_quantize_per_tensor_affine(x, 1 / 16, 100, 0, 255))
+        return torch.fake_quantize_per_tensor_affine(y, 0.0213, 100, 0, 255) if is_quantized_again else y
+
+    written(model := Net(forward), IMAGE, path, "openvino")
+    assert "Max" in {node.op_type for node in onnx.load(path).graph.node}
+    assert agreement(runtimes.in_openvino, model, IMAGE, path) > 100
+
+
+@pytest.mark.parametrize("qconfig", [flows.AFFINE, flows.SYMMETRIC], ids=["affine", "symmetric"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_clamp_after_a_layer_keeps_its_bounds(seed, qconfig, path):
+    """A bound that lies on the grid can be a hair below its code in floats."""
+    torch.manual_seed(seed)
+    model = flows.static(nn.Sequential(nn.Conv2d(3, 16, 3), nn.Hardtanh(-0.23, 0.31)).eval(), IMAGE, qconfig)
+    assert written(model, IMAGE, path, "openvino").integer_kernels == 1
+    assert [node.op_type for node in onnx.load(path).graph.node if node.op_type in ("Clip", "Max")] == ["Clip"]
+    expected, actual = model(IMAGE).numpy(), runtimes.in_openvino(path, [IMAGE.numpy()])
+    assert [actual.min(), actual.max()] == pytest.approx([expected.min(), expected.max()], abs=1e-5)
+
+
 def test_reflected_padding_on_a_symmetric_grid(path):
     layers = nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1, padding_mode="reflect")
     model = flows.static(nn.Sequential(*layers).eval(), IMAGE, flows.SYMMETRIC)

@@ -169,6 +169,17 @@ CASES = [
     Case(
         "keep_codes_from_float_layers", graph(f"{QDQ}  a = Neg(d)  y = MatMul(a, w)", f"{GRID}, {COLUMN}"), {"Max": 1}
     ),
+    Case("keep_codes_from_clamps_and_sums", graph(f"{QDQ}  a = Neg(d)  y = Clip(a, s)", GRID), {"Max": 1}),
+    Case("keep_codes_from_clamps_and_sums", graph(f"{QDQ}  y = ReduceSum(d)", GRID), {"Max": 1}),
+    Case(
+        "clamp_before_quantizers",
+        graph(
+            'q = QuantizeLinear(x, s, z)  c = Clip(q, "", high)  y = DequantizeLinear(c, s, z)',
+            f"{GRID}, uint8 high = {{135}}",
+        ),
+        {"Clip": 0},
+        check=lambda model: model.graph.outputs[0].producer().inputs[0].producer().op_type == "QuantizeLinear",
+    ),
     Case(
         "gather_circular_padding",
         graph('y = Pad<mode = "wrap">(x, pads)', "int64[8] pads = {0, 0, 0, 1, 0, 0, 0, 2}", opset=19),

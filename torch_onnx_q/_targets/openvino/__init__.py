@@ -20,10 +20,14 @@ from torch_onnx_q._ir_passes._older_forms import gather_circular_padding
 from torch_onnx_q._ops._views import Dequantize, DynamicLinear
 from torch_onnx_q._targets._onnxruntime_host import StandIn
 from torch_onnx_q._targets._target import Compiler, Target
+from torch_onnx_q._targets.openvino._carried_codes import (
+    clamp_before_quantizers,
+    keep_codes_from_clamps_and_sums,
+    keep_codes_from_float_layers,
+)
 from torch_onnx_q._targets.openvino._rewrites import (
     clip_before_16_bit_quantizers,
     hide_masks,
-    keep_codes_from_float_layers,
     keep_padding_out_of_averages,
     round_before_float8_casts,
     spell_out_tiny_scales,
@@ -94,12 +98,14 @@ TARGET = Target(
     ),
     ir_passes=(
         gather_circular_padding,
+        clamp_before_quantizers,
         pair_quantizers,
         keep_padding_out_of_averages,
         spell_out_tiny_scales,
         hide_masks,
         clip_before_16_bit_quantizers,
         round_before_float8_casts,
+        keep_codes_from_clamps_and_sums,
         keep_codes_from_float_layers,
     ),
     host=StandIn(is_on_this_cpu=True),

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from torch_onnx_q._graph._onnx_graph import (
     Builder,
     all_nodes,
-    codes_of,
     constant_array,
     insert_before,
     operands,
@@ -23,26 +22,6 @@ from torch_onnx_q._ir_passes._narrow_types import SIXTEEN_BITS
 # The bits of the mantissa, and the exponent of the smallest normal number.
 _FLOAT8_FORMATS: dict[int, tuple[int, int]] = {ir.DataType.FLOAT8E4M3FN: (3, -6), ir.DataType.FLOAT8E5M2: (2, -14)}
 _SMALLEST_SCALE = 1e-4  # Of 8 bits. Observers give a value that was always zero the scale 1.2e-7.
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-
-
-def keep_codes_from_float_layers(model: ir.Model) -> None:
-    """DequantizeLinear -> other operators -> layer  ->  the same, with Max(x, x) before the layer
-
-    OpenVINO would carry the codes on into an int8 kernel, whose weight nothing has made safe from saturation.
-    """
-    after_codes: set[ir.Value] = set()
-    for node in list(all_nodes(model)):
-        if node.op_type == "DequantizeLinear" and not codes_of(node).is_initializer():
-            after_codes.update(node.outputs)
-        elif node.op_type in _LAYERS:
-            x, weight, *_ = operands(node)
-            if x in after_codes and weight not in after_codes and not producer(x, "DequantizeLinear"):
-                op = Builder()
-                node.replace_input_with(0, op.Max(x, x))
-                insert_before(node, op)
-        elif node.op_type not in ("QuantizeLinear", "Shape") and not after_codes.isdisjoint(node.inputs):
-            after_codes.update(node.outputs)
 
 
 def spell_out_tiny_scales(model: ir.Model) -> None:
