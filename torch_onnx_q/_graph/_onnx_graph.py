@@ -129,6 +129,11 @@ def constant_array(value: ir.Value | None) -> Any:
     return None if tensor is None else tensor.numpy()
 
 
+def value_of_code(code: int | np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
+    """What DequantizeLinear gives for it."""
+    return np.asarray((np.float32(code) - zero_point) * scale, scale.dtype)
+
+
 def producer(value: ir.Value | None, *op_types: str) -> Any:
     node = None if value is None else value.producer()
     return node if node is not None and node.op_type in op_types else None

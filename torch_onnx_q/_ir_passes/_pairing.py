@@ -5,10 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, constant_array, producer, rewrite, settings_of
+from torch_onnx_q._graph._onnx_graph import (
+    Builder,
+    all_nodes,
+    constant_array,
+    producer,
+    rewrite,
+    settings_of,
+    value_of_code,
+)
 
 _ON_CODES = (
     *("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Gather", "Expand", "Tile"),
@@ -39,7 +46,7 @@ def _on_values(node: ir.Node, count: int, grid: Sequence[ir.Value], op: Builder)
         inputs += [None] * (position + 1 - len(inputs))
         code = constant_array(inputs[position]) if inputs[position] is not None else None
         if code is not None or node.op_type == "Pad":
-            inputs[position] = (np.float32(code or 0) - zero_point) * scale
+            inputs[position] = value_of_code(code or 0, scale, zero_point)
     outputs = 1 if node.op_type == "MaxPool" else len(node.outputs)
     results = getattr(op, node.op_type)(*inputs, outputs=outputs, **settings_of(node))
     return [op.QuantizeLinear(result, *grid) for result in ([results] if outputs == 1 else results)]

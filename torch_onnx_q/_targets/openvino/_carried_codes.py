@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 
-import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q._graph._onnx_graph import (
@@ -17,6 +16,7 @@ from torch_onnx_q._graph._onnx_graph import (
     producer,
     rewrite,
     settings_of,
+    value_of_code,
 )
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -40,7 +40,7 @@ def _clamped_first(quantizer: ir.Node, clip: ir.Node, op: Builder) -> ir.Value:
     x, *grid = quantizer.inputs
     scale, zero_point = map(constant_array, grid)
     codes = map(constant_array, clip.inputs[1:])
-    bounds = [None if code is None else np.array(scale * (int(code) - int(zero_point)), scale.dtype) for code in codes]
+    bounds = [None if code is None else value_of_code(code, scale, zero_point) for code in codes]
     return op.QuantizeLinear(op.Clip(x, *bounds), *grid, **settings_of(quantizer))
 
 

@@ -16,6 +16,7 @@ from torch_onnx_q._graph._onnx_graph import (
     producer,
     rewrite,
     settings_of,
+    value_of_code,
 )
 from torch_onnx_q._ir_passes._narrow_types import SIXTEEN_BITS
 
@@ -97,7 +98,7 @@ def clip_before_16_bit_quantizers(model: ir.Model) -> None:
         if operands(node)[2].dtype in SIXTEEN_BITS:
             op, (scale, zero_point) = Builder(), map(constant_array, node.inputs[1:])
             limits = np.iinfo(zero_point.dtype)
-            low, high = (np.float32(scale * (end - int(zero_point))) for end in (limits.min, limits.max))
+            low, high = (value_of_code(end, scale, zero_point) for end in (limits.min, limits.max))
             node.replace_input_with(0, op.Clip(node.inputs[0], low, high))
             insert_before(node, op)
 
