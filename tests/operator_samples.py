@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from support import dynamic, exported
-from torch_onnx_q import ExportError, ExportWarning
+from torch_onnx_q import ExportError
 
 ROW = torch.linspace(-1, 2, 8)[None]
 PER_FILE = 6  # Samples that share one export. They get one each if anything goes wrong.
@@ -21,11 +21,7 @@ UNPREDICTABLE = re.compile(
 
 
 NEED_SORTED_INPUT = (torch.bucketize, torch.searchsorted)
-WARNED = "dynamic axis|training mode|file is wrong"
-
-
-class Warned(Exception):
-    """The export said that its file differs from the model."""
+STOPS = "The file cannot serve this input"
 
 
 @dataclasses.dataclass
@@ -117,25 +113,29 @@ def other_sizes(call, declared):
 
 
 def check(name, calls, is_dynamic, quantize=dynamic):
-    """Raise unless the file gives PyTorch's results. Gives the number of inputs tried."""
+    """Raise unless the file gives PyTorch's results, or stops at a check on other sizes than the example's."""
     groups = [call.tensors for call in calls]
     axes = [[{a: torch.export.Dim.AUTO for a, n in enumerate(t.shape) if n} for t in group] for group in groups]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("ignore")
-        warnings.simplefilter("always", ExportWarning)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A warning excuses nothing.
         file = exported(
             quantize(Beside(calls).eval()), ROW, groups, dynamic_shapes=(None, axes) if is_dynamic else None
         )
-    if warned := [str(warning.message) for warning in caught if re.search(WARNED, str(warning.message))]:
-        raise Warned(warned[0])
     inputs, trials = file.session.get_inputs(), [groups]
     declared = iter([value.shape for value in inputs[1:]])
     for index, call in enumerate(calls):
         shapes = [next(declared) for _ in call.tensors]
         trials += [[*groups[:index], tensors, *groups[index + 1 :]] for tensors in other_sizes(call, shapes)]
+    has_stopped = False
     for trial in trials:
         feeds = map(as_array, pytree.tree_leaves((ROW, trial)))
-        actual = file.session.run(None, dict(zip((value.name for value in inputs), feeds, strict=True)))[1:]
+        try:
+            actual = file.session.run(None, dict(zip((value.name for value in inputs), feeds, strict=True)))[1:]
+        except Exception as error:
+            if trial is groups or STOPS not in str(error):
+                raise
+            has_stopped = True
+            continue
         expected = [as_array(result) for call, tensors in zip(calls, trial) for result in outcome(call, tensors)]
         place = f"on {[[list(tensor.shape) for tensor in tensors] for tensors in trial]}"
         kinds = [[(array.shape, array.dtype.name) for array in side] for side in (actual, expected)]
@@ -146,11 +146,11 @@ def check(name, calls, is_dynamic, quantize=dynamic):
             if not UNPREDICTABLE.search(name):
                 finite = np.abs(wanted[np.isfinite(wanted)].astype(np.float64))
                 np.testing.assert_allclose(got, wanted, 1e-3, 1e-5 * (1 + finite.max(initial=0)), err_msg=place)
-    return len(trials)
+    return "stops" if has_stopped else "right"
 
 
 def sweep(name, calls, is_dynamic, **settings):
-    """For each call: "right", "refused", "warned" or "wrong", and the details."""
+    """For each call: "right", "stops", "refused" or "wrong", and the details."""
     for start in range(0, len(calls), PER_FILE):
         batch = calls[start : start + PER_FILE]
         if len(batch) > 1 and verdict(name, batch, is_dynamic, **settings)[0] == "right":
@@ -163,12 +163,9 @@ def sweep(name, calls, is_dynamic, **settings):
 
 def verdict(name, calls, is_dynamic, **settings):
     try:
-        check(name, calls, is_dynamic, **settings)
-    except Warned as warning:
-        return "warned", str(warning)
+        return check(name, calls, is_dynamic, **settings), ""
     except ExportError as error:
         is_named = error.operator or "xis" in error.reason
         return "refused" if is_named else "wrong", " ".join(str(error).split())[:400]
     except Exception as error:
         return "wrong", f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-    return "right", ""

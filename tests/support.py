@@ -10,6 +10,7 @@ import tempfile
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 import torch
 from torch import nn
 from torch.ao import quantization as tq
@@ -133,6 +134,11 @@ class File:
     def median_db(self, make_inputs, trials=5):
         """A last-bit difference now and then flips a code, so one trial may drop."""
         return statistics.median(self.db(*make_inputs(trial)) for trial in range(trials))
+
+    def stops(self, *inputs, because=""):
+        with pytest.raises(Exception, match=f"The file cannot serve this input.*{because}"):
+            self(*inputs)
+        return True
 
     def steps(self, *inputs):
         """The largest difference of the outputs, which are codes."""

@@ -14,8 +14,8 @@ from torch.ao import quantization as tq
 
 import torch_onnx_q
 import zoo
-from support import ENGINES, File, Net, archived, arrays, axes, dynamic, exported, static
-from torch_onnx_q import ExportError, ExportWarning
+from support import ENGINES, Net, archived, arrays, axes, dynamic, exported, static
+from torch_onnx_q import ExportError
 
 
 @pytest.mark.parametrize(
@@ -83,18 +83,17 @@ def test_layers_are_checked_although_the_outputs_shapes_differ(path):
 
 @pytest.mark.parametrize("engine", ["qnnpack", "x86"])
 @pytest.mark.parametrize("make, shape", [(lambda: nn.Conv2d(4, 8, 1), (2, 4, 6, 6)), (lambda: nn.Linear(4, 8), (9, 4))])
-def test_a_bias_that_pytorch_wraps_around_is_named_at_export(make, shape, engine, path, recwarn):
+def test_a_bias_that_pytorch_wraps_around_is_refused(make, shape, engine, path):
     torch.backends.quantized.engine, layer = engine, make()
     layer.weight.data[3], layer.bias.data[3] = 1e-7, 0.9
     observers = tq.MinMaxObserver.with_args(reduce_range=True), tq.default_per_channel_weight_observer
     model = static(layer, x := torch.rand(shape) / 10, tq.QConfig(*observers))
-    torch_onnx_q.export(model, x, path, verbose=False)
-    warned = [str(each.message) for each in recwarn if each.category is ExportWarning]
-    is_wrong = bool((model(x)[:, 3] - 0.9).abs().max() > 0.1)
-    assert is_wrong == (engine == "qnnpack") == bool(warned)
-    assert all(re.search("PyTorch's own kernel is wrong.*In: module", message) for message in warned)
-    assert ("PyTorch's own kernel is wrong" in str(torch_onnx_q.verify(model, path, [(x,)]))) == is_wrong
-    np.testing.assert_allclose(File(path)(x)[0][:, 3], 0.9, atol=0.02)
+    assert bool((model(x)[:, 3] - 0.9).abs().max() > 0.1) == (engine == "qnnpack")
+    if engine == "qnnpack":
+        with pytest.raises(ExportError, match="PyTorch's own kernel is wrong"):
+            torch_onnx_q.export(model, x, path, verbose=False)
+    else:
+        np.testing.assert_allclose(exported(model, x, verify=True)(x)[0][:, 3], 0.9, atol=0.02)
 
 
 def decoder(engine, x):

@@ -266,11 +266,11 @@ class TestOldExporter:
         file = File(path, model.eval())
         assert file.db(X[:2]) > 100 and shape_of(file.proto.graph.output[0]) == ["out", 32]
 
-    def test_it_is_tried_when_ours_fails(self, path):
+    def test_it_gets_no_quantized_model_that_ours_refuses(self, path):
         model = static(Net(lambda m, x: m.fc(x) if x.dequantize().sum() > 0 else x, fc=nn.Linear(32, 4)), X)
-        with pytest.warns(ExportWarning, match="(?s)tensor values.*old exporter"):
+        with pytest.raises(ExportError, match="tensor values"):
             torch_onnx_q.export(model, X, path, dynamo=False)
-        assert File(path).operators["QuantizeLinear"]
+        assert not path.exists()
 
     def test_a_model_that_quantizes_only_inside_forward(self, path):
         def function(m, x):

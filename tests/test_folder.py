@@ -1,5 +1,7 @@
 """A pretrained model's folder appears whole or not at all, and only our own files are replaced."""
 
+import json
+import os
 import pathlib
 import sys
 
@@ -74,6 +76,43 @@ def test_a_failure_while_files_move_puts_the_old_ones_back(failing, tmp_path, mo
     with pytest.raises(ExportError, match="No space left"):
         write(tmp_path, {"model.onnx": "new", "config.json": "new"})
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("failing", range(6))
+def test_ctrl_c_straight_after_a_move_loses_nothing(failing, tmp_path, monkeypatch):
+    write(tmp_path, {"model.onnx": "old", "config.json": "old"})
+    before, rename, count = contents(tmp_path), pathlib.Path.rename, iter(range(99))
+
+    def interrupted(source, destination):
+        rename(source, destination)
+        if next(count) == failing:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(pathlib.Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        write(tmp_path, {"model.onnx": "new", "config.json": "new"})
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data"])
+def test_a_model_that_the_user_has_replaced_stops_the_export(name, tmp_path):
+    write(tmp_path, {name: "old"})
+    (tmp_path / name).write_text("own")
+    with pytest.raises(ExportError, match="no export wrote it as it is"):
+        write(tmp_path, {name: "new"})
+    assert contents(tmp_path)[name] == "own"
+
+
+def test_a_folder_whose_manifest_has_no_digest_of_the_model(tmp_path):
+    for folder, age in ((tmp_path / "untouched", 60), (tmp_path / "replaced", -60)):
+        folder.mkdir()
+        (folder / "model.onnx").write_text("old")
+        (folder / MANIFEST).write_text(json.dumps({"files": {"model.onnx": ""}}))
+        os.utime(folder / "model.onnx", ((folder / MANIFEST).stat().st_mtime - age,) * 2)
+    write(tmp_path / "untouched", {"model.onnx": "new"})
+    with pytest.raises(ExportError, match="no export wrote it as it is"):
+        write(tmp_path / "replaced", {"model.onnx": "new"})
+    assert [contents(tmp_path / name)["model.onnx"] for name in ("untouched", "replaced")] == ["new", "old"]
 
 
 def test_transformers_is_named_where_it_is_missing(tmp_path, monkeypatch):

@@ -14,6 +14,8 @@ import pathlib
 import random
 import subprocess
 import sys
+import threading
+import time
 import warnings
 import weakref
 
@@ -53,9 +55,6 @@ def process_state():
 
 @pytest.mark.parametrize("fails", [False, True])
 @pytest.mark.filterwarnings("ignore:Exporting a model while it is in training")
-@pytest.mark.filterwarnings("ignore:A batch norm is in training")
-@pytest.mark.filterwarnings("ignore:The model changes a buffer")
-@pytest.mark.filterwarnings("ignore:Verification failed")
 def test_the_model_and_the_process_stay_as_they_were(fails):
     def function(m, x):
         m.seen.append(random.random() + np.random.rand())
@@ -63,6 +62,7 @@ def test_the_model_and_the_process_stay_as_they_were(fails):
         return m.latest if not fails or x.sum() > 0 else x
 
     model = Net(function, body=static(mlp(), X), norm=nn.BatchNorm1d(32), seen=[]).train()
+    model.norm.eval()
     as_bytes(dynamic(mlp()))
     weights, attributes, state = (
         copy.deepcopy(model.norm.state_dict()),
@@ -73,8 +73,31 @@ def test_the_model_and_the_process_stay_as_they_were(fails):
         torch_onnx_q.export(model, X, verbose=False, verify=True)
     assert process_state() == state and model.seen == []
     assert [vars(module).keys() for module in model.modules()] == [old.keys() for old in attributes]
-    assert all(module.training for module in model.modules())
+    assert all(module.training != (module is model.norm) for module in model.modules())
     torch.testing.assert_close(model.norm.state_dict(), weights, rtol=0, atol=0)
+
+
+def test_another_thread_never_gets_a_random_number_twice():
+    drawn, is_done = [], threading.Event()
+
+    def draw():
+        while not is_done.wait(0.002):
+            drawn.append((random.random(), np.random.rand(), torch.rand((), dtype=torch.float64).item()))
+
+    def function(m, x):
+        m.total = m.total + m.body(x) + 0 * torch.rand(1)
+        return m.total
+
+    model, thread = Net(function, body=dynamic(mlp()), total=torch.zeros_like(X)), threading.Thread(target=draw)
+    thread.start()
+    try:
+        with torch_onnx_q.options(expose_state=True):
+            torch_onnx_q.export(model, X, verbose=False, verify=True)
+        time.sleep(0.05)
+    finally:
+        is_done.set()
+        thread.join()
+    assert all(len(set(numbers)) == len(drawn) > 10 for numbers in zip(*drawn))
 
 
 def in_new_process(expression):
@@ -244,14 +267,10 @@ class TestOddModels:
         with pytest.raises(ExportError, match=r"'1\.weight' is on the meta device"):
             exported(model, X)
 
-    def test_training_mode_and_changing_buffers_are_pointed_out(self):
+    def test_training_mode_is_pointed_out(self):
         with pytest.warns(ExportWarning, match="training mode") as caught, torch_onnx_q.patch():
             torch.onnx.export(dynamic(mlp()).train(), (X,), verbose=False)
         assert {warning.filename for warning in caught if warning.category is ExportWarning} == {__file__}
-        model = dynamic(Net(lambda m, x: m.fc(x) + m.total.add_(1), fc=nn.Linear(32, 4)))
-        model.register_buffer("total", torch.zeros(4))
-        with pytest.warns(ExportWarning, match="changes a buffer.*total"):
-            assert exported(model, X).db(X) > 100
 
     @pytest.mark.parametrize("quantize", [dynamic, lambda model: model])
     def test_inputs_on_which_the_model_fails(self, quantize):

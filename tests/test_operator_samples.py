@@ -1,4 +1,4 @@
-"""Each of PyTorch's own operator samples ends right, refused by name, or with a warning of what differs."""
+"""Each of PyTorch's own operator samples ends right, at a check in the file, or refused by name."""
 
 import collections
 
@@ -11,7 +11,7 @@ PARTS = 60
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
-def test_operators(part):
+def test_operators(part, record_property):
     from torch.testing._internal.common_methods_invocations import op_db  # It takes seconds to import.
 
     counts, wrong = collections.Counter(), []
@@ -21,4 +21,5 @@ def test_operators(part):
             for kind, details in sweep(name, calls, is_dynamic):
                 counts[kind] += 1
                 wrong += [f"{name} {details}"] if kind == "wrong" else []
+    record_property("counts", dict(counts))
     assert wrong == [] and counts["right"] > counts["refused"] / 4, counts

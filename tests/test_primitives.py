@@ -36,6 +36,8 @@ def loop_exit():
 
 SAMPLES = {
     "add_and_rms_norm": lambda: (floats(2, 3, 8), floats(2, 3, 8), floats(8), 1e-6),
+    "align_mask": lambda: (torch.tensor([[1, 1, 0, 0]]), torch.tensor([[5]]), floats(1, 1, 4, 8)),
+    "stop_if": lambda: (floats(3, 4).T, torch.tensor(False), "a message"),
     "cached_attention": lambda: (
         *(floats(2, 1, 64), None, None, floats(2, 1, 3, 16), floats(2, 1, 3, 16)),
         *(torch.tensor([3, 1]).int(), torch.tensor(4).int(), floats(9, 8), floats(9, 8), 2, 0.3, 2, False),

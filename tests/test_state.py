@@ -4,6 +4,7 @@ import collections
 import copy
 import itertools
 import json
+import random
 import types
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch_onnx_q
 import zoo
 from measuring import sqnr
 from support import File, Net, archived, arrays, axes, dynamic, exported
-from torch_onnx_q import ExportError, ExportWarning
+from torch_onnx_q import ExportError
 
 
 class Recurrent(nn.Module):
@@ -192,12 +193,20 @@ def test_a_stream_gives_what_pytorch_gives(name, example_batch, batch, path):
     assert np.median(list(map(sqnr, expected, streamed(file, chunks)))) > 90
 
 
-@pytest.mark.parametrize("name", ["recurrent", "in_place", "growing", "flagged", "delayed", "shifting", "detector"])
-def test_without_the_option_python_state_gets_a_warning_that_names_both(name):
+@pytest.mark.parametrize("name", [name for name in MODELS if "archive" not in name])
+def test_without_the_option_python_state_is_refused_by_name(name):
     build, names = MODELS[name]
-    attribute = names[0].removesuffix(".0")
-    with pytest.warns(ExportWarning, match=rf"expose_state=True.* In: .*{attribute}"):
+    attributes = "|".join(name.removesuffix(".0") for name in names)
+    with pytest.raises(ExportError, match=rf"'({attributes})' is state.*expose_state=True"):
         exported(build(), torch.randn(2, 4, 8))
+
+
+@pytest.mark.parametrize("name", ["recurrent", "float", "in_place"])
+def test_an_explicit_false_freezes_it(name):
+    model, x = MODELS[name][0](), torch.randn(2, 4, 8)
+    with torch_onnx_q.options(expose_state=False):
+        file = exported(model, x, verify=True)
+    assert len(file.session.get_inputs()) == 1 and file.db(x) > 100
 
 
 @pytest.mark.parametrize("name", ["in_place_archive", "detector_archive", "peak_archive"])
@@ -220,7 +229,7 @@ class Caching(nn.Module):
         return self.fc(x + self.table)
 
 
-@pytest.mark.parametrize("expose_state", [False, True])
+@pytest.mark.parametrize("expose_state", [None, True])
 @pytest.mark.parametrize("form", [lambda model: model, archived])
 def test_a_cache_needs_no_option_and_is_no_input(form, expose_state):
     model = form(dynamic(Caching()))
@@ -248,8 +257,7 @@ class Unmoved(nn.Module):
 @pytest.mark.parametrize("form", [lambda model: model, archived])
 def test_state_that_the_example_does_not_move_is_found(form):
     model, silence = form(dynamic(Unmoved())), (torch.zeros(1, 4), torch.zeros(1, dtype=torch.int64))
-    told = pytest.raises(ExportError, match="expose") if form is archived else pytest.warns(match="expose_state")
-    with told:
+    with pytest.raises(ExportError, match="expose_state"):
         exported(model, *silence)
     with torch_onnx_q.options(expose_state=True):
         file = exported(model, *silence, verify=True)
@@ -273,7 +281,7 @@ class Smoother:
 def test_state_in_a_list_of_helpers_with_helpers(path):
     stages, x = [Smoother(), Smoother()], torch.randn(2, 8)
     model = dynamic(Net(lambda m, x: m.stages[1](m.fc(m.stages[0](x))), fc=nn.Linear(8, 8), stages=stages))
-    with pytest.warns(ExportWarning, match=r"expose_state=True.* In: stages\.0\.inner\.level"):
+    with pytest.raises(ExportError, match=r"'stages\.0\.inner\.level' is state"):
         exported(model, x)
     file = with_state(model, x, path)
     assert [value.name for value in file.session.get_inputs()][1:] == [f"stages.{n}.inner.level" for n in (0, 1)]
@@ -281,10 +289,10 @@ def test_state_in_a_list_of_helpers_with_helpers(path):
     assert min(map(sqnr, arrays([model(x) for _ in range(3)]), streamed(file, [x] * 3))) > 90
 
 
-def test_a_parameter_that_is_state_gets_a_warning():
+def test_a_parameter_that_is_state_is_refused():
     model = dynamic(Net(lambda m, x: m.level.copy_(m.level / 2 + m.fc(x)) * 1, fc=nn.Linear(8, 8)))
     model.level = nn.Parameter(torch.zeros(2, 8), requires_grad=False)
-    with pytest.warns(ExportWarning, match="present value.*In: level"):
+    with pytest.raises(ExportError, match="'level' is state"):
         exported(model, torch.randn(2, 8))
     assert not model.level.any()
 
@@ -350,11 +358,134 @@ def test_state_that_inputs_cannot_stand_for_is_refused_by_name(forward, message,
 
 
 @pytest.mark.parametrize("forward", [in_an_array, in_an_array_in_place])
-def test_state_in_an_array_gets_a_warning_and_stays_as_it_was(forward):
+def test_state_in_an_array_is_refused_and_stays_as_it_was(forward):
     model, x = dynamic(Net(forward, fc=nn.Linear(8, 8), array=np.zeros(1))), torch.randn(2, 8)
-    with pytest.warns(ExportWarning, match="present value.*In: array"):
-        file = exported(model, x)
-    assert not model.array.any() and file.db(x) > 100
+    with pytest.raises(ExportError, match="'array' is state"):
+        exported(model, x)
+    assert not model.array.any()
+
+
+TOTAL, STEPS = torch.zeros(8), 0
+
+
+def in_a_global_tensor(m, x):
+    global TOTAL
+    TOTAL = TOTAL + x.mean(0)
+    return m.fc(x + TOTAL)
+
+
+def in_a_global_count(m, x):
+    global STEPS
+    STEPS += 1
+    return m.fc(x) * (STEPS % 1000 > 0)
+
+
+class InItsClass(nn.Module):
+    peak = torch.ones(())
+
+    def forward(self, x):
+        InItsClass.peak = torch.maximum(self.peak, x.max())
+        return x / self.peak
+
+
+OUTSIDE = types.SimpleNamespace(previous=None, calls=0)
+
+
+class Memory:
+    held = None
+
+
+def in_a_global_object(m, x):
+    y, OUTSIDE.previous = x if OUTSIDE.previous is None else x + OUTSIDE.previous, x
+    return m.fc(y)
+
+
+def in_another_class(m, x):
+    y, Memory.held = x if Memory.held is None else x + Memory.held, x
+    return m.fc(y)
+
+
+def in_a_default(m, x, kept=[None]):  # noqa: B006
+    y, kept[0] = x if kept[0] is None else x + kept[0], x
+    return m.fc(y)
+
+
+def test_a_count_in_a_global_object_is_no_state_and_is_not_overwritten():
+    def forward(m, x):
+        OUTSIDE.calls += 1
+        return m.fc(x)
+
+    assert exported(dynamic(Net(forward, fc=nn.Linear(8, 8))), x := torch.randn(2, 8)).db(x) > 100
+    assert OUTSIDE.calls < 100
+
+
+def in_a_closure():
+    last = torch.zeros(8)
+
+    def forward(m, x):
+        nonlocal last
+        y, last = m.fc(x - last), x[-1]
+        return y
+
+    return forward
+
+
+@pytest.mark.parametrize("quantize", [dynamic, lambda model: model])
+@pytest.mark.parametrize(
+    "forward, name",
+    [
+        (in_a_global_tensor, "TOTAL"),
+        (in_a_global_count, "STEPS"),
+        (lambda m, x: m.fc(m.part(x)), "peak"),
+        (in_a_closure(), "last"),
+        (in_a_global_object, "previous"),
+        (in_another_class, "held"),
+        (in_a_default, "in_a_default"),
+        (lambda m, x: m.fc(x) * (next(CALLS) % 8 == 7), "another result each time"),
+        (in_a_global, "another result each time"),
+        (warming_up, "offset"),
+    ],
+)
+def test_state_anywhere_is_refused_and_stays_as_it_was(forward, name, quantize):
+    model = quantize(Net(forward, fc=nn.Linear(8, 8), part=InItsClass(), offset=0).eval())
+    with pytest.raises(ExportError, match=f"{name}.*expose_state"):
+        exported(model, torch.randn(2, 8))
+    assert not TOTAL.any() and STEPS == 0 and InItsClass.peak == 1
+    assert OUTSIDE.previous is None and Memory.held is None
+
+
+def test_a_buffer_that_each_call_clamps_or_that_only_counts_is_no_state():
+    def forward(m, x):
+        m.seen += x.sum()
+        return m.fc(x * m.gain.clamp_(min=0.5))
+
+    model = Net(forward, fc=nn.Linear(8, 8))
+    model.register_buffer("gain", torch.rand(8))
+    model.register_buffer("seen", torch.zeros(()))
+    assert exported(dynamic(model), x := torch.randn(2, 8)).db(x) > 100
+
+
+@pytest.mark.parametrize("quantize", [dynamic, lambda model: model])
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: random.random() > 0.5])
+def test_a_result_that_depends_on_pythons_random_numbers_is_refused(draw, quantize):
+    model = quantize(Net(lambda m, x: m.fc(x) * (1 + draw()), fc=nn.Linear(8, 8)).eval())
+    with torch_onnx_q.options(expose_state=False), pytest.raises(ExportError, match="random numbers"):
+        exported(model, torch.randn(2, 8))
+
+
+def test_a_generator_of_the_models_own_is_refused():
+    model = Net(lambda m, x: x * (2 if m.generator.random() < 0.3 else 1), generator=random.Random(0))
+    with pytest.raises(ExportError, match="random numbers"):
+        exported(model, torch.randn(2, 8))
+
+
+def test_draws_that_decide_nothing_and_pytorchs_own_noise_are_kept():
+    def forward(m, x):
+        skips = random.random() < 0.5 and m.training
+        return x if skips else m.fc(x), torch.randn_like(x)
+
+    file = exported(dynamic(Net(forward, fc=nn.Linear(8, 8))), x := torch.randn(2, 8))
+    assert sqnr(*file.pairs(x)[0]) > 100 and file.operators["RandomNormalLike"] == 1
 
 
 @pytest.mark.parametrize("dynamo", [True, False])

@@ -59,9 +59,10 @@ def test_a_symbolic_between_two_layers(path):
     assert file.db(X) > 100 and file.operators["MatMulInteger"] == 2
 
 
-def test_with_dynamo_a_placeholder_is_pointed_out():
-    with pytest.warns(ExportWarning, match="Negate.forward looks like a placeholder"):
-        exported(around(lambda m, y: negate(y) + y), X)
+def test_with_dynamo_a_placeholder_is_refused():
+    for model in (around(lambda m, y: negate(y) + y), Net(lambda m, x: negate(x) + x)):
+        with pytest.raises(ExportError, match=r"Negate\.forward .* placeholder.*dynamo=False"):
+            exported(model, X)
 
 
 @pytest.fixture
@@ -78,12 +79,12 @@ def test_a_registered_symbolic(register, path):
     assert exported(model, X, opset_version=13).db(X) > 100
 
 
-def test_one_that_needs_the_old_graph_goes_to_the_old_exporter(register, path):
+def test_one_that_needs_the_old_graph_is_refused(register, path):
     register(lambda g, x, beta, threshold: g.op("Abs" if x.node().kind() else "Neg", x))
     model = Net(lambda m, x: nn.functional.softplus(m.body(x)), body=static(mlp(), X)).eval()
-    with pytest.warns(ExportWarning, match="old exporter wrote the file"):
+    with pytest.raises(ExportError, match=r"softplus.*custom_translation_table"):
         torch_onnx_q.export(model, X, path, dynamo=False, opset_version=13)
-    assert File(path).operators["Abs"] == 1
+    assert not path.exists()
 
 
 @pytest.mark.parametrize(
@@ -94,15 +95,10 @@ def test_one_that_needs_the_old_graph_goes_to_the_old_exporter(register, path):
         ("export_modules_as_functions", True),
     ],
 )
-def test_a_setting_that_we_cannot_honour_is_never_ignored(name, value, path, recwarn):
-    try:
+def test_a_setting_that_we_cannot_honour_is_refused(name, value, path):
+    with pytest.raises(ExportError, match=name):
         torch_onnx_q.export(dynamic(mlp()), X, path, dynamo=False, **{name: value})
-    except ExportError as error:
-        message = str(error)
-        assert not path.exists()
-    else:
-        message = str(recwarn.pop(ExportWarning).message)
-    assert name in message and "old exporter" in message
+    assert not path.exists()
 
 
 def function(forward, symbolic):

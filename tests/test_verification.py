@@ -16,7 +16,7 @@ from torchao import quantization as ao
 import torch_onnx_q
 import zoo
 from support import Net, archived, axes, dynamic, exported, mlp
-from torch_onnx_q import ExportWarning, verify
+from torch_onnx_q import verify
 from torch_onnx_q._torchscript import _scalars
 
 X = torch.randn(6, 32, generator=torch.Generator().manual_seed(1))
@@ -175,11 +175,12 @@ def test_figures_of_the_result():
     assert json.loads(result.to_json())["ok"] and "QGemm" in str(result) and "█" in result.to_markdown()
 
 
-def test_export_warns_when_verification_fails():
-    with pytest.warns(ExportWarning, match="Verification failed"):
-        proto_of(
-            dynamic(mlp()), X, verify=True, custom_translation_table={torch.ops.aten.relu.default: lambda x: op.Abs(x)}
-        )
+def test_a_failed_verification_leaves_the_earlier_file(path):
+    path.write_text("earlier")
+    table = {torch.ops.aten.relu.default: lambda x: op.Abs(x)}
+    with pytest.raises(torch_onnx_q.ExportError, match="Verification failed"):
+        torch_onnx_q.export(dynamic(mlp()), X, path, verbose=False, verify=True, custom_translation_table=table)
+    assert path.read_text() == "earlier"
 
 
 def stored_model():
@@ -315,3 +316,61 @@ def test_a_stored_file_with_dynamic_axes_and_a_starred_parameter():
     proto = exported(model, x, x + 1, kwargs={"more": x + 2}, **axes(0, inputs=3)).proto
     result = torch_onnx_q.verify(model, proto, [(x, x + 1, {"more": x + 2})])
     assert result.ok and not any("Only parameters" in note for note in result.notes)
+
+
+def test_an_operand_of_another_type_is_not_taken_for_the_layers_input():
+    body = lambda m, x: m.layer(x * x.amax(1, keepdim=True).half())
+    file = exported(dynamic(Net(body, layer=nn.Linear(32, 8))), torch.randn(4, 32), verify=True)
+    assert file.operators["MatMulInteger"] == 1
+
+
+def linear(seed=0):
+    torch.manual_seed(seed)
+    return nn.Linear(32, 8).eval()
+
+
+def test_a_mask_value_does_not_hide_wrong_logits():
+    masked = lambda sign: Net(lambda m, x: (sign * m.layer(x)).masked_fill(x[:, :8] > 1, -1e9), layer=linear())
+    assert verify(masked(1), proto_of(masked(1), X), [(X,)]).ok
+    assert not verify(masked(1), proto_of(masked(-1), X), [(X,)]).ok
+
+
+@pytest.mark.parametrize("join", [tuple, lambda pair: torch.cat(pair, 1)])
+def test_a_large_output_does_not_hide_a_wrong_small_one(join):
+    both = lambda sign: Net(lambda m, x: join([m.layer(x) * 1e5, sign * m.layer(x).sigmoid()]), layer=linear())
+    assert verify(both(1), proto_of(both(1), X), [(X,)]).ok
+    assert not verify(both(1), proto_of(both(-1), X), [(X,)]).ok
+
+
+@pytest.mark.parametrize("quantize", [dynamic, lambda model: model])
+def test_outputs_under_swapped_keys_fail(quantize):
+    keyed = lambda *keys: quantize(Net(lambda m, x: dict(zip(keys, m.layer(x).chunk(2, 1))), layer=linear()))
+    proto = proto_of(keyed("start", "end"), X)
+    assert verify(keyed("start", "end"), proto, [(X,)]).ok
+    assert "the model returns 'end' in its place" in verify(keyed("end", "start"), proto, [(X,)]).problems[0]
+
+
+@pytest.mark.parametrize("x", [X[:0], X * torch.nan])
+def test_no_evidence_is_no_pass(x):
+    result = verify(linear(), proto_of(linear(), x), [(x,)])
+    assert not result.ok and not result.is_complete and "nothing was compared" in result.problems[0]
+
+
+def test_an_input_that_is_given_twice_is_also_tried_with_two_tensors():
+    two = lambda function: Net(lambda m, a, b: m.layer(function(a, b)), layer=linear())
+    proto = proto_of(two(lambda a, b: a + 2 * b), X, X)
+    assert verify(two(lambda a, b: a + 2 * b), proto, [(X, X)]).ok
+    assert not verify(two(lambda a, b: 2 * a + b), proto, [(X, X)]).ok
+
+
+def test_a_runtime_that_hangs_is_stopped(monkeypatch):
+    endless = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 18]>
+        endless (float[6, 32] x) => (float[6, 32] y) <bool always = {1}> {
+            y = Loop("", always, x) <body = body (int64 i, bool go, float[6, 32] a) => (bool on, float[6, 32] b) {
+                on = Identity(go)
+                b = Neg(a)
+            }>
+        }""")
+    monkeypatch.setenv("TORCH_ONNX_Q_TIME_LIMIT", "4")
+    assert "It took over 4 seconds" in verify(nn.Identity(), endless, [(X,)]).problems[0]

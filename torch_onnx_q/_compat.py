@@ -16,7 +16,7 @@ from torch_onnx_q._arguments._caches import caches_as_lists
 from torch_onnx_q._arguments._request import Request, make_request
 from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._capture_strategies import capture, has_quantized_input, holds_quantization, listen_for_quantization
-from torch_onnx_q._errors import ExportError, summarize, warn
+from torch_onnx_q._errors import ExportError, warn
 from torch_onnx_q._execution._kinds import is_script
 from torch_onnx_q._execution._restoring import restored
 from torch_onnx_q._findings import Findings, sentences
@@ -126,18 +126,7 @@ def _export_without_dynamo(given: dict[str, Any]) -> None:
             if modules := _suspicions.for_old_exporter(given["model"]):
                 warn(sentences({_LOOKS_QUANTIZED: modules})[0])
         return
-    try:
-        _export(given, legacy=True)
-    except ExportError as error:
-        if error.step == "save":  # The old exporter would meet the same disk.
-            raise
-        log_fallback("our export fails, so the old exporter gets a try")
-        try:
-            _by_old_exporter(given)
-        except Exception as second:
-            error.reason += f"\nPyTorch's old exporter fails too. {summarize(second)}"
-            raise error from second
-        warn(f"{error}\nPyTorch's old exporter wrote the file instead. Check it: that exporter may change the model.")
+    _export(given, legacy=True)
 
 
 def _quantizes_by_hand(given: dict[str, Any]) -> bool:

@@ -14,8 +14,9 @@ from torch_onnx_q._arguments import _dynamic_shapes
 from torch_onnx_q._arguments._dynamic_shapes import Openness
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._errors import ExportError, summarize
-from torch_onnx_q._findings import Findings, Gap
+from torch_onnx_q._findings import Findings, Gap, sentences
 from torch_onnx_q._graph._fx_nodes import module_path, writes_in_place
+from torch_onnx_q._graph._guards import Place
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._sizes import Axes, FixedSize, fixed_size
 from torch_onnx_q._inspection import _suspicions
@@ -51,6 +52,8 @@ class Conversion:
     def capture(self) -> None:
         self.request = _capture_strategies.expose_state(self.request, self.findings)
         captured = _capture_strategies.capture(self.request, self.findings)
+        if self.findings.frozen and self.request.options.expose_state is not False:
+            raise ExportError(sentences(self.findings.frozen)[0])
         self._pipeline, self.exported = _pipelines.choose(self.request, captured, self.findings), captured.program
         program = Program(self.exported)
         self.operators_before = _count_operators(program)
@@ -114,11 +117,13 @@ class Conversion:
         with in_onnx_export():
             program = self._translate_nodes()
         self.pipeline.refine(program, self.layers)
-        _ir_passes.declare_fixed_axes(program.model, self._fixed_axes())
-        _ir_passes.name_values(program.model, request.input_names, request.output_names, self.findings)
+        _ir_passes.declare_fixed_axes(self._fixed_axes(), inputs := self._inputs_with_axes(program.model))
+        output_names = _ir_passes.match_keys(program.model, self.pipeline.captured.output_keys, request.output_names)
+        _ir_passes.name_values(program.model, request.input_names, output_names, self.findings)
         _ir_passes.name_axes(program, request.input_axes, request.output_axes, self.findings)
         if request.state is not None:
             _ir_passes.describe_state(program.model, request.state)
+        self._write_checks(program.model, inputs)
         if not request.options.source_metadata:
             _ir_passes.remove_source(program.model)
         self.program = program
@@ -135,20 +140,55 @@ class Conversion:
         self.exported.constants.clear()
         _memory.collect_now(sum(tensor.bytes for tensor in self.tensors))
 
-    def _fixed_axes(self) -> dict[tuple[int, int], int]:
-        """By an input's position among those that have axes."""
+    def _tensor_inputs(self) -> list[torch.Tensor]:
         assert self.exported is not None
-        tensors = [tensor for tensor in _dynamic_shapes.tensor_inputs(self.exported) if tensor.dim()]
+        return _dynamic_shapes.tensor_inputs(self.exported)
+
+    def _inputs_with_axes(self, model: ir.Model) -> dict[int, ir.Value]:
+        """Return the file's inputs by their positions among the tensors. Numbers may be inputs too."""
+        positions = (position for position, tensor in enumerate(self._tensor_inputs()) if tensor.dim())
+        return dict(zip(positions, (value for value in model.graph.inputs if value.shape)))
+
+    def _fixed_axes(self) -> dict[Place, int]:
         fixed = {
             (position, axis): fixed_size(size)
-            for position, tensor in enumerate(tensors)
+            for position, tensor in enumerate(self._tensor_inputs())
             for axis, size in enumerate(tensor.shape)
             if not isinstance(size, int)
         }
         return {place: size for place, size in fixed.items() if size is not None}
 
+    def _write_checks(self, model: ir.Model, inputs: dict[int, ir.Value]) -> None:
+        """Make the file stop where it would be wrong, and tell the user where that is."""
+        guards = self.pipeline.captured.guards
+        conditions = {guard: guard.describe(lambda position: str(inputs[position].name)) for guard in guards}
+        limits = {
+            guard: f"unless {condition}, because {guard.cause.reason}. {guard.cause.advice}"
+            + (guard.line and f"\nAt {guard.line}")
+            for guard, condition in conditions.items()
+        }
+        checked_values = _ir_passes.checked_values(model)
+        if not (conditions or checked_values):
+            return
+        target = self.pipeline.target
+        by_reshaping = target.stops_on_reshapes and self.request.is_decoder and not conditions
+        if not (target.stops_on_checks or by_reshaping):
+            when = next(iter(limits.values())) if conditions else f"on some inputs: {checked_values[0]}."
+            raise ExportError(
+                f"The runtime of the target '{self.request.options.target}' does not stop at a check, so the file "
+                f"would be wrong {when}\nExport with static axes, change that step, or choose another target."
+            )
+        for guard, sentence in limits.items():
+            tell = self.findings.note if guard.only_rules_out_0 or guard.is_implied else self.findings.warn
+            tell(f"The file stops with an error {sentence}", guard.module)
+        messages = {guard: f"it needs {condition}" for guard, condition in conditions.items()}
+        _ir_passes.write_checks(model, messages, inputs, by_reshaping)
+        _ir_passes.make_names_unique(model)
+
     def _note_idle_options(self, model: ir.Model) -> None:
         options, used = self.request.options, {"source_metadata", *self.findings.options_used}
+        if options.expose_state is False:
+            used.add("expose_state")
         if self.pipeline.is_shaped_by_target(model):
             used.add("target")
         for name, value in vars(options).items():

@@ -51,13 +51,20 @@ def export(request: Request, destination: Destination, reporting: Reporting, sam
             conversion.translate()
         program = conversion.program
         assert program is not None
-        if destination.file is not None:
-            with reporter.step("save"):
-                _saving.save(program, **vars(destination))
+        # A decoder is too large to save twice, and is saved to the draft of a folder.
+        draft = destination.file if request.is_decoder and _saving.is_replaceable(destination.file) else None
+        if draft is not None:
+            _save(program, destination, reporter)
         if samples is not None:
-            source = destination.file if request.is_decoder and _saving.is_replaceable(destination.file) else program
-            with Verifier(request.model, source, samples, request.evaluate, conversion) as verifier:
+            with Verifier(request.model, draft or program, samples, request.evaluate, conversion) as verifier:
                 reporter.verify(verifier)
+        if destination.file is not None and draft is None:
+            _save(program, destination, reporter)
     for message in sentences(conversion.findings.warnings):
         warn(message)
     return Outcome(program, reporter.verification, conversion.findings, reporter.report_path, conversion.layers)
+
+
+def _save(program: torch.onnx.ONNXProgram, destination: Destination, reporter: Reporter) -> None:
+    with reporter.step("save"):
+        _saving.save(program, **vars(destination))

@@ -31,6 +31,14 @@ class ModelFailure(ExportError):
     """The user's model raised on the inputs that the user gave, so the fault is not the exporter's."""
 
 
+class VerificationFailure(ExportError):
+    """The file differs from the model, so it was not written. `verification` has the figures."""
+
+    def __init__(self, verdict: str, verification: object) -> None:
+        super().__init__(f"{verdict} Nothing was written. To get the file all the same, export without verification.")
+        self.verification = verification
+
+
 class UnusableCheckpoint(ExportError):
     """What the user named is no pretrained model that can be exported. The message is one line."""
 

@@ -36,22 +36,24 @@ class Findings:
     # Each maps a message to the modules that it concerns, so that it is told once.
     warnings: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     notes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    frozen: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # State that the file would not keep.
     fallbacks: dict[str, str] = dataclasses.field(default_factory=dict)  # Operator -> what stood in.
     gaps: list[Gap] = dataclasses.field(default_factory=list)
     options_used: set[str] = dataclasses.field(default_factory=set)  # Those that changed the file.
     coarsened_weights: set[str] = dataclasses.field(default_factory=set)  # Their codes are not all the model's.
-    wrong_in_pytorch: dict[str, str] = dataclasses.field(default_factory=dict)  # By module: how its kernel deviates.
     shares_cache: bool = False  # A past and its present may be one buffer, longer than needed.
 
     def warn(self, message: str, module: str = "") -> None:
         self.warnings.setdefault(message, []).append(module)
 
+    def freeze(self, message: str, module: str) -> None:
+        self.frozen.setdefault(message, []).append(module)
+
     def add(self, other: Findings) -> None:
-        for own, more in ((self.warnings, other.warnings), (self.notes, other.notes)):
+        for own, more in ((self.warnings, other.warnings), (self.notes, other.notes), (self.frozen, other.frozen)):
             for message, modules in more.items():
                 own.setdefault(message, []).extend(modules)
         self.fallbacks.update(other.fallbacks)
-        self.wrong_in_pytorch.update(other.wrong_in_pytorch)
         self.shares_cache |= other.shares_cache
 
     def note(self, message: str, module: str = "") -> None:

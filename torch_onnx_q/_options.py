@@ -21,7 +21,7 @@ class Options:
     exact: bool = True
     uint8_weights: bool | None = None
     source_metadata: bool = False
-    expose_state: bool = False
+    expose_state: bool | None = None
 
 
 _chosen: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar("torch_onnx_q.options")
@@ -34,7 +34,7 @@ def validate(settings: Mapping[str, Any]) -> None:
             raise TypeError(f"Unknown option {name!r}. The options are: {', '.join(names)}.")
         if name == "target" and value not in TARGETS:
             raise ValueError(f"Unknown target {value!r}. The targets are: {', '.join(map(repr, TARGETS))}.")
-        if name != "target" and not isinstance(value, bool) and (name, value) != ("uint8_weights", None):
+        if name != "target" and not isinstance(value, bool) and value is not getattr(Options, name):
             raise ValueError(f"Option {name!r} must be True or False, not {value!r}.")
 
 
@@ -45,9 +45,10 @@ def options(**settings: str | bool | None) -> contextlib.AbstractContextManager[
         target: "onnx" (standard operators only, the default), "onnxruntime", "openvino", "qnn" or "tensorrt".
         exact: False allows faster forms that round activations another way.
         uint8_weights: Store weights as uint8, so that x86 CPUs without VNNI cannot saturate. The default, None,
-            does so where the file would otherwise differ from the model on this machine.
+            lets the file choose as it loads. False stores int8 and leaves that choice out.
         source_metadata: Keep stack traces, with their local paths and source lines, in the file.
-        expose_state: Make each tensor that keeps changing between calls an input and an output.
+        expose_state: True makes each tensor that keeps changing between calls an input and an output. False freezes
+            it at its present value. The default, None, refuses a model that has such state.
     """
     validate(settings)
     return _choose({**_chosen.get({}), **settings})

@@ -15,15 +15,14 @@ from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._capture_strategies import Captured
 from torch_onnx_q._dispatching._registry import Translations
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._fx_nodes import aten, calls, source_of
 from torch_onnx_q._graph._onnx_graph import all_nodes
 from torch_onnx_q._graph._program import LABELS, Program
 from torch_onnx_q._graph._sizes import FixedSize
 from torch_onnx_q._inspection._schemes import Layer, Suspicion
 from torch_onnx_q._ops._views import Dequantize, Quantize
+from torch_onnx_q._targets._onnxruntime_saturation import choose_weights_at_load
 from torch_onnx_q._text._log import logged_pass
 from torch_onnx_q._torchlib import TRANSLATIONS
-from torch_onnx_q._tracing._trace import EXPOSE_IT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +33,6 @@ class Contents:
     grids: frozenset[tuple[float, int]] | None = None  # Each static activation's scale and zero point, if known.
     has_labels: bool = False
     coarsened: frozenset[str] = frozenset()  # The weights whose codes are not all the model's.
-    wrong_in_pytorch: Mapping[str, str] = dataclasses.field(default_factory=dict)  # See `Findings`.
-
-
-_CHANGES_A_BUFFER = "The model changes a buffer as it runs. The file starts every call from the buffer's present value."
-_MOVE_IT = "To expose it, export with an example that changes its value."
 
 
 class Pipeline(abc.ABC):
@@ -78,7 +72,7 @@ class Pipeline(abc.ABC):
 
 
 class Stock(Pipeline):
-    """A float model gets PyTorch's own file, with repairs and fallbacks. What PyTorch would write is never refused."""
+    """A float model gets PyTorch's own file, with repairs and fallbacks."""
 
     def translations(self) -> Translations:
         return {}
@@ -128,15 +122,7 @@ class Quantized(Pipeline):
 
     def decompose(self, expander: _fx_passes.Expander) -> Program:
         _ir_passes.check_requested(self.request.opset)
-        program = _fx_passes.decompose(self.captured.program, expander)
-        signature = program.exported.graph_signature
-        owned = {**signature.inputs_to_buffers, **signature.inputs_to_parameters}
-        read = {owned.get(node.name) for node in program.graph.find_nodes(op="placeholder") if _is_read(node)}
-        advice = _MOVE_IT if self.request.options.expose_state else EXPOSE_IT
-        for name in (*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()):
-            if name in read:
-                self.findings.warn(f"{_CHANGES_A_BUFFER} {advice}", name)
-        return program
+        return _fx_passes.decompose(self.captured.program, expander)
 
     def lower(self, program: Program) -> None:
         context = _fx_passes.Context(
@@ -149,6 +135,7 @@ class Quantized(Pipeline):
             self.request.context_length,
             self.request.opset,
             self.request.keeps_roundings,
+            chooses_at_load=choose_weights_at_load in self.target.ir_passes,
         )
         _fx_passes.lower(context, self.target.fx_passes)
 
@@ -182,13 +169,7 @@ class Quantized(Pipeline):
             frozenset((quantizer.scale, quantizer.zero_point) for quantizer in quantizers),
             any(node.meta.get(LABELS) for node in program.graph.nodes),
             frozenset(self.findings.coarsened_weights),
-            self.findings.wrong_in_pytorch,
         )
-
-
-def _is_read(buffer: torch.fx.Node) -> bool:
-    """Not just overwritten, as each call does with the frequencies of a long rotary embedding."""
-    return not all(calls(user, aten.copy.default) and source_of(user) is buffer for user in buffer.users)
 
 
 def choose(request: Request, captured: Captured, findings: Findings) -> Pipeline:

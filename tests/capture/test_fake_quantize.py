@@ -11,7 +11,7 @@ from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantiz
 
 import torch_onnx_q
 from support import axes, exported, mlp
-from torch_onnx_q import ExportWarning
+from torch_onnx_q import ExportError, ExportWarning
 
 ACTIVATION = {"observer": tq.MovingAverageMinMaxObserver, "quant_min": 0, "quant_max": 255}
 WEIGHT = {
@@ -71,13 +71,14 @@ def test_disabled_fake_quantization_is_float():
 
 
 @pytest.mark.parametrize("name", ["fused", "plain", "learnable"])
-def test_running_observers_are_left_alone(name, recwarn):
+def test_running_observers_are_refused_or_frozen_on_request(name):
     x = torch.randn(8, 4, 8, 8)
     model = prepared(QCONFIGS[name], x)
     before = copy.deepcopy(model.state_dict())
-    file = exported(model, 5 * x, verify=True)
-    messages = [str(warning.message) for warning in recwarn if warning.category is ExportWarning]
-    assert len(messages) == 1 and "Observers are still on" in messages[0]
+    with pytest.raises(ExportError, match=r"Observers are still on.*disable_observer"):
+        exported(model, 5 * x)
+    with torch_onnx_q.options(expose_state=False):
+        file = exported(model, 5 * x, verify=True)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     frozen(model)
     assert file.db(x) > 38

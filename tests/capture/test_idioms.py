@@ -68,20 +68,6 @@ def test_idiom(name):
     assert typical > 100 and worst > 40 and file.operators["MatMulInteger"] == 1
 
 
-@pytest.mark.parametrize(
-    "function, message",
-    [
-        (lambda m, x: m.fc(x) * 2 if x.shape[0] > 2 else m.fc(x), "side that the example takes"),
-        (lambda m, x: m.fc(x) * 2 if x.shape[0] % 3 else m.fc(x), "side that the example takes"),
-        (lambda m, x: m.fc(x) * math.log(x.shape[0] + 1.0), "example's result"),
-        (lambda m, x: torch.cat(m.fc(x).split(3)[::-1]), "as many pieces as the example"),
-    ],
-)
-def test_python_that_reads_a_dynamic_size_is_pointed_out(function, message):
-    with pytest.warns(ExportWarning, match=message):
-        assert exported(around_a_layer(function), X, **axes(0)).db(X) > 100
-
-
 def test_a_dict_whose_keys_are_layers():
     model = around_a_layer(lambda m, x: m.fc(x) * m.gains.get(m.fc, 1.0))
     model.gains = {model.fc: 2.0}
@@ -96,11 +82,6 @@ def test_an_assignment_to_data_is_not_dropped():
 
     with pytest.raises(ExportError, match=r"assigns to `\.data`"):
         exported(around_a_layer(function), X)
-
-
-def test_a_branch_for_size_1_is_only_noted(capsys):
-    torch_onnx_q.export(around_a_layer(lambda m, x: m.fc(x) if x.shape[0] > 1 else -m.fc(x)), X, **axes(0))
-    assert "Note: A branch asks whether a dynamic axis has size 0 or 1" in capsys.readouterr().out
 
 
 def test_a_named_axis_that_the_model_fixes_is_pointed_out():
@@ -131,11 +112,10 @@ def test_a_float_gru_on_a_packed_sequence():
 
 
 @pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode")
-@pytest.mark.filterwarnings("ignore:The model changes a buffer")
-def test_batch_norm_in_training_mode_is_named():
-    with pytest.warns(ExportWarning, match=r"running statistics.*In: 1\."):
-        file = exported(dynamic(nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8))).train(), X)
-    assert file.model.eval() and file.db(X) > 100
+@pytest.mark.parametrize("quantize", [dynamic, lambda model: model])
+def test_a_batch_norm_in_training_mode_is_refused(quantize):
+    with pytest.raises(ExportError, match=r"in module '1'.*model\.eval\(\)"):
+        exported(quantize(nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8))).train(), X)
 
 
 class TestOutputs:
@@ -207,7 +187,7 @@ class TestHooks:
         with pytest.raises(ExportError, match="sets 'kept' through a global"):
             exported(model, X)
         assert model.kept == {"features": {}} and model(X) is not None
-        with pytest.warns(ExportWarning, match="old value.*In: kept"):
+        with pytest.raises(ExportError, match="sets 'kept' through a global"):  # Now there is an old value to read.
             exported(model, X)
         assert type(model.kept["features"]["first"]) is Tensor
 
@@ -261,8 +241,7 @@ class TestTheModelStaysAsItWas:
         assert not model.past and file.db(X) > 100
 
     @pytest.mark.parametrize("branches", [False, True])
-    @pytest.mark.filterwarnings("ignore:Observers are still on")
-    def test_observers_and_flags_behind_a_closure_or_the_old_exporter(self, branches, path):
+    def test_observers_and_flags_behind_a_closure(self, branches, path):
         body = Net(lambda m, x: m.call(x) if not branches or x.sum() > 0 else x, fc=nn.Linear(32, 8), norm=nn.Dropout())
         body.call = lambda x: body.fc(x)
         model = tq.QuantWrapper(body).train()
@@ -270,8 +249,8 @@ class TestTheModelStaysAsItWas:
         tq.prepare_qat(model, inplace=True)(X.abs())
         body.norm.eval()
         before = {name: value.clone() for name, value in model.state_dict().items()}
-        # We refuse the branch, and the old exporter then fails on the live observers.
-        with pytest.raises(torch.onnx.OnnxExporterError) if branches else contextlib.nullcontext():
+        ending = pytest.raises(ExportError, match="values") if branches else contextlib.nullcontext()
+        with ending, torch_onnx_q.options(expose_state=False):
             torch_onnx_q.export(model, X.abs() * 3, path, dynamo=False)
         torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
         assert model.training and not body.norm.training
@@ -290,7 +269,7 @@ class TestScript:
 
         assert min(at_other_sizes(exported(script(function), X, **axes(0)))) > 100
 
-    def test_checks_on_one_pass_and_other_arithmetic_is_pointed_out(self):
+    def test_checks_on_one_pass_and_other_arithmetic_is_checked(self):
         def checks(x: Tensor):
             assert all([size > 0 for size in x.shape])  # noqa: C419
             return x * 2
@@ -299,8 +278,8 @@ class TestScript:
             return x + math.asinh(x.size(0) + 1.0)
 
         assert exported(script(checks), X, **axes(0)).db(X[:3]) == 200
-        with pytest.warns(ExportWarning, match="example's result"):
-            exported(script(computes), X, **axes(0))
+        with pytest.warns(ExportWarning, match="stops.*plain number"):
+            assert exported(script(computes), X, **axes(0)).stops(X[:3])
 
     def test_a_loop_under_inference_mode(self):
         def function(x: Tensor):

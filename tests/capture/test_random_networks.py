@@ -1,4 +1,4 @@
-"""Random networks, judged by running the file beside PyTorch. Each ends right, or with a word about why not."""
+"""Random networks, judged by running the file beside PyTorch. Each is right, stops, or is refused."""
 
 import collections
 import contextlib
@@ -14,14 +14,13 @@ import torch_onnx_q
 from measuring import sqnr
 from networks import mixed_network, random_network
 from support import arrays, axes, exported
-from torch_onnx_q import ExportError, ExportWarning
+from torch_onnx_q import ExportError
 
 # Faults of PyTorch's kernels, and sizes that a trace cannot leave open.
 REFUSALS = (
     "own kernel returns wrong values|changes no size|pooled 1x1 image|axis \\d of input|fixes an axis"
     "|on aten::adaptive_avg_pool2d .*shapes depend on"
 )
-SAME_AS_PYTORCH = "The file does too"
 
 
 def build(seed):
@@ -75,6 +74,14 @@ def skips_a_sample(model, x):
     return any(body[:index](model.quant(x)).shape[2:] == (1, 1) for index in norms)
 
 
+def stops(file, x):
+    try:
+        file(x)
+    except Exception as error:
+        return "The file cannot serve this input" in str(error)
+    return False
+
+
 def outcome(seed, with_verify=True):
     try:
         model, x, open_axes = build(seed)
@@ -82,26 +89,27 @@ def outcome(seed, with_verify=True):
         return "not built"
     if result_of(model, x) is None or skips_a_sample(model, x):
         return "not built"
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("ignore")
-        warnings.simplefilter("always", ExportWarning)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A warning excuses nothing.
         try:
             file = exported(model, x, **axes(*open_axes))
         except ExportError as error:
             assert re.search(REFUSALS, str(error)), error
             return "refused"
-    if messages := [str(warning.message) for warning in caught if SAME_AS_PYTORCH not in str(warning.message)]:
-        assert all("dynamic axis" in message for message in messages), messages
-        return "warned"
+    has_stopped = False
     for extra in (0, 3, 7) if open_axes else (0,):
         other = (
             torch.randn([size + extra * (axis in open_axes) for axis, size in enumerate(x.shape)]) * x.std() + x.mean()
         )
-        if result_of(model, other) is not None:
+        if result_of(model, other) is None:
+            continue
+        if extra and stops(file, other):
+            has_stopped = True
+        else:
             assert_right(file, model, other if extra else x)
     if with_verify:  # It is no judge here, but must not cry wolf.
         assert (result := torch_onnx_q.verify(model, file.proto, [(x,)])).ok, result
-    return "right"
+    return "stops" if has_stopped else "right"
 
 
 @given(st.integers(0, 10**6))
@@ -116,9 +124,10 @@ def test_static_networks_that_once_differed(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("start", range(0, 2400, 100))
-def test_thousands_of_networks(start):
+def test_thousands_of_networks(start, record_property):
     counts = collections.Counter(outcome(seed, with_verify=seed % 3 == 0) for seed in range(start, start + 100))
-    assert counts["right"] >= 75 and counts["refused"] + counts["warned"] <= 15, counts
+    record_property("counts", dict(counts))
+    assert counts["right"] >= 75 and counts["refused"] + counts["stops"] <= 15, counts
 
 
 def test_a_range_per_token_along_an_axis_that_the_example_shrinks_to_one():

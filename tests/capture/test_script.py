@@ -14,7 +14,7 @@ import zoo
 from faults import visible_faults
 from networks import MobileNet, eager_mobilenet
 from support import Net, archived, axes, dynamic, exported, mlp, static
-from torch_onnx_q import ExportError, ExportWarning
+from torch_onnx_q import ExportError
 
 script = torch.jit._script.script
 HAS_XNNPACK = hasattr(torch.ops.prepacked, "linear_clamp_run")
@@ -55,6 +55,24 @@ def test_a_traced_transformer():
     file = exported(archived(dynamic(Encoder()), make(0)), *make(0), **axes(0, 1))
     assert file.median_db(make) > 100 and file.operators["MatMulInteger"] == 4
     assert "layers.1.linear2.weight" in file.tensors
+
+
+@pytest.mark.parametrize("settings", [{}, {"mask_check": False}, {"enable_nested_tensor": False}])
+def test_a_scripted_encoder_gives_padded_rows_what_its_fast_path_does(settings):
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+            self.stack = nn.TransformerEncoder(layer, 1, norm=nn.LayerNorm(16), **settings)
+            nn.init.normal_(self.stack.norm.bias)
+
+        def forward(self, x, padding):
+            return self.stack(x, src_key_padding_mask=padding)
+
+    make = lambda *lengths: (torch.randn(len(lengths), 6, 16), torch.arange(6) >= torch.tensor(lengths)[:, None])
+    file = exported(archived(Encoder().eval()), *make(6, 3), verify=True, **axes(0, inputs=2))
+    x, padding = make(2, 6, 4)
+    assert file.db(x, padding) > 100 and ("mask_check" in settings or file.db(x, padding.flip(1)) > 100)
 
 
 @pytest.mark.parametrize("form", ["scripted", "traced", "attention"])
@@ -301,14 +319,6 @@ def test_verify_finds_faults_in_conditional_weight_only_layers():
     proto = exported(model, X).proto
     assert torch_onnx_q.verify(model, proto, [(X,)]).outputs[0].noise_floor > 100
     assert not any(torch_onnx_q.verify(model, faulty, [(X,)]).ok for _, faulty in visible_faults(proto, (X,), 4))
-
-
-def test_a_branch_on_a_dynamic_size_says_which_side_it_holds():
-    def function(x: Tensor):
-        return x * 2 if x.size(0) > 2 else x
-
-    with pytest.warns(ExportWarning, match="side that the example takes"):
-        exported(script(function), X, **axes(0))
 
 
 class Counting(nn.Module):

@@ -8,7 +8,7 @@ from torch.ao import quantization as tq
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from support import Net, axes, dynamic, exported, static
-from torch_onnx_q import ExportError, ExportWarning, _upstream
+from torch_onnx_q import ExportError, _upstream
 from torch_onnx_q._graph._sizes import Axes
 
 script = torch.jit._script.script
@@ -48,18 +48,16 @@ def test_a_pool_over_an_axis_that_a_convolution_made(name, flow):
 
 
 KEPT = {
-    "half_a_window": lambda m, y: F.avg_pool1d(y.transpose(0, 1)[None, :, 1:], (y.shape[0] + 3) // 3),
     "loop": lambda m, y: torch.stack([2 * row for row in y]),
     "range": lambda m, y: sum(y[index] for index in range(y.shape[0])),
     "loop_after_a_convolution": lambda m, y: torch.stack([*F.conv1d(y[:, None], torch.ones(1, 1, 3))]),
-    "recurrence": lambda m, y: m.rnn(y)[0],
     "transform_of_a_fixed_length": lambda m, y: torch.fft.rfft(y, n=6, dim=0).abs(),
 }
 
 
-@pytest.mark.parametrize("name, size", [*((name, 6) for name in KEPT), *((name, 1) for name in list(KEPT)[1:-1])])
+@pytest.mark.parametrize("name, size", [*((name, 6) for name in KEPT), *((name, 1) for name in list(KEPT)[:-1])])
 def test_a_size_that_would_be_kept_is_refused(name, size):
-    model = after_a_layer(KEPT[name], rnn=nn.RNN(8, 8))
+    model = after_a_layer(KEPT[name])
     with pytest.raises(ExportError, match=r"axis 0 \(rows\) of input 'x'"):
         exported(model, torch.randn(size, 8), input_names=["x"], dynamic_axes={"x": {0: "rows"}})
 
@@ -69,12 +67,6 @@ def test_an_automatic_axis_that_the_model_fixes_is_fixed_in_the_file():
         x, shapes = torch.randn(size, 8), (({0: torch.export.Dim.AUTO},),)
         file = exported(after_a_layer(KEPT["loop"]), x, dynamic_shapes=shapes)
         assert declared(file.proto.graph.input[0]) == [size, 8] and file.db(x) > 100
-
-
-def test_a_float_model_that_keeps_a_size_says_so():
-    for name, size in (("loop", 1), ("half_a_window", 6)):
-        with pytest.warns(ExportWarning, match="axis 0 of input 'x0'"):
-            exported(Net(KEPT[name]), torch.randn(size, 8), **axes(0))
 
 
 @pytest.mark.parametrize(
@@ -129,30 +121,6 @@ def test_a_slice_of_one_row_is_squeezed(flow):
     assert min(file.db(torch.randn(size, 8)) for size in (3, 18)) > 100
 
 
-@pytest.mark.parametrize("flow", FLOWS)
-def test_a_squeezed_size_that_is_1_only_for_small_inputs_is_named(flow):
-    with pytest.warns(ExportWarning, match="is squeezed.*axis 0 of input 'x0'"):
-        exported(FLOWS[flow](lambda m, y: y[::8].squeeze(0)), torch.randn(6, 8), **axes(0))
-
-
-@pytest.mark.parametrize("setting", ["stride", "dilation"])
-def test_a_pool_whose_step_comes_from_a_size_is_refused(setting):
-    model = after_a_layer(lambda m, y: F.max_pool1d(y.t()[None], 2, **{setting: y.shape[0] // 8 + 1}))
-    with pytest.raises(ExportError, match="axis 0 of input 'x0'"):
-        exported(model, torch.randn(6, 8), **axes(0))
-
-
-def test_a_branch_for_the_size_that_the_example_has():
-    with pytest.warns(ExportWarning, match="size 0 or 1.*axis 0 of input 'x0'"):
-        file = exported(after_a_layer(lambda m, y: y if y.shape[0] > 1 else -y), torch.randn(1, 8), **axes(0))
-    assert file.db(torch.randn(3, 8)) > 100
-
-
-def test_pieces_whose_number_depends_on_the_size():
-    with pytest.warns(ExportWarning, match="as many pieces as the example.*axis 0"):
-        exported(after_a_layer(lambda m, y: y.chunk(5)), torch.randn(5, 8), **axes(0))
-
-
 class TestScript:
     def test_lists_that_change_in_place(self):
         def function(x: Tensor):
@@ -172,15 +140,6 @@ class TestScript:
 
         with pytest.raises(ExportError, match=r"popitem.*changes a list or a dict"):
             exported(script(function), torch.randn(3, 8))
-
-    def test_sorting_sizes_is_pointed_out(self):
-        def function(x: Tensor):
-            sizes = [x.size(0), 4]
-            sizes.sort()
-            return x * sizes[0]
-
-        with pytest.warns(ExportWarning, match="side that the example takes"):
-            exported(script(function), torch.randn(3, 8), **axes(0))
 
     @pytest.mark.parametrize("divisor", [2, -2])
     def test_a_truncating_division_of_a_negative_size(self, divisor):

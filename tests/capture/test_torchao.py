@@ -15,7 +15,6 @@ import torch_onnx_q
 import zoo
 from support import DYNAMIC, Net, axes, exported, mlp
 from torch_onnx_q import ExportError
-from torch_onnx_q._runtime._cpu import runtime_saturates
 
 D = torch.ops.quantized_decomposed
 I8, F32 = (-128, 127, torch.int8), torch.float32
@@ -83,9 +82,7 @@ def test_static_pt2e(name, is_qat, path):
     model = zoo.pt2e(Residual(), x, zoo.quantizer(name, is_qat=is_qat), qat=is_qat)
     file = exported(model, x, dynamic_shapes=({0: DYNAMIC},))
     assert file.median_db(lambda n: (torch.randn(1 + n, 3, 12, 12),)) > 38
-    assert file.float_kernels == 0 and file.tensors["conv.weight"].dtype == (
-        np.uint8 if runtime_saturates() else np.int8
-    )
+    assert file.float_kernels == 0 and file.tensors["conv.weight"].dtype == np.int8
 
 
 @pytest.mark.parametrize("name", ["x86", "arm", "xnnpack"])
@@ -208,12 +205,13 @@ def test_zero_points_that_torchaos_kernel_leaves_out_are_refused():
             exported(model, torch.randn(4, 64))
 
 
-def test_16_bit_activation_scales_are_pointed_out():
-    config = qat.IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False, scale_precision=torch.float16)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_activation_scales_are_rounded_as_torchao_does(dtype):
+    config = qat.IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False, scale_precision=dtype)
     weights = qat.IntxFakeQuantizeConfig(torch.int4, group_size=32)
     ao.quantize_(model := mlp(), qat.QATConfig(activation_config=config, weight_config=weights, step="prepare"))
-    with pytest.warns(torch_onnx_q.ExportWarning, match="scale_precision"):
-        assert exported(model.eval(), x := torch.randn(4, 32)).db(x) > 35
+    file = exported(model.eval(), torch.randn(4, 32), verify=True, **axes(0))
+    assert file.median_db(lambda n: (torch.randn(1 + n, 32),)) > 100 and file.largest_float() < 32 * 64
 
 
 def test_symmetric_activations_round_ties_as_torchao_does():
@@ -229,6 +227,13 @@ def test_any_group_size(group, opset):
     ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(group), ASYMMETRIC))
     file = exported(model, torch.randn(2, 15), opset_version=opset)
     assert file.db(torch.randn(2, 15)) > 120 and file.tensors["0.weight"].shape == (40, 8)
+
+
+@pytest.mark.parametrize("zero_point", [0, 3])
+def test_pt2es_float8_with_a_zero_point(zero_point):
+    operators, grid = torch.ops.quantized_decomposed, (0.02, zero_point, -448, 448, torch.float8_e4m3fn)
+    model = Net(lambda m, x: operators.dequantize_per_tensor(operators.quantize_per_tensor(x, *grid), *grid))
+    assert exported(model, torch.randn(4, 8), verify=True).db(torch.randn(4, 8)) > 100
 
 
 def test_float8_names_the_opset_that_it_needs():

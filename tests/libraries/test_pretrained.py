@@ -1,7 +1,6 @@
 """From a model of transformers to a folder, judged by transformers and run in the libraries that read such folders."""
 
 import json
-import pathlib
 import sys
 
 import numpy as np
@@ -14,43 +13,14 @@ from torch.ao.quantization import quantize_dynamic
 import checkpoints
 import torch_onnx_q
 import zoo
+from folders import PROMPTS, SMALL, edited, in_genai, in_pytorch, pretrained, quantized_folder
 from measuring import sqnr
 from support import File, Net
 from torch_onnx_q import ExportError
 from torch_onnx_q._cli import main
 
 pytestmark = pytest.mark.libraries
-PROMPTS = [[5, 17, 33, 8, 61, 20, 9], [44, 12, 70]]
 GQA = "GroupQueryAttention"
-
-
-def pretrained(model, folder, target="onnxruntime", **settings):
-    with torch_onnx_q.options(target=target):
-        result = torch_onnx_q.export_pretrained(model, folder, verbose=False, **settings)
-    assert result is None or result.ok, str(result)
-    return result
-
-
-def in_pytorch(model, prompt, count=10):
-    return model.generate(torch.tensor([prompt]), max_new_tokens=count, min_new_tokens=count, do_sample=False)[
-        0, -count:
-    ].tolist()
-
-
-def in_genai(folder, prompts, count=10):
-    """It pads a batch on the right."""
-    import onnxruntime_genai as genai
-
-    model, longest = genai.Model(str(folder)), max(map(len, prompts))
-    settings = genai.GeneratorParams(model)
-    settings.set_search_options(
-        batch_size=len(prompts), max_length=longest + count, min_length=longest + count, do_sample=False
-    )
-    generator = genai.Generator(model, settings)
-    generator.append_tokens(np.array([prompt + [0] * (longest - len(prompt)) for prompt in prompts], np.int32))
-    while not generator.is_done():
-        generator.generate_next_token()
-    return [generator.get_sequence(row)[-count:].tolist() for row in range(len(prompts))]
 
 
 @pytest.mark.parametrize("kind", DECODERS)
@@ -140,7 +110,7 @@ def test_attention_that_is_not_fused_still_generates(tmp_path, capsys):
     with torch_onnx_q.options(target="onnxruntime"):
         assert torch_onnx_q.export_pretrained(model, tmp_path).ok
     summary = capsys.readouterr().out
-    assert "Not fused: attention over a cache, because" in summary and "so pad on the left" in summary
+    assert "Not fused: attention over a cache, because" in summary and "stops with an error" in summary
     assert in_genai(tmp_path, PROMPTS) == [in_pytorch(model, prompt) for prompt in PROMPTS]
 
 
@@ -171,12 +141,6 @@ def test_the_command_takes_a_checkpoint(name, tmp_path, capsys):
     assert len(in_genai(out, [[5, 17, 33]])[0]) == 10
 
 
-def edited(folder, **fields):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | fields))
-    return folder
-
-
 def truncated(folder):
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:999])
     return folder
@@ -186,10 +150,6 @@ def with_code(folder):
     code = "from transformers import LlamaForCausalLM\nclass Own(LlamaForCausalLM): pass\n"
     (folder / "own.py").write_text(f"{code}open({str(folder / 'ran')!r}, 'w').close()\n")
     return edited(folder, architectures=["Own"], auto_map={"AutoModelForCausalLM": "own.Own"})
-
-
-def quantized_folder():
-    return pathlib.Path(checkpoints.compressed_tensors("W4A16").name_or_path)
 
 
 @pytest.mark.parametrize(
@@ -240,15 +200,18 @@ def test_models_in_memory_that_cannot_be_exported(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_verification_finds_a_fault_that_only_generation_shows(tmp_path, monkeypatch):
-    from torch_onnx_q._pretrained import _decoder
+def test_a_fault_that_only_generation_shows_leaves_the_earlier_folder(tmp_path, monkeypatch):
+    from torch_onnx_q._pretrained import _decoder, _limits
 
-    own = _decoder._WithCache.forward
+    pretrained(model := int4(decoder(num_hidden_layers=1)), tmp_path, verify=False)
+    before, own = {path: path.read_bytes() for path in tmp_path.iterdir()}, _decoder._WithCache.forward
     monkeypatch.setattr(
         _decoder._WithCache, "forward", lambda self, ids, mask, *past: own(self, ids, mask * 0 + 1, *past)
     )
-    with pytest.warns(torch_onnx_q.ExportWarning, match="Generation differs"):
-        assert not torch_onnx_q.export_pretrained(int4(decoder(num_hidden_layers=1)), tmp_path, verbose=False).ok
+    monkeypatch.setattr(_limits, "sqnr", lambda *_: 200)  # Or the file would stop on padding.
+    with pytest.raises(ExportError, match="Generation differs"):
+        torch_onnx_q.export_pretrained(model, tmp_path, verbose=False)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_the_bar_follows_the_layers(tmp_path, monkeypatch):
@@ -262,7 +225,6 @@ def test_the_bar_follows_the_layers(tmp_path, monkeypatch):
     assert any(text.startswith("layer ") and text.endswith("layers.0.mlp.up_proj") for text in shown)
 
 
-SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = {
     "input_ids": torch.randint(5, 90, (3, 11)),
     "attention_mask": (torch.arange(11) < torch.tensor([[11], [4], [9]])).long(),

@@ -15,7 +15,7 @@ import torch_onnx_q
 from support import dynamic, exported, mlp
 from torch_onnx_q import _ir_passes, _options, _targets
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._onnx_graph import CHECKPOINTS, all_nodes
+from torch_onnx_q._graph._onnx_graph import CHECKPOINTS, MAY_SATURATE, all_nodes
 from torch_onnx_q._graph._program import LABELS
 from torch_onnx_q._text._log import name_of_pass
 
@@ -325,6 +325,19 @@ CASES = [
         graph(f"{QDQ}  y = Sin(d)", GRID),
         {"QuantizeLinear": 1, "LeakyRelu": 1},
     ),
+    Case(
+        "choose_weights_at_load",
+        graph(
+            "q = QuantizeLinear(x, s, z)  sums = MatMulInteger(q, w)  y = Cast<to = 1>(sums)",
+            f"{GRID}, int8[4, 1] w = {{127, 127, -128, 3}}",
+        ),
+        {"If": 1},
+        same_as=graph(
+            "q = QuantizeLinear(x, s, z)  codes = Cast<to = 1>(q)  y = MatMul(codes, w)",
+            f"{GRID}, float[4, 1] w = {{127, 127, -128, 3}}",
+        ),
+        prepare=lambda model: model.graph[1].metadata_props.update({MAY_SATURATE: "1"}),
+    ),
 ]
 
 
@@ -410,8 +423,8 @@ def test_name_axes_renames_each_use_of_an_axis():
 
 
 def test_declare_fixed_axes():
-    model, main = small_model()
-    _ir_passes.declare_fixed_axes(model, {(0, 0): 3})
+    _, main = small_model()
+    _ir_passes.declare_fixed_axes({(0, 0): 3}, dict(enumerate(main.inputs)))
     assert list(main.inputs[0].shape) == [3, 4]
 
 

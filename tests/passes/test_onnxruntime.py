@@ -76,6 +76,17 @@ def test_a_table_with_an_odd_number_of_zero_points_per_row(width, group, on_bloc
     assert file.db(indices) > 120 and file.kernels["GatherBlockQuantized"] == on_block_kernel
 
 
+@pytest.mark.parametrize("index", [-21, 20, 2**33])
+def test_a_packed_table_stops_on_an_index_out_of_range(index):
+    model = nn.Sequential(nn.Embedding(20, 64)).eval()
+    ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)), lambda module, _: module is model[0])
+    with torch_onnx_q.options(target="onnxruntime"):
+        file = exported(model, torch.tensor([1, 2]), standard=False)
+    assert file.kernels["GatherBlockQuantized"] == 1 and file.db(torch.tensor([0, 19])) > 100
+    with pytest.raises(Exception, match="out of"):
+        file(torch.tensor([0, index]))
+
+
 @pytest.mark.parametrize("scheme, kernel", [(torch.per_tensor_affine, "LSTM"), (None, "DynamicQuantizeLSTM")])
 def test_only_symmetric_lstm_weights_reach_the_integer_kernel(scheme, kernel):
     lstm, x = nn.LSTM(16, 16), torch.randn(5, 2, 16)

@@ -69,23 +69,59 @@ def test_exact_false_keeps_7_bits_where_8_would_need_unsigned_weights(old_cpu):
     assert sum("stay exact" in note for note in notes) == len(notes) == 1
 
 
-@pytest.mark.parametrize(
-    "build, options",
-    [
-        (lambda: on_qnnpack(dynamic), {}),
-        (packed_on_qnnpack, {}),
-        (lambda: on_qnnpack(static, X, tq.get_default_qconfig("qnnpack")), {}),
-        (lambda: zoo.pt2e(large_weights(), X, zoo.quantizer("xnnpack")), {"target": "onnxruntime"}),
-        (lambda: zoo.pt2e(large_weights(), X, zoo.quantizer("x86")), {"target": "openvino"}),
-        (lambda: on_qnnpack(dynamic), {"exact": False}),
-    ],
-)
-def test_weights_are_unsigned_where_only_the_file_would_saturate(build, options, old_cpu):
-    model = build()
-    with torch_onnx_q.options(**options):
+def recurrent():
+    layer = nn.LSTM(64, 64)
+    for weight_ in (layer.weight_ih_l0, layer.weight_hh_l0):
+        weight_.data = weight_.data.sign() / 16
+    torch.backends.quantized.engine = "qnnpack"
+    return dynamic(nn.Sequential(nn.Unflatten(0, (2, 2)), layer))
+
+
+def convolutional():
+    body = nn.Sequential(nn.Unflatten(1, (16, 2, 2)), nn.Conv2d(16, 16, 2))
+    nn.init.uniform_(body[1].weight, 0.9, 1)
+    return zoo.pt2e(body.eval(), X, zoo.quantizer("xnnpack"))
+
+
+EXPOSED = {
+    "dynamic": (lambda: on_qnnpack(dynamic), {}),
+    "packed_elsewhere": (packed_on_qnnpack, {}),
+    "static": (lambda: on_qnnpack(static, X, tq.get_default_qconfig("qnnpack")), {}),
+    "pt2e": (lambda: zoo.pt2e(large_weights(), X, zoo.quantizer("xnnpack")), {"target": "onnxruntime"}),
+    "convolution": (convolutional, {}),
+    "recurrence": (recurrent, {}),
+    "inexact": (lambda: on_qnnpack(dynamic), {"exact": False}),
+    "fused_recurrence": (recurrent, {"exact": False, "target": "onnxruntime"}),
+}
+
+
+@pytest.mark.parametrize("name", EXPOSED)
+def test_a_file_chooses_its_weights_as_it_loads(name, monkeypatch):
+    build, options = EXPOSED[name]
+    model, files = build(), []
+    for saturates in (False, True):
+        with monkeypatch.context() as patch, torch_onnx_q.options(**options):
+            patch.setattr(_cpu, "runtime_saturates", lambda answer=saturates: answer)
+            files.append(exported(model, X, standard=False))
+    file = files[0]
+    assert file.proto == files[1].proto and weight_type(file) == np.int8 and file.operators["If"] > 0
+    assert file.db(X) > 25 and file.float_kernels == file.kernels["If"] == 0
+    assert (result := torch_onnx_q.verify(model, file.proto, [(X,)])).ok, result
+    assert result.integer_kernels == result.quantized_kernels > 0
+
+
+def test_the_choice_exists_at_the_oldest_opset():
+    file = exported(on_qnnpack(dynamic), X, opset_version=13)
+    assert (file.opset, file.operators["If"]) == (13, 1) and file.db(X) > 100
+
+
+@pytest.mark.parametrize("saturates", [False, True])
+def test_openvino_gets_unsigned_weights_on_any_machine(saturates, monkeypatch):
+    monkeypatch.setattr(_cpu, "runtime_saturates", lambda: saturates)
+    model = zoo.pt2e(large_weights(), X, zoo.quantizer("x86"))
+    with torch_onnx_q.options(target="openvino"):
         file, notes = exported(model, X), torch_onnx_q.analyze(model, X).notes
     assert weight_type(file) == np.uint8 and file.db(X) > 40
-    assert file.float_kernels == 0 or options == {"target": "openvino"}
     assert sum("stored as uint8" in note for note in notes) == 1
 
 
@@ -104,11 +140,10 @@ def test_they_stay_signed_where_pytorch_saturates_too_or_on_request(build, optio
         assert "uint8_weights=True" in torch_onnx_q.analyze(model, X).notes[0]
 
 
-def test_on_a_newer_cpu_exposed_layers_are_flagged_and_can_be_made_safe(monkeypatch):
+def test_unsigned_weights_on_request(monkeypatch):
     monkeypatch.setattr(_cpu, "runtime_saturates", lambda: False)
     assert not torch_onnx_q.analyze(dynamic(mlp()), torch.randn(2, 32)).notes  # 7-bit activations cannot saturate.
     network, model = static(cnn(), IMAGE), on_qnnpack(dynamic)
-    assert weight_type(exported(model, X)) == np.int8 and "without VNNI" in torch_onnx_q.analyze(model, X).notes[0]
     with torch_onnx_q.options(uint8_weights=True):
         file, convolutional = exported(model, X), exported(network, IMAGE)
         assert not torch_onnx_q.analyze(model, X).notes
@@ -146,11 +181,11 @@ def test_verify_names_the_cpu_when_pytorch_saturates(target, path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("safe", [False, True])
-def test_on_a_cpu_without_vnni(safe, path):
+@pytest.mark.parametrize("uint8_weights", [False, True, None])
+def test_on_a_cpu_without_vnni(uint8_weights, path):
     """valgrind presents such a CPU."""
     model = on_qnnpack(dynamic)
-    with torch_onnx_q.options(uint8_weights=safe):
+    with torch_onnx_q.options(uint8_weights=uint8_weights):
         onnx.save(exported(model, X).proto, path)
     np.save(path.with_name("x.npy"), X.numpy())
     script = (
@@ -159,4 +194,4 @@ def test_on_a_cpu_without_vnni(safe, path):
     )
     subprocess.run(["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=path.parent, check=True)
     agreement = measuring.sqnr(model(X).numpy(), np.load(path.with_name("y.npy")))
-    assert agreement > 100 if safe else agreement < 20
+    assert agreement < 20 if uint8_weights is False else agreement > 100

@@ -163,7 +163,10 @@ def test_windows_are_copied_only_where_that_beats_the_float_convolution(channels
     x = torch.randn(2, channels, size, size)
     model = zoo.pt2e(nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1)), x, zoo.quantizer("x86"))
     file = exported(model, x, verify=True)
-    assert (file.operators["MatMulInteger"], file.operators["Conv"]) == (on_windows, not on_windows)
+    assert (file.kernels["MatMulIntegerToFloat"] + file.kernels["MatMulInteger"], file.operators["Conv"]) == (
+        on_windows,
+        not on_windows,
+    )
     assert file.db(x) > 100
 
 

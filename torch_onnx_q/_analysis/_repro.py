@@ -43,10 +43,10 @@ torch.library.register_fake({name!r}, lambda *args, **kwargs: {result})
 def _tensor(spec: TensorSpec) -> str:
     shape = list(spec.shape)
     if spec.is_quantized:
-        return f"torch.quantize_per_tensor(torch.rand({shape}), 0.01, 0, {spec.dtype})"
+        return f"torch.quantize_per_tensor(torch.ones({shape}), 0.01, 0, {spec.dtype})"
     dtype = getattr(torch, spec.dtype.removeprefix("torch."))
     if dtype.is_floating_point or dtype.is_complex:
-        return f"torch.rand({shape}).to({spec.dtype})"
+        return f"torch.ones({shape}).to({spec.dtype})"
     return f"torch.zeros({shape}, dtype={spec.dtype})"
 
 

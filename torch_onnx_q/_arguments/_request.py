@@ -13,6 +13,8 @@ from torch_onnx_q._arguments import _dynamic_shapes, _signatures
 from torch_onnx_q._arguments._dynamic_shapes import DynamicAxes
 from torch_onnx_q._arguments._state import State
 from torch_onnx_q._errors import ModelFailure, summarize, warn
+from torch_onnx_q._graph._fx_nodes import tensors_in
+from torch_onnx_q._text._paths import names_following
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Request:
     # Of a causal language model whose inputs are tokens, their mask and its cache, and which is called only as in
     # generation, with a cache that the file itself has made: the most tokens that it will see.
     context_length: int | None = None
+    is_traced_once: bool = False  # A step of generation, which has just been run, and is verified by generating.
     ignored: Sequence[str] = ()  # Arguments that were given, and that mean nothing to this export.
     keeps_roundings: bool = False  # Between static layers, even with `exact=False`. The file to verify has done so.
     state: State | None = None  # Once it is exposed. Then it is the last of `kwargs`.
@@ -82,11 +85,14 @@ def make_request(
         dynamic_shapes = dynamic_shapes or model.dynamic_shapes()
     if not kwargs:
         args, kwargs = _signatures.split_keywords(model, args)
-    kwargs, input_axes, output_axes = dict(kwargs or {}), {}, {}
+    args, kwargs = _without_repeats((args, dict(kwargs or {})))
+    input_axes, output_axes = {}, {}
     is_program = isinstance(model, torch.export.ExportedProgram)
     try:
         if not is_program and callable(model) and (legacy or (dynamic_axes and dynamic_shapes is None)):
             kwargs = _signatures.in_signature_order(model, kwargs)
+        if not is_program:
+            input_names = _following_keywords(input_names or (), args, kwargs)
         if dynamic_shapes is not None:
             input_axes = _dynamic_shapes.axis_names(dynamic_shapes, args, kwargs, None if is_program else model)
         elif dynamic_axes and not is_program:
@@ -109,6 +115,27 @@ def make_request(
         given = {"dynamic_shapes": dynamic_shapes, "dynamic_axes": dynamic_axes}
         settings["ignored"] = [*settings.get("ignored", ()), *(name for name, value in given.items() if value)]
     return Request(model, args, kwargs, dynamic_shapes, *names, input_axes, output_axes, **settings)
+
+
+def _without_repeats(inputs: tuple[tuple[Any, ...], dict[str, Any]]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A trace would take one tensor that is given twice for one input."""
+    tensors, seen = tensors_in(inputs), set()
+
+    def distinct(tensor: torch.Tensor) -> torch.Tensor:
+        is_repeated = id(tensor) in seen
+        seen.add(id(tensor))
+        return tensor.detach().clone() if is_repeated else tensor
+
+    has_repeats = len(set(map(id, tensors))) < len(tensors)
+    return _upstream.pytree.tree_map_only(torch.Tensor, distinct, inputs) if has_repeats else inputs
+
+
+def _following_keywords(names: Sequence[str], args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[str]:
+    """Return the names in the order of the file's inputs. One that is a keyword belongs to that keyword's tensor."""
+    start = len(tensors_in(args))
+    keywords = [key for key, value in kwargs.items() for _ in tensors_in(value)]
+    defaults = [key if keywords.count(key) == 1 else f"{key}_{n}" for n, key in enumerate(keywords)]
+    return [*names[:start], *names_following(keywords, names[start:], defaults)]
 
 
 def _as_tuple(args: object, legacy: bool) -> tuple[object, ...]:

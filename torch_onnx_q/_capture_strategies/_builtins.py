@@ -11,9 +11,11 @@ from collections.abc import Iterable, Iterator, Sized
 import torch
 from torch import Tensor
 
+from torch_onnx_q._execution._namespaces import own_functions
 from torch_onnx_q._tracing._trace import current, is_traced
 
 Namespace = dict[str, object]
+_QUESTIONS = ({"isinstance", "int"}, {"isinstance", "SymInt"}, {"is_compiling"}, {"is_exporting"})
 
 
 def _len(value: Sized) -> int:
@@ -61,6 +63,21 @@ def stand_ins_for(frame: types.FrameType) -> Namespace:
     return {
         name: each for name, each in wanted.items() if name in frame.f_code.co_names and name not in frame.f_globals
     }
+
+
+def _isinstance(value: object, kinds: type | tuple[type, ...]) -> bool:
+    return isinstance(0 if isinstance(value, torch.SymInt) else value, kinds)
+
+
+def functions_that_ask(model: object) -> list[types.FunctionType]:
+    """Return the model's own functions that may ask whether they are traced."""
+    functions = own_functions(model.modules() if isinstance(model, torch.nn.Module) else ())
+    return [function for function in functions if any(names <= {*function.__code__.co_names} for names in _QUESTIONS)]
+
+
+def with_sizes_as_ints(model: object) -> list[tuple[Namespace, Namespace]]:
+    """Return stand-ins that make `isinstance(size, int)` true in those functions."""
+    return [(function.__globals__, {"isinstance": _isinstance}) for function in functions_that_ask(model)]
 
 
 @contextlib.contextmanager

@@ -13,8 +13,7 @@ from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._dynamic_shapes import Openness
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._graph._fx_nodes import tensors_in
-
-Place = tuple[int, int]  # An input's position among the tensors, and an axis.
+from torch_onnx_q._graph._guards import Place
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,9 +13,9 @@ from torch_onnx_q import _upstream
 from torch_onnx_q._arguments import _dynamic_shapes
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._state import KEYWORD, SizeOf, State, StateTensor
-from torch_onnx_q._capture_strategies._streams import Call, Step, Streams
+from torch_onnx_q._capture_strategies._streams import Call, Step, Streams, agree
 from torch_onnx_q._errors import ExportError, ModelFailure
-from torch_onnx_q._execution._attributes import Snapshot, same
+from torch_onnx_q._execution._attributes import Snapshot
 from torch_onnx_q._execution._kinds import is_quantized_tensor
 from torch_onnx_q._execution._restoring import LARGEST_STATISTIC
 from torch_onnx_q._findings import Findings
@@ -23,13 +23,11 @@ from torch_onnx_q._graph._fx_nodes import holds_codes, tensors_in
 from torch_onnx_q._text._log import tolerated
 
 pytree = _upstream.pytree
-_LARGE_COUNT = 10**6
-_COUNTER = "An attribute that is no tensor keeps changing. If later calls depend on it, keep it in a tensor."
 
 
 def with_state_as_inputs(request: Request, findings: Findings) -> Request:
     """The same request, if the model has no state."""
-    state = find_state(request, findings)
+    state = find_state(request)
     if not state.tensors:
         return request
     findings.options_used.add("expose_state")
@@ -49,17 +47,15 @@ def _label(request: Request, size: SizeOf) -> str | None:
     return request.input_axes.get(size.position, {}).get(size.axis)
 
 
-def find_state(request: Request, findings: Findings) -> State:
+def find_state(request: Request) -> State:
     """It counts only if calls that are given it do what the model's own calls in a row do."""
     search = _Search(request)
-    for state in search.candidates():
-        with tolerated("the model fails on a candidate for its state", ModelFailure):
-            if search.is_reproduced_by(state) and not search.depends_on_a_count(state):
-                for name in search.counters:
-                    findings.warn(_COUNTER, name)
-                return state
     if search.counters:
         raise ExportError(f"'{search.counters[0]}' keeps changing between calls, and is no tensor. Keep it in one.")
+    for state in search.candidates():
+        with tolerated("the model fails on a candidate for its state", ModelFailure):
+            if search.is_reproduced_by(state):
+                return state
     elsewhere = "outside its tensor attributes and buffers, as in a parameter or a global. Use a buffer."
     if not (names := ", ".join(f"'{name}'" for name in search.streams.lasting() or search.streams.changed)):
         raise ExportError(f"The model remembers something between calls {elsewhere}")
@@ -100,12 +96,12 @@ class _Search:
     def __init__(self, request: Request) -> None:
         self._request = request
         self.streams = streams = Streams(request, _is_no_weight)
-        self._settled = {name: streams.long[-1].attributes.get(name) for name in streams.changed}
+        remembered = streams.remembered()
+        self._settled = {name: streams.long[-1].attributes.get(name) for name in (*streams.changed, *remembered)}
         self._steps = [_leaves(step.attributes) for step in streams.long]
         self._resized = list(self._at_other_sizes())
-        lasting = {name: self._settled[name] for name in streams.lasting()}
-        self._lasting = _tensor_names(lasting)
-        self.counters = [name for name, value in lasting.items() if not tensors_in(value)]
+        self._lasting = _tensor_names({name: self._settled[name] for name in (*streams.lasting(), *remembered)})
+        self.counters = [name for name in remembered if not tensors_in(self._settled[name])]
 
     def _at_other_sizes(self) -> Iterator[_Resized]:
         request, groups = self._request, dict[object, list[SizeOf]]()
@@ -169,20 +165,12 @@ class _Search:
         free = [axis for axis, seen in enumerate(sizes) if len(seen) > 1 and axis not in followed]
         return StateTensor(name, first, later, followed, free)
 
-    def depends_on_a_count(self, state: State) -> bool:
-        """As after a warm-up, which a short stream does not reach."""
-        counts = {name: _LARGE_COUNT for name in self.counters if type(self._settled[name]) is int}
-        if not counts:
-            return False
-        later = self.streams.run_with(State(state.tensors, {**state.attributes, **counts}), self.streams.calls)
-        return not all(map(_agree, later, self.streams.run_with(state, self.streams.calls)))
-
     def is_reproduced_by(self, state: State) -> bool:
         streams = [(self.streams.calls, self.streams.long), *((other.calls, other.steps) for other in self._resized)]
         for calls, steps in streams:
             for results, step in zip(self.streams.run_with(state, calls), steps):
                 leaves = _leaves(step.attributes)
-                if not _agree(results, [*step.outputs, *(leaves.get(tensor.name) for tensor in state.tensors)]):
+                if not agree(results, [*step.outputs, *(leaves.get(tensor.name) for tensor in state.tensors)]):
                     return False
         return True
 
@@ -201,17 +189,6 @@ def _first_value(initial: object, shape: list[int], later: Tensor, followed: dic
     for axis in followed:
         first = first.narrow(axis, 0, 1)
     return first.expand([wanted if own == 1 and wanted else own for own, wanted in zip(first.shape, shape)])
-
-
-def _agree(actual: Sequence[Tensor], expected: Sequence[object]) -> bool:
-    """Up to the last bits, which may depend on where a tensor lies in memory."""
-
-    def close(a: Tensor, b: object) -> bool:
-        if not isinstance(b, Tensor) or (a.shape, a.dtype) != (b.shape, b.dtype):
-            return False
-        return same(a, b) or (a.is_floating_point() and a.allclose(b, rtol=1e-4, atol=1e-6, equal_nan=True))
-
-    return len(actual) == len(expected) and all(map(close, actual, expected))
 
 
 def _repeated(call: Call, group: Sequence[SizeOf], factor: int) -> Call:

@@ -21,17 +21,39 @@ from torch_onnx_q._tracing import _values
 from torch_onnx_q._tracing._trace import current, is_traced, without_capture_mode
 
 
-@contextlib.contextmanager
-def intercepted(symbolic_opset: int | None) -> Iterator[None]:
-    """No mode sees `apply`, and callers may hold it already, so each such class gets another `forward` meanwhile.
+class Placeholder(ExportError):
+    """The file would hold a `forward` that only stands in for its `symbolic`."""
 
-    Without `symbolic_opset`, `forward` is traced.
-    """
+
+def intercepted(symbolic_opset: int | None) -> contextlib.AbstractContextManager[None]:
+    """Record their calls in a trace. Without `symbolic_opset`, `forward` is traced."""
+    return _replaced(lambda function: _wrapped(function, symbolic_opset))
+
+
+def noted(called: list[type]) -> contextlib.AbstractContextManager[None]:
+    """Add the class of each such call to a list."""
+
+    def noting(function: type[torch.autograd.Function]) -> Callable[..., object]:
+        forward = function.forward
+
+        @functools.wraps(forward)
+        def wrapper(*args: object, **kwargs: object) -> object:
+            called.append(function)
+            return forward(*args, **kwargs)
+
+        return wrapper
+
+    return _replaced(noting)
+
+
+@contextlib.contextmanager
+def _replaced(wrap: Callable[[type[torch.autograd.Function]], Callable[..., object]]) -> Iterator[None]:
+    """No mode sees `apply`, and callers may hold it already, so each such class gets another `forward` meanwhile."""
     with contextlib.ExitStack() as stack:
         for function in _subclasses(torch.autograd.Function):
             if hasattr(function, "symbolic") and not function.__module__.startswith("torch."):
                 stack.callback(_put_back, function, vars(function).get("forward"))
-                function.forward = staticmethod(_wrapped(function, symbolic_opset))  # type: ignore[method-assign]
+                function.forward = staticmethod(wrap(function))  # type: ignore[method-assign]
         yield
 
 
@@ -69,9 +91,11 @@ def _wrapped(function: type[torch.autograd.Function], symbolic_opset: int | None
                 log_fallback("`forward` stands in for `symbolic`")
                 current().warn(f"{reason} The file holds what its `forward` computes instead.")
         elif is_placeholder:
-            current().warn(
-                f"{function.__name__}.forward looks like a placeholder for its `symbolic`, and the file holds "
-                "that placeholder. Export with dynamo=False to use `symbolic`."
+            raise Placeholder(
+                f"{function.__name__}.forward does not read its inputs, so it is a placeholder for its `symbolic`. "
+                "Export with dynamo=False to use `symbolic`.",
+                operator=function.__name__,
+                module=current().position.module,
             )
         return result
 

@@ -53,13 +53,18 @@ class CaptureMode(TorchFunctionMode):
         if wraps_tensors(types):
             return NotImplemented
         name = _calls.operator_name(func)
+        if name.startswith("profiler::"):
+            with untraced():
+                return func(*args, **(kwargs or {}))
         try:
             result = self._route(name, func, args, kwargs or {})
             self.trace.catch_up()
+            self.trace.log.add(name, (args, kwargs), result)
             return result
-        except Unsupported as reason:
-            raise ExportError(str(reason), operator=name, module=self.trace.position.module) from reason
         except Exception as error:
+            self.trace.log.add(name, (args, kwargs), error)
+            if isinstance(error, Unsupported):
+                raise ExportError(str(error), operator=name, module=self.trace.position.module) from error
             self.trace.position.note_failure(error, name)
             raise
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,18 +24,20 @@ from torch_onnx_q._execution._stand_in import StandIn
 from torch_onnx_q._execution._write_guard import WriteGuard
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import tensors_in
+from torch_onnx_q._process._randomness import SameNoise
 from torch_onnx_q._text._log import tolerated
-from torch_onnx_q._tracing._trace import EXPOSE_IT, changing_state
 
 Call = tuple[tuple[object, ...], dict[str, object]]
 CALLS, _MOST_CALLS = 4, 64
 _LOUD = 100  # The number of a call that moves peaks and passes thresholds.
+_LATE_COUNTS = (720_719, 720_720, 999_999, 1_000_000)  # Past any warm-up, and at the end of most periods.
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
     outputs: list[Tensor]
     attributes: Snapshot  # After the call.
+    written: list[str]  # Also with the values that they had.
 
 
 def varied(call: Call, number: int) -> Call:
@@ -49,28 +54,55 @@ def varied(call: Call, number: int) -> Call:
     return _upstream.pytree.tree_map_only(Tensor, vary, call)
 
 
-def _with_other_integers(call: Call) -> Call:
-    """The nearest ones, which are most likely to be valid tokens and lengths."""
+def _with_other_integers(call: Call, kept_share: float = 0.0) -> Call:
+    """The nearest ones, which are most likely to be valid tokens and lengths. The start of each row may be kept."""
 
     def vary(x: Tensor) -> Tensor:
         if x.is_floating_point() or x.is_complex() or is_quantized_tensor(x):
             return x
-        return ~x if x.dtype == torch.bool else torch.where(x > 0, x - 1, x + 1)
+        other = ~x if x.dtype == torch.bool else torch.where(x > 0, x - 1, x + 1)
+        kept = math.ceil(x.shape[-1] * kept_share) if x.dim() else 0
+        return torch.cat([x[..., :kept], other[..., kept:]], -1) if kept else other
 
     return _upstream.pytree.tree_map_only(Tensor, vary, call)
 
 
+def loud(call: Call) -> Call:
+    return varied(call, _LOUD)
+
+
+def unlike(example: Call) -> list[Call]:
+    """Return calls with other values, the most unlike first. A mask of ones gets padding at its end."""
+    return [_with_other_integers(loud(example), kept_share=0.5), loud(example), varied(example, 1)]
+
+
 @contextlib.contextmanager
-def blamed_on_the_model(stand_in: StandIn) -> Iterator[None]:
-    try:
-        yield
-    except ExportError:
-        raise
-    except Exception as error:
-        raise ModelFailure(
-            f"The model itself fails on the example inputs. Check their shapes and types. {summarize(error)}",
-            module=stand_in.position.place_of(error).module,
-        ) from error
+def standing_in(request: Request, state: State | None = None, assigned: list[str] | None = None) -> Iterator[StandIn]:
+    """Give a stand-in to run. Its errors are blamed on the model, which is as it was afterwards."""
+    model = request.model
+    with restored(model, assigned), WriteGuard(model).watching():
+        sources = _sources.of_model(model)
+        stand_in = StandIn(model, sources, Findings(), tracing=False, evaluate=request.evaluate, state=state)
+        try:
+            yield stand_in
+        except ExportError:
+            raise
+        except Exception as error:
+            raise ModelFailure(
+                f"The model itself fails on the example inputs. Check their shapes and types. {summarize(error)}",
+                module=stand_in.position.place_of(error).module,
+            ) from error
+
+
+def agree(actual: Sequence[object], expected: Sequence[object]) -> bool:
+    """Compare tensors up to their last bits, which may depend on where they lie in memory."""
+
+    def close(a: object, b: object) -> bool:
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or (a.shape, a.dtype) != (b.shape, b.dtype):
+            return False
+        return same(a, b) or (a.is_floating_point() and a.allclose(b, rtol=1e-4, atol=1e-6, equal_nan=True))
+
+    return len(actual) == len(expected) and all(map(close, actual, expected))
 
 
 def is_small(value: object) -> bool:
@@ -86,9 +118,8 @@ class Streams:
 
     def __init__(self, request: Request, is_wanted: Callable[[object], bool]) -> None:
         self._request, self._is_wanted = request, is_wanted
-        self._sources = _sources.of_model(request.model)
-        with self._stand_in() as stand_in:
-            self.at_first = self._snapshot(stand_in)
+        with standing_in(request) as stand_in:
+            self.at_first = stand_in.attributes.snapshot(is_wanted)
         self._run_long(CALLS)
         # Along a delay line, each call changes one more attribute.
         while len(self.calls) < _MOST_CALLS and self._changed_in(self.long) != self._changed_in(self.long[:-1]):
@@ -99,8 +130,7 @@ class Streams:
     def _run_long(self, count: int) -> None:
         example = self._request.args, self._request.kwargs
         *first, replaced, last = example, *(varied(example, number) for number in range(1, count))
-        loud = varied(example, _LOUD)
-        for surprise in (_with_other_integers(loud), loud, replaced):
+        for surprise in (_with_other_integers(loud(example)), loud(example), replaced):
             with tolerated("the model does not take these values", ModelFailure):
                 self.calls = [*first, surprise, last]
                 self.long = self.run(self.calls)
@@ -111,27 +141,21 @@ class Streams:
     def _changed_in(self, steps: Sequence[Step]) -> list[str]:
         return list(dict.fromkeys(name for step in steps for name in changed_between(self.at_first, step.attributes)))
 
-    @contextlib.contextmanager
-    def _stand_in(self, state: State | None = None) -> Iterator[StandIn]:
-        model, evaluate = self._request.model, self._request.evaluate
-        with restored(model), WriteGuard(model).watching(), torch.random.fork_rng(devices=[]):
-            stand_in = StandIn(model, self._sources, Findings(), tracing=False, evaluate=evaluate, state=state)
-            with blamed_on_the_model(stand_in):
-                yield stand_in
-
-    def _snapshot(self, stand_in: StandIn) -> Snapshot:
-        return stand_in.attributes.snapshot(self._is_wanted, self._request.options.expose_state)
+    def _step(self, stand_in: StandIn, call: Call) -> Step:
+        with stand_in.attributes.noting_writes() as written:
+            outputs = outputs_with_same_noise(stand_in, call)
+        return Step(outputs, stand_in.attributes.snapshot(self._is_wanted), written)
 
     def run(self, calls: Sequence[Call]) -> list[Step]:
-        with self._stand_in() as stand_in:
-            return [Step(_outputs(stand_in, call), self._snapshot(stand_in)) for call in calls]
+        with standing_in(self._request) as stand_in:
+            return [self._step(stand_in, call) for call in calls]
 
     def run_with(self, state: State, calls: Sequence[Call]) -> list[list[Tensor]]:
         """As a file would: each call sees nothing of the last one but `state`. Gives outputs and next state."""
         results, carried = [], state.first_for(tensors_in(calls[0]))
         for args, kwargs in calls:
-            with self._stand_in(state) as stand_in:
-                results.append(_outputs(stand_in, (args, {**kwargs, KEYWORD: carried})))
+            with standing_in(self._request, state) as stand_in:
+                results.append(outputs_with_same_noise(stand_in, (args, {**kwargs, KEYWORD: carried})))
             carried = results[-1][len(results[-1]) - len(state.tensors) :]
         return results
 
@@ -144,28 +168,57 @@ class Streams:
         """The attributes that do not settle."""
         return list(filter(self._keeps_changing, self.changed))
 
+    def remembered(self) -> list[str]:
+        """Return the attributes that a call can change, and whose values reach the results of a later one.
 
-def _outputs(stand_in: StandIn, call: Call) -> list[Tensor]:
-    torch.default_generator.manual_seed(0)  # Noise is no memory.
-    return [tensor.clone() for tensor in tensors_in(flatten_outputs(stand_in.run(*copy_inputs(call))))]
+        A stream may be too short or too quiet to show either, so they are given values far from their own.
+        """
+        lasting, settled = self.lasting(), self.long[-1]
+        rewritten = [name for name in settled.written if name not in lasting and name in settled.attributes]
+        if not self.depends_on([*lasting, *rewritten]):
+            return []
+        return [name for name in (*lasting, *filter(self._follows_the_input, rewritten)) if self.depends_on([name])]
+
+    def depends_on(self, names: Sequence[str]) -> bool:
+        values = [self.long[-1].attributes.get(name) for name in names]
+        has_counts = any(type(leaf) is int for leaf in _upstream.pytree.tree_leaves(values))
+        for number in (0, *_LATE_COUNTS[: None if has_counts else 1]) if names else ():
+            step = self._step_with(names, number, self.calls[-1])
+            if step is None or not agree(step.outputs, self._usual_step.outputs):
+                return True
+        return False
+
+    def _follows_the_input(self, name: str) -> bool:
+        """Tell a peak that no call of the stream has passed from a value that each call clamps again."""
+        steps = [self._step_with([name], 0, call) for call in self.calls[-2:]]
+        return not same(*(step and step.attributes.get(name) for step in steps))
+
+    @functools.cached_property
+    def _usual_step(self) -> Step:
+        return self.run([self.calls[0], self.calls[-1]])[-1]
+
+    def _step_with(self, names: Sequence[str], number: int, call: Call) -> Step | None:
+        """Make a second call, with these attributes filled with a number. Return None if the model fails."""
+        with tolerated("the model fails on other values", ModelFailure), standing_in(self._request) as stand_in:
+            outputs_with_same_noise(stand_in, self.calls[0])
+            with contextlib.ExitStack() as stack:
+                for name in names:
+                    stack.enter_context(stand_in.attributes.overwritten(name, functools.partial(_filled, number)))
+                return self._step(stand_in, call)
+        return None
 
 
-def tell_of_state(request: Request, is_in_archive: Callable[[str], bool], findings: Findings) -> None:
-    """Of a model whose call has changed an attribute. One that then settles is a cache."""
-    streams = Streams(request, is_small)
-    lasting, last, alone = streams.lasting(), streams.long[-1], streams.short
-    if not same(last.outputs, alone.outputs):
-        remembered = lasting or streams.changed
-    else:  # Its effect may not have shown yet. But a count, or a list that grows, is a log.
-        remembered = [name for name in lasting if _accumulates(last.attributes.get(name), alone.attributes.get(name))]
-    if refused := list(filter(is_in_archive, (*lasting, *remembered))):
-        name = min(refused, key=lambda name: not tensors_in(last.attributes.get(name)))
-        raise changing_state(name, name.rpartition(".")[0])
-    for name in remembered:
-        message = "The model keeps state between calls. The file starts every call from its present value."
-        findings.warn(f"{message} {EXPOSE_IT}", name)
+def _filled(number: int, leaf: object) -> object:
+    if isinstance(leaf, Tensor) and not is_quantized_tensor(leaf):
+        return torch.full_like(leaf, min(number, 100) if leaf.element_size() < 4 else number)
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+        return np.full_like(leaf, min(number, 100))
+    return type(leaf)(number) if type(leaf) in (int, float) else leaf  # type: ignore[call-arg]
 
 
-def _accumulates(after_several: object, after_one: object) -> bool:
-    several, one = tensors_in(after_several), tensors_in(after_one)
-    return len(several) == len(one) and not same(several, one)
+def outputs_with_same_noise(stand_in: StandIn, call: Call) -> list[Tensor]:
+    """Noise is no memory."""
+    inputs = copy_inputs(call)
+    with SameNoise():
+        outputs = stand_in.run(*inputs)
+    return [tensor.clone() for tensor in tensors_in(flatten_outputs(outputs))]

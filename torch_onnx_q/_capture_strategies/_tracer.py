@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from torch_onnx_q import _recognition, _sources, _upstream
+from torch_onnx_q import _ops, _recognition, _sources, _upstream
 from torch_onnx_q._arguments._caches import mask_with_length
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._signatures import signature_for, with_signature
@@ -23,8 +23,10 @@ from torch_onnx_q._capture_strategies._builtins import Namespace, stand_ins_for
 from torch_onnx_q._capture_strategies._ends import describe_traced, tag_input
 from torch_onnx_q._capture_strategies._examples import Example
 from torch_onnx_q._capture_strategies._finishing import finish
+from torch_onnx_q._capture_strategies._forks import Forks
 from torch_onnx_q._capture_strategies._mode import CaptureMode
 from torch_onnx_q._errors import ExportError, summarize
+from torch_onnx_q._execution._call_log import CallLog
 from torch_onnx_q._execution._devices import on_cpu
 from torch_onnx_q._execution._ends import flatten_outputs
 from torch_onnx_q._execution._kinds import is_packed_object, is_quantized_tensor
@@ -32,16 +34,18 @@ from torch_onnx_q._execution._nesting import map_leaves
 from torch_onnx_q._execution._stand_in import Hidden, StandIn
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import SYMBOLS, example_size, tensors_in
-from torch_onnx_q._graph._sizes import Axes, FixedSize, fixed_size
+from torch_onnx_q._graph._guards import Guard
+from torch_onnx_q._graph._input_sizes import InputSizes
+from torch_onnx_q._graph._sizes import Axes, FixedSize, fixed_axis, fixed_size
 from torch_onnx_q._graph._source_lines import failing_frame, failing_line, innermost_line
 from torch_onnx_q._ops._opaque_call import OpaqueCall
 from torch_onnx_q._process import _memory
-from torch_onnx_q._process._isolation import switched
+from torch_onnx_q._process._isolation import as_if_not_traced, switched
 from torch_onnx_q._text._log import log_fallback
 from torch_onnx_q._text._paths import qualified
-from torch_onnx_q._tracing import _size_decisions, _values
+from torch_onnx_q._tracing import _values
 from torch_onnx_q._tracing._packed import Packed, weight_name
-from torch_onnx_q._tracing._trace import Trace
+from torch_onnx_q._tracing._trace import Trace, current
 
 pytree = _upstream.pytree
 
@@ -57,6 +61,23 @@ class Captured:
     saturating_weights: frozenset[str] = frozenset()
     decomposed_layers: frozenset[str] = frozenset()
     recognised_layers: int = 0  # Those whose weight is quantized in plain arithmetic.
+    guards: Sequence[Guard] = ()
+    output_keys: Sequence[str | None] = ()  # Of outputs that the model returns in a dict.
+    log: CallLog | None = None  # Of our own trace.
+    adapted: frozenset[str] = frozenset()  # The modules that a source traces in its own way.
+    # For another attempt: the globals of each module that has made a number of a size, and their stand-ins.
+    wanted_builtins: Sequence[tuple[Namespace, Namespace]] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """How to trace."""
+
+    builtins: Sequence[tuple[Namespace, Namespace]] = ()  # Stand-ins for `len`, `int` and `float`.
+    assumes: bool = False  # Whether the example decides branches on integer inputs, with a check in the file.
+    squeezes_at_run_time: bool = False
+    hides_tracing: bool = False  # From a model that asks.
+    forks: Callable[[Guard], bool] | None = None  # Whether a branch on sizes gets both sides, in the place of a guard.
 
 
 def depends_on_values(error: Exception) -> bool:
@@ -68,7 +89,10 @@ class _Escape(BaseException):
 
 
 class Tracer:
-    def __init__(self, request: Request, example: Example, findings: Findings) -> None:
+    def __init__(self, request: Request, example: Example, attempt: Attempt, findings: Findings) -> None:
+        self._attempt = attempt
+        self._forks: Forks | None = None
+        self._adapted: set[str] = set()
         self._sources = _sources.of_model(request.model)
         self._stand_in = StandIn(
             request.model, self._sources, findings, tracing=True, evaluate=request.evaluate, state=request.state
@@ -89,12 +113,11 @@ class Tracer:
         self._assumable: dict[int, Tensor] | None = None
         self._output_params: dict[int, dict[str, Any]] = {}
 
-    def trace(self, assuming: bool) -> Captured:
-        """`assuming` decides branches on masks and other integer inputs by the example, with a check in the file."""
+    def trace(self) -> Captured:
         args, kwargs = pytree.tree_map(on_cpu, (self._example.args, self._example.kwargs))
         examples = enumerate(tensors_in((args, kwargs)))
         integers = {n: t for n, t in examples if not (t.is_floating_point() or is_quantized_tensor(t))}
-        self._assumable = integers if assuming else None
+        self._assumable = integers if self._attempt.assumes else None
         self._quantized_inputs = {n: t for n, t in enumerate(tensors_in((args, kwargs))) if is_quantized_tensor(t)}
         if self._quantized_inputs:
             args, kwargs = pytree.tree_map_only(
@@ -113,14 +136,18 @@ class Tracer:
         finally:
             vars(root).pop("_call_impl", None)
         assert self.mode is not None
-        if self._request.is_decoder:  # A decoder's shortcuts, which its verification takes too.
-            self._findings.notes.pop(_size_decisions.ONLY_0_OR_1, None)
+        guards = self.mode.trace.size_decisions.guards(self._sizes)
+        if self._request.is_decoder:
             _shortcuts.write_code_on_demand(program)
         finished = finish(program, self.mode.trace, self._stand_in)
         recognised, found = _recognition.recognise(finished, self.mode.trace.has_read_modules)
         return Captured(
             recognised,
             recognised_layers=found,
+            guards=guards,
+            log=self.mode.trace.log,
+            adapted=frozenset(self._adapted),
+            wanted_builtins=list(self.wanted_builtins.values()),
             input_params={
                 position: _sources.of_quantized_values().describe(tensor)
                 for position, tensor in self._quantized_inputs.items()
@@ -148,10 +175,13 @@ class Tracer:
     def _replace_methods(self) -> None:
         by_class = {kind: methods for source in self._sources for kind, methods in source.methods.items()}
         for module, original in self._stand_in.originals.items():
+            if any(source.reads(original) for source in self._sources):
+                self._adapted.add(self._stand_in.paths[module])
             for kind in type(module).__mro__:
                 for name, method in by_class.get(f"{kind.__module__}.{kind.__name__}", {}).items():
                     if getattr(type(module), name) is getattr(kind, name):  # A user's override stays.
                         vars(module)[name] = functools.partial(method, module, original)
+                        self._adapted.add(self._stand_in.paths[module])
 
     def _export(
         self,
@@ -186,7 +216,13 @@ class Tracer:
             _shortcuts.remember_layouts(inputs[0])
         axes = Axes(inputs, self._request.axis_label, self._example.enlarged)
         trace = Trace(stand_in.position, self._findings, frozenset(self._request.translations), axes)
+        trace.squeezes_at_run_time = self._attempt.squeezes_at_run_time
         trace.general_side = _sources.general_side
+        trace.size_decisions.on_read = self._on_read
+        self._sizes = InputSizes(inputs)
+        if self._attempt.forks is not None:
+            self._forks = Forks(stand_in.position, self._sizes, self._attempt.forks)
+            stand_in.call_module, trace.wants_both_sides = self._forks.call, self._forks.is_wanted
         self.mode = CaptureMode(trace)
         with trace.active():
             for module, table, name, real, path in self._real:
@@ -202,13 +238,10 @@ class Tracer:
                     vars(hidden.owner)[hidden.name] = _reveal(trace, hidden)
                 opset = self._request.opset or _upstream.DEFAULT_OPSET
                 functions = _functions.intercepted(opset if self._request.uses_symbolics else None)
-                with (
-                    self.mode,
-                    stand_in.position.at(""),
-                    _size_decisions.watched(trace, inputs, self._on_read),
-                    functions,
-                ):
-                    outputs = stand_in.with_state(functools.partial(nn.Module._call_impl, stand_in.root), args, kwargs)
+                flags = as_if_not_traced() if self._attempt.hides_tracing else contextlib.nullcontext()
+                call = functools.partial(stand_in.call_module, nn.Module._call_impl, stand_in.root)
+                with self.mode, stand_in.position.at(""), trace.size_decisions.watching(), functions, flags:
+                    outputs = stand_in.with_state(call, args, kwargs)
                 axes.refuse_if_fixed(self._example.must_stay_open)
             except Exception as error:
                 if depends_on_values(error) and (found := failing_frame(error)):
@@ -226,10 +259,17 @@ class Tracer:
         self._has_fixed_an_axis = any(fixed_size(size) is not None for size in declared)
         return outputs
 
-    def _on_read(self, node: SymNode, frame: types.FrameType) -> bool | None:
+    def _on_read(self, node: SymNode, frame: types.FrameType | None) -> bool | None:
+        if frame is None:  # TorchScript has its own branches, and no built-ins.
+            return None
         if node.pytype is not bool:
             self._want_builtins(frame)
-        return _sources.general_side(frame.f_code.co_filename) if node.pytype is bool and node.hint is None else None
+            if node.expr.is_Symbol and node.hint == 1:  # PyTorch overlooks at this size that it fixes the axis.
+                raise fixed_axis(current().axes.label([node.expr]))
+            return None
+        if node.hint is None:
+            return _sources.general_side(frame.f_code.co_filename)
+        return None if self._forks is None else self._forks.answer(node)
 
     def _want_builtins(self, frame: types.FrameType) -> None:
         if stand_ins := stand_ins_for(frame):
@@ -244,9 +284,9 @@ class Tracer:
                 self._output_params[position] = describe_traced(trace, parameters)
         if not trace.violations:
             return outputs
-        # ONNX has no assertion. Reading row 1 of a tensor with one row is an error, which OpenVINO overlooks.
-        row = torch.cat(trace.violations).any().long().reshape(1)
-        return pytree.tree_map_only(Tensor, lambda output: output[None].index_select(0, row)[0], outputs)
+        is_violated = torch.cat(trace.violations).any()
+        message = "a branch on the values of a tensor takes another side than it did for the example"
+        return pytree.tree_map_only(Tensor, lambda output: _ops.stop_if(output, is_violated, message), outputs)
 
 
 def _tie_mask_to_cache(args: Sequence[object], kwargs: Mapping[str, object]) -> None:

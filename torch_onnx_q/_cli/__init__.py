@@ -33,19 +33,20 @@ def _parser() -> argparse.ArgumentParser:
     for name, purpose in (
         ("export", "write an ONNX file, and verify it"),
         ("analyze", "describe a model and list its unsupported operators"),
-        ("verify", "compare an ONNX file with its model"),
+        ("verify", "compare an ONNX file or folder with its model"),
     ):
         command = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".", epilog=_EPILOG)
         add = command.add_argument
         kinds = "a TorchScript archive, a .pt2 file, a whole-model pickle, file.py:function or package.module:function"
-        add("model", help=f"a checkpoint's folder, {HUB}organisation/name, {kinds}" if name == "export" else kinds)
+        add("model", help=f"a checkpoint's folder, {HUB}organisation/name, {kinds}" if name != "analyze" else kinds)
         if name == "verify":
-            add("onnx_file", help="the exported file")
+            add("onnx_file", help="the exported file, or a checkpoint's exported folder")
         if name == "export":
             add("-o", "--output", metavar="PATH", help="the file or the folder to write (default: after the model)")
             add("--all-logits", action="store_true", help="of a checkpoint: give the logits of each position")
-            add("--trust-remote-code", action="store_true", help="run the code that a checkpoint brings")
             add("--no-verify", action="store_true", help="skip verification")
+        if name != "analyze":
+            add("--trust-remote-code", action="store_true", help="run the code that a checkpoint brings")
         specs = "one input, such as x:batch=2,3,224,224, ids:1x128:long or the number rate=16000"
         add("--input", action="append", default=[], metavar="NAME:DIMS[:DTYPE]", dest="specs",
             help=f"{specs}; a named axis is dynamic")  # fmt: skip
@@ -62,9 +63,10 @@ def _parser() -> argparse.ArgumentParser:
             storage = functools.partial(
                 command.add_mutually_exclusive_group().add_argument, dest="uint8_weights", default=None
             )
-            storage("--uint8-weights", action="store_true", help="make the file safe on x86 CPUs without VNNI")
-            storage("--int8-weights", action="store_false", help="keep int8 weights, even if this CPU lacks VNNI")
-            add("--expose-state", action="store_true", help="make state in attributes an input and an output")
+            storage("--uint8-weights", action="store_true", help="store uint8 weights, which no x86 CPU saturates")
+            storage("--int8-weights", action="store_false", help="store int8 weights, for CPUs with VNNI only")
+            add("--expose-state", action=argparse.BooleanOptionalAction,
+                help="make state in attributes an input and an output, or else freeze it")  # fmt: skip
             add("--opset", type=int, help="the ONNX opset (default: PyTorch's)")
         add(
             "--report",

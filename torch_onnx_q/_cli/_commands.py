@@ -10,7 +10,7 @@ import os
 import pathlib
 import sys
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -22,11 +22,11 @@ from torch_onnx_q._cli._files import read_start
 from torch_onnx_q._cli._functions import source_files
 from torch_onnx_q._cli._models import load_model
 from torch_onnx_q._cli._samples import examples
-from torch_onnx_q._errors import ExportError, ModelFailure, UnusableCheckpoint
+from torch_onnx_q._errors import ExportError, ModelFailure, UnusableCheckpoint, VerificationFailure
 from torch_onnx_q._findings import Findings, sentences
 from torch_onnx_q._pretrained._exporter import Exporter
 from torch_onnx_q._reporting import Reporting
-from torch_onnx_q._text._log import log
+from torch_onnx_q._text._log import log, log_fallback
 from torch_onnx_q._text._markdown import printable
 from torch_onnx_q._text._paths import HUB
 from torch_onnx_q._verification import verify_samples
@@ -45,10 +45,15 @@ def run(arguments: argparse.Namespace) -> int:
         logging.disable(logging.WARNING)
     command = {"export": _export, "analyze": _analyze, "verify": _verify}[arguments.command]
     if _names_a_checkpoint(arguments.model):
-        command = _export_pretrained
+        command = _verify_folder if arguments.command == "verify" else _export_pretrained
     try:
         with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
             status, data, text = command(arguments)
+    except VerificationFailure as error:
+        log_fallback("the figures of a failed verification are printed")
+        verification = cast(Verification, error.verification)
+        status, text = MISMATCH, f"{verification}\n\nNothing was written. --no-verify writes the file all the same."
+        data = {"output": None, "error": str(error), "verification": json.loads(verification.to_json())}
     except (ExportError, Failure) as error:
         failure = error if isinstance(error, Failure) else _as_failure(arguments.model, error)
         if arguments.json:
@@ -122,9 +127,7 @@ def _export(arguments: argparse.Namespace) -> Result:
 def _export_pretrained(arguments: argparse.Namespace) -> Result:
     source = arguments.model
     if arguments.command != "export":
-        raise Failure(
-            f"{source}: a checkpoint is verified as it is exported. Run 'export', with --report for an analysis."
-        )
+        raise Failure(f"{source}: a checkpoint is analyzed as it is exported. Run 'export' with --report.")
     if arguments.specs or arguments.inputs:
         raise Failure(
             f"{source} is no model file, and a checkpoint needs no example inputs. "
@@ -154,8 +157,6 @@ def _ending(
     }
     if verification is not None and not verification.is_complete:
         return USAGE, data, f"{verification}\n\nWrote {output}, which is not verified."
-    if verification is not None and not verification.ok:
-        return MISMATCH, data, f"{verification}\n\nWrote {output}, which differs from the model."
     return EXPORT_FAILED if reporting.report and not report else PASSED, data, f"Wrote {output}"
 
 
@@ -187,7 +188,17 @@ def _analyze(arguments: argparse.Namespace) -> Result:
 def _verify(arguments: argparse.Namespace) -> Result:
     read_start(pathlib.Path(arguments.onnx_file))
     model, samples, _ = _load(arguments)
-    verification = verify_samples(model, arguments.onnx_file, samples, evaluate=True)
+    return _verdict(arguments, verify_samples(model, arguments.onnx_file, samples, evaluate=True))
+
+
+def _verify_folder(arguments: argparse.Namespace) -> Result:
+    if arguments.specs or arguments.inputs:
+        raise Failure(f"{arguments.model}: a checkpoint needs no example inputs. Leave out --input and --inputs.")
+    folder = pathlib.Path(arguments.onnx_file)
+    return _verdict(arguments, _pretrained.verify_folder(arguments.model, folder, arguments.trust_remote_code))
+
+
+def _verdict(arguments: argparse.Namespace, verification: Verification) -> Result:
     _write_report(arguments, "Verification", verification.to_markdown())
     failed = MISMATCH if verification.is_complete else USAGE
     return PASSED if verification.ok else failed, json.loads(verification.to_json()), str(verification)

@@ -110,7 +110,9 @@ def _sample(program: Program, source: fx.Node) -> Any:
     if known is not None or not isinstance(fake, Tensor):
         return example_size(fake) if known is None else known
     shape = [example_size(size) for size in fake.shape]
-    return (torch.rand(shape) + 0.5 if fake.is_floating_point() else torch.zeros(shape)).to(fake.dtype)
+    if not fake.is_floating_point():
+        return torch.zeros(shape, dtype=fake.dtype)
+    return (torch.rand(shape, generator=torch.Generator().manual_seed(0)) + 0.5).to(fake.dtype)
 
 
 def _unpacks_a_weight(program: Program, node: fx.Node) -> bool:

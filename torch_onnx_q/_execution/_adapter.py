@@ -23,6 +23,8 @@ class Run:
     # By path: the attributes that no Python object holds. An adapter adds those of its stand-ins.
     tables: dict[str, MutableMapping[str, object]] = dataclasses.field(default_factory=dict)
     exposed: frozenset[str] = frozenset()  # The attributes that are inputs and outputs.
+    # An adapter adds each module in which it has computed something that PyTorch's own trace would lack.
+    mended: set[str] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,9 +29,11 @@ _MISSING = object()
 
 
 class Attributes:
-    def __init__(self, modules: Mapping[nn.Module, str], others: Mapping[str, Table]) -> None:
-        """`others` are, by path, the attributes that no Python object holds."""
-        self._modules, self._others = modules, others
+    def __init__(
+        self, modules: Mapping[nn.Module, str], others: Mapping[str, Table], variables: Mapping[str, Table]
+    ) -> None:
+        """`others` are, by path, the attributes that no Python object holds. `variables` lie outside the model."""
+        self._modules, self._others, self._variables = modules, others, variables
 
     def _tables(self) -> dict[str, Table]:
         """Those of modules, and of the helper objects that they hold."""
@@ -40,29 +42,34 @@ class Attributes:
         for path, table in list(tables.items()):
             own = {name: value for name, value in table.items() if name not in _MODULE_INTERNALS}
             tables.update((name, vars(helper)) for name, helper in helpers_in(own, path, seen))
-        return {**tables, **self._others}
+        return {**tables, **self._others, **self._variables, **self._outside_helpers(seen)}
 
-    def is_in_archive(self, name: str) -> bool:
-        return name.rpartition(".")[0] in self._others
+    def _outside_helpers(self, seen: set[int]) -> dict[str, Table]:
+        found = (helpers_in(table, path, seen, depth=1) for path, table in self._variables.items())
+        return {name: vars(helper) for helpers in found for name, helper in helpers}
 
-    def _data(self, with_buffers: bool) -> Iterator[tuple[str, object]]:
-        buffers = [(path, cast(Table, module._buffers)) for module, path in self._modules.items() if with_buffers]
+    def _data(self) -> Iterator[tuple[str, object]]:
+        buffers = [(path, cast(Table, module._buffers)) for module, path in self._modules.items()]
         for path, table in (*self._tables().items(), *buffers):
             for name in table:
                 if isinstance(name, str) and name not in _MODULE_INTERNALS and _is_data(value := table[name]):
                     yield qualified(path, name), value
 
-    def snapshot(self, is_wanted: Callable[[object], bool], with_buffers: bool) -> Snapshot:
-        return {name: _copied(value) for name, value in self._data(with_buffers) if is_wanted(value)}
+    def snapshot(self, is_wanted: Callable[[object], bool]) -> Snapshot:
+        return {name: _copied(value) for name, value in self._data() if is_wanted(value)}
 
     @contextlib.contextmanager
     def noting_writes(self) -> Iterator[list[str]]:
         """Afterwards the list names each attribute whose tensors were replaced or written to, even by equal values."""
 
+        def parameters() -> Iterator[tuple[str, object]]:
+            for module, path in self._modules.items():
+                yield from ((qualified(path, name), value) for name, value in module._parameters.items())
+
         def tensors() -> dict[str, list[tuple[Tensor, int]]]:
             return {
                 name: [(leaf, 0 if leaf.is_inference() else leaf._version) for leaf in tensors_in(value)]
-                for name, value in self._data(with_buffers=False)
+                for name, value in (*self._data(), *parameters())
             }
 
         def marks(pairs: Sequence[tuple[Tensor, int]]) -> list[tuple[int, int]]:
@@ -95,6 +102,19 @@ class Attributes:
                     stack.enter_context(_set(buffers[path], name, _MISSING))  # type: ignore[arg-type]
             yield
 
+    @contextlib.contextmanager
+    def overwritten(self, name: str, change: Callable[[object], object]) -> Iterator[None]:
+        """Change each leaf of an attribute. Its containers stay the same objects, since others may hold them."""
+        path, _, key = name.rpartition(".")
+        buffers = (cast(Table, module._buffers) for module, own in self._modules.items() if own == path)
+        with contextlib.ExitStack() as stack:
+            for table in (table for table in (self._tables().get(path, {}), *buffers) if key in table):
+                if path.startswith("<") and path not in self._variables:  # Nothing else would put its numbers back.
+                    stack.enter_context(_set(table, key, pytree.tree_map(change, table[key])))
+                else:
+                    table[key] = _changed(table[key], change)
+            yield
+
     def read(self, state: State) -> list[Tensor]:
         tables, found = self._tables(), dict[StateTensor, Tensor]()
         for attribute, template in state.attributes.items():
@@ -124,6 +144,17 @@ def _set(table: Table, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         put(before)
+
+
+def _changed(value: object, change: Callable[[object], object]) -> object:
+    if isinstance(value, dict):
+        value.update({key: _changed(item, change) for key, item in value.items()})
+    elif isinstance(value, (list, collections.deque)):
+        for index, item in enumerate(list(value)):
+            value[index] = _changed(item, change)
+    else:
+        return pytree.tree_map(change, value)
+    return value
 
 
 def _is_data(value: object) -> bool:

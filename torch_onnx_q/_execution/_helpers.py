@@ -46,9 +46,9 @@ def _walk(
             yield from _walk(vars(value).items(), (*keys, key), seen, depth + 1)
 
 
-def helpers_in(table: Mapping[str, object], path: str, seen: set[int]) -> Iterator[tuple[str, object]]:
+def helpers_in(table: Mapping[str, object], path: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, object]]:
     """By path, also from inside containers. Each comes once."""
-    for keys, value, _ in _walk(table.items(), (), seen, 0):
+    for keys, value, _ in _walk(table.items(), (), seen, depth):
         if not isinstance(value, _CONTAINERS):
             yield qualified(path, ".".join(map(str, keys))), value
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import types
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeGuard, cast
 
@@ -15,6 +16,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch_onnx_q._execution._archives import ArchiveModule, plain_attributes
 from torch_onnx_q._execution._helpers import MOST_ITEMS, Container, containers_of
 from torch_onnx_q._execution._kinds import is_quantized_tensor, is_script
+from torch_onnx_q._execution._namespaces import Variables, variables_of
 from torch_onnx_q._execution._nesting import leaves
 from torch_onnx_q._text._paths import qualified
 
@@ -22,15 +24,15 @@ LARGEST_STATISTIC = 2**20  # A larger buffer is a weight, and not worth a copy.
 
 
 @contextlib.contextmanager
-def restored(model: object) -> Iterator[list[str]]:
-    """Put back attributes, containers, buffers and training flags.
+def restored(model: object, assigned: list[str] | None = None) -> Iterator[None]:
+    """Put back attributes, containers, buffers, training flags, and the variables that its code names.
 
-    The list then names the attributes that were given tensors, which a stand-in would not have seen.
+    `assigned` then names the attributes that were given tensors, which a stand-in would not have seen.
     """
     named = model.named_modules() if isinstance(model, nn.Module) else ()
     modules = {path: module for path, module in named if not isinstance(module, LazyModuleMixin)}
     attributes = {path: dict(vars(module)) for path, module in modules.items()}
-    assigned: list[str] = []
+    assigned = [] if assigned is None else assigned
     tables = {id(vars(module).get("_buffers")) for module in modules.values()}
     with contextlib.ExitStack() as stack:
         for module in modules.values():
@@ -43,15 +45,23 @@ def restored(model: object) -> Iterator[list[str]]:
         tensors = [t for m in modules.values() for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))]
         for tensor in filter(has_own_storage, tensors):
             stack.callback(_restore_data, tensor, tensor.data)
-        for container, is_helpers in containers_of([*modules.values(), *tensors]):
+        outside = types.SimpleNamespace()  # Its members count as helpers.
+        for owner, variables in variables_of(modules.values()).items():
+            stack.callback(_restore_variables, variables, before := dict(variables))
+            setattr(outside, owner, types.SimpleNamespace(**before))
+        for container, is_helpers in containers_of([*modules.values(), *tensors, outside]):
             stack.callback(_restore_contents, container, contents := _contents(container), is_helpers)
             _keep_values(stack, contents if len(container) <= MOST_ITEMS and id(container) not in tables else ())
         try:
-            yield assigned
+            yield
         finally:
             for path, module in modules.items():
                 new = (name for name, value in vars(module).items() if value is not attributes[path].get(name))
                 assigned += [qualified(path, name) for name in new if _holds_tensors([vars(module)[name]])]
+
+
+def _restore_variables(variables: Variables, before: dict[str, object]) -> None:
+    variables.update({name: value for name, value in before.items() if variables.get(name) is not value})
 
 
 def _keep_values(stack: contextlib.ExitStack, values: Iterable[object]) -> None:

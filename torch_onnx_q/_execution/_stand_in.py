@@ -6,6 +6,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import operator
 import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -24,8 +25,10 @@ from torch_onnx_q._execution._devices import on_cpu
 from torch_onnx_q._execution._graph_module import run_graph
 from torch_onnx_q._execution._identity import ByIdentity
 from torch_onnx_q._execution._kinds import is_untraceable
+from torch_onnx_q._execution._namespaces import variables_of
 from torch_onnx_q._execution._position import MAX_UNROLLED, Position, too_long
 from torch_onnx_q._execution._rebinding import Rebinder
+from torch_onnx_q._execution._restoring import has_own_storage
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import holds_codes, tensors_in
 from torch_onnx_q._text import _progress
@@ -72,11 +75,13 @@ class StandIn:
         self._run = Run(
             self.position, findings, tracing, evaluate, interpret, {}, frozenset(state.attributes if state else ())
         )
+        self.mended = self._run.mended
+        self.call_module: Callable[..., object] = operator.call  # It gets a module's `forward`, and the arguments.
         self._call_counts: collections.Counter[str] = collections.Counter()
         self._copies: dict[int, nn.Module] = {}
         self._on_cpu: ByIdentity[Tensor] = ByIdentity()  # So that tied weights stay tied.
         self.root = self._copy(cast(nn.Module, model), "", None)
-        self.attributes = Attributes(self.paths, self._run.tables)
+        self.attributes = Attributes(self.paths, self._run.tables, variables_of(self.originals.values()))
         self._numbers = {module: number for number, module in enumerate(self.paths, 1)}
         rebind = Rebinder(self._copies)
         for module in self.paths:
@@ -107,7 +112,7 @@ class StandIn:
             raise too_long(path)
         _progress.passing(path, self._numbers[module], len(self._numbers))
         with self.position.at(path):
-            return nn.Module._call_impl(module, *args, **kwargs)
+            return self.call_module(nn.Module._call_impl, module, *args, **kwargs)
 
     def _copy(self, module: nn.Module, path: str, parent: nn.Module | None) -> nn.Module:
         if isinstance(module, _upstream.OptimizedModule):  # From torch.compile.
@@ -153,7 +158,7 @@ class StandIn:
                         f"'{qualified(path, name)}' is on the meta device and has no values. Load the weights first.",
                         module=path,
                     )
-                if needs_copies and type(value) in (Tensor, nn.Parameter) and not _is_packed_weight(value):
+                if needs_copies and type(value) in (Tensor, nn.Parameter) and (are_settings or _may_be_copied(value)):
                     value = table[name] = value.detach().clone()
                 if self._run.tracing and (are_settings or is_read or is_untraceable(value)):
                     del table[name]
@@ -162,9 +167,11 @@ class StandIn:
                     table[name] = self._on_cpu.setdefault(value, on_cpu(value))
 
 
-def _is_packed_weight(tensor: Tensor) -> bool:
-    """Too large to be a counter or a mask that a call updates. `WriteGuard` would undo a write all the same."""
-    return holds_codes(tensor) and tensor.nbytes > _LARGEST_COPIED_CODES
+def _may_be_copied(tensor: Tensor) -> bool:
+    """Not a packed weight, nor a view of an array, which must see its changes. `WriteGuard` undoes writes to those."""
+    is_packed_weight = holds_codes(tensor) and tensor.nbytes > _LARGEST_COPIED_CODES
+    is_borrowed = has_own_storage(tensor) and not tensor.untyped_storage().resizable()
+    return not (is_packed_weight or is_borrowed)
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:

@@ -24,6 +24,7 @@ class Context:
     context_length: int | None = None  # See `Request`.
     opset: int | None = None  # If the user asked for one.
     keeps_roundings: bool = False  # See `Request`.
+    chooses_at_load: bool = False  # Whether the target's files can choose between signed and unsigned weights.
 
     @property
     def may_change_roundings(self) -> bool:

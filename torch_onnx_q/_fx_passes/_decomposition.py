@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from torch_onnx_q import _upstream
 from torch_onnx_q._fx_passes._expansion import Expander
 from torch_onnx_q._graph._mutation import made_functional, remove_mutation
-from torch_onnx_q._graph._program import Program
+from torch_onnx_q._graph._program import LABELS, Program
 from torch_onnx_q._text._log import logged_pass
 
 
@@ -37,6 +37,13 @@ def _has_subgraphs(program: Program) -> bool:
 
 def promote_types(program: Program) -> None:
     """PyTorch's pass, run only on the calls whose operands differ in type. Running the rest again costs a trace."""
+    before = set(program.graph.nodes)
+    _insert_casts(program)
+    for node in set(program.graph.nodes) - before:  # A cast of an operand inherits the labels of its reader.
+        node.meta.pop(LABELS, None)
+
+
+def _insert_casts(program: Program) -> None:
     module = program.exported.graph_module
     if _has_subgraphs(program):
         program.finish()

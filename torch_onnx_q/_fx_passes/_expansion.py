@@ -24,7 +24,7 @@ from torch_onnx_q._text._log import log_fallback
 
 aten = torch.ops.aten
 _FLATTENS = (aten.flatten.using_ints, aten.unflatten.int, aten.reshape_as.default, aten.view_as.default)
-# Capture has warned if their number of pieces depends on a size.
+# Capture has added a guard if their number of pieces depends on a size.
 _SPLITS = (aten.split.Tensor, aten.chunk.default)
 
 

@@ -58,6 +58,8 @@ def use_native_recurrences(
     """recurrence(linear(x))  ->  fused_recurrence(x), with the gates in ONNX's order"""
     program, inputs_read = context.program, set()
     for layer in context.views(Recurrence):
+        if layer.cell not in ONNX_GATE_ORDER:
+            continue
         projection = WeightedLayer.match(layer.projected) or DynamicLinear.match(layer.projected)
         if layer.active is not None or projection is None or (projection.x in inputs_read and not may_share_an_input):
             continue

@@ -1,4 +1,4 @@
-"""Signed or unsigned weights: x86 CPUs without VNNI add pairs of uint8 by int8 products in 16 bits."""
+"""Chooses signed or unsigned weights: x86 CPUs without VNNI add pairs of uint8 by int8 products in 16 bits."""
 
 from __future__ import annotations
 
@@ -7,39 +7,39 @@ from torch import fx
 
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._graph._fx_nodes import module_path
-from torch_onnx_q._ops._affine import pack
+from torch_onnx_q._graph._onnx_graph import MAY_SATURATE
+from torch_onnx_q._ops._affine import can_saturate, pack
 from torch_onnx_q._ops._weight import Weight
 
 _EXPOSED = (
-    "On x86 CPUs without VNNI, uint8 by int8 kernels can saturate and give wrong results. "
+    "On x86 CPUs without VNNI, uint8 by int8 kernels can saturate and give wrong results{}. "
     "options(uint8_weights=True) makes the file safe there."
 )
 _MADE_SAFE = (
-    "This is an x86 CPU without VNNI, where int8 weights would saturate, so they are stored as uint8. "
-    "options(uint8_weights=False) keeps int8, which is faster, for a file that will run on other CPUs."
+    "Weights are stored as uint8, because int8 ones would saturate on x86 CPUs without VNNI. "
+    "options(uint8_weights=False) keeps int8, which is faster, for a file that will run only on other CPUs."
 )
 
 
 def for_any_cpu(context: Context, weight: Weight, layer: fx.Node, highest_code: int) -> Weight:
-    """Flag a layer whose sums can overflow, or store it unsigned."""
-    if weight.code_type != torch.int8 or not weight.stored.numel():
+    """Return the weight to store. Call it before the layer's node is replaced, since it may mark that node."""
+    if weight.code_type != torch.int8 or not weight.stored.numel() or not can_saturate(-128, 127, highest_code):
+        return weight
+    wanted, is_so_in_pytorch = context.options.uint8_weights, weight.name in context.saturating_weights
+    if wanted is None and context.chooses_at_load and not is_so_in_pytorch:
+        layer.meta["custom"] = {**layer.meta.get("custom", {}), MAY_SATURATE: True}
         return weight
     low, high = map(int, torch.aminmax(weight.codes))
-    if low * highest_code * 2 >= -(2**15) and high * highest_code * 2 < 2**15:
+    if not can_saturate(low, high, highest_code):
         return weight
     context.findings.options_used.add("uint8_weights")
-    if context.options.uint8_weights is None and _would_differ_here(context, weight):
-        context.findings.note(_MADE_SAFE, module_path(layer))
-    elif not context.options.uint8_weights:
-        context.findings.note(_EXPOSED, module_path(layer))
+    if wanted is False or (wanted is None and is_so_in_pytorch):
+        context.findings.note(_EXPOSED.format(", as PyTorch's own do" * is_so_in_pytorch), module_path(layer))
         return weight
+    if wanted is None:
+        context.findings.note(_MADE_SAFE, module_path(layer))
     zero_point = torch.zeros_like(weight.scales, dtype=torch.int8) if weight.zero_point is None else weight.zero_point
     return Weight.affine(weight.name, pack(weight.codes, 8), weight.scales, pack(zero_point, 8))
-
-
-def _would_differ_here(context: Context, weight: Weight) -> bool:
-    """Whether the file would saturate on this machine, while the model that was validated on it does not."""
-    return weight.name not in context.saturating_weights and context.saturates_here()
 
 
 def highest_dynamic_code(levels: int) -> int:

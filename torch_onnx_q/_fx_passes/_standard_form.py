@@ -30,6 +30,7 @@ class Kernels:
 
     takes: Callable[[WeightedLayer, Weight], bool]
     block_sizes: Sequence[int] | None = None  # None for any.
+    int4_block_sizes: Sequence[int] | None = None  # Where 4-bit integers have their own.
     has_zero_points: bool = True  # And unsigned codes.
     zero_points_are_unsigned: bool = False  # If so, signed codes that have them are moved up.
     reads_tables: bool = False  # Whether a lookup takes the same form, so that it can share the weight.
@@ -69,23 +70,27 @@ def _fits(context: Context, kernels: Kernels, layer: WeightedLayer, weight: Weig
     needs_shifts = not _takes_its_zero_points(kernels, weight) and not _native.is_symmetric(_native.signed(weight))
     if needs_shifts and weight.block[1] < _SHORTEST_SHIFTED_BLOCK:
         return False
-    return _block_of(weight, kernels) is not None and kernels.takes(layer, weight)
+    return block_of(weight, kernels) is not None and kernels.takes(layer, weight)
 
 
 def _takes_its_zero_points(kernels: Kernels, weight: Weight) -> bool:
     return kernels.has_zero_points and _native.has_whole_zero_points(weight)
 
 
-def _block_of(weight: Weight, kernels: Kernels) -> tuple[int, ...] | None:
-    if kernels.block_sizes is None:
+def block_of(weight: Weight, kernels: Kernels) -> tuple[int, ...] | None:
+    """Return a block that the kernels take and that divides the weight's own, if there is one."""
+    is_int4 = _native.is_integer(weight) and _native.width_of(weight) == 4
+    is_blocked = any(1 < step < size for step, size in zip(weight.block, weight.sizes))
+    sizes = (kernels.int4_block_sizes if is_int4 and is_blocked else None) or kernels.block_sizes
+    if sizes is None:
         return weight.block
-    return next(((1, size) for size in kernels.block_sizes if weight.block[1] % size == 0), None)
+    return next(((1, size) for size in sizes if len(weight.block) == 2 and weight.block[1] % size == 0), None)
 
 
 def _product(
     program: Program, anchor: fx.Node, x: fx.Node, weight: Weight, kernels: Kernels, is_table: bool
 ) -> fx.Node:
-    add, block = functools.partial(program.call, anchor), _block_of(weight, kernels)
+    add, block = functools.partial(program.call, anchor), block_of(weight, kernels)
     assert block is not None
     if kernels.zero_points_are_unsigned and _takes_its_zero_points(kernels, weight):
         weight = _native.unsigned(weight)

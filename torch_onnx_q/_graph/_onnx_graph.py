@@ -18,9 +18,14 @@ MODULE = "pkg.torch_onnx_q.module"
 STATE = "pkg.torch_onnx_q.state"
 OPTIONS = "pkg.torch_onnx_q.options"
 WIDENED = "pkg.torch_onnx_q.widened"
+CHOOSES_WEIGHTS = "pkg.torch_onnx_q.chooses_weights"  # On an If between signed and unsigned weights.
+OUTPUT_KEY = "pkg.torch_onnx_q.key"  # On an output that the model returns in a dict.
+
+MAY_SATURATE = "torch_onnx_q.may_saturate"  # On a layer's nodes, from an FX pass to an IR pass.
 
 _INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 
+CANNOT_SERVE = "The file cannot serve this input: "  # The start of the name of a node that stops a run.
 MARKER_DOMAIN = "pkg.torch_onnx_q"  # Control-flow markers, which never reach a file.
 RUNTIME_DOMAIN = "com.microsoft"
 INTEGER_OPERATORS = ("MatMulInteger", "ConvInteger", "QLinearConv", "DynamicQuantizeLinear")

@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._onnx_graph import all_nodes
+from torch_onnx_q._ir_passes._checks import checked_values, write_checks
 from torch_onnx_q._ir_passes._cleanup import inline_functions, simplify
 from torch_onnx_q._ir_passes._control_flow import nest_control_flow
 from torch_onnx_q._ir_passes._metadata import describe, keep_checkpoints, remove_source
-from torch_onnx_q._ir_passes._names import declare_fixed_axes, make_names_unique, name_axes, name_values
+from torch_onnx_q._ir_passes._names import declare_fixed_axes, make_names_unique, match_keys, name_axes, name_values
 from torch_onnx_q._ir_passes._narrow_types import (
     spell_out_16_bit_codes,
     store_four_bit_tensors,
@@ -32,9 +33,12 @@ __all__ = [
     "before_target",
     "check",
     "check_requested",
+    "checked_values",
     "declare_fixed_axes",
     "describe",
     "describe_state",
+    "make_names_unique",
+    "match_keys",
     "name_axes",
     "name_values",
     "note_needed_release",
@@ -43,6 +47,7 @@ __all__ = [
     "run",
     "set_custom_opsets",
     "spell_out_16_bit_codes",
+    "write_checks",
 ]
 
 IrPass = Callable[[ir.Model], object]  # It works in place. A pass of `onnx_ir.passes` is one.

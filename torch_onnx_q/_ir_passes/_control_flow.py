@@ -16,7 +16,7 @@ _SLOW_TO_LOAD = 12  # Older releases of ONNX Runtime take about a second here, a
 
 def nest_control_flow(model: ir.Model, findings: Findings) -> None:
     graph = model.graph
-    markers = [node for node in graph if node.domain == MARKER_DOMAIN]
+    markers = list(filter(_is_marker, graph))
     entries = {node.attributes["key"].as_int(): node for node in markers if node.op_type == "LoopEnter"}
     for node in markers:  # Inner ones come first, and move as a whole with the outer ones.
         if node.op_type == "Branch":
@@ -34,6 +34,10 @@ def nest_control_flow(model: ir.Model, findings: Findings) -> None:
             f"Branches and loops nest {depth} deep. Use ONNX Runtime 1.29 or later: in earlier releases, each level "
             "doubles the time to load the file."
         )
+
+
+def _is_marker(node: ir.Node) -> bool:
+    return node.domain == MARKER_DOMAIN and node.op_type in ("Branch", "LoopEnter", "LoopExit")
 
 
 def _depth(graph: ir.Graph) -> int:
@@ -85,7 +89,7 @@ def _to_if(graph: ir.Graph, marker: ir.Node) -> None:
         for node in reversed(list(graph)):
             users = {user for value in node.outputs for user in readers.get(value, ())}
             exclusive = users and users <= inside | {marker} and not needed_elsewhere & set(node.outputs)
-            if exclusive and node.domain != MARKER_DOMAIN:
+            if exclusive and not _is_marker(node):
                 inside.add(node)
         sides.append(([node for node in graph if node in inside], own))
     then, otherwise = (_subgraph(graph, name, nodes, [], own) for name, (nodes, own) in zip(("then", "else"), sides))

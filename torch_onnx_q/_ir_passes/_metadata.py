@@ -28,6 +28,8 @@ def keep_checkpoints(model: ir.Model) -> None:
         values.update({value.name: value for value in node.outputs})
         if (source := node.meta.get("node")) is not None:
             node.metadata_props[_onnx_graph.MODULE] = module_path(source)
+            if _onnx_graph.MAY_SATURATE in source.meta.get("custom", {}):
+                node.metadata_props[_onnx_graph.MAY_SATURATE] = "1"
             graphs.add(source.graph)
         for key in _BULKY:  # They would outweigh a small quantized model.
             node.metadata_props.pop(key, None)

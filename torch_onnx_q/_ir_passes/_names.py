@@ -11,7 +11,19 @@ import torch
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._onnx_graph import all_nodes, free_name, subgraphs
+from torch_onnx_q._graph._guards import Place
+from torch_onnx_q._graph._onnx_graph import OUTPUT_KEY, all_nodes, free_name, sizes_of, subgraphs
+from torch_onnx_q._text._paths import names_following
+
+
+def match_keys(model: ir.Model, keys: Sequence[str | None], names: Sequence[str]) -> Sequence[str]:
+    """Record each output's key. Return the names in the outputs' order: one that is a key belongs to that value."""
+    outputs = model.graph.outputs
+    if len(keys) != len(outputs):
+        return names
+    for value, key in zip(outputs, keys):
+        value.metadata_props.update({} if key is None else {OUTPUT_KEY: key})
+    return names_following(keys, names, [str(value.name) for value in outputs])
 
 
 def name_values(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str], findings: Findings) -> None:
@@ -43,13 +55,11 @@ def _make_room(model: ir.Model, wanted: set[str], renamed: set[ir.Value]) -> Non
             taken.add(value.name)
 
 
-def declare_fixed_axes(model: ir.Model, sizes: Mapping[tuple[int, int], int]) -> None:
+def declare_fixed_axes(sizes: Mapping[Place, int], inputs: Mapping[int, ir.Value]) -> None:
     """A size that the trace fixed keeps its name, and so the file would accept inputs that it gets wrong."""
-    tensors = [value for value in model.graph.inputs if value.shape]
     for (position, axis), size in sizes.items():
-        shape = tensors[position].shape
-        assert shape is not None
-        tensors[position].shape = ir.Shape([size if index == axis else dim for index, dim in enumerate(shape)])
+        dims = sizes_of(inputs[position])
+        inputs[position].shape = ir.Shape([size if index == axis else dim for index, dim in enumerate(dims)])
 
 
 def name_axes(

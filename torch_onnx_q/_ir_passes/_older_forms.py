@@ -90,6 +90,12 @@ def _cast_like(op: Builder, node: ir.Node) -> Any:
     return None if like.dtype is None else op.Cast(x, to=int(like.dtype))
 
 
+def _add_of_bytes(op: Builder, node: ir.Node) -> ir.Value | None:
+    if node.outputs[0].dtype != ir.DataType.UINT8:
+        return None
+    return op.Cast(op.Add(*(op.cast(x, ir.DataType.INT32) for x in operands(node))), to=int(ir.DataType.UINT8))
+
+
 # By operator: the opset that brought its present form, and how to say it before that. A rule may decline.
 OLDER_FORMS: dict[str, tuple[int, Callable[..., Any]]] = {
     "Pad": (19, _circular_pad),
@@ -100,5 +106,6 @@ OLDER_FORMS: dict[str, tuple[int, Callable[..., Any]]] = {
     "Shape": (15, _shape),
     "CastLike": (15, _cast_like),
     "HardSwish": (14, lambda op, node: op.Mul(node.inputs[0], op.HardSigmoid(node.inputs[0], alpha=1 / 6, beta=0.5))),
+    "Add": (14, _add_of_bytes),
     "Trilu": (14, _triangle),
 }

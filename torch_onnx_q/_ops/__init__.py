@@ -24,11 +24,12 @@ from torch_onnx_q._ops._layers import (
     sparse_linear,
     table_matmul,
 )
-from torch_onnx_q._ops._markers import branch, checkpoint, loop_enter, loop_exit, opaque, stored
+from torch_onnx_q._ops._markers import branch, checkpoint, loop_enter, loop_exit, opaque, stop_if, stored
 from torch_onnx_q._ops._native import dequantize_native
 from torch_onnx_q._ops._recurrent import fused_recurrence, recurrence, step
 from torch_onnx_q._ops._transformer import (
     add_and_rms_norm,
+    align_mask,
     cached_attention,
     move_padding_last,
     rms_norm,
@@ -38,6 +39,7 @@ from torch_onnx_q._ops._transformer import (
 
 __all__ = [
     "add_and_rms_norm",
+    "align_mask",
     "attention",
     "block_gather",
     "block_gather_half",
@@ -70,6 +72,7 @@ __all__ = [
     "sparse_linear",
     "split_columns",
     "step",
+    "stop_if",
     "stored",
     "table_matmul",
     "unpack",

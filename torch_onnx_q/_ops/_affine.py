@@ -126,3 +126,8 @@ def bits_of(codes: Tensor) -> int:
 def swap_nibbles(pairs: Tensor) -> Tensor:
     """Between our order of two 4-bit codes in a byte, and that of libraries that have the first in the high bits."""
     return (pairs << 4) | (pairs >> 4)
+
+
+def can_saturate(lowest_weight: int, highest_weight: int, highest_code: int) -> bool:
+    """Tell whether the sum of two products can leave 16 bits."""
+    return 2 * lowest_weight * highest_code < -(2**15) or 2 * highest_weight * highest_code >= 2**15

@@ -31,6 +31,18 @@ def checkpoint(x: Tensor, label: str) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+class Stopped(ValueError):
+    """A program has met an input that it cannot serve."""
+
+
+@primitive(lambda x, is_violated, message: empty(x.shape, x.dtype))
+def stop_if(x: Tensor, is_violated: Tensor, message: str) -> Tensor:
+    """Gives `x`, unless the flag, which has no axes, is set. Then the file stops with the message."""
+    if is_violated:
+        raise Stopped(message)
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def _opaque_result(
     operator: str, key: int, tensors: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype
 ) -> Tensor:

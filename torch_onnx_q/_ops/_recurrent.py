@@ -1,4 +1,4 @@
-"""One recurrence for LSTM and GRU, and one step for them and the cells."""
+"""One recurrence for LSTM, GRU and RNN, and one step for them and the cells."""
 
 from collections.abc import Sequence
 

@@ -9,6 +9,10 @@ from torch.nn import functional
 
 from torch_onnx_q._ops._library import empty, primitive
 
+# The messages of a decoder's checks that fused attention does without.
+GAP_IN_A_WINDOW = "this model's sliding window counts padding between tokens, so pad on the left"
+MASK_OF_ANOTHER_WIDTH = "the attention mask must be as long as the past and the new tokens together"
+
 
 def _like(x: Tensor) -> Tensor:
     return empty(x.shape, x.dtype)
@@ -42,6 +46,14 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 @primitive(lambda x, widths: [empty((*x.shape[:-1], width), x.dtype) for width in widths])
 def split_columns(x: Tensor, widths: Sequence[int]) -> list[Tensor]:
     return [part.clone(memory_format=torch.contiguous_format) for part in x.split(list(widths), -1)]
+
+
+@primitive(lambda mask, *_: _like(mask))
+def align_mask(mask: Tensor, tokens: Tensor, past: Tensor) -> Tensor:
+    """Moves the columns that a mask of fixed width does not use yet to its front, so that the new tokens are last."""
+    width, length = mask.shape[1], tokens.shape[1]
+    used = max(int((mask.amax(0) * torch.arange(1, width + 1)).max()), length)
+    return mask.roll(0 if width == past.shape[2] + length else width - used, 1)
 
 
 def _padding_shapes(tokens: Tensor, mask: Tensor) -> tuple[Tensor, ...]:

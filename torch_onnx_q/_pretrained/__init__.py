@@ -45,7 +45,7 @@ def export_pretrained(
         What verification found, or None with `verify=False`.
 
     Raises:
-        ExportError: It names the cause and the next step.
+        ExportError: It names the cause and the next step. After a failed verification, nothing is written.
     """
     reporting = Reporting(verbose=verbose, report=report, artifacts_dir=artifacts_dir)
     exporter = Exporter(reporting, opset_version, Verification() if verify else None)
@@ -65,3 +65,10 @@ def write_folder(
     from torch_onnx_q._pretrained import _steps
 
     _steps.write_folder(source, pathlib.Path(output), exporter, tokenizer, all_logits, trust_remote_code)
+
+
+def verify_folder(source: str, folder: pathlib.Path, trust_remote_code: bool) -> Verification:
+    require("transformers", "'torch_onnx_q[transformers]'", "A pretrained model")
+    from torch_onnx_q._pretrained import _steps
+
+    return _steps.verify_folder(source, folder, trust_remote_code, Reporting(verbose=False))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
-import json
 import pathlib
 from typing import cast
 
@@ -21,8 +21,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from torch_onnx_q import _options, _targets
 from torch_onnx_q._arguments._caches import cache_of, tensors_of
 from torch_onnx_q._errors import UnusableCheckpoint
+from torch_onnx_q._execution._measures import to_array
 from torch_onnx_q._pretrained import _genai
 from torch_onnx_q._pretrained._exporter import Exporter
+from torch_onnx_q._pretrained._limits import Limits, limits_of
 from torch_onnx_q._pretrained._part import (
     BATCH,
     LENGTH,
@@ -36,7 +38,6 @@ from torch_onnx_q._pretrained._part import (
 )
 from torch_onnx_q._pretrained._task import Task
 from torch_onnx_q._runtime import Runtime
-from torch_onnx_q._verification._measures import to_array
 
 GENERATED_TOKENS = 6  # Of the generation that verification compares.
 _DEFAULT_CONTEXT = 4096
@@ -44,14 +45,7 @@ _UNEVEN_CACHE = (
     "The tensors of this model's cache differ in shape, which onnxruntime-genai cannot run, so the folder has no "
     "genai_config.json. Call the file in ONNX Runtime."
 )
-_WINDOW_COUNTS_PADDING = (
-    "The sliding window counts padding, as in transformers, so pad on the left. onnxruntime-genai pads on the right: "
-    "give it one prompt at a time, or prompts of one length."
-)
-_ANGLES_CHANGE = (
-    "The rotary embedding changes beyond {} tokens. When a text grows past that, run all of it again with an empty "
-    "cache, as generate() does. onnxruntime-genai does so only at 4096 tokens, for one text."
-)
+_NOT_IN_GENAI = "onnxruntime-genai has no place for these settings of generation_config.json, and runs without: {}."
 
 
 def cache_name(model: PreTrainedModel) -> str:
@@ -74,9 +68,9 @@ def _call(model: PreTrainedModel, tokens: Tensor, mask: Tensor, cache: object) -
 class _WithCache(nn.Module):
     """The cache as plain tensors: key, value, key, value, by layer."""
 
-    def __init__(self, model: PreTrainedModel, all_logits: bool) -> None:
+    def __init__(self, model: PreTrainedModel, all_logits: bool, limits: Limits) -> None:
         super().__init__()
-        self.model, self.all_logits = model, all_logits
+        self.model, self.all_logits, self.limits = model, all_logits, limits
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
         cache, length = cache_of(past), input_ids.shape[1]
@@ -86,6 +80,7 @@ class _WithCache(nn.Module):
             torch._check(tensor.shape[2] == past[0].shape[2])
         if past:
             torch._check(past[0].shape[2] + length == attention_mask.shape[1])
+        input_ids = self.limits.checked(input_ids, attention_mask, past)
         new = attention_mask.narrow(1, attention_mask.shape[1] - length, length)
         last = new.cumsum(1).argmax(1, keepdim=True)  # Each row's last token that is no padding.
         picked = []
@@ -133,11 +128,19 @@ class Decoder(Task):
                 f"{type(model).__name__} keeps other state than keys and values between tokens. "
                 "Write a wrapper that takes and returns that state, and pass it to export()."
             )
-        self._module, self._cache = _WithCache(model, all_logits), list[Tensor]()
-        _, *self._cache = outputs_of(self._module, self._inputs(1, 2, 0))
         config = model.config.get_text_config(decoder=True)
         lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
         self._context_length = next(filter(None, lengths), _DEFAULT_CONTEXT)
+        self._cache: list[Tensor] = []
+        limits = limits_of(model, self._probe, self._context_length)
+        checks_width = _targets.load(_options.current().target).stops_on_checks
+        self._module = _WithCache(model, all_logits, dataclasses.replace(limits, checks_width=checks_width))
+
+    def _probe(self, tokens: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
+        """Run a prompt, which also shows what the cache is like."""
+        results = outputs_of(_WithCache(self.model, False, Limits()), {"input_ids": tokens, "attention_mask": mask})
+        _, *self._cache = results
+        return results
 
     def _inputs(self, batch: int, length: int, past: int) -> Inputs:
         tokens = random_tokens(self.model, batch, length)
@@ -152,27 +155,27 @@ class Decoder(Task):
         axes |= {"input_ids": {0: BATCH, 1: LENGTH}, "attention_mask": {0: BATCH, 1: "total_sequence_length"}}
         samples = [self._inputs(3, 5, 0), self._inputs(1, 3, 4)]  # A prompt, and a further one.
         outputs = ["logits", *_names("present", len(self._cache))]
-        part = Part(self._module, example, axes, outputs, samples, self._context_length)
+        part = Part(self._module, example, axes, outputs, samples, self._context_length, generates=True)
         file = exporter.export(part, path, external_data=True)
-        self._tell_of_limits(exporter)
+        for sentence in self._module.limits.sentences(is_fused=exporter.findings.shares_cache):
+            exporter.note(sentence)
         if len({tensor.shape for tensor in self._cache}) == 1:
             settings = _genai.settings(self.model, file, self._context_length, exporter.findings.shares_cache)
-            (folder / "genai_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+            exporter.write_json(folder / "genai_config.json", settings)
+            if lacking := _genai.lacking_settings(self.model):
+                exporter.warn(_NOT_IN_GENAI.format(", ".join(lacking)))
         else:
             exporter.warn(_UNEVEN_CACHE)
         prompts = self._inputs(2, 9, 0)
-        prompts["attention_mask"][1, :4] = 0
+        limits = self._module.limits
+        if limits.switch is not None and limits.switch < 9 + GENERATED_TOKENS:
+            prompts = self._inputs(2, limits.switch + 5, 0)
+        if limits.takes_padding_first:
+            prompts["attention_mask"][1, :4] = 0
         exporter.compare_tokens(
             lambda: outputs_of(_Greedy(self.model), dict(itertools.islice(prompts.items(), 2))),
             functools.partial(_generated, path, prompts),
         )
-
-    def _tell_of_limits(self, exporter: Exporter) -> None:
-        config = self.model.config
-        if any(DynamicCache(config=config).is_sliding) and not exporter.findings.shares_cache:
-            exporter.note(_WINDOW_COUNTS_PADDING)
-        if (switch := _genai.length_of_long_rope(config)) is not None:
-            exporter.note(_ANGLES_CHANGE.format(switch))
 
 
 def _generated(path: pathlib.Path, prompts: Inputs, runtime: Runtime, tokens: np.ndarray) -> np.ndarray:

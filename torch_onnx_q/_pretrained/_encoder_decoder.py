@@ -14,16 +14,15 @@ from torch import Tensor, nn
 from transformers import EncoderDecoderCache, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 
-from torch_onnx_q import _options, _saving, _targets
+from torch_onnx_q import _options, _targets
 from torch_onnx_q._arguments._caches import cache_of
+from torch_onnx_q._execution._measures import to_array
 from torch_onnx_q._pretrained._decoder import GENERATED_TOKENS, cache_name
-from torch_onnx_q._pretrained._encoder import usual_inputs
+from torch_onnx_q._pretrained._encoder_inputs import usual_inputs
 from torch_onnx_q._pretrained._exporter import Exporter
-from torch_onnx_q._pretrained._merging import either
 from torch_onnx_q._pretrained._part import BATCH, PAST, Inputs, Part, outputs_of, random_tokens
 from torch_onnx_q._pretrained._task import Task
 from torch_onnx_q._runtime import Runtime
-from torch_onnx_q._verification._measures import to_array
 
 _ENCODED = "encoder_sequence_length"
 _MASK, _STATES = "encoder_attention_mask", "encoder_hidden_states"
@@ -100,7 +99,7 @@ class EncoderDecoder(Task):
 
     def write(self, folder: pathlib.Path, exporter: Exporter) -> None:
         model, paths = self.model, [folder / name for name in self._graphs]
-        inputs, axes = usual_inputs(model, model.get_encoder())
+        inputs, axes = usual_inputs(model, model.get_encoder(), self._encode, self.processor)
         encoding = _Encoding(model, inputs)
         states = outputs_of(encoding, inputs)
         exporter.export(Part(encoding, inputs, axes, ["last_hidden_state"], [inputs]), paths[0])
@@ -114,9 +113,7 @@ class EncoderDecoder(Task):
             self._decoder(later, _names("present", layers, ["decoder"])),
         )
         if self._is_merged:
-            without_past, with_past = (exporter.export(part, None) for part in parts)
-            merged = torch.onnx.ONNXProgram(either(_SWITCH, with_past, without_past), None)
-            _saving.save(merged, paths[1], external_data=False, with_weights=True, weights_as_inputs=False)
+            exporter.export_merged(_SWITCH, parts[::-1], paths[1])
         else:
             for part, path in zip(parts, paths[1:]):
                 exporter.export(part, path)
@@ -125,11 +122,14 @@ class EncoderDecoder(Task):
             functools.partial(_generated, paths, inputs, first["input_ids"], past),
         )
 
+    def _encode(self, inputs: Inputs) -> object:
+        return outputs_of(_Encoding(self.model, inputs), inputs)
+
     def _decoder(self, inputs: Inputs, presents: list[str]) -> Part:
         axes = {name: {0: BATCH, 2: _ENCODED if ".encoder." in name else PAST} for name in inputs if "." in name}
         axes |= {name: {0: BATCH, 1: _ENCODED} for name in (_STATES, _MASK) if name in inputs}
         axes["input_ids"] = {0: BATCH, 1: "decoder_sequence_length"}
-        return Part(_Decoding(self.model, inputs), inputs, axes, ["logits", *presents], [inputs])
+        return Part(_Decoding(self.model, inputs), inputs, axes, ["logits", *presents], [inputs], generates=True)
 
 
 def _generated(

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import pathlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from torch import Tensor
 
-from torch_onnx_q import _core
-from torch_onnx_q._errors import summarize, warn
+from torch_onnx_q import _core, _saving
+from torch_onnx_q._errors import VerificationFailure, summarize, warn
+from torch_onnx_q._execution import _measures
 from torch_onnx_q._findings import Findings
+from torch_onnx_q._pretrained._merging import either
 from torch_onnx_q._pretrained._part import Part
 from torch_onnx_q._reporting import Reporting
 from torch_onnx_q._reporting._terminal import Terminal
 from torch_onnx_q._runtime import Runtime, RuntimeFailure
 from torch_onnx_q._text._log import log_fallback
-from torch_onnx_q._verification import _measures
-from torch_onnx_q._verification._reference import Sample
 from torch_onnx_q._verification._result import Verification
 
 # How far the logits of a whole generation may lie below those of the verified calls, and what is always enough.
@@ -48,19 +50,30 @@ class Exporter:
     _rounds_activations: bool = False
 
     def export(self, part: Part, file: pathlib.Path | None, external_data: bool = False) -> ir.Model:
-        samples: list[Sample] = [(tuple(each.values()), {}) for each in part.samples]
         if file is not None:
             file.parent.mkdir(exist_ok=True)
         destination = _core.Destination(file, external_data)
         outcome = _core.export(
-            part.request(self.opset), destination, self.reporting, None if self.verification is None else samples
+            part.request(self.opset), destination, self.reporting, None if self.verification is None else part.calls()
         )
         self.findings.add(outcome.findings)
         self.reports += filter(None, [outcome.report])
-        self._rounds_activations |= any(layer.activations != "float" for layer in outcome.layers)
-        if self.verification is not None and outcome.verification is not None:
-            _add(self.verification, outcome.verification)
+        if outcome.verification is not None:
+            self.add(outcome.verification, any(layer.activations != "float" for layer in outcome.layers))
         return outcome.program.model
+
+    def export_merged(self, switch: str, parts: Sequence[Part], file: pathlib.Path) -> None:
+        """Write two parts as one file, which runs the first if its input `switch` is true."""
+        merged = torch.onnx.ONNXProgram(either(switch, *(self.export(part, None) for part in parts)), None)
+        _saving.save(merged, file, external_data=False, with_weights=True, weights_as_inputs=False)
+
+    def write_json(self, file: pathlib.Path, contents: object) -> None:
+        file.write_text(json.dumps(contents, indent=2), encoding="utf-8")
+
+    def add(self, verification: Verification, rounds_activations: bool) -> None:
+        assert self.verification is not None
+        _add(self.verification, verification)
+        self._rounds_activations |= rounds_activations
 
     def note(self, message: str) -> None:
         self.findings.note(message)
@@ -86,15 +99,15 @@ class Exporter:
             start, expected = time.perf_counter(), in_pytorch().float().cpu().numpy()
             try:
                 with Runtime() as runtime:
+                    runtime.allow_for(0, time.perf_counter() - start)
                     self._judge(verification, expected, in_file(runtime, expected.argmax(-1)))
             except RuntimeFailure as error:
                 log_fallback("the runtime fails while it generates")
                 verification.problems.append(f"ONNX Runtime cannot generate with the file. {summarize(error)}")
             terminal.end("tokens", verification.ok, time.perf_counter() - start)
-        if verification.ok:
-            self._say(verification.notes[-1])
-        else:
-            self.warn(verification.verdict())
+        if not verification.ok:
+            raise VerificationFailure(verification.verdict(), verification)
+        self._say(verification.notes[-1])
 
     def _judge(self, verification: Verification, expected: np.ndarray, actual: np.ndarray) -> None:
         same = expected.argmax(-1) == actual.argmax(-1)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import pathlib
+import shutil
 from collections.abc import Iterable, Iterator
 
 from torch_onnx_q import _saving
@@ -14,6 +16,7 @@ from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._text._log import tolerated
 
 MANIFEST = "torch_onnx_q.json"
+_LONGEST_MOVE = 2  # Seconds.
 
 
 def files_in(folder: pathlib.Path) -> list[str]:
@@ -21,19 +24,31 @@ def files_in(folder: pathlib.Path) -> list[str]:
 
 
 def _mark(file: pathlib.Path) -> str:
-    """People edit settings and templates. ONNX files are too large to read for this."""
-    return "" if ".onnx" in file.suffixes else hashlib.sha256(file.read_bytes()).hexdigest()
+    status = file.stat()
+    return _digest(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=64)
+def _digest(file: pathlib.Path, *version: int) -> str:
+    with file.open("rb") as contents:
+        return hashlib.file_digest(contents, "sha256").hexdigest()
+
+
+def _is_unchanged(file: pathlib.Path, mark: str, manifest: pathlib.Path) -> bool:
+    """Release 0.3.0 left the marks of ONNX files empty. It wrote them before the manifest, and moved all at once."""
+    if mark:
+        return _mark(file) == mark
+    own, listed = file.stat(), manifest.stat()
+    return own.st_mtime_ns <= listed.st_mtime_ns and own.st_ctime <= listed.st_ctime + _LONGEST_MOVE
 
 
 def _written_earlier(folder: pathlib.Path) -> list[str]:
-    """And not changed since."""
+    """Return the files that the manifest lists and that the user has not changed since."""
     with tolerated("no earlier export has left its list of files", OSError, ValueError, AttributeError):
-        marks = json.loads((folder / MANIFEST).read_bytes()).get("files")
+        marks = json.loads((manifest := folder / MANIFEST).read_bytes()).get("files")
         inside = (name for name, _ in marks.items() if not os.path.isabs(name) and ".." not in name)
-        return [
-            *(name for name in inside if (folder / name).is_file() and _mark(folder / name) == marks[name]),
-            MANIFEST,
-        ]
+        present = (name for name in inside if (folder / name).is_file())
+        return [*(name for name in present if _is_unchanged(folder / name, marks[name], manifest)), MANIFEST]
     return []
 
 
@@ -65,7 +80,7 @@ def drafted_folder(folder: pathlib.Path) -> Iterator[pathlib.Path]:
         (draft / MANIFEST).write_text(json.dumps({"files": marks}, indent=2), encoding="utf-8")
         if folder.exists():
             refuse_to_replace(folder, marks)
-            _exchange(folder, draft, pathlib.Path(scratch, "old"))
+            _exchange(folder, draft, scratch.with_name(f"{scratch.name}-old"))
         else:
             folder.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(folder)
@@ -77,10 +92,23 @@ def _exchange(folder: pathlib.Path, draft: pathlib.Path, old: pathlib.Path) -> N
     moves += [(draft / name, folder / name) for name in sorted(files_in(draft), key=lambda name: name != MANIFEST)]
     old.mkdir()
     with contextlib.ExitStack() as undoing:
+        undoing.callback(_remove_if_it_has_no_files, old)  # If putting back fails too, the old files stay there.
         for source, destination in moves:
+            # Each undo comes first, since Ctrl-C can fall between any two lines.
             if not destination.parent.exists():
+                undoing.callback(_remove_if_it_has_no_files, destination.parent)
                 destination.parent.mkdir(parents=True)
-                undoing.callback(destination.parent.rmdir)
+            undoing.callback(_move_back, destination, source)
             source.rename(destination)
-            undoing.callback(destination.rename, source)
         undoing.pop_all()
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _move_back(destination: pathlib.Path, source: pathlib.Path) -> None:
+    if os.path.lexists(destination) and not os.path.lexists(source):
+        destination.rename(source)
+
+
+def _remove_if_it_has_no_files(folder: pathlib.Path) -> None:
+    if not files_in(folder):
+        shutil.rmtree(folder, ignore_errors=True)

@@ -17,6 +17,8 @@ from transformers import PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from torch_onnx_q._errors import UnusableCheckpoint, summarize
+from torch_onnx_q._pretrained import _accounting
+from torch_onnx_q._pretrained._encoder_inputs import Processor
 from torch_onnx_q._pretrained._requirements import require
 from torch_onnx_q._text._log import tolerated
 from torch_onnx_q._text._paths import HUB
@@ -78,6 +80,7 @@ class Checkpoint:
         with self._explained("The config.json"):
             fields, _ = transformers.PreTrainedConfig.get_config_dict(self.place, **self._access)
             method, kind = self._quantization_of(fields), self._class_for(fields)
+        generation = self._json("generation_config.json")
         if library := _LIBRARIES.get(method):
             require(*library, f"'{self.place}'")
         require("accelerate", "accelerate", f"'{self.place}'")
@@ -88,7 +91,35 @@ class Checkpoint:
                 f"'{self.place}' lacks {len(missing)} of the model's tensors, such as '{missing[0]}', and transformers "
                 "would make them up. Save the checkpoint again, or load it yourself and pass the model."
             )
+        _accounting.refuse_lost_tensors(self.place, model, found["unexpected_keys"], self._weight_files())
+        if generation is not None and model.can_generate():  # transformers overlooks a file that it cannot read.
+            with self._explained("The generation_config.json"):
+                model.generation_config = transformers.GenerationConfig.from_dict(generation)
         return model.eval()
+
+    def _weight_files(self) -> list[str]:
+        index = self._json("model.safetensors.index.json")
+        names = ["model.safetensors"] if self._file("model.safetensors") or not index else index["weight_map"].values()
+        return [file for name in sorted(set(names)) if (file := self._file(name)) is not None]
+
+    def _json(self, name: str) -> dict[str, Any] | None:
+        if (file := self._file(name)) is None:
+            return None
+        with self._explained(f"The {name}"):
+            return dict(json.loads(pathlib.Path(file).read_bytes()))
+
+    def has_vocabulary_of(self, model: PreTrainedModel) -> bool:
+        """Tell whether a model in memory has not been given more or fewer tokens since it was loaded."""
+        fields = self._json("config.json") or {}
+        stored = (fields.get("text_config") or fields).get("vocab_size")
+        return stored in (None, getattr(model.config.get_text_config(), "vocab_size", None))
+
+    def processor(self, tokenizer: transformers.PreTrainedTokenizerBase | None) -> Processor:
+        settings = self._json("preprocessor_config.json") if self.place else None
+        if settings is None and self.place:
+            parts = self._json("processor_config.json") or {}
+            settings = parts.get("image_processor") or parts.get("feature_extractor")
+        return Processor(getattr(tokenizer, "model_input_names", ()), settings or {})
 
     def _quantization_of(self, fields: Mapping[str, Any]) -> str:
         settings = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
@@ -106,6 +137,8 @@ class Checkpoint:
             raise UnusableCheckpoint(
                 f"'{self.place}' is quantized by '{method}', which transformers cannot load. Choose another format."
             )
+        for each in (settings, self._json("quantize_config.json") or {}):  # gptqmodel's own loader reads the second.
+            _accounting.refuse_unapplied_settings(self.place, method, each)
         return method
 
     def _class_for(self, fields: Mapping[str, Any]) -> type[PreTrainedModel]:
@@ -113,7 +146,14 @@ class Checkpoint:
         loaders = [key for key, value in own_code.items() if key.startswith("AutoModel") and value.endswith(f".{name}")]
         if loaders and self.trust_remote_code:
             return getattr(transformers, loaders[-1])
-        if name and hasattr(transformers, name):
+        is_built_in = bool(name) and hasattr(transformers, name)
+        if is_built_in and any(self._has_code(own_code[key]) for key in loaders):
+            raise UnusableCheckpoint(
+                f"'{self.place}' brings its own {name}, which may differ from that of transformers. If you trust it, "
+                "add --trust-remote-code, or trust_remote_code=True. To use the other, remove 'auto_map' from its "
+                "config.json, or load the model yourself and pass it."
+            )
+        if is_built_in:
             return getattr(transformers, name)
         if loaders:
             raise UnusableCheckpoint(
@@ -124,6 +164,10 @@ class Checkpoint:
             f"The task of '{self.place}' is unknown: transformers {transformers.__version__} has no architecture "
             f"'{name}'. Correct 'architectures' in its config.json, or upgrade transformers."
         )
+
+    def _has_code(self, reference: str) -> bool:
+        """A reference is `module.Class`, perhaps after `organisation/name--`."""
+        return "--" in reference or self._file(f"{reference.rpartition('.')[0]}.py") is not None
 
     def _file(self, name: str) -> str | None:
         with tolerated(f"the checkpoint has no {name}", OSError, ValueError):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from torch_onnx_q import _ir_passes
-from torch_onnx_q._graph._onnx_graph import Builder, constant_array, free_name, sizes_of, type_of
+from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, constant_array, free_name, sizes_of, type_of
 from torch_onnx_q._ir_passes._names import make_names_unique
+from torch_onnx_q._pretrained._part import Part
 from torch_onnx_q._targets._onnxruntime_packing import PACKING_PASSES
 
 
@@ -38,6 +39,30 @@ def either(switch: str, then: ir.Model, otherwise: ir.Model) -> ir.Model:
     common.RemoveUnusedNodesPass()(merged)
     make_names_unique(merged)
     return merged
+
+
+def sides_of(load: Callable[[], ir.Model], parts: Sequence[Part]) -> Iterator[ir.Model]:
+    """Take a file that `either` made apart again. The parts say which inputs and outputs each side has."""
+    for part, branch in zip(parts, ("then_branch", "else_branch")):
+        model = load()
+        graph = model.graph
+        (choice,) = (node for node in graph if graph.outputs[0] in node.outputs)
+        body = choice.attributes[branch].as_graph()
+        results = {value.name: result for value, result in zip(graph.outputs, body.outputs)}
+        graph.outputs.clear()
+        body.outputs.clear()
+        body.remove(nodes := list(body))
+        graph.insert_before(choice, nodes)
+        graph.remove(choice)
+        for name in part.outputs:
+            results[name].name = name
+            graph.outputs.append(results[name])
+        graph.inputs[:] = [value for name in part.example for value in graph.inputs if value.name == name]
+        common.RemoveUnusedNodesPass()(model)
+        used = {value for node in all_nodes(model) for value in node.inputs}
+        for name in [name for name, value in graph.initializers.items() if value not in used]:
+            del graph.initializers[name]
+        yield model
 
 
 def _like(value: ir.Value) -> ir.Value:

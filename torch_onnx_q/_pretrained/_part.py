@@ -17,6 +17,7 @@ from torch_onnx_q._execution._restoring import restored
 from torch_onnx_q._execution._stand_in import StandIn
 from torch_onnx_q._execution._write_guard import WriteGuard
 from torch_onnx_q._findings import Findings
+from torch_onnx_q._verification._reference import Sample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -34,6 +35,10 @@ class Part:
     outputs: Sequence[str]
     samples: Sequence[Inputs]  # To verify with.
     context_length: int | None = None  # See `Request`.
+    generates: bool = False
+
+    def calls(self) -> list[Sample]:
+        return [(tuple(each.values()), {}) for each in self.samples]
 
     def request(self, opset: int | None) -> Request:
         return make_request(
@@ -46,6 +51,7 @@ class Part:
             opset=opset,
             evaluate=True,
             context_length=self.context_length,
+            is_traced_once=self.generates,
         )
 
 

@@ -7,6 +7,7 @@ import pathlib
 
 from transformers import PreTrainedModel
 
+from torch_onnx_q._pretrained._encoder_inputs import Processor
 from torch_onnx_q._pretrained._exporter import Exporter
 
 
@@ -14,7 +15,7 @@ class Task(abc.ABC):
     files: tuple[str, ...]  # The ONNX files, within the folder.
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
+        self.model, self.processor = model, Processor()
 
     @abc.abstractmethod
     def write(self, folder: pathlib.Path, exporter: Exporter) -> None:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import random
 import threading
 import warnings
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._process import _memory
+from torch_onnx_q._process._randomness import global_generators_kept
 
 # torch.export patches torch's globals while it traces, so two exports cannot overlap.
 export_lock = threading.RLock()
@@ -48,9 +47,9 @@ def isolated() -> Iterator[None]:
     _upstream.warn_if_untested(str(torch.__version__))
     with export_lock, contextlib.ExitStack() as stack:
         stack.enter_context(_memory.released())
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(global_generators_kept())
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):  # The caller's block is not the model.
+            stack.enter_context(torch.autocast(device, enabled=False))
         stack.callback(_remove_buffer_hooks, set(_upstream.buffer_hooks))
         stack.enter_context(warnings.catch_warnings())
         for message in _NOISY_WARNINGS:
@@ -84,7 +83,14 @@ def in_onnx_export(value: bool = True) -> contextlib.AbstractContextManager[None
 @contextlib.contextmanager
 def as_if_not_exporting() -> Iterator[None]:
     """Toolkits skip or replace their arithmetic while they take an export to be running."""
-    with in_onnx_export(False), contextlib.ExitStack() as stack:
+    with in_onnx_export(False), as_if_not_traced():
+        yield
+
+
+@contextlib.contextmanager
+def as_if_not_traced() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` and `is_exporting()` false."""
+    with contextlib.ExitStack() as stack:
         for state in ("exporting", "compiling"):
             if hasattr(torch.compiler, f"_is_{state}_flag"):
                 stack.enter_context(switched(torch.compiler, f"_is_{state}_flag", False))

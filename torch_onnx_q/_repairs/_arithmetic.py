@@ -26,14 +26,35 @@ def _atan2(call: Call) -> Tensor:
     return torch.where(is_below, -angle, angle)
 
 
+def _density_over_tail(depth: Tensor) -> Tensor:
+    """Compute Laplace's continued fraction for the normal distribution, which is exact enough from a depth of 2."""
+    fraction = depth
+    for term in range(24, 0, -1):
+        fraction = depth + term / fraction
+    return fraction
+
+
+@repairs("special_erfcx erfc special_erfc", "Its upper tail underflows, or is NaN", always)
+def _erfc(call: Call) -> Tensor:
+    x = call.x if call.x.is_floating_point() else call.x.float()
+    tail, near = math.sqrt(2 / math.pi) / _density_over_tail(x.clamp(min=1.5) * math.sqrt(2)), 1 - torch.erf(x)
+    if call.operator is aten.special_erfcx.default:
+        return torch.where(x > 1.5, tail, near * (x * x).exp())
+    return torch.where(x > 1.5, tail * (-x * x).exp(), near)
+
+
+@repairs("logit special_logit", "It clamps another way", lambda call: call.eps is not None and call.eps > 0.5)
+def _logit(call: Call) -> Tensor:
+    x = call.x if call.x.is_floating_point() else call.x.float()
+    clamped = torch.where(x < call.eps, call.eps, torch.where(x > 1 - call.eps, 1 - call.eps, x))
+    return (clamped / (1 - clamped)).log()
+
+
 @repairs("special_log_ndtr", "Its lower tail underflows", always)
 def _log_ndtr(call: Call) -> Tensor:
     x = call.x if call.x.is_floating_point() else call.x.float()
     depth = (-x).clamp(min=2)
-    fraction = depth
-    for term in range(24, 0, -1):  # Laplace's continued fraction for the tail over the density.
-        fraction = depth + term / fraction
-    tail = -depth * depth / 2 - math.log(2 * math.pi) / 2 - fraction.log()
+    tail = -depth * depth / 2 - math.log(2 * math.pi) / 2 - _density_over_tail(depth).log()
     return torch.where(x < -2, tail, torch.log((1 + torch.erf(x / math.sqrt(2))) / 2))
 
 

@@ -7,6 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
+from torch_onnx_q._graph._fx_nodes import same_sizes
 from torch_onnx_q._graph._sizes import stays_one
 from torch_onnx_q._repairs._table import Call, always, repairs
 
@@ -23,6 +24,20 @@ def _with_wide_indices(call: Call) -> Tensor:
         return index.long() if index.dtype == torch.int32 else index.bool()
 
     return call.again(indices=[widen(index) if _is_narrow(index) else index for index in call.indices])
+
+
+def _has_a_larger_source(call: Call) -> bool:
+    has_source = isinstance(getattr(call, "src", None), Tensor) and call.src.dim() == call.index.dim()
+    return has_source and not same_sizes(call.src.shape, call.index.shape)
+
+
+@repairs("scatter scatter_add scatter_reduce", "It takes no source that is larger than the index", _has_a_larger_source)
+def _with_fitting_source(call: Call) -> Tensor:
+    source = call.src
+    for axis, size in enumerate(call.index.shape):
+        if not same_sizes([source.shape[axis]], [size]):
+            source = source.index_select(axis, torch.arange(size))
+    return call.again(src=source)
 
 
 def _accumulates_in_float16(call: Call) -> bool:

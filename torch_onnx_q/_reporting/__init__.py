@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from torch_onnx_q._conversion import Conversion
-from torch_onnx_q._errors import ExportError, summarize
+from torch_onnx_q._errors import ExportError, VerificationFailure, summarize
 from torch_onnx_q._findings import sentences
 from torch_onnx_q._inspection._tensors import float_bytes
 from torch_onnx_q._reporting._report import STEPS, build_report
@@ -116,10 +116,15 @@ class Reporter:
                 self._terminal.say(f"ExportedProgram: {path}")
 
     def verify(self, verifier: Verifier) -> None:
+        """Raise if the file differs from the model. One that could not be judged gets a warning."""
         self.verification = verifier.result
         for name, check in verifier.steps():
             with self.step(name):
                 self._passed[name] = check()
+            if not self._passed[name] and verifier.result.is_complete:
+                failure = VerificationFailure(verifier.result.verdict(), verifier.result)
+                failure.step = name
+                raise failure
             if not self._passed[name]:
                 self._conversion.findings.warn(verifier.result.verdict())
                 return

@@ -19,7 +19,7 @@ from torch_onnx_q._text import _markdown
 from torch_onnx_q._verification import Verification
 from torch_onnx_q._version import VERSION
 
-STEPS = ("capture", "decompose", "translate", "save", "ONNX checker", "ONNX Runtime", "accuracy", "target's runtime")
+STEPS = ("capture", "decompose", "translate", "ONNX checker", "ONNX Runtime", "accuracy", "target's runtime", "save")
 
 
 def build_report(
@@ -30,7 +30,7 @@ def build_report(
     profile: str | None,
 ) -> str:
     marks = {True: "✅", False: "❌", None: "⚪"}
-    idle = {"save": passed.get("save") is not False, STEPS[-1]: STEPS[-1] not in passed}
+    idle = {"save": passed.get("save") is not False, STEPS[-2]: STEPS[-2] not in passed}
     shown = [step for step in STEPS if not idle.get(step)]
     parts = ["# Export report", "\n".join(f"- {marks[passed.get(step)]} {step}" for step in shown)]
     if error is not None:

@@ -12,6 +12,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +22,8 @@ import numpy as np
 from torch_onnx_q._text._log import tolerated
 
 _WORKER = pathlib.Path(__file__).with_name("_worker.py")
+_TIME_LIMIT = "TORCH_ONNX_Q_TIME_LIMIT"  # In the environment: the seconds that one request may take.
+_SECONDS, _SECONDS_PER_GB, _TIMES_PYTORCH = 120, 300, 100
 
 
 class RuntimeFailure(Exception):
@@ -50,8 +54,12 @@ class Session:
 class Runtime:
     """A context manager that owns the process. `logs` keeps what it prints, for `first_error`."""
 
-    def __init__(self, logs: bool = False) -> None:
-        self._logs, self._resources = logs, contextlib.ExitStack()
+    def __init__(self, logs: bool = False, seconds: float = _SECONDS) -> None:
+        self._logs, self._resources, self._seconds = logs, contextlib.ExitStack(), seconds
+
+    def allow_for(self, size: int, seconds_in_pytorch: float) -> None:
+        """Give each request more time, for a file of so many bytes. A runtime that hangs is still stopped."""
+        self._seconds += _SECONDS_PER_GB * size / 1e9 + _TIMES_PYTORCH * seconds_in_pytorch
 
     def __enter__(self) -> Runtime:
         self._log = self.new_folder() / "log" if self._logs else pathlib.Path(os.devnull)
@@ -101,12 +109,20 @@ class Runtime:
     def ask(self, request: str, *arguments: object) -> Any:
         requests, replies = self._process.stdin, self._process.stdout
         assert requests is not None and replies is not None
+        seconds = float(os.environ.get(_TIME_LIMIT) or self._seconds)
+        deadline, timer = time.monotonic() + seconds, threading.Timer(seconds, self._process.kill)
+        timer.start()
         try:
             pickle.dump((request, arguments), requests)
             requests.flush()
             error, result = pickle.load(replies)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            raise RuntimeFailure(self._cause_of_exit()) from None
+            if time.monotonic() < deadline:
+                raise RuntimeFailure(self._cause_of_exit()) from None
+            raise RuntimeFailure(f"It took over {seconds:.0f} seconds. {_TIME_LIMIT} sets that limit.") from None
+        finally:
+            timer.cancel()
+            timer.join()
         if error:
             raise RuntimeFailure(*error)
         return result

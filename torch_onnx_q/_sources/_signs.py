@@ -49,8 +49,8 @@ _ROWS = {
         """,
     ),
     "torch_nn": Signs(
-        packages=("torch.nn.modules.rnn",),
-        operators="scaled_dot_product_attention gru lstm _pack_padded_sequence _pad_packed_sequence",
+        packages=("torch.nn.modules.rnn", "torch.nn.modules.transformer", "torch.nn.parallel"),
+        operators="scaled_dot_product_attention gru lstm rnn_tanh rnn_relu _pack_padded_sequence _pad_packed_sequence",
     ),
     "torchao": Signs(
         packages=("torchao",),

@@ -44,6 +44,14 @@ def rounded(x: Tensor, element: Float | torch.dtype) -> Tensor:
     return steps * step
 
 
+def rounded_to_16_bits(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round positive values. A cast to bfloat16 would be lost, since a file computes that type in float32."""
+    if dtype == torch.float16:
+        return x.half().float()
+    step = 2.0 ** floor_log2(x) * torch.finfo(dtype).eps
+    return (x / step).round() * step
+
+
 def floor_log2(x: Tensor) -> Tensor:
     """Exact at powers of two, where a runtime's logarithm may fall on either side."""
     x = x.clamp(min=_SMALLEST_RANGE)

@@ -30,6 +30,11 @@ from torch_onnx_q._tracing._values import (
 
 _HOMES = ("torch.ao.quantization", "torchao.quantization.pt2e")
 
+_OBSERVING = (
+    "Observers are still on, so each call changes the model's scales, which a file cannot do. Call "
+    "model.apply(torch.ao.quantization.disable_observer) before you validate and export. "
+    "options(expose_state=False), or --no-expose-state, freezes the scales as they are."
+)
 TABLE = Table()
 fake = functools.partial(TABLE.operator, exported_as="QDQ. A weight is stored as its codes", check=Check.CODES)
 
@@ -105,7 +110,7 @@ def _fused(
     if isinstance(observing, Tensor) or isinstance(enabled, Tensor):
         raise Unsupported("It is switched on and off by a value computed at run time.")
     if observing:
-        current().warn("Observers are still on. The file has their current parameters.")
+        current().findings.freeze(_OBSERVING, current().position.module)
     if not enabled:
         return x
     if is_per_channel:
@@ -135,11 +140,7 @@ def _switch_observer_off(copy: ModuleCopy, findings: Findings) -> None:
         if switch is None or switch.is_meta:
             continue
         if name == deciding and switch.any():
-            findings.warn(
-                "Observers are still on, so PyTorch's results will drift from the file, which has the current "
-                "parameters. Call model.apply(torch.ao.quantization.disable_observer) before you validate.",
-                copy.path,
-            )
+            findings.freeze(_OBSERVING, copy.path)
         buffers[name] = torch.zeros_like(switch)
 
 

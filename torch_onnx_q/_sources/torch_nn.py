@@ -1,4 +1,4 @@
-"""PyTorch's float layers that need a row of their own: attention, recurrent layers and packed sequences."""
+"""PyTorch's float layers that need a row of their own: attention, recurrences, packing and wrappers."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from torch_onnx_q import _ops
+from torch_onnx_q._arguments._signatures import signature_of, with_signature
+from torch_onnx_q._execution._adapter import ModuleCopy, Run
 from torch_onnx_q._graph._fx_nodes import same_sizes
 from torch_onnx_q._sources._source import Source
+from torch_onnx_q._sources._transformer_stacks import adapt_transformer
 from torch_onnx_q._tracing._recurrence import HiddenProjection, RecurrentCall, record_layers
 from torch_onnx_q._tracing._sequences import pack_sequence, pad_sequence, skip_checks
 from torch_onnx_q._tracing._table import Check, Table
@@ -51,6 +54,8 @@ def _has_usual_shapes(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return heads_fit and same_sizes(query.shape[:1], key.shape[:1])
 
 
+@unchecked("rnn_tanh", "a Scan, for any length", cell="tanh")
+@unchecked("rnn_relu", "a Scan, for any length", cell="relu")
 @unchecked("gru", "ONNX's own operator, for any length", cell="gru")
 @unchecked("lstm", "ONNX's own operator, for any length", cell="lstm")
 def _recurrent(x: Tensor, *rest: object, cell: str) -> tuple[Tensor, ...]:
@@ -59,7 +64,7 @@ def _recurrent(x: Tensor, *rest: object, cell: str) -> tuple[Tensor, ...]:
     per_direction = 4 if call.has_biases else 2
     has_projections = len(call.weights) != per_direction * call.layers * call.directions
     if has_projections or call.drops_at_random or x.dtype != torch.float32:
-        return getattr(torch.ops.aten, cell)(x, *rest)
+        return getattr(torch.ops.aten, cell if cell in ("gru", "lstm") else f"rnn_{cell}")(x, *rest)
     grouped = [call.weights[start : start + per_direction] for start in range(0, len(call.weights), per_direction)]
     return record_layers(cell, x, call, grouped, _project)
 
@@ -70,12 +75,23 @@ def _project(x: Tensor, weights: Sequence[Tensor], suffix: str) -> tuple[Tensor,
     return functional.linear(x, from_input, input_bias), HiddenProjection(from_hidden.t(), None, None, hidden_bias, 0)
 
 
+def _call_wrapped(wrapper: nn.Module, /, *args: object, **kwargs: object) -> object:
+    return wrapper.get_submodule("module")(*args, **kwargs)
+
+
 class TorchNn(Source):
     table = TABLE
     methods: ClassVar = {
-        f"torch.nn.modules.rnn.{kind}": {"check_forward_args": skip_checks} for kind in ("LSTM", "GRU")
+        f"torch.nn.modules.rnn.{kind}": {"check_forward_args": skip_checks} for kind in ("LSTM", "GRU", "RNN")
     }
     quantizes = False
+
+    def adapt(self, copy: ModuleCopy, run: Run) -> None:
+        if isinstance(copy.twin, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+            call = functools.partial(_call_wrapped, copy.twin)
+            vars(copy.twin)["forward"] = with_signature(call, signature_of(copy.twin))
+        elif run.interpret:
+            adapt_transformer(copy, run)
 
 
 SOURCE = TorchNn()

@@ -86,4 +86,6 @@ class Target:
     rules: Rules | None = None  # Enforced after `ir_passes`.
     has_shaped: Callable[[ir.Model], bool] = lambda model: True  # If not, the user hears that the option was idle.
     gives_last_logits: bool = False  # Of a pretrained decoder, unless all are asked for.
+    stops_on_checks: bool = True  # Whether an index out of range is an error in its runtime.
+    stops_on_reshapes: bool = False  # Whether a shape that does not fit is, which may be computed from values.
     compiler: Compiler | None = None  # None if the host is the target's own runtime.

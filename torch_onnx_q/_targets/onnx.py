@@ -17,6 +17,7 @@ from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
 from torch_onnx_q._targets._onnxruntime_packing import keep_products_packed
 from torch_onnx_q._targets._onnxruntime_rewrites import interpolate_in_float, prevent_unfaithful_rewrites
+from torch_onnx_q._targets._onnxruntime_saturation import choose_weights_at_load
 from torch_onnx_q._targets._onnxruntime_speed import (
     avoid_slow_fusions,
     pool_in_place_of_means,
@@ -86,6 +87,7 @@ TARGET = Target(
         avoid_slow_fusions,
         keep_products_packed,
         keep_biases_from_opencv,
+        choose_weights_at_load,
     ),
     host=OnnxRuntimeHost(),
 )

@@ -138,10 +138,11 @@ def block_gather(
     bits: int,
     dtype: ir.DataType = FLOAT,
 ) -> ir.Value:
-    (_, *row), blocks, scale = sizes_of(packed), sizes_of(scale)[1], op.cast(scale, dtype)
+    (count, *row), blocks, scale = sizes_of(packed), sizes_of(scale)[1], op.cast(scale, dtype)
     width = math.prod(row) * 8 // bits
     if len(row) == 1:
-        inputs = without_idle_inputs(packed, indices, scale, zero_point)
+        # That operator gives zeros for an index out of range, where Gather stops, as PyTorch does.
+        inputs = without_idle_inputs(packed, op.Gather(op.Range(0, count, 1), indices), scale, zero_point)
         layout = {"bits": bits, "block_size": width // blocks, "gather_axis": 0, "quantize_axis": 1}
         return op.GatherBlockQuantized(*inputs, domain=RUNTIME_DOMAIN, **layout)
 

@@ -1,4 +1,4 @@
-"""Control-flow markers pass through as nodes of our own domain, for an IR pass to replace."""
+"""Markers of control flow and of checks pass through as nodes of our own domain, for an IR pass to replace."""
 
 from __future__ import annotations
 
@@ -19,6 +19,11 @@ def branch(
     op: Builder, condition: ir.Value, if_true: list[ir.Value], if_false: list[ir.Value], free: list[int]
 ) -> list[ir.Value]:
     return _marker(op, "Branch", [condition, *if_true, *if_false], len(if_true))
+
+
+@translates(_ops.stop_if)
+def stop_if(op: Builder, x: ir.Value, is_violated: ir.Value, message: str) -> ir.Value:
+    return op.StopIf(x, is_violated, message=message, domain=MARKER_DOMAIN)
 
 
 @translates(_ops.loop_enter)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -29,6 +32,21 @@ def _gru_step(
     return [op.Add(op.Mul(op.Sub(state[0], candidate), keep), candidate)]
 
 
+def _plain_step(
+    activation: str, op: Builder, inputs: list[ir.Value], from_hidden: ir.Value, state: list[ir.Value], width: int
+) -> list[ir.Value]:
+    return [getattr(op, activation)(op.Add(from_hidden, inputs[0]))]
+
+
+# By cell: its step, and the widths of the parts that the step takes of the input's projection.
+_CELLS: dict[str, tuple[Callable[..., list[ir.Value]], list[int]]] = {
+    "lstm": (_lstm_step, [4]),
+    "gru": (_gru_step, [2, 1]),
+    "tanh": (functools.partial(_plain_step, "Tanh"), [1]),
+    "relu": (functools.partial(_plain_step, "Relu"), [1]),
+}
+
+
 @translates(_ops.recurrence)
 def recurrence(
     op: Builder,
@@ -50,8 +68,9 @@ def recurrence(
 
     is_one_step = sizes_of(projected)[0] == 1 and active is None
     projected = op.Squeeze(projected, [0]) if is_one_step else projected
-    sizes = [4 * width] if cell == "lstm" else [2 * width, width]
-    sequences = [projected] if cell == "lstm" else list(op.Split(projected, sizes, axis=-1, outputs=2))
+    step_of_cell, gates = _CELLS[cell]
+    sizes = [count * width for count in gates]
+    sequences = [projected] if len(sizes) == 1 else list(op.Split(projected, sizes, axis=-1, outputs=2))
 
     def step(body: Builder, before: list[ir.Value], slices: list[ir.Value], flags: list[ir.Value]) -> list[ir.Value]:
         hidden = body.Where(flags[0], before[0], np.float32(0)) if flags else before[0]
@@ -61,7 +80,7 @@ def recurrence(
             from_hidden = from_hidden if bias is None else body.Add(from_hidden, bias)
         else:
             from_hidden = integer_matmul(body, *quantize_state(body, hidden, levels), weight, scale, zero_point, bias)
-        after = (_lstm_step if cell == "lstm" else _gru_step)(body, slices, from_hidden, before, width)
+        after = step_of_cell(body, slices, from_hidden, before, width)
         return [body.Where(flags[0], new, old) for new, old in zip(after, before)] if flags else after
 
     if is_one_step:

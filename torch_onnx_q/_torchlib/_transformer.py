@@ -53,6 +53,16 @@ def split_columns(op: Builder, x: ir.Value, widths: Sequence[int]) -> Sequence[i
     return op.Split(x, list(widths), axis=-1, outputs=len(widths))
 
 
+@translates(_ops.align_mask)
+def align_mask(op: Builder, mask: ir.Value, tokens: ir.Value, past: ir.Value) -> ir.Value:
+    width, length = op.Shape(mask, start=1, end=2), op.Shape(tokens, start=1, end=2)
+    columns = op.Range(0, op.Squeeze(width), 1)
+    last = op.ReduceMax(op.Mul(op.cast(mask, ir.DataType.INT64), op.Add(columns, 1)), keepdims=0)
+    is_whole = op.Equal(width, op.Add(op.Shape(past, start=2, end=3), length))
+    unused = op.Where(is_whole, [0], op.Sub(width, op.Max(last, length)))
+    return op.Gather(mask, op.Sub(columns, unused), axis=1)  # A negative index counts from the end.
+
+
 @translates(_ops.move_padding_last)
 def move_padding_last(op: Builder, tokens: ir.Value, mask: ir.Value) -> Sequence[ir.Value]:
     length, total = op.Shape(tokens, start=1, end=2), op.Shape(mask, start=1, end=2)

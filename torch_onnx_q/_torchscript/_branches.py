@@ -9,24 +9,19 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from torch_onnx_q import _ops
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._execution._nesting import leaves, map_leaves
 from torch_onnx_q._graph._source_lines import file_of
 from torch_onnx_q._torchscript._control_flow import (
     Runner,
-    as_kind_of,
-    differing_axes,
     growing_lists,
-    is_carriable,
     rebound,
-    to_tensor,
     writes_through_an_alias,
     written_from_outside,
 )
 from torch_onnx_q._torchscript._scalars import UNINITIALIZED, as_tensors
 from torch_onnx_q._tracing import _values
-from torch_onnx_q._tracing._size_decisions import SIZE_BRANCH
+from torch_onnx_q._tracing._joining import join
 from torch_onnx_q._tracing._trace import current, decided, without_capture_mode
 from torch_onnx_q._tracing._values import scalar_tensor
 
@@ -40,12 +35,15 @@ def _raises(block: torch.Block) -> bool:
 
 def run_if(runner: Runner, node: torch.Node, condition: object) -> list[Any]:
     blocks, decision = list(node.blocks()), decided(condition)
-    if decision is None and any(map(_raises, blocks)):  # An argument check.
-        decision = _raises(blocks[1]) if has_free_unbacked_symbols(condition) else bool(condition)
-    elif decision is None and not has_free_unbacked_symbols(condition):
-        decision = bool(condition)
-        if node.outputsSize():
-            current().warn_of_size(SIZE_BRANCH, [condition])
+    is_on_sizes = isinstance(condition, torch.SymBool) and not has_free_unbacked_symbols(condition)
+    if any(map(_raises, blocks)):  # An argument check.
+        if decision is None:
+            decision = bool(condition) if is_on_sizes else _raises(blocks[1])
+    elif is_on_sizes and current().wants_both_sides(condition.node):  # type: ignore[attr-defined]
+        decision = None
+    elif is_on_sizes:
+        with current().size_decisions.made_for_the_model():
+            decision = bool(condition)
     elif decision is None:
         decision = current().general_side(file_of(runner.position.source))
     if decision is not None:
@@ -71,17 +69,8 @@ def run_if(runner: Runner, node: torch.Node, condition: object) -> list[Any]:
 
 def _merge(condition: Tensor, if_true: object, if_false: object) -> Any:
     pairs = _pair(if_true, if_false)
-    flat = [pair for pair in leaves([pairs]) if isinstance(pair, _Pair)]
-    with without_capture_mode() as enter:
-        sides = [[enter(to_tensor(value)) for value in values] for values in zip(*((p.a, p.b) for p in flat))]
-        if not flat:
-            return pairs
-        free = [differing_axes(a, b) for a, b in zip(*sides)]
-        merged = _ops.branch(condition, sides[0], sides[1], free)
-        for result, a, b in zip(merged, *sides):
-            _merge_params(condition, result, _values.params_of(a), _values.params_of(b))
-    results = iter(merged)
-    return map_leaves(lambda p: as_kind_of(p.a, next(results)) if isinstance(p, _Pair) else p, pairs)
+    results = iter(join(condition, [(pair.a, pair.b) for pair in leaves([pairs]) if isinstance(pair, _Pair)]))
+    return map_leaves(lambda pair: next(results) if isinstance(pair, _Pair) else pair, pairs)
 
 
 @dataclasses.dataclass
@@ -102,8 +91,6 @@ def _pair(a: object, b: object) -> Any:
         return (list if isinstance(a, list) else tuple)(map(_pair, a, b))
     if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
         return {key: _pair(a[key], b[key]) for key in a}
-    if not all(map(is_carriable, (as_tensors(a), as_tensors(b)))):
-        raise Unsupported("The two sides of a data-dependent branch give values of different kinds or lengths.")
     return _Pair(as_tensors(a), as_tensors(b))
 
 
@@ -112,15 +99,3 @@ def _placeholder(like: Tensor) -> Tensor:
         traced = enter(like)
         zeros, parameters = torch.zeros(traced.shape, dtype=traced.dtype), _values.params_of(traced)
     return zeros if parameters is None else _values.tag(zeros, parameters)
-
-
-def _merge_params(condition: Tensor, result: Tensor, a: _values.Params | None, b: _values.Params | None) -> None:
-    if (a is None) != (b is None):
-        raise Unsupported("One side of a data-dependent branch gives a quantized tensor, and the other a float one.")
-    if a is None or b is None:
-        return
-    if not (a.is_static and b.is_static and (a.scale, a.zero_point) == (b.scale, b.zero_point)):
-        scales = (_values.as_tensor(p.scale, torch.float32) for p in (a, b))
-        zero_points = (_values.as_tensor(p.zero_point, torch.int64) for p in (a, b))
-        a = a.derived(scale=torch.where(condition, *scales), zero_point=torch.where(condition, *zero_points))
-    _values.tag(result, a.derived())

@@ -13,15 +13,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._execution._position import Position
-from torch_onnx_q._graph._fx_nodes import SYMBOLS
 from torch_onnx_q._torchscript._attributes import Attributes
 from torch_onnx_q._tracing._trace import untraced
-from torch_onnx_q._tracing._values import scalar_tensor
 
 _LIST_GROWTH = ("aten::append", "aten::add_")
 
@@ -33,24 +30,6 @@ class Runner(Protocol):
     position: Position
 
     def run_block(self, block: torch.Block, inputs: Sequence[Any] = ()) -> list[Any]: ...
-
-
-def is_carriable(value: object) -> bool:
-    return isinstance(value, (Tensor, int, float, *SYMBOLS))
-
-
-def to_tensor(value: object) -> Tensor:
-    return value if isinstance(value, Tensor) else scalar_tensor(value)
-
-
-def as_kind_of(example: object, tensor: Tensor) -> Any:
-    return tensor if isinstance(example, Tensor) else tensor.item()
-
-
-def differing_axes(a: Tensor, b: Tensor) -> int:
-    if a.dim() != b.dim() or a.dtype != b.dtype:
-        raise Unsupported("A value's rank or type depends on a data-dependent branch or loop.")
-    return sum(1 << axis for axis, (m, n) in enumerate(zip(a.shape, b.shape)) if not statically_known_true(m == n))
 
 
 def all_nodes_of(block: torch.Block | torch.Graph) -> Iterator[torch.Node]:

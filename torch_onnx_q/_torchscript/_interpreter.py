@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import types
@@ -23,8 +24,8 @@ from torch_onnx_q._text._paths import qualified
 from torch_onnx_q._torchscript import _branches, _loops, _scalars
 from torch_onnx_q._torchscript._attributes import Attributes, ModuleRef
 from torch_onnx_q._torchscript._control_flow import all_nodes_of
+from torch_onnx_q._torchscript._padded_rows import PaddedRows
 from torch_onnx_q._tracing import _sequences
-from torch_onnx_q._tracing._size_decisions import SIZE_AS_NUMBER, SIZE_BRANCH
 from torch_onnx_q._tracing._trace import current
 
 MAX_NESTING = 64
@@ -56,9 +57,9 @@ class Interpreter:
         self.attributes, self._path, self._depth = attributes, path, depth
 
     def run(self, graph: torch.Graph, inputs: Sequence[Any]) -> Any:
-        self._fast_path_owners = {
-            node.getModuleHierarchy() for node in all_nodes_of(graph) if node.kind() in _FAST_PATHS
-        }
+        fast_paths = [node for node in all_nodes_of(graph) if node.kind() in _FAST_PATHS]
+        self._fast_path_owners = {node.getModuleHierarchy() for node in fast_paths}
+        self._padded_rows = PaddedRows(fast_paths)
         outputs = self.run_block(graph, inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -90,7 +91,7 @@ class Interpreter:
     def _run_node(self, node: torch.Node, inputs: list[Any]) -> Sequence[Any]:
         kind = node.kind()
         if kind == "prim::If":
-            return _branches.run_if(self, node, inputs[0])
+            return self._padded_rows.after(node, _branches.run_if(self, node, inputs[0]), self.values)
         if kind == "prim::Loop":
             return _loops.run_loop(self, node, inputs[0], inputs[1], inputs[2:])
         if kind in ("prim::TupleUnpack", "prim::ListUnpack"):
@@ -99,6 +100,7 @@ class Interpreter:
             return inputs[0].chunk(node.i("chunks"), node.i("dim"))
         if kind in ("aten::is_grad_enabled", "prim::requires_grad"):
             # With gradients, PyTorch's transformer layers avoid their fast paths, as they do when exported.
+            self._padded_rows.note_question_about_gradients(node)
             return [node.getModuleHierarchy().startswith(tuple(self._fast_path_owners))]
         result = self._RULES[kind](self, node, *inputs) if kind in self._RULES else _call(node, inputs)
         return [result] if node.outputsSize() == 1 else result or ()
@@ -197,9 +199,8 @@ def _call(node: torch.Node, inputs: list[Any]) -> Any:
     if any(isinstance(value, _loops.Collected) for value in leaves(inputs)):
         return _loops.use_collected(kind, inputs)
     if kind in _scalars.COMPARE_ITEMS and isinstance(inputs[0], list):
-        if any(isinstance(value, SYMBOLS) for value in leaves(inputs)):
-            current().warn_of_size(SIZE_BRANCH, leaves(inputs))
-        return _scalars.COMPARE_ITEMS[kind](*inputs)
+        with _reading_sizes(inputs):
+            return _scalars.COMPARE_ITEMS[kind](*inputs)
     if kind in _scalars.ALWAYS:
         return _scalars.ALWAYS[kind](*(map(_scalars.as_tensors, inputs) if kind in _OF_A_TENSOR else inputs))
     if (number := _scalars.on_wrapped_numbers(kind, inputs)) is not None:
@@ -214,8 +215,6 @@ def _call(node: torch.Node, inputs: list[Any]) -> Any:
     if _changes_a_container(node.schema()):
         raise Unsupported("It changes a list or a dict in place, and has no rule. Build a new one instead.")
     overload = _overload(node.schema())
-    if _computes_numbers(node.schema()) and any(isinstance(value, SYMBOLS) for value in leaves(inputs)):
-        current().warn_of_size(SIZE_AS_NUMBER, leaves(inputs))
     if kind in _ARITHMETIC and isinstance(inputs[1], SYMBOLS) and overload._overloadname == "Scalar":
         overload = packet_of(kind).Tensor  # The translations of the Scalar overloads take constants only.
         left, right, *alpha = inputs
@@ -227,4 +226,10 @@ def _call(node: torch.Node, inputs: list[Any]) -> Any:
             args.append(value)
         elif value is not None or not parameter.has_default_value():
             kwargs[parameter.name] = value
-    return overload(*args, **kwargs)
+    with _reading_sizes(inputs if _computes_numbers(node.schema()) else []):
+        return overload(*args, **kwargs)
+
+
+def _reading_sizes(inputs: list[object]) -> contextlib.AbstractContextManager[None]:
+    has_sizes = any(isinstance(value, SYMBOLS) for value in leaves(inputs))
+    return current().size_decisions.made_for_the_model() if has_sizes else contextlib.nullcontext()

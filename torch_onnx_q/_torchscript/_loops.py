@@ -16,16 +16,13 @@ from torch_onnx_q._execution._nesting import leaves, map_leaves
 from torch_onnx_q._execution._position import MAX_UNROLLED, too_long
 from torch_onnx_q._torchscript._control_flow import (
     Runner,
-    as_kind_of,
-    differing_axes,
     growing_lists,
-    is_carriable,
     rebound,
-    to_tensor,
     written_from_outside,
 )
 from torch_onnx_q._torchscript._scalars import as_tensors
 from torch_onnx_q._tracing import _values
+from torch_onnx_q._tracing._joining import as_kind_of, differing_axes, is_carriable, to_tensor
 from torch_onnx_q._tracing._trace import current, decided, without_capture_mode
 from torch_onnx_q._tracing._values import scalar_tensor
 

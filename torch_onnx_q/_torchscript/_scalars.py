@@ -190,7 +190,7 @@ ALWAYS: dict[str, Callable[..., Any]] = {
     "aten::is_floating_point": lambda x: x.is_floating_point(),
     "aten::format": lambda template, *values: template.format(*("?" if is_traced(v) else v for v in values)),
     "aten::str": lambda value: "?" if is_traced(value) else str(value),
-    "aten::_nested_tensor_from_mask_left_aligned": lambda *values: False,  # Or else nested tensors would follow.
+    "aten::_nested_tensor_from_mask_left_aligned": lambda *values: True,  # See `_padded_rows`.
     "aten::_native_multi_head_attention": _fast_paths.multi_head_attention,
     "aten::_transformer_encoder_layer_fwd": _fast_paths.encoder_layer,
     "aten::is_autocast_enabled": lambda *device: False,

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._calls import Function, bind
+from torch_onnx_q._execution._calls import Function
 from torch_onnx_q._execution._nesting import leaves
 from torch_onnx_q._graph._fx_nodes import same_sizes, storage_of
-from torch_onnx_q._graph._sizes import FixedSize, stays_one
-from torch_onnx_q._text._log import log_fallback
+from torch_onnx_q._graph._guards import Cause
+from torch_onnx_q._graph._sizes import is_computed_as_one, stays_one
+from torch_onnx_q._repairs._signals import istft
 from torch_onnx_q._tracing import _open_windows, _sequences
-from torch_onnx_q._tracing._size_decisions import tell_of_size_1
 from torch_onnx_q._tracing._size_trials import call_at_any_size
-from torch_onnx_q._tracing._trace import current, decided, is_traced
+from torch_onnx_q._tracing._trace import current, is_traced
 
 
 def _view(x: Tensor, *shape: int, **named: Sequence[int]) -> Any:
@@ -63,24 +64,38 @@ def _dropout(input: Tensor, p: float = 0.5, train: bool = True, **flags: bool) -
     return NotImplemented if p and flags.get("training", train) else input
 
 
-def _batch_norm(func: Function, args: Sequence[object], kwargs: dict[str, object]) -> None:
-    bound = bind(getattr(func, "overloadpacket", func), args, kwargs) if "training" not in kwargs else None
-    named = kwargs if bound is None else dict(zip((a.name for a in bound.overload._schema.arguments), bound.arguments))
-    running_mean = args[1] if bound is None and len(args) > 1 else named.get("running_mean")
-    if named.get("training") and running_mean is not None:
-        current().warn("A batch norm is in training mode. The file uses its running statistics, as in eval mode.")
-
-
 def _squeeze(input: Tensor, dim: object = None, *more: int, **named: object) -> object:
-    axes = leaves([dim, more]) if dim is not None else range(input.dim())
-    for size in (input.shape[axis] for axis in axes if isinstance(axis, int) and input.dim()):
-        if isinstance(size, int) or size.node.hint is None or decided(size == 1) is not None:
-            continue
-        if stays_one(size):
-            _upstream.assume(size == 1)
-        else:
-            message = "A dynamic axis is squeezed. At size 1 PyTorch drops that axis, and the file keeps it."
-            tell_of_size_1(current(), message, size.node)
+    """PyTorch drops a dynamic axis only where its size is 1, and a file has one rank for all sizes."""
+    given = leaves([dim, more]) if dim is not None else range(input.dim())
+    axes = sorted({axis % input.dim() for axis in given if isinstance(axis, int) and input.dim()}, reverse=True)
+    guarded = [axis for axis in axes if _is_guarded(input.shape[axis])]
+    is_plain = dim is None and not any(is_computed_as_one(input.shape[axis]) for axis in guarded)
+    if not guarded or (is_plain and current().squeezes_at_run_time):
+        return NotImplemented
+    result = input.view_as(input)
+    for axis in axes:
+        if axis not in guarded:
+            result = result.squeeze(axis)
+        elif is_computed_as_one(input.shape[axis]):
+            result = result.select(axis, 0)
+    return result
+
+
+def _is_guarded(size: int | torch.SymInt) -> bool:
+    """Note a guard for a size that is 1 for some inputs only."""
+    if isinstance(size, int) or size.node.hint is None:
+        return False
+    if stays_one(size):
+        _upstream.assume(size == 1)
+        return False
+    relation = sympy.Eq if is_computed_as_one(size) else sympy.Ne
+    current().size_decisions.note(relation(size.node.expr, 1), Cause.SQUEEZE)
+    return True
+
+
+def _squeeze_in_place(input: Tensor, *args: int, **named: object) -> object:
+    if _squeeze(input, *args, **named) is not NotImplemented:
+        raise Unsupported("It may drop a dynamic axis in place. Use squeeze(), or name only static axes.")
     return NotImplemented
 
 
@@ -99,32 +114,14 @@ _RULES: dict[str, Callable[..., Any]] = {
     "aten::size": _size,
     "aten::data": _data,
     "aten::squeeze": _squeeze,
-    "aten::squeeze_": _squeeze,
+    "aten::squeeze_": _squeeze_in_place,
+    "aten::istft": istft,
     "aten::tensor_split": _tensor_split,
     **{f"aten::{name}": _dropout for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")},
     **_open_windows.RULES,
 }
-_BATCH_NORMS = ("aten::batch_norm", "aten::native_batch_norm", "aten::_native_batch_norm_legit")
-_SPLITS = ("aten::split", "aten::chunk")
 
 
 def call(name: str, func: Function, /, *args: object, **kwargs: object) -> Any:
-    if name in _BATCH_NORMS:
-        _batch_norm(func, args, kwargs)
     result = _RULES[name](*args, **kwargs) if args and name in _RULES else NotImplemented
-    if result is not NotImplemented:
-        return result
-    return (_split if name in _SPLITS else call_at_any_size)(name, func, args, kwargs)
-
-
-def _split(name: str, func: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-    """The pieces are right wherever there are as many, which is often all sizes that a model gets."""
-    try:
-        return call_at_any_size(name, func, args, kwargs)
-    except FixedSize:
-        log_fallback("a split keeps the example's number of pieces")
-        sizes = next(value for value in leaves((args, kwargs)) if isinstance(value, Tensor)).shape
-        axis = args[2] if len(args) > 2 else kwargs.get("dim", 0)
-        message = "A dynamic axis is split into a number of pieces that depends on its size."
-        current().warn_of_size(f"{message} The file holds as many pieces as the example has.", [sizes[cast(int, axis)]])
-        return func(*args, **kwargs)
+    return call_at_any_size(name, func, args, kwargs) if result is NotImplemented else result

@@ -1,4 +1,4 @@
-"""Packed sequences whose lengths are known only at run time."""
+"""Packed and padded sequences whose lengths are known only at run time."""
 
 from __future__ import annotations
 
@@ -111,3 +111,10 @@ def pad_sequence(
 
 def skip_checks(module: nn.Module, original: nn.Module, *arguments: object) -> None:
     """PyTorch's checks read a packed batch's size with `int()`, which a trace cannot. The real run has passed them."""
+
+
+def with_padded_rows(output: Tensor, padding: Tensor, row: Tensor) -> Tensor:
+    """Put `row` at the padded places. A transformer's fast path is taken only if all padding is at the end."""
+    is_padded = padding != 0
+    is_only_at_the_end = ((is_padded.cumsum(1) > 0) == is_padded).all()
+    return torch.where(is_padded[..., None] & is_only_at_the_end, row, output)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import sympy
 from torch import Tensor, fx
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._execution._calls import Function
 from torch_onnx_q._graph._fx_nodes import SYMBOLS, ancestry, evaluate
+from torch_onnx_q._graph._guards import Cause
 from torch_onnx_q._graph._sizes import Trial, pins_a_size
 from torch_onnx_q._tracing._trace import Trace, current, is_traced, untraced
 
 
 def call_at_any_size(name: str, func: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-    """Trace a call, and refuse it if what that records holds only for sizes like the example's."""
+    """Trace a call, with guards if what that records holds only for sizes like the example's."""
     trace = current()
     trace.axes.new_conditions()
     result = func(*args, **kwargs)
@@ -24,9 +26,10 @@ def call_at_any_size(name: str, func: Function, args: Sequence[object], kwargs: 
         has_sizes = any(isinstance(leaf, SYMBOLS) for leaf in _upstream.pytree.tree_leaves((args, kwargs)))
         by_value = has_sizes or any(map(pins_a_size, conditions))
         with untraced():
-            for trial in trace.axes.trials(conditions):
-                if _differs(trace, trial, func, (args, kwargs), result, by_value):
-                    raise trace.axes.refusal(trial, name, trace.position.module)
+            trials = trace.axes.trials(conditions)
+            is_kept = any(_differs(trace, trial, func, (args, kwargs), result, by_value) for trial in trials)
+        if is_kept:
+            trace.size_decisions.note(sympy.And(*conditions), Cause.CALL)
     return result
 
 

@@ -13,10 +13,12 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._errors import ExportError
+from torch_onnx_q._execution._call_log import CallLog
 from torch_onnx_q._execution._calls import Function, Keywords
 from torch_onnx_q._execution._devices import on_cpu
 from torch_onnx_q._execution._identity import ByIdentity
@@ -33,6 +35,7 @@ from torch_onnx_q._graph._fx_nodes import (
 from torch_onnx_q._graph._sizes import Axes
 from torch_onnx_q._graph._source_lines import user_frame
 from torch_onnx_q._ops._opaque_call import OpaqueCall
+from torch_onnx_q._tracing._size_decisions import SizeDecisions
 
 _READ_ONLY_SHAPES = {
     "aten::sym_size",
@@ -40,7 +43,10 @@ _READ_ONLY_SHAPES = {
     *(f"aten::{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
 }
 
-EXPOSE_IT = "options(expose_state=True), or --expose-state, makes it an input and an output."
+EXPOSE_IT = (
+    "options(expose_state=True), or --expose-state, makes it an input and an output. "
+    "expose_state=False, or --no-expose-state, freezes it at its present value."
+)
 
 Key = TypeVar("Key")
 Made = TypeVar("Made")
@@ -99,6 +105,10 @@ class Trace:
     def __init__(self, position: Position, findings: Findings, user_operators: frozenset[object], axes: Axes) -> None:
         self.position, self.findings, self.user_operators = position, findings, user_operators
         self.axes = axes
+        self.size_decisions = SizeDecisions(lambda: (position.module, position.source))
+        self.wants_both_sides: Callable[[SymNode], bool] = lambda test: False  # Of a branch on sizes.
+        self.squeezes_at_run_time = False  # Whether the file decides which axes a plain `squeeze()` drops.
+        self.log = CallLog(position)
         self.stored: list[tuple[Tensor, str]] = []
         self.names: ByIdentity[str] = ByIdentity()  # Of real tensors that the model owns and torch.export does not see.
         self.folded_names: ByIdentity[str] = ByIdentity()  # Of real tensors computed from those.
@@ -137,12 +147,6 @@ class Trace:
 
     def warn(self, message: str) -> None:
         self.findings.warn(message, self.position.module)
-
-    def warn_of_size(self, message: str, values: Iterable[object]) -> None:
-        """Names the axes that the symbolic ones among `values` come from."""
-        nodes = (getattr(value, "node", value) for value in values)
-        symbols = [symbol for node in nodes if hasattr(node, "expr") for symbol in node.expr.free_symbols]
-        self.warn(f"{message} This concerns {self.axes.label(symbols)}.")
 
     def set_value(self, traced: Tensor, real: Tensor) -> None:
         if (node := self.node_of(traced)) is not None:
@@ -190,7 +194,7 @@ class Trace:
         with untraced():
             value = bool(self._evaluate(steps, self._examples))
         self.violations.append(flag.reshape(1) != value)
-        message = "The file holds the side that the example takes, and ONNX Runtime fails on the other."
+        message = "The file stops with an error on an input that takes the other side than the example."
         if inputs:
             self.warn(f"The model branches on the values of an integer input, such as a mask. {message}")
         else:

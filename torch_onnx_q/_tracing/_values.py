@@ -112,6 +112,9 @@ def to_codes(x: Tensor, scale: Scalar, zero_point: Scalar, low: int, high: int, 
 
 
 def from_codes(codes: Tensor, scale: Scalar, zero_point: Scalar) -> Tensor:
+    if codes.is_floating_point() and (isinstance(zero_point, Tensor) or zero_point):
+        # DequantizeLinear takes no zero point for float8, and that type may not hold it.
+        return _ops.dequantize_blocks(codes, *_as_tensors(scale, zero_point, torch.float32), None)
     if isinstance(scale, Tensor) or not _is_whole_number(zero_point):
         return _ops.dequantize_blocks(codes, *_as_tensors(scale, zero_point, codes.dtype), None)
     return _ops.dequantize(codes, scale, int(zero_point))

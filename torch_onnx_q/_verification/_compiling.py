@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from torch_onnx_q._execution import _measures
 from torch_onnx_q._runtime import Runtime, RuntimeFailure
 from torch_onnx_q._targets import Compiler
 from torch_onnx_q._text._log import log_fallback
-from torch_onnx_q._verification import _measures
 from torch_onnx_q._verification._result import LayerResult
 
 _LONGEST_CAUSE = 500
+_LONGEST_BUILD = 3600  # Seconds.
 # These runtimes have their own rounding of scales and biases, and an NPU computes in float16.
 _STEPS, _SHARE_BEYOND = 2, 0.002
 _OF_FLOATS, _OF_ROUNDED_FLOATS = 40, 20  # dB
@@ -71,7 +72,7 @@ class CutFile:
 
 
 def compile_and_run(compiler: Compiler, path: pathlib.Path, calls: Sequence[dict[str, np.ndarray]]) -> Compiled:
-    with Runtime(logs=True) as runtime:
+    with Runtime(logs=True, seconds=_LONGEST_BUILD) as runtime:
         try:
             name = compiler.name.format(runtime.ask("load_driver", compiler.driver))
         except RuntimeFailure as error:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from torch_onnx_q._verification import _measures, _sets
+from torch_onnx_q._execution import _measures
+from torch_onnx_q._verification import _sets
 from torch_onnx_q._verification._reference import Reference, Sample
 from torch_onnx_q._verification._result import OutputResult
 from torch_onnx_q._verification._sets import Group
+from torch_onnx_q._verification._tolerances import wrong_quiet_part
 
 _FLIPPED_SHARE = 1e-3  # Of a static layer's codes. About as many differ between two correct integer kernels.
 _MARGIN = 10  # dB below the noise floor.
@@ -124,6 +127,19 @@ class Ends:
         if (index := self._first_below(figures, wanted, multiples)) is None:
             return ""
         return f"Output '{self._names[index]}' agrees to {figures[index]:.0f} dB, far below PyTorch's own noise floor."
+
+    def quiet_problem(self) -> str:
+        """Name a part of an output that is wrong beside larger values, unless noise does the same to PyTorch's."""
+
+        def problems(expected: list[np.ndarray], actual: list[np.ndarray], index: int) -> str:
+            a, b = expected[index], actual[index]
+            return wrong_quiet_part(a, _measures.error_of(a, b)) if a.size and a.shape == b.shape else ""
+
+        for run, (index, name) in itertools.product(self._runs, enumerate(self._names)):
+            problem = "" if index in self._in_sets else problems(run.expected, run.actual, index)
+            if problem and not any(problems(self._as_read, noisy, index) for noisy in self._noisy(10)):
+                return f"In output '{name}', {problem}."
+        return ""
 
     def _first_below(self, figures: list[float], wanted: float, multiples: tuple[int, ...]) -> int | None:
         """Whether noise flips a code is a matter of chance, so it gets more than one chance before an output fails."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import pathlib
 
 import onnx_ir as ir
+from onnx_ir.passes import common
 
 from torch_onnx_q import _targets
 from torch_onnx_q._graph import _onnx_graph
 from torch_onnx_q._options import TARGETS, Options
+from torch_onnx_q._runtime import _cpu
 from torch_onnx_q._text._paths import GAIN
 from torch_onnx_q._tracing._table import Trait
 from torch_onnx_q._verification import _inputs, _sets, _tolerances
@@ -24,19 +27,40 @@ _ROUNDS = ("QuantizeLinear", "DynamicQuantizeLinear", "Round")
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "GatherBlockQuantized")
 
 
-def _recorded_options(model: ir.Model) -> Options:
+def recorded_options(model: ir.Model) -> Options:
     """Those that shape a file. One from a later release may name a target that this one lacks."""
     recorded = json.loads(model.metadata_props.get(_onnx_graph.OPTIONS, "{}"))
     target = recorded["target"] if recorded.get("target") in TARGETS else Options.target
     return Options(target, bool(recorded.get("exact", True)))
 
 
+def _keep_the_weights_for_this_cpu(model: ir.Model) -> None:
+    """Replace each choice between signed and unsigned weights by the side that ONNX Runtime takes here."""
+    choices = [node for node in _onnx_graph.all_nodes(model) if _onnx_graph.CHOOSES_WEIGHTS in node.metadata_props]
+    for choice in choices:
+        side = choice.attributes["else_branch" if _cpu.runtime_saturates() else "then_branch"].as_graph()
+        _onnx_graph.rewrite(choice, functools.partial(_moved_out, side))
+    if choices:
+        common.RemoveUnusedNodesPass()(model)
+
+
+def _moved_out(graph: ir.Graph, op: _onnx_graph.Builder) -> list[ir.Value]:
+    results = list(graph.outputs)
+    graph.outputs.clear()
+    op.nodes += list(graph)
+    graph.remove(op.nodes)
+    return results
+
+
 class File:
     def __init__(self, path: pathlib.Path) -> None:
         self.path, self.model = path, ir.load(path)
+        _keep_the_weights_for_this_cpu(self.model)
         self.inputs, self.outputs = _inputs.user_inputs(self.model), list(self.model.graph.outputs)
+        stored = (value.const_value for value in self.model.graph.initializers.values())
+        self.stored_bytes = sum(tensor.nbytes for tensor in stored if tensor is not None)
         self.is_ours = _onnx_graph.OPTIONS in self.model.metadata_props  # A float model's file is PyTorch's.
-        self.options = _recorded_options(self.model)
+        self.options = recorded_options(self.model)
         target = _targets.load(self.options.target)
         self.host, self.compiler = target.host, target.compiler
         self.segments = find_segments(self.model)

@@ -14,7 +14,11 @@ import torch
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._caches import mask_with_length
-from torch_onnx_q._verification._measures import to_array
+from torch_onnx_q._capture_strategies import unlike
+from torch_onnx_q._execution._attributes import same
+from torch_onnx_q._execution._ends import resized, with_tensors
+from torch_onnx_q._execution._measures import to_array
+from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._verification._reference import Sample
 
 
@@ -70,7 +74,7 @@ def second_sizes(inputs: list[ir.Value], sample: Sample) -> Iterator[tuple[str, 
         for leaf, axis, name in axes:  # An axis named "a + b" grows with each of its terms.
             terms = sum(term.strip() in names for term in name.split("+"))
             if terms and leaf.shape[axis]:
-                changed[id(leaf)] = _longer(changed.get(id(leaf), leaf), axis, terms * extra)
+                changed[id(leaf)] = resized(changed.get(id(leaf), leaf), axis, leaf.shape[axis] + terms * extra)
         return _with_fitting_mask(_upstream.pytree.tree_map(lambda leaf: changed.get(id(leaf), leaf), sample))
 
     for name, size in sizes.items():
@@ -79,13 +83,30 @@ def second_sizes(inputs: list[ir.Value], sample: Sample) -> Iterator[tuple[str, 
         yield name, [grown({name}, n) for n in extras], [grown(equal, n) for n in extras if len(equal) > 1]
 
 
+def with_distinct_tensors(samples: list[Sample]) -> list[Sample]:
+    """Return candidates for one more sample, if two inputs are equal in each. A file could then mix them up."""
+    tensors = [tensors_in(sample) for sample in samples]
+    pairs = itertools.combinations(range(len(tensors[0])), 2)
+    repeats = {b for a, b in pairs if all(len(each) > b and _are_equal(each[a], each[b]) for each in tensors)}
+    if not repeats:
+        return []
+    candidates = []
+    for other in unlike(samples[0])[::-1]:
+        mixed = [new if n in repeats else old for n, (old, new) in enumerate(zip(tensors[0], tensors_in(other)))]
+        sample = with_tensors(samples[0], mixed)
+        candidates += [] if same(sample, samples[0]) else [sample]
+    return candidates
+
+
+def _are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(a.numel()) and same(a, b)
+
+
 def _with_fitting_mask(sample: Sample) -> Sample:
     if (found := mask_with_length(*sample)) is None:
         return sample
     mask, length = found
-    return _upstream.pytree.tree_map(
-        lambda leaf: _longer(mask, 1, length - mask.shape[1]) if leaf is mask else leaf, sample
-    )
+    return _upstream.pytree.tree_map(lambda leaf: resized(mask, 1, length) if leaf is mask else leaf, sample)
 
 
 def _extras(size: int) -> list[int]:
@@ -96,13 +117,3 @@ def _extras(size: int) -> list[int]:
     coprime = next(extra for extra in itertools.count(max(size // 4, 1)) if math.gcd(size, extra) == 1)
     strides = [2**power for power in range(size.bit_length()) if 2**power < size]
     return list(dict.fromkeys([2 if size == 1 else coprime, *strides, size]))
-
-
-def _longer(tensor: torch.Tensor, axis: int, extra: int) -> torch.Tensor:
-    size = tensor.shape[axis]
-    if not tensor.is_floating_point() or extra <= 0:  # Repeating the last keeps offsets and sorted lengths in order.
-        return tensor.index_select(axis, torch.arange(size + extra, device=tensor.device).clamp(max=size - 1))
-    more = tensor.index_select(axis, torch.arange(extra, device=tensor.device) % size)
-    if more.isfinite().all():  # Copies would hide a file that mixes rows up. A mask's infinities stay in place.
-        more = more.flip(list(range(more.dim())))
-    return torch.cat([tensor, more], axis)

@@ -12,13 +12,14 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._execution import _measures
 from torch_onnx_q._execution._kinds import is_float_input
 from torch_onnx_q._execution._position import MODULE_CALL, Checkpoint
 from torch_onnx_q._graph import _onnx_graph
 from torch_onnx_q._runtime import Runtime, Session, _cpu
 from torch_onnx_q._text._log import log_fallback
 from torch_onnx_q._tracing._table import Trait
-from torch_onnx_q._verification import _inputs, _measures, _sets, _tolerances, _watchers
+from torch_onnx_q._verification import _inputs, _sets, _tolerances, _watchers
 from torch_onnx_q._verification._compiling import CutFile, Piece
 from torch_onnx_q._verification._ends import Ends
 from torch_onnx_q._verification._file import File

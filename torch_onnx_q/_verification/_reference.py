@@ -13,13 +13,13 @@ from torch import Tensor
 from torch_onnx_q import _sources, _upstream
 from torch_onnx_q._arguments._signatures import Model, runnable
 from torch_onnx_q._arguments._state import State
-from torch_onnx_q._execution._ends import copy_inputs, flatten_outputs
+from torch_onnx_q._execution._ends import copy_inputs, flatten_outputs, keys_of
+from torch_onnx_q._execution._measures import to_array
 from torch_onnx_q._execution._position import MODULE_CALL, Checkpoint
 from torch_onnx_q._execution._restoring import restored
 from torch_onnx_q._execution._stand_in import StandIn
 from torch_onnx_q._execution._write_guard import WriteGuard
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._verification._measures import to_array
 from torch_onnx_q._verification._watchers import Change, Noise, Recorder, Recording, Watcher
 
 Sample = tuple[tuple[Any, ...], dict[str, Any]]
@@ -37,6 +37,7 @@ class Reference:
         self._model, self._state = runnable(model), state
         self._sources, self._evaluate = _sources.of_model(self._model), evaluate
         self._guard: WriteGuard | None = None
+        self.output_keys: list[str | None] = []  # Of the latest run.
 
     def _stand_in(self, interpret: bool) -> StandIn:
         return StandIn(
@@ -61,7 +62,9 @@ class Reference:
                 for module, path in stand_in.paths.items():
                     if path in quantizers or any(source.reads(stand_in.originals[module]) for source in self._sources):
                         vars(module)["forward"] = functools.partial(watcher.module_call, module.forward)
-            return _as_arrays(stand_in.run(args, kwargs))
+            outputs = stand_in.run(args, kwargs)
+            self.output_keys = keys_of(outputs)
+            return _as_arrays(outputs)
 
     def stream(self, samples: list[Sample]) -> list[tuple[list[np.ndarray], list[Tensor]]]:
         """The model's own calls in a row, as the file has their outputs, each with the state that it leaves."""

@@ -14,7 +14,10 @@ from torch_onnx_q._execution._position import Checkpoint
 from torch_onnx_q._graph._onnx_graph import (
     CHECKPOINTS,
     MODULE,
+    Builder,
+    insert_after,
     is_from_the_model,
+    producer,
     sizes_of,
     type_of,
     values_read,
@@ -72,6 +75,7 @@ class Segment:
     def weights(self) -> list[ir.Value]:
         """The 8-bit weights that its integer operators read as they are stored."""
         read = (value for node in self.all_nodes() if node.op_type in _READS_CODES for value in node.inputs)
+        read = (_before_moving_up(value) for value in read)
         stored = (value for value in read if value is not None and value.is_initializer() and value.shape is not None)
         return [v for v in stored if v.dtype in (ir.DataType.INT8, ir.DataType.UINT8) and len(sizes_of(v)) > 1]
 
@@ -85,6 +89,13 @@ class Segment:
         heavy = self.heavy_nodes()
         chosen = heavy if heavy and (self.weights() or not owners) else owners
         return chosen[-1].metadata_props.get(MODULE) if chosen else None
+
+
+def _before_moving_up(codes: ir.Value | None) -> ir.Value | None:
+    """Return the signed codes that a file makes unsigned ones of, as it loads."""
+    add = producer(codes, "Add")
+    cast = producer(add.inputs[0], "Cast") if add is not None and add.outputs[0].dtype == ir.DataType.UINT8 else None
+    return codes if cast is None else cast.inputs[0]
 
 
 def _checkpoints_of(value: ir.Value) -> list[Checkpoint]:
@@ -122,6 +133,9 @@ def _by_layer(points: list[Checkpoint]) -> list[list[Checkpoint]]:
 
 def cut(model: ir.Model, segments: list[Segment]) -> None:
     """Make each checkpoint an output, and let what follows it read a new input instead."""
+    for segment in segments:
+        if segment.checkpoints and type_of(segment.value).name.startswith("FLOAT8"):
+            segment.value = _through_float32(segment.value)
     read = {segment.value for segment in segments if segment.value.uses()}
     for segment in segments:
         if not segment.checkpoints:
@@ -135,6 +149,20 @@ def cut(model: ir.Model, segments: list[Segment]) -> None:
             model.graph.inputs.append(fed)
         if not value.is_graph_output() and not value.is_graph_input():
             model.graph.outputs.append(value)
+
+
+def _through_float32(value: ir.Value) -> ir.Value:
+    """Return a float32 copy that all readers of a float8 value then read. ONNX Runtime takes no float8 arrays."""
+    source, readers, op = value.producer(), list(value.uses()), Builder()
+    if source is None:
+        return value
+    wide = op.cast(value, ir.DataType.FLOAT)
+    narrow = op.cast(wide, type_of(value))
+    wide.name, narrow.name = f"{value.name}.wide", f"{value.name}.narrow"
+    insert_after(source, op)
+    for node, position in readers:
+        node.replace_input_with(position, narrow)
+    return wide
 
 
 def as_in_file(

@@ -14,13 +14,12 @@ from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._signatures import Model, runnable
 from torch_onnx_q._arguments._state import KEYWORD, State
 from torch_onnx_q._capture_strategies import CALLS, find_state, varied
-from torch_onnx_q._findings import Findings
+from torch_onnx_q._execution._measures import to_array
 from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._graph._onnx_graph import STATE
 from torch_onnx_q._options import Options
 from torch_onnx_q._verification import _inputs
 from torch_onnx_q._verification._file import File
-from torch_onnx_q._verification._measures import to_array
 from torch_onnx_q._verification._reference import Reference, Sample
 
 
@@ -38,7 +37,7 @@ def state_of(model: Model, file: File, sample: Sample, evaluate: bool) -> State:
     dims = [dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in labels]
     shapes, options = _dynamic_shapes.from_axes_by_tensor(dims, *sample), Options(expose_state=True)
     request = Request(runnable(model), *sample, shapes, input_axes=dict(enumerate(labels)), evaluate=evaluate)
-    return find_state(dataclasses.replace(request, options=options), Findings())
+    return find_state(dataclasses.replace(request, options=options))
 
 
 def _recorded(file: File) -> list[dict[str, str]]:

@@ -17,11 +17,11 @@ from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._arguments._state import State
 from torch_onnx_q._conversion import Conversion
+from torch_onnx_q._execution._measures import to_array, unsigned
 from torch_onnx_q._graph._onnx_graph import all_nodes, codes_of, constant_array, is_from_the_model, type_of
 from torch_onnx_q._pipelines import Contents
 from torch_onnx_q._verification import _inputs
 from torch_onnx_q._verification._file import File
-from torch_onnx_q._verification._measures import to_array, unsigned
 from torch_onnx_q._verification._reference import Sample
 
 _UNNAMED = "lifted_tensor_"
@@ -34,21 +34,25 @@ def contents_of(conversion: Conversion) -> Contents:
     return conversion.pipeline.contents(conversion.exported)
 
 
-def read_model_again(model: Model, file: File, sample: Sample, evaluate: bool, state: State | None) -> Contents:
-    """As the export that wrote `file` did."""
+def request_for(model: Model, file: File, sample: Sample, evaluate: bool, state: State | None) -> Request:
+    """Return what the export that wrote `file` was asked for."""
     axes = _inputs.open_axes(file.inputs, sample)
     by_argument = _dynamic_shapes.with_open_axes(
         *sample, lambda tensor: [axis for leaf, axis, _ in axes if leaf is tensor], torch.export.Dim.AUTO
     )
     has_own_signature = state is None and not isinstance(model, torch.export.ExportedProgram)
     shapes = _dynamic_shapes.by_parameter(model, by_argument, list(sample[1])) if has_own_signature else by_argument
+    return Request(model, *sample, shapes if axes else None, evaluate=evaluate, state=state)
+
+
+def read_model_again(request: Request, file: File) -> Contents:
+    """Read it as the export that wrote `file` did."""
     # Unsigned weights come with every zero point that a file may have, whichever CPU wrote it.
-    options = dataclasses.replace(file.options, uint8_weights=True)
+    options = dataclasses.replace(file.options, uint8_weights=True, expose_state=False)
     has_standard_form = any(map(_is_in_standard_form, all_nodes(file.model)))
     opset = max(file.model.opset_imports[""], _BEFORE_4_BITS + 1) if has_standard_form else _BEFORE_4_BITS
-    request = Request(model, *sample, shapes if axes else None, evaluate=evaluate, options=options, opset=opset)
     has_leeway = any(segment.leeway for segment in file.segments)
-    conversion = Conversion(dataclasses.replace(request, keeps_roundings=not has_leeway, state=state))
+    conversion = Conversion(dataclasses.replace(request, options=options, opset=opset, keeps_roundings=not has_leeway))
     conversion.capture()
     conversion.decompose()
     return contents_of(conversion)

@@ -8,8 +8,8 @@ import math
 import numpy as np
 import torch
 
+from torch_onnx_q._execution import _measures
 from torch_onnx_q._tracing._table import Trait
-from torch_onnx_q._verification import _measures
 
 _SLICE_MARGIN = 15  # dB. The worst of many short rows is well below their average.
 # The share of codes that may be one step off. Averages land on ties often, and a flat region repeats one flip.
@@ -46,6 +46,8 @@ class Tolerance:
             if figures.min() < (needed := self.decibels - _SLICE_MARGIN):
                 place = _place(figures.argmin(), figures)
                 return f"{kind} {place} has {figures.min():.0f} dB, where {needed:.0f} are needed"
+        if self.decibels >= FLOAT_OPERATORS.decibels and (problem := wrong_quiet_part(expected, error)):
+            return problem
         if self.share_of_spread == math.inf:
             return ""
         excess = np.abs(error) - self.rounding * np.abs(signal) - self.share_of_spread * signal.std()
@@ -63,6 +65,21 @@ INEXACT = Tolerance(12)
 BY_TYPE = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 ROUNDED_IN_16_BITS = Tolerance(22)  # A layer that quantizes its own input. A 4-bit code that flips is a large error.
 ON_TWO_LEVELS = Tolerance(40, 0.04)  # An inexact layer, on an input that every quantizer keeps.
+
+
+def wrong_quiet_part(expected: np.ndarray, error: np.ndarray) -> str:
+    """Name a row or channel of small values, such as scores beside boxes, whose error the large ones hide.
+
+    It is wrong if its error is over a tenth of its own values, and ten times what the large ones have.
+    """
+    power, noise = np.square(_measures.signal_of(expected)), np.square(error)
+    for kind, axes in _slices(power.ndim) or [("value", ())] * (power.ndim == 1):
+        powers, noises = power.mean(axes), noise.mean(axes)
+        rounding = max(noises[powers >= powers.mean() / 2].mean(), powers.mean() * 1e-14)
+        if (is_wrong := (noises > powers / 100) & (noises > rounding * 100)).any():
+            figure = _measures.decibels(powers, noises).flat[is_wrong.argmax()]
+            return f"{kind} {_place(is_wrong.argmax(), is_wrong)} is small beside the rest, and has {figure:.0f} dB"
+    return ""
 
 
 def _slices(rank: int) -> list[tuple[str, tuple[int, ...]]]:

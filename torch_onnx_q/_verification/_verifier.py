@@ -9,6 +9,7 @@ import functools
 import os
 import pathlib
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,16 +18,19 @@ import onnx
 import torch
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._arguments._state import State
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import ExportError, ModelFailure, summarize
-from torch_onnx_q._graph._onnx_graph import STATE
+from torch_onnx_q._execution import _measures
+from torch_onnx_q._graph._fx_nodes import tensors_in
+from torch_onnx_q._graph._onnx_graph import CANNOT_SERVE, OUTPUT_KEY, STATE
 from torch_onnx_q._pipelines import Contents
 from torch_onnx_q._runtime import Runtime, RuntimeFailure
 from torch_onnx_q._targets import Compiler
 from torch_onnx_q._text._log import log_fallback, tolerated
-from torch_onnx_q._verification import _inputs, _measures, _sequences, _tolerances
+from torch_onnx_q._verification import _inputs, _sequences, _tolerances
 from torch_onnx_q._verification._compiling import CutFile, compile_and_run
 from torch_onnx_q._verification._ends import Comparison, Ends
 from torch_onnx_q._verification._file import File
@@ -35,7 +39,13 @@ from torch_onnx_q._verification._layers import LayerChecker
 from torch_onnx_q._verification._reference import Reference, Sample
 from torch_onnx_q._verification._result import Timing, Verification
 from torch_onnx_q._verification._sequences import Turn
-from torch_onnx_q._verification._tensors import TensorComparison, contents_of, parameters_of, read_model_again
+from torch_onnx_q._verification._tensors import (
+    TensorComparison,
+    contents_of,
+    parameters_of,
+    read_model_again,
+    request_for,
+)
 from torch_onnx_q._verification._timing import time_outside_integer_kernels
 
 OnnxSource = str | os.PathLike[str] | onnx.ModelProto | torch.onnx.ONNXProgram
@@ -46,7 +56,10 @@ _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 class Verifier:
-    """Each of its steps says whether it passed. `conversion` is the export that made `source`, if at hand."""
+    """Each of its steps says whether it passed.
+
+    `conversion` is the export that made `source`, if at hand. Otherwise `request` may say what that was asked for.
+    """
 
     def __init__(
         self,
@@ -55,6 +68,7 @@ class Verifier:
         samples: list[Sample],
         evaluate: bool = False,
         conversion: Conversion | None = None,
+        request: Request | None = None,
     ) -> None:
         self.result = Verification()
         self._model, self._evaluate, self._conversion = model, evaluate, conversion
@@ -62,7 +76,9 @@ class Verifier:
         self._state: State | None = None
         self._runs: list[Comparison] = []
         self._cut: CutFile | None = None
-        self._is_decoder = conversion is not None and conversion.request.is_decoder
+        self._request = request if conversion is None else conversion.request
+        self._is_decoder = self._request is not None and self._request.is_decoder
+        self.rounds_activations = False  # Whether the file does.
 
     def __enter__(self) -> Verifier:
         if isinstance(self._source, (str, os.PathLike)) and not os.path.isfile(self._source):
@@ -115,6 +131,7 @@ class Verifier:
         try:
             onnx.checker.check_model(path, full_check=True)
             self._file = File(path)
+            self.rounds_activations = any(map(self._file.rounds_activations, self._file.segments))
         except Exception as error:
             log_fallback("the checker rejects the file")
             return self._fail(f"The ONNX checker rejects the file. {summarize(error)}")
@@ -132,7 +149,8 @@ class Verifier:
         """ONNX Runtime must take every input that the model takes, also at a second size of each dynamic axis."""
         if STATE in self._file.model.metadata_props and (problem := self._adopt_state()):
             return self._fail(problem)
-        turns = self._turns()
+        start, turns = time.perf_counter(), self._turns()
+        self._runtime.allow_for(self._file.stored_bytes, time.perf_counter() - start)
         self._samples, self._shapes = [turn.sample for turn in turns], ""
         try:
             self._session = self._file.host.open(self._runtime, self._file.path)
@@ -142,7 +160,13 @@ class Verifier:
             for name, alone, together in (
                 () if self._is_decoder else _inputs.second_sizes(self._file.inputs, self._samples[0])
             ):
-                self._run_at_second_size(name, alone, together)
+                try:
+                    self._run_at_second_size(name, alone, together)
+                except RuntimeFailure as error:
+                    if CANNOT_SERVE not in str(error):
+                        raise
+                    log_fallback("the file stops at a second size")
+                    self.result.notes.append(f"The file stops at a second size of axis '{name}', as it should.")
             self._close_and_time()
             self.result.runtimes.append(f"ONNX Runtime {self._runtime.ask('version')}")
         except (RuntimeFailure, ValueError) as error:
@@ -192,7 +216,9 @@ class Verifier:
     def _turns(self) -> list[Turn]:
         try:
             if self._state is None:
-                return [Turn(sample, self._reference.outputs(sample)) for sample in self._samples]
+                turns = [Turn(sample, self._reference.outputs(sample)) for sample in self._samples]
+                distinct = self._first_valid(_inputs.with_distinct_tensors(self._samples))
+                return turns if distinct is None or self._is_decoder else [*turns, Turn(*distinct)]
             turns = _sequences.turns(self._reference, self._state, self._samples)
             self.result.notes.append(f"{len(turns)} calls were compared in a row, with the file fed its own state.")
             return turns
@@ -228,6 +254,8 @@ class Verifier:
         file = self._file
         if any(len(run.expected) != len(run.actual) for run in self._runs):
             return self._fail(f"The file has {len(file.outputs)} outputs, and the model {len(self._runs[0].expected)}.")
+        if problem := self._problem_of_keys():
+            return self._fail(problem)
         self._noise = file.noise()
         # Once each layer is checked in order, whatever the model selects may differ by a flipped code.
         self._groups = file.selections if file.has_labels else file.detections
@@ -260,7 +288,30 @@ class Verifier:
         wanted, multiples = (_GROSS_ERROR, (1, 10, 100)) if is_layered else (tolerance.decibels, (1, 10))
         if self.result.ok and (problem := ends.problem(wanted, multiples, 0.5 if is_layered else 0.9)):
             self._fail(problem)
+        if self.result.ok and not is_layered and tolerance == _tolerances.FLOAT_OPERATORS:
+            self.result.problems += filter(None, [ends.quiet_problem()])
+        if self.result.ok and not self._has_evidence():
+            self.result.is_complete = False
+            self._fail("The outputs have no finite value on these inputs, so nothing was compared. Give other inputs.")
         return self.result.ok
+
+    def _has_evidence(self) -> bool:
+        """A detector that finds nothing has still had its layers compared."""
+        selects = self._file.detections or (self._file.selections and self.result.layers)
+        if selects and any(tensor.numel() for tensor in tensors_in(self._samples)):
+            return True
+        return any(np.isfinite(array).any() for run in self._runs for array in run.expected)
+
+    def _problem_of_keys(self) -> str:
+        """The values of a dict are matched by their order, so their keys must be in the file's order."""
+        own = self._reference.output_keys
+        recorded = [value.metadata_props.get(OUTPUT_KEY) for value in self._file.outputs]
+        if not any(recorded) and len(own) > 1 and {value.name for value in self._file.outputs} == set(own):
+            recorded = [value.name for value in self._file.outputs]
+        for value, key, wanted in zip(self._file.outputs, recorded, own):
+            if key and wanted and key != wanted:
+                return f"Output '{value.name}' is '{key}' in the file, and the model returns '{wanted}' in its place."
+        return ""
 
     def _compile(self, compiler: Compiler) -> bool:
         file, result = self._file, self.result
@@ -308,7 +359,8 @@ class Verifier:
             return contents_of(self._conversion)
         if self._file.is_ours:
             try:
-                return read_model_again(self._model, self._file, self._samples[0], self._evaluate, self._state)
+                guess = functools.partial(request_for, self._model, self._file, self._samples[0], self._evaluate)
+                return read_model_again(self._request or guess(self._state), self._file)
             except Exception as error:
                 log_fallback("the model cannot be read again")
                 self.result.notes.append(f"Only parameters and packed codes were compared by value. {summarize(error)}")
@@ -349,8 +401,7 @@ class Verifier:
             return
         self.result.layers, self._cut = checker.results(), checker.cut_file
         if (first := self.result.first_divergence) is not None:
-            hint = self._tensors[0].wrong_in_pytorch.get(first.module, "")
-            hint = hint or (checker.saturation_hint() if first.on_integer_kernel or self._file.compiler else "")
+            hint = checker.saturation_hint() if first.on_integer_kernel or self._file.compiler else ""
             self._fail(f"The first layer that differs is {first}. {hint}".rstrip())
 
     def _fail_if_quantized(self, expected: Contents) -> None:

@@ -22,10 +22,10 @@ from torch_onnx_q._execution._kinds import (
     is_tensor_subclass,
     wraps_tensors,
 )
+from torch_onnx_q._execution._measures import to_array
 from torch_onnx_q._execution._nesting import Values, leaves, map_leaves
 from torch_onnx_q._execution._position import MODULE_CALL, Checkpoint, Position
 from torch_onnx_q._tracing._table import Check, Operator, Trait
-from torch_onnx_q._verification._measures import to_array
 
 _FLOAT_LAYERS = {f"aten::{name}" for name in ("linear", "matmul", "conv1d", "conv2d", "conv3d", "layer_norm")}
 _SCORES = {"aten::topk": 0, "aten::sort": 0, "aten::argsort": 0, "torchvision::nms": 1}  # The argument that they order.

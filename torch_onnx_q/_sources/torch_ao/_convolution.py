@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_onnx_q import _ops
 from torch_onnx_q._execution._calls import Function
 from torch_onnx_q._graph._fx_nodes import example_size
-from torch_onnx_q._sources.torch_ao._kernel_faults import refuse_if_transposed_kernel_is_wrong, warn_if_bias_wraps
+from torch_onnx_q._sources.torch_ao._kernel_faults import refuse_if_bias_wraps, refuse_if_transposed_kernel_is_wrong
 from torch_onnx_q._sources.torch_ao._linear import Activation, identity
 from torch_onnx_q._sources.torch_ao._packed_layers import layer_of
 from torch_onnx_q._sources.torch_ao._table import operator
@@ -46,7 +46,7 @@ def _convolve(x: Tensor, packed: Packed, output: Params | None) -> Tensor:
         def on_floats(sample: Tensor) -> Tensor:
             return torch.ops.aten.convolution(sample, weight.values(), layer.bias, *settings)
 
-        warn_if_bias_wraps(x, packed, output, getattr(quantized, f"conv{axes}d"), on_floats, axis=1)
+        refuse_if_bias_wraps(x, packed, output, getattr(quantized, f"conv{axes}d"), on_floats, axis=1)
     return torch.ops.aten.convolution(dequantize(x), dequantize_weight(weight), layer.stored_bias(), *settings)
 
 

@@ -15,19 +15,18 @@ from torch_onnx_q._sources.torch_ao._packed_layers import layer_of
 from torch_onnx_q._text._log import tolerated
 from torch_onnx_q._tracing._kernel_samples import run_on_samples
 from torch_onnx_q._tracing._packed import Packed
-from torch_onnx_q._tracing._trace import current, untraced
+from torch_onnx_q._tracing._trace import untraced
 from torch_onnx_q._tracing._values import Params, params
 
 quantized = torch.ops.quantized
 _LARGEST_PRODUCT = 255 * 255
 _WRAPS = (
     "PyTorch's own kernel is wrong here: the bias of a dead channel overflows int32, and the engine wraps it around. "
-    "The file has the value that was meant, and so differs from the model. Quantize under another engine, or give "
-    "the weight's observer a larger eps."
+    "Quantize under another engine, or give the weight's observer a larger eps."
 )
 
 
-def warn_if_bias_wraps(
+def refuse_if_bias_wraps(
     x: Tensor, packed: Packed, output: Params, kernel: Function, on_floats: Callable[[Tensor], Tensor], axis: int
 ) -> None:
     """qnnpack adds the bias to its sums in int32. `axis` is that of the result's channels."""
@@ -49,8 +48,7 @@ def warn_if_bias_wraps(
             steps = (actual.int_repr().int() - expected.int_repr()).index_select(axis, channels).abs()
             wraps = bool((steps > 2).any())
         if wraps:
-            current().warn(_WRAPS)
-            current().findings.wrong_in_pytorch[current().position.module] = _WRAPS
+            raise Unsupported(_WRAPS)
 
 
 def refuse_if_transposed_kernel_is_wrong(

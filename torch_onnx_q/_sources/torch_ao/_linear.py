@@ -13,7 +13,7 @@ from torch_onnx_q import _ops
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._execution._calls import Function
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._sources.torch_ao._kernel_faults import warn_if_bias_wraps
+from torch_onnx_q._sources.torch_ao._kernel_faults import refuse_if_bias_wraps
 from torch_onnx_q._sources.torch_ao._packed_layers import as_floats, layer_of
 from torch_onnx_q._sources.torch_ao._table import operator, refuse
 from torch_onnx_q._tracing._packed import Packed
@@ -101,7 +101,7 @@ def _static_linear(
     def on_floats(sample: Tensor) -> Tensor:
         return functional.linear(sample, layer.integer_weight.values(), layer.bias)
 
-    warn_if_bias_wraps(x, packed, output, quantized.linear, on_floats, axis=-1)
+    refuse_if_bias_wraps(x, packed, output, quantized.linear, on_floats, axis=-1)
     return quantize(then(_float_linear(x, packed)), output)
 
 

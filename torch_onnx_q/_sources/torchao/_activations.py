@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch_onnx_q import _ops
 from torch_onnx_q._graph._fx_nodes import is_always_one
 from torch_onnx_q._ops._elements import Int
+from torch_onnx_q._sources._small_floats import rounded_to_16_bits
 from torch_onnx_q._tracing._ranges import choose_affine, choose_symmetric
 from torch_onnx_q._tracing._values import to_codes
 
@@ -26,6 +27,7 @@ class ActivationRecipe:
     eps: float | None = None
     scale: float | None = None  # Set, with the zero point, if they were calibrated.
     zero_point: int = 0
+    scale_type: torch.dtype | None = None  # A 16-bit type that a scale and its reciprocal are rounded to.
 
     def round_trip(self, x: Tensor) -> Tensor:
         """`x` quantized and dequantized, which later passes join with the weight into an integer matmul."""
@@ -35,7 +37,11 @@ class ActivationRecipe:
         block = [*[1] * (x.dim() - 1), x.shape[-1]] if self.per_token else x.shape
         scale, chosen = choose(x, self.mapping, block, self.low, self.high, self.eps)
         zero_point = chosen.to(torch.int8) if self.mapping == "ASYMMETRIC" else None
-        codes = _ops.quantize_blocks(x, scale, zero_point, self.low, self.high, torch.int8)
+        divisor = scale
+        if self.scale_type is not None:
+            scale = rounded_to_16_bits(scale, self.scale_type)
+            divisor = rounded_to_16_bits(scale.reciprocal(), self.scale_type).reciprocal()
+        codes = _ops.quantize_blocks(x, divisor, zero_point, self.low, self.high, torch.int8)
         return _ops.dequantize_blocks(codes, scale, zero_point, None)
 
 

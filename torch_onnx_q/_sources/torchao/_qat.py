@@ -30,12 +30,9 @@ def intx_fake_quantize(module: Any, original: nn.Module, x: Tensor) -> Tensor:
         (x,) = mark([x], "in", is_float_input)
     per_token = config.is_dynamic and derives_from(type(config.granularity), "torchao", "PerToken")
     if real is None and per_token and high < 128:
-        if (config.scale_precision or x.dtype).itemsize < x.dtype.itemsize:
-            current().warn(
-                "torchao rounds an activation's scales to 16 bits, and the file keeps them in float32, so the two "
-                "agree to about 45 dB. scale_precision=torch.float32 makes them equal."
-            )
-        recipe = ActivationRecipe("ASYMMETRIC", True, low, high, config.eps)
+        is_narrower = (config.scale_precision or x.dtype).itemsize < x.dtype.itemsize
+        scale_type = config.scale_precision if is_narrower else None
+        recipe = ActivationRecipe("ASYMMETRIC", True, low, high, config.eps, scale_type=scale_type)
         return recipe.round_trip(x.float()).to(x.dtype)
     if real is None:
         return type(module).forward(module, x)

@@ -19,6 +19,7 @@ from torch_onnx_q._ops._views import Recurrence
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
 from torch_onnx_q._targets._onnxruntime_rewrites import interpolate_in_float, prevent_unfaithful_rewrites
+from torch_onnx_q._targets._onnxruntime_saturation import choose_weights_at_load
 from torch_onnx_q._targets._onnxruntime_speed import (
     avoid_slow_fusions,
     pool_in_place_of_means,
@@ -100,6 +101,7 @@ TARGET = Target(
         prevent_unfaithful_rewrites,
         interpolate_in_float,
         avoid_slow_fusions,
+        choose_weights_at_load,
     ),
     host=OnnxRuntimeHost(),
     has_shaped=lambda model: RUNTIME_DOMAIN in model.opset_imports,

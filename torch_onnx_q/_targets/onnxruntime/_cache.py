@@ -29,6 +29,7 @@ from torch_onnx_q._graph._fx_nodes import (
     source_of,
 )
 from torch_onnx_q._graph._program import LABELS, Program
+from torch_onnx_q._ops._transformer import GAP_IN_A_WINDOW, MASK_OF_ANOTHER_WIDTH
 from torch_onnx_q._ops._views import Rotate, named_arguments
 from torch_onnx_q._targets.onnxruntime._matching import Mismatch, columns_of, joined_along, noting_mismatch, results_of
 from torch_onnx_q._targets.onnxruntime._probing import Angles, Probes
@@ -111,23 +112,33 @@ def _check_the_rest(program: Program, inputs: Sequence[fx.Node], layers: Sequenc
         raise Mismatch("the cache is not read once in each layer, and returned as it is then")
     fused = {layer.node for layer in layers}
     ends = [logits, *(operand for layer in layers for operand in layer.operands)]
-    kept = {step for end in ends for step in ancestry(end, fused.__contains__)}
+    left_out = {*fused, *_needless_checks(program)}
+    kept = {step for end in ends for step in ancestry(end, left_out.__contains__)}
     for reader in (user for node in past for user in node.users if user in kept):
         if not calls(reader, aten.sym_size.int) or named_arguments(reader)["dim"] != 0:
             raise Mismatch("the model also reads its cache elsewhere, as for positions that count padding")
 
 
+def _needless_checks(program: Program) -> list[fx.Node]:
+    """The operator's window does not count padding, and it takes a mask of any width."""
+    checks = program.nodes(_ops.stop_if)
+    return [node for node in checks if named_arguments(node)["message"] in (GAP_IN_A_WINDOW, MASK_OF_ANOTHER_WIDTH)]
+
+
 def _fuse(context: Context, inputs: Sequence[fx.Node], layers: Sequence[_Cached], probes: Probes) -> None:
-    program, (tokens, mask, *_) = context.program, inputs
+    program, (tokens, mask, past, *_) = context.program, inputs
     # Before the graph changes under the probes.
     windows, angles = (
         [probes.window(layer.visible) for layer in layers],
         [_angles(context, probes, layer) for layer in layers],
     )
+    for check in _needless_checks(program):
+        program.replace(check, source_of(check))
     readers = {
         source: [user for user in source.users if user.target is not aten.sym_size.int] for source in (tokens, mask)
     }
-    moved = program.call(next(program.nodes()), _ops.move_padding_last, tokens, mask)
+    add = functools.partial(program.call, next(program.nodes()))
+    moved = add(_ops.move_padding_last, tokens, add(_ops.align_mask, mask, tokens, past))
     new_tokens, new_mask, order, *lengths = results_of(program, moved)
     for old, new in ((tokens, new_tokens), (mask, new_mask)):
         for reader in readers[old]:

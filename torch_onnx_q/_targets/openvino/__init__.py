@@ -109,5 +109,7 @@ TARGET = Target(
         keep_codes_from_float_layers,
     ),
     host=StandIn(is_on_this_cpu=True),
+    stops_on_checks=False,
+    stops_on_reshapes=True,
     compiler=Compiler("OpenVINO {}", "_openvino", "openvino"),
 )

@@ -132,5 +132,6 @@ TARGET = Target(
     ),
     host=StandIn(),
     rules=RULES,
+    stops_on_checks=False,
     compiler=Compiler("QNN {} (HTP)", "_qnn", "onnxruntime-qnn", noise=2**-11),
 )

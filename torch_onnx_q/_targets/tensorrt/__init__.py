@@ -51,5 +51,6 @@ TARGET = Target(
     ),
     host=StandIn(),
     rules=RULES,
+    stops_on_checks=False,
     compiler=Compiler("TensorRT {}", "_tensorrt", "tensorrt-rtx"),
 )

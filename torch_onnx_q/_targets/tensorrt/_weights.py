@@ -11,6 +11,7 @@ from torch import fx
 from torch_onnx_q import _fx_passes, _ops
 from torch_onnx_q._fx_passes import Context, Kernels, _native
 from torch_onnx_q._fx_passes._qdq_form import dequantized_by_channel
+from torch_onnx_q._fx_passes._standard_form import block_of
 from torch_onnx_q._graph._aten_views import Embedding, WeightedLayer
 from torch_onnx_q._graph._fx_nodes import aten, dtype_of, is_float8, module_path
 from torch_onnx_q._graph._program import Program
@@ -27,12 +28,20 @@ def _has_valid_scales(weight: Weight) -> bool:
     return is_blocked or bool((weight.scales > 0).all())
 
 
+_KERNELS = Kernels(
+    lambda layer, weight: _has_valid_scales(weight),
+    int4_block_sizes=(128, 64),  # Those of its manual.
+    has_zero_points=False,
+    reads_tables=True,
+)
+
+
 def _directly(weight: Weight | None) -> Weight | None:
     """As DequantizeLinear alone can give it, if it can."""
     if weight is None or not _native.has_native_codes(weight) or not _has_valid_scales(weight):
         return None
     weight = _native.signed(weight)
-    return weight if _native.is_symmetric(weight) else None
+    return weight if _native.is_symmetric(weight) and block_of(weight, _KERNELS) is not None else None
 
 
 def dequantize_weights_by_channel(context: Context) -> None:
@@ -50,8 +59,7 @@ def dequantize_weights_by_channel(context: Context) -> None:
 def use_native_weights(context: Context) -> None:
     """dequantize(w)  ->  dequantize_native(w), for linear layers, and for any other symmetric weight"""
     program = context.program
-    kernels = Kernels(lambda layer, weight: _has_valid_scales(weight), has_zero_points=False, reads_tables=True)
-    _fx_passes.use_standard_form(context, kernels)
+    _fx_passes.use_standard_form(context, _KERNELS)
     for node in reversed(list(context.nodes(*DEQUANTIZERS))):  # A weight comes before its quantized scales.
         weight = None if not node.users else find_any_weight(program, node, next(iter(node.users)))
         if (direct := _directly(weight)) is not None:
@@ -64,11 +72,11 @@ def _stored_for_its_readers(program: Program, node: fx.Node, weight: Weight) -> 
     """Where they cast it to float16, they get that from DequantizeLinear itself."""
     casts = [user for user in node.users if user.target is aten._to_copy.default]
     if len(casts) == len(node.users) and {weight.scales.dtype, *map(dtype_of, casts)} == {torch.float16}:
-        values = _native.store_natively(program, node, weight, torch.float16)
+        values = _native.store_natively(program, node, weight, torch.float16, block_of(weight, _KERNELS))
         for cast in casts:
             cast.replace_all_uses_with(values)
         return values
-    return _native.store_natively(program, node, weight, torch.float32)
+    return _native.store_natively(program, node, weight, torch.float32, block_of(weight, _KERNELS))
 
 
 def dequantize_other_codes(context: Context) -> None:

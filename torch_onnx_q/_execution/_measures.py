@@ -12,6 +12,7 @@ from torch_onnx_q import _upstream
 from torch_onnx_q._execution._kinds import is_quantized_tensor, is_tensor_subclass
 
 IDENTICAL = 200.0  # dB. Finite, so that it can be averaged and written as JSON.
+_SMALLEST_MASK, _MASK_GAP = 1e3, 100  # A mask's values are that large, and that many times any other.
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
@@ -31,14 +32,39 @@ def _to_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy().copy(order="C")
 
 
-def signal_of(expected: np.ndarray) -> np.ndarray:
-    """Infinities, NaNs and the huge values of masks are no signal."""
+def _weights_of(values: np.ndarray) -> np.ndarray | float:
+    """Return a factor for each value that brings those of a mask, such as -1e9, down to the level of the others."""
+    sizes = np.abs(values)
+    if values.ndim == 0 or (top := sizes.max(initial=0)) < _SMALLEST_MASK:
+        return 1.0
+    rest = sizes
+    while top >= _SMALLEST_MASK and rest.size > 1:
+        below = rest[rest < top / 10]
+        is_apart = below.size > 0 and below.max() < top / _MASK_GAP
+        if not is_apart or (np.count_nonzero(below) < 2 and values.max() >= top):
+            break
+        rest, top = below, below.max()
+    level = float(np.sqrt(np.square(rest).mean())) or 1.0
+    return np.where(sizes > top, level / np.maximum(sizes, level), 1.0)
+
+
+def _finite_part(expected: np.ndarray) -> np.ndarray:
     values = expected.astype(np.float64)
-    largest = 6e4 if expected.dtype == np.float16 else 1e30
-    return np.where(np.abs(values) < largest, values, 0)
+    return np.where(np.abs(values) < (6e4 if expected.dtype == np.float16 else 1e30), values, 0)
+
+
+def signal_of(expected: np.ndarray) -> np.ndarray:
+    """Infinities, NaNs and the lowest number of a type are no signal. Other masks count as ordinary values do."""
+    values = _finite_part(expected)
+    return values * _weights_of(values)
 
 
 def error_of(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Return the error in the units of `signal_of`."""
+    return _difference(expected, actual) * _weights_of(_finite_part(expected))
+
+
+def _difference(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """Matching infinities and NaNs agree, and any other is a huge error. Masks that both hide a value agree too."""
     expected, actual = expected.astype(np.float64), actual.astype(np.float64)
     same = (expected == actual) | (np.isnan(expected) & np.isnan(actual)) | (np.maximum(expected, actual) < -1e30)
@@ -62,7 +88,7 @@ def typical_sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
 
 
 def largest_error(expected: np.ndarray, actual: np.ndarray) -> float:
-    return float(np.abs(error_of(expected, actual)).max(initial=0))
+    return float(np.abs(_difference(expected, actual)).max(initial=0))
 
 
 def top1_agreement(expected: np.ndarray, actual: np.ndarray) -> float | None:

@@ -1,0 +1,53 @@
+"""Writes folders, edits checkpoints, and generates with both."""
+
+import json
+import pathlib
+
+import numpy as np
+import torch
+
+import checkpoints
+import torch_onnx_q
+
+PROMPTS = [[5, 17, 33, 8, 61, 20, 9], [44, 12, 70]]
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def pretrained(model, folder, target="onnxruntime", **settings):
+    with torch_onnx_q.options(target=target):
+        result = torch_onnx_q.export_pretrained(model, folder, verbose=False, **settings)
+    assert result is None or result.ok, str(result)
+    return result
+
+
+def quantized_folder():
+    return pathlib.Path(checkpoints.compressed_tensors("W4A16").name_or_path)
+
+
+def edited(folder, **fields):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | fields))
+    return folder
+
+
+def in_pytorch(model, prompt, count=10):
+    tokens = torch.tensor([prompt])
+    settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+    return model.generate(tokens, attention_mask=torch.ones_like(tokens), **settings)[0, -count:].tolist()
+
+
+def in_genai(folder, prompts, count=10):
+    """It pads a batch on the right."""
+    import onnxruntime_genai as genai
+
+    model, longest = genai.Model(str(folder)), max(map(len, prompts))
+    padding = json.loads((folder / "genai_config.json").read_text())["model"]["pad_token_id"]
+    settings = genai.GeneratorParams(model)
+    settings.set_search_options(
+        batch_size=len(prompts), max_length=longest + count, min_length=longest + count, do_sample=False
+    )
+    generator = genai.Generator(model, settings)
+    generator.append_tokens(np.array([prompt + [padding] * (longest - len(prompt)) for prompt in prompts], np.int32))
+    while not generator.is_done():
+        generator.generate_next_token()
+    return [generator.get_sequence(row)[-count:].tolist() for row in range(len(prompts))]

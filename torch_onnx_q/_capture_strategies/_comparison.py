@@ -1,0 +1,245 @@
+"""Compares a captured program with the model itself, on the example and on other inputs."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from torch_onnx_q import _ops, _upstream
+from torch_onnx_q._arguments._dynamic_shapes import tensor_inputs
+from torch_onnx_q._arguments._request import Request
+from torch_onnx_q._capture_strategies._rehearsal import Rehearsal
+from torch_onnx_q._capture_strategies._replay import replay
+from torch_onnx_q._capture_strategies._streams import Call, loud, standing_in, unlike, varied
+from torch_onnx_q._capture_strategies._tracer import Captured
+from torch_onnx_q._errors import ExportError, ModelFailure
+from torch_onnx_q._execution import _measures
+from torch_onnx_q._execution._call_log import LoggedCall
+from torch_onnx_q._execution._devices import on_cpu
+from torch_onnx_q._execution._ends import copy_inputs, flatten_outputs, resized, with_tensors
+from torch_onnx_q._execution._kinds import is_float_input
+from torch_onnx_q._execution._restoring import restored
+from torch_onnx_q._execution._write_guard import WriteGuard
+from torch_onnx_q._graph._fx_nodes import CASTS, aten, calls, is_random, schema_name, shape_of, source_of, tensors_in
+from torch_onnx_q._graph._guards import Cause, Guard, Place, Sizes
+from torch_onnx_q._graph._input_sizes import InputSizes
+from torch_onnx_q._graph._source_lines import innermost_line
+from torch_onnx_q._ops._markers import Stopped
+from torch_onnx_q._text._log import log_fallback
+
+_CLOSE, _MARGIN = 60, 10  # dB. Less than close still passes within this margin of the program's own noise floor.
+_FINE_NOISE, _COARSE_NOISE = 1e-4, 1e-2  # The second stands for roundings to a fixed grid or to 16 bits.
+_LARGEST_INPUT = 2**22  # Elements, unless the example has more.
+_NEAREST_BREACHES, _MOST_BREACHES = 3, 16
+
+
+class OtherPath(ExportError):
+    """The model computes something else under the tracer."""
+
+
+class Verdict(enum.Enum):
+    SAME = enum.auto()
+    DIFFERENT = enum.auto()
+    NO_RESULT = enum.auto()  # The model rejects the input, or the program stops on it.
+    UNKNOWN = enum.auto()  # The program cannot run outside ONNX, or it is random.
+
+
+class Comparison:
+    """`rehearsal` is the model's run on the example that was traced."""
+
+    def __init__(self, request: Request, captured: Captured, rehearsal: Rehearsal) -> None:
+        self._request, self._captured, self._rehearsal = request, captured, rehearsal
+        self.sizes = InputSizes(tensor_inputs(captured.program))
+        nodes = captured.program.graph.nodes
+        targets = {node.target for node in nodes}
+        draws = any(is_random(node) and not _is_idle_draw(node.target) for node in nodes)
+        self._can_run = not draws and targets.isdisjoint((_ops.opaque, _ops.loop_exit))
+        self._is_coarse = rehearsal.log.may_round_to_16_bits or _ops.quantize in targets or bool(captured.adapted)
+        # Without VNNI, PyTorch's own kernels saturate on values beyond those that it was calibrated on.
+        self._can_be_loud = not captured.saturating_weights
+        self._all_ones = self.sizes.following(dict.fromkeys(self.sizes.example, 1))
+        self._at_sizes: dict[frozenset[object], Verdict] = {}
+
+    def parting_call(self) -> LoggedCall | None:
+        """Return the call at which our trace has left the path of the real run, if it has."""
+        log = self._captured.log
+        return None if log is None else log.first_difference(self._rehearsal.log, self._captured.adapted)
+
+    def is_the_model(self) -> bool:
+        """The same calls with the same numbers prove that. Libraries often take another path to the same result."""
+        if self._captured.log is not None and self.parting_call() is None:
+            return True
+        example = self._rehearsal.call
+        on_example = self._judge(example, self._rehearsal.outputs, on_failure=Verdict.UNKNOWN)
+        if on_example is not Verdict.SAME:
+            return on_example is not Verdict.DIFFERENT
+        others = unlike(example) if self._can_be_loud else [varied(example, 1)]
+        verdicts = (verdict for call in others if (verdict := self._on(call)) is not Verdict.NO_RESULT)
+        return next(verdicts, None) is not Verdict.DIFFERENT
+
+    def refusal(self) -> OtherPath:
+        call = self.parting_call()
+        if call is not None and call.has_failed:
+            cause = f"It catches the error that {call.operator.partition('::')[2]}() raises in a trace."
+        else:
+            cause = "It may ask isinstance(size, int) or whether it is traced, or catch an error of the tracer."
+        line = f"\nAt {innermost_line(call.source)}" if call and call.source else ""
+        return OtherPath(
+            f"The model computes something else when it is traced, so the file would be wrong. {cause} "
+            f"Write that step with tensor operators alone.{line}",
+            module=call.module if call else None,
+        )
+
+    def is_idle(self, guard: Guard) -> bool:
+        """Tell whether the program is right on each input that breaks a guard, and that the model takes."""
+        if not (guard.only_rules_out_0_and_1 or guard.is_implied):
+            return False
+        if guard.cause is Cause.SQUEEZE and not all(map(_needs_no_rank, run_time_squeezes(self._captured.program))):
+            return False
+        verdicts = [verdict for verdict, _ in self._nearest_breaches(guard)]
+        is_about_1 = guard.cause is not Cause.CALL and not guard.only_rules_out_0
+        if is_about_1 and self._at(self._all_ones) is Verdict.DIFFERENT:
+            return False
+        return all(verdict is Verdict.SAME and guard.only_rules_out_0_and_1 for verdict in verdicts) and (
+            bool(verdicts) or any(guard.breaches(self.sizes.example))
+        )
+
+    def is_right_beyond(self, guard: Guard) -> bool:
+        """Tell whether the program is right on the nearest inputs that break the guard of an earlier trace."""
+        tried = self._nearest_breaches(guard)
+        return bool(tried) and all(each is Verdict.SAME and self.sizes.keeps_equations(sizes) for each, sizes in tried)
+
+    def is_wrong_beyond(self, guard: Guard) -> bool:
+        """Tell whether the program is wrong on one of the nearest inputs that break the guard of another trace."""
+        return any(verdict is Verdict.DIFFERENT for verdict, _ in self._nearest_breaches(guard))
+
+    def _nearest_breaches(self, guard: Guard) -> list[tuple[Verdict, Sizes]]:
+        """Return the verdicts on the first few inputs that break a guard, and that the model takes."""
+        changes = itertools.islice(guard.breaches(self.sizes.example), _MOST_BREACHES)
+        results = (result for change in changes if (result := self._beyond(guard, change))[0] is not Verdict.NO_RESULT)
+        return list(itertools.islice(results, _NEAREST_BREACHES))
+
+    def _beyond(self, guard: Guard, change: Sizes) -> tuple[Verdict, Sizes]:
+        for sizes in self._ways_to_make(change, guard):
+            if not guard.holds(sizes) and (verdict := self._at(sizes)) is not Verdict.NO_RESULT:
+                return verdict, sizes
+        return Verdict.NO_RESULT, change
+
+    def _ways_to_make(self, change: Sizes, guard: Guard) -> Iterator[Sizes]:
+        """Other axes may have to follow: those that mean the same, and those that the trace has tied to it."""
+        example = self.sizes.example
+        by_meaning = {self._meaning(place): size for place, size in change.items()}
+        alike = {place: by_meaning[meaning] for place in example if (meaning := self._meaning(place)) in by_meaning}
+        yield self.sizes.following(alike | dict(change))
+        if 0 not in change.values():  # Some models take an empty mask beside real tokens, and nobody gives them one.
+            tied = self.sizes.following(change)
+            yield {**example, **change} if guard.holds(tied) else tied  # The guard itself may be the tie.
+            by_size = {example[place]: size for place, size in change.items()}
+            yield {place: by_size.get(size, size) for place, size in example.items()}
+
+    def _meaning(self, place: Place) -> object:
+        position, axis = place
+        return self._request.input_axes.get(position, {}).get(axis) or (axis, self.sizes.example[place])
+
+    def _at(self, sizes: Sizes) -> Verdict:
+        key = frozenset(sizes.items())
+        if key not in self._at_sizes:
+            call = _with_sizes(self._rehearsal.call, sizes)
+            verdict = Verdict.UNKNOWN if call is None else self._on(call)
+            is_promising = verdict is Verdict.SAME and self._can_be_loud
+            if call is not None and is_promising and any(map(is_float_input, tensors_in(call))):
+                # The other side may do something, such as a clamp, that ordinary values do not show.
+                verdict = Verdict.DIFFERENT if self._on(loud(call)) is Verdict.DIFFERENT else verdict
+            self._at_sizes[key] = verdict
+        return self._at_sizes[key]
+
+    def _on(self, call: Call) -> Verdict:
+        try:
+            with standing_in(self._request, self._request.state) as stand_in:
+                expected = copy_inputs(flatten_outputs(stand_in.run(*copy_inputs(call))))
+        except ModelFailure:
+            log_fallback("the model does not take an input to compare on")
+            return Verdict.NO_RESULT
+        has_values = any(tensor.numel() for tensor in tensors_in(expected))
+        return self._judge(call, expected, Verdict.DIFFERENT if has_values else Verdict.NO_RESULT)
+
+    def _judge(self, call: Call, expected: object, on_failure: Verdict) -> Verdict:
+        if not self._can_run:
+            return Verdict.UNKNOWN
+        try:
+            actual = self._replay(call)
+        except Stopped:
+            log_fallback("the program stops on an input to compare on")
+            return Verdict.NO_RESULT
+        except Exception:
+            log_fallback("the program fails on an input to compare on")
+            return on_failure
+        figure = _agreement(_arrays(expected), actual)
+        noise = _COARSE_NOISE if self._is_coarse else _FINE_NOISE
+        floors = (self._floor(call, actual, noise, seed) for seed in range(3))
+        is_same = figure >= _CLOSE or any(figure >= floor - _MARGIN for floor in floors)
+        return Verdict.SAME if is_same else Verdict.DIFFERENT
+
+    def _floor(self, call: Call, clean: list[np.ndarray], noise: float, seed: int) -> float:
+        try:
+            return _agreement(clean, self._replay(call, noise, seed))
+        except Exception:
+            log_fallback("the program fails under noise")
+            return _CLOSE
+
+    def _replay(self, call: Call, noise: float = 0.0, seed: int = 0) -> list[np.ndarray]:
+        model, inputs = self._request.model, copy_inputs(call)
+        inputs = inputs if self._captured.is_stock else _upstream.pytree.tree_map(on_cpu, inputs)
+        with restored(model), WriteGuard(model).watching():  # The program shares the model's tensors.
+            return _arrays(replay(self._captured.program, inputs, noise, seed))
+
+
+def run_time_squeezes(program: torch.export.ExportedProgram) -> list[fx.Node]:
+    """Return each plain `squeeze()` of a tensor with a dynamic axis. The rank of its result varies in ONNX too."""
+    squeezes = (node for node in program.graph.nodes if calls(node, aten.squeeze.default))
+    return [node for node in squeezes if not all(isinstance(size, int) for size in shape_of(source_of(node)))]
+
+
+def _needs_no_rank(node: fx.Node) -> bool:
+    """Tell whether all that follows a value is elementwise, and so is translated alike for each rank."""
+    users = [user for user in node.users if user.op != "output" and "assert" not in schema_name(user)]
+    is_elementwise = (calls(user, *CASTS) or torch.Tag.pointwise in getattr(user.target, "tags", ()) for user in users)
+    return all(is_elementwise) and all(map(_needs_no_rank, users))
+
+
+def _is_idle_draw(target: object) -> bool:
+    """These have the tag of a random operator for the sake of dropout, which eval mode switches off."""
+    return any(part in str(target) for part in ("dropout", "attention", "lstm", "gru", "rnn"))
+
+
+def _arrays(outputs: object) -> list[np.ndarray]:
+    leaves = (leaf for leaf in _upstream.pytree.tree_leaves(outputs) if isinstance(leaf, (Tensor, int, float)))
+    return [_measures.to_array(leaf) if isinstance(leaf, Tensor) else np.asarray(leaf) for leaf in leaves]
+
+
+def _agreement(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
+    if [array.shape for array in expected] != [array.shape for array in actual]:
+        return -math.inf
+    return min(map(_measures.sqnr, expected, actual), default=_measures.IDENTICAL)
+
+
+def _with_sizes(call: Call, sizes: Sizes) -> Call | None:
+    """Return None if an input would be too large to try, or cannot be made."""
+    tensors = tensors_in(call)
+    shapes = [[sizes.get((n, axis), size) for axis, size in enumerate(each.shape)] for n, each in enumerate(tensors)]
+    for tensor, shape in zip(tensors, shapes):
+        most = max(2 * tensor.numel(), _LARGEST_INPUT) if tensor.numel() else 0
+        if min(shape, default=0) < 0 or math.prod(shape) > most:
+            return None
+    made = (
+        functools.reduce(lambda x, change: resized(x, *change), enumerate(shape), tensor)
+        for tensor, shape in zip(tensors, shapes)
+    )
+    return with_tensors(call, made)
