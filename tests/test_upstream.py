@@ -3,6 +3,7 @@
 import ast
 import collections
 import pathlib
+import re
 
 import onnx
 import pytest
@@ -13,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 import torch_onnx_q
 from support import Net, archived, dynamic, exported, mlp
 from torch_onnx_q import ExportError, _upstream
-from torch_onnx_q._process._isolation import as_if_not_exporting
+from torch_onnx_q._process._patches import as_if_not_exporting
 
 X = torch.ones(2, 32)
 
@@ -53,7 +54,7 @@ OWNERS = {
     "_is_onnx_exporting": lambda: _upstream.flags,
     "error_on_nested_fx_trace": lambda: _upstream.dynamo_config,
     "_conv_forward": lambda: nn.Conv2d,
-    "do_not_emit_stack_traces": lambda: _upstream.fx_config,
+    "do_not_emit_stack_traces": lambda: torch.fx.config,
     "backed_size_oblivious": lambda: _upstream.shape_config,
     "evaluate_sym_node tracked_fakes backed_var_to_val deferred_runtime_asserts num_deferred_runtime_asserts": ShapeEnv,
     "_expr": lambda: ShapeEnv().create_unbacked_symint().node,
@@ -78,7 +79,7 @@ OF_OTHER_LIBRARIES = {
     "_apply_post_expert_norm",
     "_cpu_transformed",
     "_dequant_scales_dtype",
-}  # tests/libraries needs them.
+}  # The tests of those libraries need them.
 
 
 @pytest.mark.parametrize("name", _upstream.NAMES)
@@ -116,6 +117,17 @@ def test_no_private_name_goes_unpinned():
                 imported |= {alias.name for alias in node.names}
     assert {name for name in used if name.startswith("_") and not name.endswith("__")} <= {*PINNED, *OF_OTHER_LIBRARIES}
     assert [name for name in imported if "._" in name and not name.startswith("torch_onnx_q")] == []
+
+
+def test_private_attributes_stay_in_upstream_or_in_their_librarys_own_files():
+    package, found = pathlib.Path(torch_onnx_q.__file__).parent, set()
+    for file in package.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            is_private = isinstance(node, ast.Attribute) and re.fullmatch(r"_[a-z]\w*", node.attr)
+            if is_private and not re.fullmatch(r"self|cls|.*aten", ast.unparse(node.value)) and node.attr != "_replace":
+                found.add(file.relative_to(package).as_posix())
+    homes = ("_upstream.py", "_sources/", "_torchscript/", "_stand_in/_archives.py")
+    assert [file for file in found if not file.startswith(homes)] == []
 
 
 def test_a_missing_name_says_which_releases_work(monkeypatch):

@@ -42,7 +42,7 @@ def nothing(*arguments: object) -> None:
 
 # By what it does: our function, what switches it off, and theirs.
 TRIALS: dict[str, tuple[object, str, Callable[..., object], list[IrPass]]] = {
-    "idle nodes": (_cleanup, "_is_idle", nothing, [common.IdentityEliminationPass(), rewriter.RewritePass(NO_OPS)]),
+    "idle nodes": (_cleanup, "_is_no_op", nothing, [common.IdentityEliminationPass(), rewriter.RewritePass(NO_OPS)]),
     "equal nodes": (_cleanup, "_earlier_twin", nothing, [common.CommonSubexpressionEliminationPass()]),
     "tied weights": (_cleanup, "_share_tied_weights", nothing, [common.DeduplicateHashedInitializersPass()]),
     "constants": (_cleanup._Sweep, "_replacements", keep_constants, [lift_constants]),

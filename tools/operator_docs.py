@@ -3,9 +3,9 @@
 import pathlib
 
 from torch_onnx_q import _sources
+from torch_onnx_q._recording._table import When
 from torch_onnx_q._repairs._table import REPAIRS
 from torch_onnx_q._sources import _subclasses
-from torch_onnx_q._tracing._table import When
 
 SOURCES = [_sources.load(name) for name in _sources.names()]
 _TABLES = [_subclasses.TABLE, *(source.table for source in SOURCES)]

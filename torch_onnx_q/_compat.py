@@ -15,14 +15,14 @@ from torch_onnx_q._arguments import _symbolics
 from torch_onnx_q._arguments._caches import caches_as_lists
 from torch_onnx_q._arguments._request import Request, make_request
 from torch_onnx_q._arguments._signatures import Model
-from torch_onnx_q._capture_strategies import capture, has_quantized_input, holds_quantization, listen_for_quantization
+from torch_onnx_q._capture_strategies import capture
+from torch_onnx_q._detection import Evidence, detect
 from torch_onnx_q._errors import ExportError, warn
-from torch_onnx_q._execution._kinds import is_script
-from torch_onnx_q._execution._restoring import restored
 from torch_onnx_q._findings import Findings, sentences
-from torch_onnx_q._inspection import _suspicions
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporting
+from torch_onnx_q._stand_in._restoring import restored
+from torch_onnx_q._tensor_tools._kinds import is_script
 from torch_onnx_q._text._log import log_fallback, tolerated
 
 stock_export = torch.onnx.export
@@ -108,44 +108,46 @@ def analyze(
 
 def _is_legacy(given: dict[str, Any]) -> bool:
     return not (
-        given["dynamo"] or isinstance(given["model"], (torch.export.ExportedProgram, _upstream.ExportableModule))
+        given["dynamo"] or isinstance(given["model"], (torch.export.ExportedProgram, torch.onnx.ExportableModule))
     )
 
 
 def _export_without_dynamo(given: dict[str, Any]) -> None:
-    is_quantized = holds_quantization(given["model"]) or has_quantized_input((given["args"], given["kwargs"]))
-    if not is_quantized and not _quantizes_by_hand(given):
-        try:
-            _by_old_exporter(given)
-        except Exception as error:
-            if isinstance(error, ExportError) or not _quantizes_inside_forward(given):
-                raise
-            log_fallback("the old exporter fails on a model that quantizes as it runs")
-            _export(given, legacy=True)
-        else:
-            if modules := _suspicions.for_old_exporter(given["model"]):
-                warn(sentences({_LOOKS_QUANTIZED: modules})[0])
+    """Give a float model to PyTorch's old exporter, and any other to our own pipeline."""
+    request = Request(given["model"], (given["args"], given["kwargs"]))
+    if not detect(request).summary() and (runnable := _runnable_request(given)) is not None:
+        request = runnable
+    evidence = detect(request)
+    if evidence.summary() or _quantizes_by_hand(request, evidence):
+        _export(given, legacy=True)
         return
-    _export(given, legacy=True)
+    try:
+        _by_old_exporter(given)
+    except Exception as error:
+        with isolated():
+            if isinstance(error, ExportError) or not (evidence.in_calls.source or evidence.in_calls.conversion):
+                raise
+        log_fallback("the old exporter fails on a model that quantizes as it runs")
+        _export(given, legacy=True)
+    else:
+        if evidence.suspect_modules:
+            warn(sentences({_LOOKS_QUANTIZED: evidence.suspect_modules})[0])
 
 
-def _quantizes_by_hand(given: dict[str, Any]) -> bool:
-    """The old exporter would write such a model as floats, without a word. Only a trace can tell for sure."""
-    model = given["model"]
-    if not isinstance(model, torch.nn.Module) or is_script(model):
+def _runnable_request(given: dict[str, Any]) -> Request | None:
+    with tolerated("the arguments do not fit the model", ExportError):
+        model, args, kwargs = given["model"], given["args"], given["kwargs"]
+        return make_request(model, args, kwargs, legacy=True, evaluate=True, uses_symbolics=True)
+    return None
+
+
+def _quantizes_by_hand(request: Request, evidence: Evidence) -> bool:
+    """Tell whether a trace finds quantized weights. The old exporter would write them as floats, without a word."""
+    if not isinstance(request.model, torch.nn.Module) or is_script(request.model):
         return False
     with isolated(), tolerated("the model cannot be tried for quantization", ExportError):
-        request = make_request(model, given["args"], given["kwargs"], legacy=True, evaluate=True, uses_symbolics=True)
-        if _suspicions.for_old_exporter(model) or listen_for_quantization(request).rounded_weight:
-            return capture(request, Findings()).recognised_layers > 0
-    return False
-
-
-def _quantizes_inside_forward(given: dict[str, Any]) -> bool:
-    with isolated(), tolerated("the arguments do not fit the model", ExportError):
-        request = make_request(given["model"], given["args"], given["kwargs"], legacy=True, evaluate=True)
-        heard = listen_for_quantization(request)
-        return heard.source or heard.conversion
+        if evidence.suspect_modules or evidence.in_calls.rounded_weight:
+            return capture(request, Findings(), []).recognised_layers > 0
     return False
 
 
@@ -200,7 +202,9 @@ def _request_for(given: dict[str, Any], legacy: bool) -> Request:
 
 def _export(given: dict[str, Any], legacy: bool) -> torch.onnx.ONNXProgram:
     request = _request_for(given, legacy)
-    if getattr(request.model, "training", False) and not request.evaluate and _is_affected_by_training(request.model):
+    # A module made from an ExportedProgram always says that it is training, and cannot be told otherwise.
+    is_training = getattr(request.model, "training", False) and not _upstream.is_from_a_program(request.model)
+    if is_training and not request.evaluate:
         warn("Exporting a model while it is in training mode. Call model.eval() first, unless that is intended.")
     destination = _core.Destination(
         given["f"],
@@ -213,11 +217,6 @@ def _export(given: dict[str, Any], legacy: bool) -> torch.onnx.ONNXProgram:
         **{name: given[name] for name in ("report", "profile", "dump_exported_program", "artifacts_dir")},
     )
     return _core.export(request, destination, reporting, [request.example()] if given["verify"] else None).program
-
-
-def _is_affected_by_training(model: object) -> bool:
-    """A module made from an ExportedProgram always says that it is training, and cannot be told otherwise."""
-    return not (isinstance(model, torch.fx.GraphModule) and hasattr(model, "_in_spec"))
 
 
 export.__signature__ = inspect.signature(stock_export)  # type: ignore[attr-defined]

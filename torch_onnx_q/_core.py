@@ -12,7 +12,7 @@ from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import warn
 from torch_onnx_q._findings import Findings, sentences
-from torch_onnx_q._inspection._schemes import Layer
+from torch_onnx_q._inventory._layers import Layer
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporter, Reporting
 from torch_onnx_q._verification import Verification, Verifier
@@ -25,6 +25,7 @@ class Destination:
     external_data: bool = True
     with_weights: bool = True
     weights_as_inputs: bool = False
+    is_draft: bool = False  # Its caller discards it on an error, so it can be verified where it lies.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +35,13 @@ class Outcome:
     findings: Findings
     report: pathlib.Path | None
     layers: list[Layer]
+    shares_cache: bool
 
 
 def export(request: Request, destination: Destination, reporting: Reporting, samples: list[Sample] | None) -> Outcome:
     """`samples` are the `(args, kwargs)` to verify with. None skips verification."""
     conversion = Conversion(request)
-    with isolated(), Reporter(conversion, reporting) as reporter:
+    with isolated(), Reporter(conversion, reporting, destination.file) as reporter:
         with reporter.step("save", quietly=True):
             _saving.check_destination(destination.file)
         with reporter.step("capture"):
@@ -51,8 +53,7 @@ def export(request: Request, destination: Destination, reporting: Reporting, sam
             conversion.translate()
         program = conversion.program
         assert program is not None
-        # A decoder is too large to save twice, and is saved to the draft of a folder.
-        draft = destination.file if request.is_decoder and _saving.is_replaceable(destination.file) else None
+        draft = destination.file if destination.is_draft and _saving.is_replaceable(destination.file) else None
         if draft is not None:
             _save(program, destination, reporter)
         if samples is not None:
@@ -62,9 +63,11 @@ def export(request: Request, destination: Destination, reporting: Reporting, sam
             _save(program, destination, reporter)
     for message in sentences(conversion.findings.warnings):
         warn(message)
-    return Outcome(program, reporter.verification, conversion.findings, reporter.report_path, conversion.layers)
+    findings, shares_cache = conversion.findings, conversion.lowered.shares_cache
+    return Outcome(program, reporter.verification, findings, reporter.report_path, conversion.layers, shares_cache)
 
 
 def _save(program: torch.onnx.ONNXProgram, destination: Destination, reporter: Reporter) -> None:
     with reporter.step("save"):
-        _saving.save(program, **vars(destination))
+        settings = {name: value for name, value in vars(destination).items() if name != "is_draft"}
+        _saving.save(program, **settings)

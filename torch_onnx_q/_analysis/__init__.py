@@ -8,8 +8,6 @@ from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._text._log import log_fallback
 
-__all__ = ["Analysis", "analyze_request", "from_conversion", "of_failure"]
-
 
 def of_failure(request: Request, error: Exception) -> Analysis:
     return from_conversion(Conversion(request), error)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-from torch_onnx_q._findings import Gap, TensorSpec
+from torch_onnx_q._dispatching._missing import MissingTranslation
+from torch_onnx_q._graph._fx_nodes import TensorSpec
 
 _PYTORCH_NAMESPACES = ("aten", "prims", "quantized", "_quantized", "sparse", "quantized_decomposed")
 _SCRIPT = '''\
@@ -60,7 +61,7 @@ def _source(value: object, tensor: Callable[[TensorSpec], str]) -> str:
     return f"torch.{value!r}" if isinstance(value, torch.device) else repr(value)
 
 
-def repro_script(gap: Gap) -> str:
+def repro_script(gap: MissingTranslation) -> str:
     inputs: list[str] = []
 
     def as_input(spec: TensorSpec) -> str:

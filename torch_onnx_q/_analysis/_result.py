@@ -13,10 +13,11 @@ from typing import Any
 
 from torch_onnx_q._analysis._repro import repro_script
 from torch_onnx_q._conversion import Conversion
+from torch_onnx_q._dispatching._missing import MissingTranslation, by_operator
 from torch_onnx_q._errors import ExportError, summarize
-from torch_onnx_q._findings import Gap, by_operator, sentences
-from torch_onnx_q._inspection._schemes import Layer
-from torch_onnx_q._inspection._tensors import float_bytes
+from torch_onnx_q._findings import sentences
+from torch_onnx_q._inventory._layers import Layer
+from torch_onnx_q._inventory._tensors import float_bytes
 from torch_onnx_q._text import _markdown
 
 
@@ -24,10 +25,10 @@ from torch_onnx_q._text import _markdown
 class UnsupportedOperator:
     operator: str
     reason: str
-    nodes: list[Gap]  # Each has `module`, `source` and `node`.
+    nodes: list[MissingTranslation]  # Each has `module`, `source` and `node`.
 
     @property
-    def example(self) -> Gap:
+    def example(self) -> MissingTranslation:
         return self.nodes[0]
 
     def __str__(self) -> str:
@@ -109,7 +110,7 @@ class Analysis:
         return "\n\n".join([_markdown.text(self._verdict()), _markdown.bullets(self._summary()), *tables])
 
     def to_json(self) -> str:
-        def place(gap: Gap) -> dict[str, str]:
+        def place(gap: MissingTranslation) -> dict[str, str]:
             return {"module": gap.module, "source": gap.source, "node": gap.node}
 
         unsupported = [
@@ -129,10 +130,10 @@ class Analysis:
 
 
 def from_conversion(conversion: Conversion, error: BaseException | None) -> Analysis:
-    findings, gaps = conversion.findings, list(conversion.findings.gaps)
+    findings, gaps = conversion.findings, list(conversion.missing)
     if isinstance(error, ExportError) and error.operator and not gaps:
         name = error.operator.replace("::", ".")
-        gaps.append(conversion.failed_call or Gap(name, error.reason, error.module or "", "", name))
+        gaps.append(conversion.failed_call or MissingTranslation(name, error.reason, error.module or "", "", name))
     counts: dict[bool, collections.Counter[str]] = {False: collections.Counter(), True: collections.Counter()}
     for tensor in conversion.tensors:
         counts[tensor.is_buffer][tensor.dtype] += tensor.elements

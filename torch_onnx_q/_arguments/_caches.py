@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._process._isolation import export_lock
+from torch_onnx_q._process._patches import as_a_list
 
 if TYPE_CHECKING:
     from transformers import Cache, DynamicCache, EncoderDecoderCache
@@ -74,30 +75,7 @@ def caches_as_lists(inputs: object) -> Iterator[None]:
             stack.enter_context(export_lock)
             for cache in caches:
                 _refuse_if_unusual(cache, library)
-            _register(stack, library.DynamicCache, tensors_of, cache_of)
-            _register(
-                stack, library.EncoderDecoderCache, _both_caches, lambda parts: library.EncoderDecoderCache(*parts)
-            )
+            stack.enter_context(as_a_list(library.DynamicCache, tensors_of, cache_of))
+            both = library.EncoderDecoderCache
+            stack.enter_context(as_a_list(both, _both_caches, lambda parts: both(*parts)))
         yield
-
-
-def _register(
-    stack: contextlib.ExitStack,
-    kind: type,
-    parts_of: Callable[[Cache], list[Any]],
-    make: Callable[[Iterable[Any]], Cache],
-) -> None:
-    pytree = _upstream.pytree
-    if kind in pytree.SUPPORTED_NODES:
-        return
-    pytree.register_pytree_node(
-        kind,
-        lambda cache: (parts_of(cache), None),
-        lambda parts, _: make(parts),
-        serialized_type_name=f"{kind.__module__}.{kind.__name__}",
-        flatten_with_keys_fn=lambda cache: (
-            [(pytree.SequenceKey(n), part) for n, part in enumerate(parts_of(cache))],
-            None,
-        ),
-    )
-    stack.callback(pytree._deregister_pytree_node, kind)

@@ -92,10 +92,10 @@ def example_inputs(program: torch.export.ExportedProgram) -> tuple[tuple[Any, ..
 def dynamic_shapes_of(program: torch.export.ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """`dynamic_shapes` that trace the program's module again with the same axes open."""
     axes = iter(dynamic_axes_of(program))
-    return with_open_axes(args, kwargs, lambda tensor: next(axes), torch.export.Dim.DYNAMIC)
+    return with_dynamic_places(args, kwargs, lambda tensor: next(axes), torch.export.Dim.DYNAMIC)
 
 
-def with_open_axes(
+def with_dynamic_places(
     args: Sequence[object], kwargs: Mapping[str, object], axes_of: Callable[[torch.Tensor], Sequence[int]], dim: object
 ) -> tuple[object, ...]:
     """`dynamic_shapes` that give these axes `dim`."""
@@ -163,33 +163,33 @@ def axis_names(
     return names
 
 
-class Openness(enum.Enum):
+class AxisKind(enum.Enum):
     REQUIRED = enum.auto()  # `Dim.DYNAMIC`, a name, or `dynamic_axes`.
     RANGED = enum.auto()  # A `Dim`. As PyTorch's exporter does, we narrow it to what the model needs.
     IF_POSSIBLE = enum.auto()  # `Dim.AUTO`.
 
 
-def open_axes(
+def dynamic_places(
     dynamic_shapes: Collection[object], args: Sequence[object], kwargs: Mapping[str, object], model: object
-) -> dict[tuple[int, int], Openness]:
+) -> dict[tuple[int, int], AxisKind]:
     """By an input's position among the tensors, and its axis."""
     tensors = [leaf for leaf in _upstream.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     declared = [] if dynamic_shapes is None else _by_place(dynamic_shapes, args, kwargs, model)
     return {
-        (position, axis % tensor.dim()): openness
+        (position, axis % tensor.dim()): axis_kind
         for position, (tensor, axes) in enumerate(zip(tensors, declared) if len(tensors) == len(declared) else ())
         for axis, dim in axes.items()
-        if isinstance(axis, int) and -tensor.dim() <= axis < tensor.dim() and (openness := _openness(dim)) is not None
+        if isinstance(axis, int) and -tensor.dim() <= axis < tensor.dim() and (axis_kind := _axis_kind(dim)) is not None
     }
 
 
-def _openness(dim: object) -> Openness | None:
+def _axis_kind(dim: object) -> AxisKind | None:
     if isinstance(dim, torch.export.Dim):
-        return Openness.RANGED if dim.max > dim.min and not hasattr(dim, "root") else None
+        return AxisKind.RANGED if dim.max > dim.min and not hasattr(dim, "root") else None
     kind = getattr(dim, "type", None)
     if isinstance(dim, str) or kind == torch.export.Dim.DYNAMIC.type:
-        return Openness.REQUIRED
-    return Openness.IF_POSSIBLE if kind == torch.export.Dim.AUTO.type else None
+        return AxisKind.REQUIRED
+    return AxisKind.IF_POSSIBLE if kind == torch.export.Dim.AUTO.type else None
 
 
 def tensor_inputs(program: torch.export.ExportedProgram) -> list[torch.Tensor]:

@@ -11,10 +11,13 @@ import torch
 from torch_onnx_q import _options, _upstream
 from torch_onnx_q._arguments import _dynamic_shapes, _signatures
 from torch_onnx_q._arguments._dynamic_shapes import DynamicAxes
+from torch_onnx_q._arguments._graph_spec import GraphSpec
 from torch_onnx_q._arguments._state import State
 from torch_onnx_q._errors import ModelFailure, summarize, warn
 from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._text._paths import names_following
+
+Call = tuple[tuple[object, ...], dict[str, object]]  # The `args` and `kwargs` of one call.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,23 +39,24 @@ class Request:
     options: _options.Options = dataclasses.field(default_factory=_options.current)
     uses_symbolics: bool = False  # As the old exporter does.
     custom_opsets: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    # Of a causal language model whose inputs are tokens, their mask and its cache, and which is called only as in
-    # generation, with a cache that the file itself has made: the most tokens that it will see.
-    context_length: int | None = None
-    is_traced_once: bool = False  # A step of generation, which has just been run, and is verified by generating.
+    spec: GraphSpec | None = None  # Of a graph of a pretrained model.
     ignored: Sequence[str] = ()  # Arguments that were given, and that mean nothing to this export.
     keeps_roundings: bool = False  # Between static layers, even with `exact=False`. The file to verify has done so.
     state: State | None = None  # Once it is exposed. Then it is the last of `kwargs`.
 
-    @property
-    def is_decoder(self) -> bool:
-        return self.context_length is not None
+    def with_a_module(self) -> Request:
+        """Return the request with a module in the place of an ExportedProgram, and with the program's own example."""
+        if not isinstance(program := self.model, torch.export.ExportedProgram):
+            return self
+        args, kwargs = _dynamic_shapes.example_inputs(program)
+        shapes = _dynamic_shapes.dynamic_shapes_of(program, args, kwargs)
+        return dataclasses.replace(self, model=program.module(), args=args, kwargs=kwargs, dynamic_shapes=shapes)
 
-    def open_axes(self) -> dict[tuple[int, int], _dynamic_shapes.Openness]:
+    def dynamic_places(self) -> dict[tuple[int, int], _dynamic_shapes.AxisKind]:
         if isinstance(self.model, torch.export.ExportedProgram):
             axes = enumerate(_dynamic_shapes.dynamic_axes_of(self.model))
-            return {(position, axis): _dynamic_shapes.Openness.REQUIRED for position, each in axes for axis in each}
-        return _dynamic_shapes.open_axes(self.dynamic_shapes, self.args, self.kwargs, self.model)
+            return {(position, axis): _dynamic_shapes.AxisKind.REQUIRED for position, each in axes for axis in each}
+        return _dynamic_shapes.dynamic_places(self.dynamic_shapes, self.args, self.kwargs, self.model)
 
     def axis_label(self, position: int, axis: int) -> str:
         own = self.input_axes.get(position, {}).get(axis)
@@ -79,7 +83,7 @@ def make_request(
 ) -> Request:
     """Bring the many forms that the arguments can take into one."""
     args = _as_tuple(args, legacy)
-    if isinstance(model, _upstream.ExportableModule) and not args and not kwargs:
+    if isinstance(model, torch.onnx.ExportableModule) and not args and not kwargs:
         args, kwargs = model.example_arguments()
         input_names, output_names = input_names or model.input_names(), output_names or model.output_names()
         dynamic_shapes = dynamic_shapes or model.dynamic_shapes()
@@ -143,3 +147,19 @@ def _as_tuple(args: object, legacy: bool) -> tuple[object, ...]:
     if isinstance(args, tuple) or (isinstance(args, list) and not legacy):
         return tuple(args)
     return () if args is None else (args,)
+
+
+def request_for_spec(spec: GraphSpec, opset: int | None) -> Request:
+    inputs = spec.all_inputs()
+    return make_request(
+        spec.module,
+        tuple(spec.example().values()),
+        None,
+        input_names=list(inputs),
+        output_names=spec.outputs,
+        dynamic_axes={name: each.axes for name, each in inputs.items()},
+        opset=opset,
+        evaluate=True,
+        options=dataclasses.replace(_options.current(), expose_state=None),  # The spec lists its state.
+        spec=spec,
+    )

@@ -95,7 +95,7 @@ def _call(symbolic: Callable[..., object], graph: _Graph, arguments: Sequence[ob
     return [result.value for result in _upstream.pytree.tree_leaves(symbolic(graph, *wrapped))]
 
 
-def rehearse(symbolic: Callable[..., object], arguments: Sequence[object], opset: int) -> None:
+def run_once(symbolic: Callable[..., object], arguments: Sequence[object], opset: int) -> None:
     """Raises what the translation would, while the trace can still take another way."""
 
     def as_value(tensor: torch.Tensor) -> ir.Value:
@@ -121,12 +121,9 @@ def once(symbolic: Callable[..., object], opset: int) -> Callable[..., ir.Value]
 def registered(opset: int) -> dict[object, Callable[..., object]]:
     """What `register_custom_op_symbolic` was given, as a translation table."""
     table = {}
-    for name, group in _upstream.symbolic_registry._registry.items():
-        symbolic = group.get(opset) if group._functions._overrides else None
-        if symbolic is None:
-            continue
+    for name, symbolic in _upstream.custom_symbolics(opset):
         # torchvision registers its operators on import. PyTorch's new translations have them too.
-        if symbolic not in group._functions._overrides.values() or _home(symbolic) in ("torch", "torchvision"):
+        if _home(symbolic) in ("torch", "torchvision"):
             continue
         namespace, _, short = name.partition("::")
         packet = getattr(getattr(torch.ops, namespace), short, None)
@@ -142,7 +139,7 @@ def _home(function: object) -> str:
 def _translation(symbolic: Callable[..., object], overload: _upstream.OpOverload, opset: int) -> Callable[..., object]:
     @functools.wraps(symbolic, assigned=("__name__",), updated=())
     def translate(*args: object, **kwargs: object) -> ir.Value | list[ir.Value]:
-        rest = overload._schema.arguments[len(args) :]
+        rest = _upstream.schema_of(overload).arguments[len(args) :]
         arguments = [*args, *(kwargs.get(parameter.name, parameter.default_value) for parameter in rest)]
         results = _call(symbolic, _Graph(Builder.for_translation(), opset), arguments)
         return results[0] if len(results) == 1 else results

@@ -15,24 +15,23 @@ from torch import Tensor, fx
 from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._arguments._dynamic_shapes import tensor_inputs
 from torch_onnx_q._arguments._request import Request
-from torch_onnx_q._capture_strategies._rehearsal import Rehearsal
+from torch_onnx_q._calls._log import LoggedCall
+from torch_onnx_q._capture_strategies._dry_run import DryRun
 from torch_onnx_q._capture_strategies._replay import replay
-from torch_onnx_q._capture_strategies._streams import Call, loud, standing_in, unlike, varied
-from torch_onnx_q._capture_strategies._tracer import Captured
 from torch_onnx_q._errors import ExportError, ModelFailure
-from torch_onnx_q._execution import _measures
-from torch_onnx_q._execution._call_log import LoggedCall
-from torch_onnx_q._execution._devices import on_cpu
-from torch_onnx_q._execution._ends import copy_inputs, flatten_outputs, resized, with_tensors
-from torch_onnx_q._execution._kinds import is_float_input
-from torch_onnx_q._execution._restoring import restored
-from torch_onnx_q._execution._write_guard import WriteGuard
 from torch_onnx_q._graph._fx_nodes import CASTS, aten, calls, is_random, schema_name, shape_of, source_of, tensors_in
 from torch_onnx_q._graph._guards import Cause, Guard, Place, Sizes
 from torch_onnx_q._graph._input_sizes import InputSizes
 from torch_onnx_q._graph._source_lines import innermost_line
+from torch_onnx_q._model_state._streams import Call, loud, unlike, varied
 from torch_onnx_q._ops._markers import Stopped
+from torch_onnx_q._runner import Runner
+from torch_onnx_q._stand_in._devices import on_cpu
+from torch_onnx_q._tensor_tools import _measures
+from torch_onnx_q._tensor_tools._kinds import is_float_input
+from torch_onnx_q._tensor_tools._model_io import copy_inputs, flatten_outputs, resized, with_tensors
 from torch_onnx_q._text._log import log_fallback
+from torch_onnx_q._tracer import Captured
 
 _CLOSE, _MARGIN = 60, 10  # dB. Less than close still passes within this margin of the program's own noise floor.
 _FINE_NOISE, _COARSE_NOISE = 1e-4, 1e-2  # The second stands for roundings to a fixed grid or to 16 bits.
@@ -52,16 +51,16 @@ class Verdict(enum.Enum):
 
 
 class Comparison:
-    """`rehearsal` is the model's run on the example that was traced."""
+    """`dry_run` is the model's run on the example that was traced."""
 
-    def __init__(self, request: Request, captured: Captured, rehearsal: Rehearsal) -> None:
-        self._request, self._captured, self._rehearsal = request, captured, rehearsal
+    def __init__(self, request: Request, captured: Captured, dry_run: DryRun) -> None:
+        self._request, self._captured, self._dry_run = request, captured, dry_run
         self.sizes = InputSizes(tensor_inputs(captured.program))
         nodes = captured.program.graph.nodes
         targets = {node.target for node in nodes}
-        draws = any(is_random(node) and not _is_idle_draw(node.target) for node in nodes)
+        draws = any(is_random(node) and not _is_only_tagged_random(node.target) for node in nodes)
         self._can_run = not draws and targets.isdisjoint((_ops.opaque, _ops.loop_exit))
-        self._is_coarse = rehearsal.log.may_round_to_16_bits or _ops.quantize in targets or bool(captured.adapted)
+        self._is_coarse = dry_run.log.may_round_to_16_bits or _ops.quantize in targets or bool(captured.adapted)
         # Without VNNI, PyTorch's own kernels saturate on values beyond those that it was calibrated on.
         self._can_be_loud = not captured.saturating_weights
         self._all_ones = self.sizes.following(dict.fromkeys(self.sizes.example, 1))
@@ -70,14 +69,14 @@ class Comparison:
     def parting_call(self) -> LoggedCall | None:
         """Return the call at which our trace has left the path of the real run, if it has."""
         log = self._captured.log
-        return None if log is None else log.first_difference(self._rehearsal.log, self._captured.adapted)
+        return None if log is None else log.first_difference(self._dry_run.log, self._captured.adapted)
 
     def is_the_model(self) -> bool:
         """The same calls with the same numbers prove that. Libraries often take another path to the same result."""
         if self._captured.log is not None and self.parting_call() is None:
             return True
-        example = self._rehearsal.call
-        on_example = self._judge(example, self._rehearsal.outputs, on_failure=Verdict.UNKNOWN)
+        example = self._dry_run.call
+        on_example = self._judge(example, self._dry_run.outputs, on_failure=Verdict.UNKNOWN)
         if on_example is not Verdict.SAME:
             return on_example is not Verdict.DIFFERENT
         others = unlike(example) if self._can_be_loud else [varied(example, 1)]
@@ -97,7 +96,7 @@ class Comparison:
             module=call.module if call else None,
         )
 
-    def is_idle(self, guard: Guard) -> bool:
+    def is_needless(self, guard: Guard) -> bool:
         """Tell whether the program is right on each input that breaks a guard, and that the model takes."""
         if not (guard.only_rules_out_0_and_1 or guard.is_implied):
             return False
@@ -151,7 +150,7 @@ class Comparison:
     def _at(self, sizes: Sizes) -> Verdict:
         key = frozenset(sizes.items())
         if key not in self._at_sizes:
-            call = _with_sizes(self._rehearsal.call, sizes)
+            call = _with_sizes(self._dry_run.call, sizes)
             verdict = Verdict.UNKNOWN if call is None else self._on(call)
             is_promising = verdict is Verdict.SAME and self._can_be_loud
             if call is not None and is_promising and any(map(is_float_input, tensors_in(call))):
@@ -162,7 +161,7 @@ class Comparison:
 
     def _on(self, call: Call) -> Verdict:
         try:
-            with standing_in(self._request, self._request.state) as stand_in:
+            with Runner.of(self._request).standing_in() as stand_in:
                 expected = copy_inputs(flatten_outputs(stand_in.run(*copy_inputs(call))))
         except ModelFailure:
             log_fallback("the model does not take an input to compare on")
@@ -195,9 +194,9 @@ class Comparison:
             return _CLOSE
 
     def _replay(self, call: Call, noise: float = 0.0, seed: int = 0) -> list[np.ndarray]:
-        model, inputs = self._request.model, copy_inputs(call)
+        inputs = copy_inputs(call)
         inputs = inputs if self._captured.is_stock else _upstream.pytree.tree_map(on_cpu, inputs)
-        with restored(model), WriteGuard(model).watching():  # The program shares the model's tensors.
+        with Runner.of(self._request).protecting():  # The program shares the model's tensors.
             return _arrays(replay(self._captured.program, inputs, noise, seed))
 
 
@@ -214,7 +213,7 @@ def _needs_no_rank(node: fx.Node) -> bool:
     return all(is_elementwise) and all(map(_needs_no_rank, users))
 
 
-def _is_idle_draw(target: object) -> bool:
+def _is_only_tagged_random(target: object) -> bool:
     """These have the tag of a random operator for the sake of dropout, which eval mode switches off."""
     return any(part in str(target) for part in ("dropout", "attention", "lstm", "gru", "rnn"))
 

@@ -9,9 +9,9 @@ from torch import Tensor, fx
 from torch.export.graph_signature import InputKind, OutputKind
 
 from torch_onnx_q import _ops, _upstream
-from torch_onnx_q._capture_strategies._streams import Call
-from torch_onnx_q._execution._kinds import is_quantized_tensor
 from torch_onnx_q._graph._fx_nodes import schema_name
+from torch_onnx_q._model_state._streams import Call
+from torch_onnx_q._tensor_tools._kinds import is_quantized_tensor
 from torch_onnx_q._text._log import log_fallback
 
 _LAYERS = {

@@ -24,7 +24,6 @@ from torch_onnx_q._cli._models import load_model
 from torch_onnx_q._cli._samples import examples
 from torch_onnx_q._errors import ExportError, ModelFailure, UnusableCheckpoint, VerificationFailure
 from torch_onnx_q._findings import Findings, sentences
-from torch_onnx_q._pretrained._exporter import Exporter
 from torch_onnx_q._reporting import Reporting
 from torch_onnx_q._text._log import log, log_fallback
 from torch_onnx_q._text._markdown import printable
@@ -59,7 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print(json.dumps({"ok": False, "error": str(failure)}, indent=2))
         raise failure from None
-    print(json.dumps({**data, "ok": status == PASSED}, indent=2) if arguments.json else printable(text))
+    if arguments.json or text:  # An export that passes has printed its summary.
+        print(json.dumps({**data, "ok": status == PASSED}, indent=2) if arguments.json else printable(text))
     return status
 
 
@@ -135,9 +135,9 @@ def _export_pretrained(arguments: argparse.Namespace) -> Result:
         )
     output = pathlib.Path(arguments.output or f"{pathlib.Path(source).absolute().name}-onnx")
     reporting = Reporting(report=arguments.report is not None, artifacts_dir=arguments.report or output.parent)
-    exporter = Exporter(reporting, arguments.opset, None if arguments.no_verify else Verification())
+    settings = arguments.opset, not arguments.no_verify, None, arguments.all_logits, arguments.trust_remote_code
     with _options.options(target=arguments.target, exact=not arguments.inexact, uint8_weights=arguments.uint8_weights):
-        _pretrained.write_folder(source, output, exporter, None, arguments.all_logits, arguments.trust_remote_code)
+        exporter = _pretrained.write_folder(source, output, reporting, *settings)
     return _ending(output, reporting, next(reversed(exporter.reports), None), exporter.findings, exporter.verification)
 
 
@@ -157,7 +157,7 @@ def _ending(
     }
     if verification is not None and not verification.is_complete:
         return USAGE, data, f"{verification}\n\nWrote {output}, which is not verified."
-    return EXPORT_FAILED if reporting.report and not report else PASSED, data, f"Wrote {output}"
+    return EXPORT_FAILED if reporting.report and not report else PASSED, data, ""
 
 
 def _refuse_to_overwrite(output: pathlib.Path, read: dict[str, list[str]]) -> None:

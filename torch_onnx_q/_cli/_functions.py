@@ -15,7 +15,7 @@ import torch
 from torch_onnx_q._cli._failure import Failure
 from torch_onnx_q._cli._files import read_start
 from torch_onnx_q._errors import summarize
-from torch_onnx_q._execution._kinds import is_script
+from torch_onnx_q._tensor_tools._kinds import is_script
 
 
 def import_from_here() -> None:

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 
 from torch_onnx_q import _sources, _upstream
+from torch_onnx_q._calls._operators import packet_of
 from torch_onnx_q._cli import _unpickling
 from torch_onnx_q._cli._failure import Failure
 from torch_onnx_q._cli._files import read_start, refuse_if_packed
 from torch_onnx_q._cli._functions import from_function, import_from_here
 from torch_onnx_q._cli._plain_data import first_unsafe_member, is_plain_data, starts_with_a_dict
 from torch_onnx_q._errors import summarize
-from torch_onnx_q._execution._calls import packet_of
 from torch_onnx_q._text._log import tolerated
 
 _RUNS_CODE = "and loading one runs its code. If you trust it, add --allow-pickle."

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._dispatching._gaps import gap_of, opaque_gap
+from torch_onnx_q._dispatching._missing import MissingTranslation, missing_for_opaque, missing_translation_of
 from torch_onnx_q._dispatching._python_kernels import check_traceable, python_kernels
 from torch_onnx_q._dispatching._registry import decompositions
 from torch_onnx_q._errors import summarize
@@ -41,24 +41,25 @@ def note_decompositions(
     for target in before:
         if not isinstance(target, _upstream.OpOverload) or target.namespace != "aten" or target in after:
             continue
-        if target._schema.name not in _BOOKKEEPING and not registry.is_registered(target):
+        if _upstream.schema_of(target).name not in _BOOKKEEPING and not registry.is_registered(target):
             findings.fallbacks.setdefault(str(target), "PyTorch's decomposition")
 
 
 def fall_back(
     program: Program, registry: _upstream.ONNXRegistry, opaque_calls: Sequence[OpaqueCall], findings: Findings
-) -> bool:
-    """Try a custom operator's Python body, then folding. Record what is left. True if the graph changed."""
+) -> tuple[bool, list[MissingTranslation]]:
+    """Try a custom operator's Python body, then folding. Return whether the graph changed, and what is left."""
+    missing = []
     pending, changed = [(node, 0) for node in reversed(list(program.nodes()))], False
     while pending:
         node, depth = pending.pop()
         if (
-            node._erased
+            _upstream.is_erased(node)
             or _upstream.dispatch(node, registry)[0] is not None
             or getattr(node.target, "namespace", "") == "onnx"
         ):
             if (opaque := Opaque.match(node)) and (call := opaque_calls[opaque.key]).reason:
-                findings.gaps.append(opaque_gap(node, call))
+                missing.append(missing_for_opaque(node, call))
             continue
         name, reason = str(node.target), "No translation or decomposition exists for it."
         if registry.is_registered(node.target):
@@ -74,16 +75,20 @@ def fall_back(
                 pending += [(inner, depth + 1) for inner in reversed(added)]
                 continue
         if _unpacks_a_weight(program, node):
-            findings.gaps.append(gap_of(node, f"{reason} Its value would store a packed tensor as a larger one."))
+            missing.append(
+                missing_translation_of(node, f"{reason} Its value would store a packed tensor as a larger one.")
+            )
         elif _fold(program, node):
             findings.fallbacks[name], changed = "its value, computed at export from constant inputs", True
         else:
-            findings.gaps.append(gap_of(node, reason))
+            missing.append(missing_translation_of(node, reason))
     for module in list(program.exported.graph_module.modules())[1:]:  # The bodies of torch.cond and the like.
         for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
             if node.op == "call_function" and _upstream.dispatch(node, registry)[0] is None:
-                findings.gaps.append(gap_of(node, "No translation exists for it, and it is inside control flow."))
-    return changed
+                missing.append(
+                    missing_translation_of(node, "No translation exists for it, and it is inside control flow.")
+                )
+    return changed, missing
 
 
 def _inline_python_body(program: Program, node: fx.Node, registry: _upstream.ONNXRegistry) -> list[fx.Node]:

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._execution._calls import Function
+from torch_onnx_q._calls._operators import Function
 from torch_onnx_q._graph._fx_nodes import is_random
 from torch_onnx_q._graph._source_lines import is_users
 from torch_onnx_q._text._log import log_fallback
@@ -24,7 +24,7 @@ from torch_onnx_q._text._log import log_fallback
 def python_kernels(operator: _upstream.OpOverload, sample_call: Callable[[], Any]) -> list[Callable[..., Any]]:
     """The candidates: none for a C++ kernel, and several if closures share the kernel's code."""
     if (definition := _upstream.custom_operators.get(operator.name())) is not None:
-        return [definition._init_fn]
+        return [_upstream.body_of(definition)]
     # `Library.impl` hands its function to C++, which has no way to give it back. So watch the operator run,
     # in a thread of its own, where that disturbs no profiler.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

@@ -35,7 +35,7 @@ def decompositions(registry: _upstream.ONNXRegistry) -> dict[Any, Any]:
     translated = frozenset(_upstream.implemented_overloads(registry))
     registered = _upstream.registered_decompositions.items()
     others = {op: rule for op, rule in registered if op.namespace not in _BUILT_IN and op not in translated}
-    return {**_decompositions(translated), **{op: rule for op, rule in others.items() if hasattr(op, "_schema")}}
+    return {**_decompositions(translated), **{op: rule for op, rule in others.items() if _upstream.has_schema(op)}}
 
 
 @functools.lru_cache(maxsize=4)

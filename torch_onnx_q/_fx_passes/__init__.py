@@ -12,7 +12,7 @@ from torch_onnx_q._fx_passes._codes import (
     use_16_bit_codes,
     use_unsigned_activations,
 )
-from torch_onnx_q._fx_passes._context import Context, FxPass
+from torch_onnx_q._fx_passes._context import Context, FxPass, Lowered
 from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
 from torch_onnx_q._fx_passes._dynamic import lower_dynamic_linear, lower_dynamic_recurrence
 from torch_onnx_q._fx_passes._expansion import Expander
@@ -20,8 +20,8 @@ from torch_onnx_q._fx_passes._float16 import keep_float16
 from torch_onnx_q._fx_passes._folding import fold_channel_arithmetic
 from torch_onnx_q._fx_passes._gates import average_codes, gate_on_codes
 from torch_onnx_q._fx_passes._layers import share_sparse_weights, use_integer_kernels
+from torch_onnx_q._fx_passes._matmuls import rewrite_matmuls_as_linear
 from torch_onnx_q._fx_passes._offsets import split_off_offsets
-from torch_onnx_q._fx_passes._products import rewrite_matmuls_as_linear
 from torch_onnx_q._fx_passes._recurrent import use_native_recurrences
 from torch_onnx_q._fx_passes._size_arithmetic import count_by_sizes, floor_negative_quotients, split_by_slicing
 from torch_onnx_q._fx_passes._standard_form import Kernels, use_standard_form
@@ -31,42 +31,14 @@ from torch_onnx_q._fx_passes._tidying import (
     absorb_checkpoints,
     fold_weight_arithmetic,
     merge_repeated_calls,
-    remove_idle_calls,
+    remove_no_ops,
 )
 from torch_onnx_q._fx_passes._upsampling import upsample_by_pointwise_convolution
 from torch_onnx_q._text._log import function_of, logged_pass, name_of_pass
 
-__all__ = [
-    "FINDING_LAYERS",
-    "ORDER",
-    "STAYING_ON_CODES",
-    "STORING",
-    "TIDYING",
-    "Context",
-    "Expander",
-    "FxPass",
-    "Kernels",
-    "cancel_head_split",
-    "decompose",
-    "decompose_as_stock",
-    "gather_before_dequantizing",
-    "keep_float16",
-    "lower",
-    "lower_attention",
-    "lower_dynamic_linear",
-    "lower_dynamic_recurrence",
-    "merge_repeated_calls",
-    "promote_types",
-    "split_off_offsets",
-    "use_integer_kernels",
-    "use_native_recurrences",
-    "use_standard_form",
-    "use_unsigned_activations",
-]
-
 TIDYING: tuple[FxPass, ...] = (
     absorb_checkpoints,
-    remove_idle_calls,
+    remove_no_ops,
     split_by_slicing,
     count_by_sizes,
     floor_negative_quotients,
@@ -113,12 +85,13 @@ ORDER: tuple[tuple[FxPass, FxPass, str], ...] = (
 )
 
 
-def lower(context: Context, passes: Sequence[FxPass]) -> None:
+def lower(context: Context, passes: Sequence[FxPass]) -> Lowered:
     _check_order([function_of(step) for step in passes])
     for step in passes:
         with logged_pass(name_of_pass(step), context.program.operators):
             step(context)
     context.program.drop_unused()
+    return context.result
 
 
 def _check_order(passes: Sequence[object]) -> None:

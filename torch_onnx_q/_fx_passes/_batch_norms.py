@@ -11,7 +11,7 @@ from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._folding import ChannelStep, foldable_weight, norm_step
 from torch_onnx_q._fx_passes._layer_on_codes import LARGEST_BIAS
-from torch_onnx_q._fx_passes._leeway import allow_steps, is_large
+from torch_onnx_q._fx_passes._tolerance import allow_steps, is_large
 from torch_onnx_q._graph._aten_views import FrozenBatchNorm, WeightedLayer
 from torch_onnx_q._graph._fx_nodes import aten, calls, dtype_of, module_path, only_user, rank_of
 from torch_onnx_q._graph._weights import store_weight

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._execution._position import Checkpoint
+from torch_onnx_q._calls._position import Checkpoint
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._graph._aten_views import CONVOLUTIONS_PADDED_BY_NAME, Clamp, Join, WeightedLayer
 from torch_onnx_q._graph._fx_nodes import RESHAPES, calls, dtype_of, only_user, shape_of, source_of
@@ -188,7 +188,7 @@ def _simplify_quantize(context: Context, quantizer: Quantize) -> None:
         quantizer = quantizer.update(x=source_of(clamp), low=low, high=high)
         program.prune(clamp)
     x, source = quantizer.x, Dequantize.match(quantizer.x)
-    if source is not None and _same_grid(source, quantizer):
+    if source is not None and _same_qparams(source, quantizer):
         program.replace(node, _clamp_codes(program, node, source.codes, quantizer.low, quantizer.high))
     elif calls(x, *_MOVES) and x.target is not aten.expand.default and only_user(x) is node and _follows_layer(x):
         earlier = program.call(x, _ops.quantize, source_of(x), *quantizer.settings)
@@ -196,7 +196,7 @@ def _simplify_quantize(context: Context, quantizer: Quantize) -> None:
         _simplify_quantize(context, Quantize.of(earlier))
 
 
-def _same_grid(source: Dequantize, quantizer: Quantize) -> bool:
+def _same_qparams(source: Dequantize, quantizer: Quantize) -> bool:
     same_scale = np.float32(source.scale) == np.float32(quantizer.scale)
     return bool(same_scale) and source.zero_point == quantizer.zero_point and dtype_of(source.codes) == quantizer.dtype
 

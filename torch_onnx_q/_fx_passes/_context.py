@@ -7,10 +7,20 @@ from collections.abc import Callable, Iterator
 
 from torch import fx
 
+from torch_onnx_q._arguments._graph_spec import GraphSpec
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import module_path
 from torch_onnx_q._graph._program import Program, Viewed
 from torch_onnx_q._options import Options
+
+
+@dataclasses.dataclass
+class Lowered:
+    """The passes return this, beside the program that they have changed."""
+
+    options_used: set[str] = dataclasses.field(default_factory=set)  # Those that changed the file.
+    coarsened_weights: set[str] = dataclasses.field(default_factory=set)  # Their codes are not all the model's.
+    shares_cache: bool = False  # A past and its present may be one buffer, longer than needed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,10 +31,11 @@ class Context:
     user_operators: frozenset[object]
     saturating_weights: frozenset[str]  # Those whose kernel in PyTorch saturates too on a CPU without VNNI.
     saturates_here: Callable[[], bool]  # Whether the file's integer kernels would, on this machine.
-    context_length: int | None = None  # See `Request`.
+    spec: GraphSpec | None = None
     opset: int | None = None  # If the user asked for one.
     keeps_roundings: bool = False  # See `Request`.
     chooses_at_load: bool = False  # Whether the target's files can choose between signed and unsigned weights.
+    result: Lowered = dataclasses.field(default_factory=Lowered)
 
     @property
     def may_change_roundings(self) -> bool:
@@ -40,7 +51,7 @@ class Context:
 
     def note_inexact(self, layer: fx.Node, how: str) -> None:
         self.findings.note(how, module_path(layer))
-        self.findings.options_used.add("exact")
+        self.result.options_used.add("exact")
 
 
 FxPass = Callable[[Context], None]

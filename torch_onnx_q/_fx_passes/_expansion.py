@@ -16,7 +16,7 @@ from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._aten_views import BatchNorm
 from torch_onnx_q._graph._fx_nodes import CASTS, dtype_of, is_random, module_path, shape_of, source_of
 from torch_onnx_q._graph._inlining import inline, trace_call
-from torch_onnx_q._graph._mutation import is_idle
+from torch_onnx_q._graph._mutation import is_no_op
 from torch_onnx_q._graph._program import Decompositions, Program
 from torch_onnx_q._graph._sizes import Axes, Trial
 from torch_onnx_q._repairs import Repair, find_repair
@@ -52,7 +52,7 @@ class Expander:
         while pending:
             node = pending.pop()
             try:
-                if not node._erased:
+                if not _upstream.is_erased(node):
                     pending += reversed(self._expand(program, node))
             except ExportError:
                 raise
@@ -87,7 +87,7 @@ class Expander:
         if any(meta.is_custom for meta in self.registry.get_decomps(target)):
             return []
         norm = BatchNorm.match(node)
-        if is_idle(node):
+        if is_no_op(node):
             program.replace(node, source_of(node))
         elif target in CASTS:
             program.replace(node, program.cast(node, source_of(node), dtype_of(node)))
@@ -145,5 +145,5 @@ def _needs_decomposition(target: _upstream.OpOverload, registry: _upstream.ONNXR
     if not registry.is_registered(target):
         return is_composite or target in table
     # PyTorch always expands a composite that may return its input, so its translation is rarely exercised.
-    aliases = any(argument.alias_info is not None for argument in target._schema.arguments)
+    aliases = any(argument.alias_info is not None for argument in _upstream.schema_of(target).arguments)
     return is_composite and (aliases or torch.Tag.maybe_aliasing_or_mutating in target.tags)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
+from torch_onnx_q import _upstream
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._graph._aten_views import Arithmetic, FrozenBatchNorm, WeightedLayer
 from torch_onnx_q._graph._fx_nodes import calls, only_user, rank_of, shape_of
@@ -22,7 +23,7 @@ aten = torch.ops.aten
 
 def constant_value(program: Program, node: fx.Node) -> Tensor | None:
     """The value of light arithmetic on constants."""
-    return program.computed(node, lambda call: hasattr(call.target, "_schema") and not WeightedLayer.match(call))
+    return program.computed(node, lambda call: _upstream.has_schema(call.target) and not WeightedLayer.match(call))
 
 
 class ChannelStep(NamedTuple):

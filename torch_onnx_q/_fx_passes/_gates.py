@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._fx_passes._leeway import allow_steps, is_large
+from torch_onnx_q._fx_passes._tolerance import allow_steps, is_large
 from torch_onnx_q._graph._aten_views import Mean
 from torch_onnx_q._graph._fx_nodes import aten, dtype_of, only_user, source_of
 from torch_onnx_q._graph._program import LABELS

@@ -13,8 +13,8 @@ from torch import fx
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._layer_on_codes import LARGEST_BIAS, LayerOnCodes
-from torch_onnx_q._fx_passes._leeway import count_of
 from torch_onnx_q._fx_passes._saturation import highest_dynamic_code, storable
+from torch_onnx_q._fx_passes._tolerance import count_of
 from torch_onnx_q._graph._aten_views import Window
 from torch_onnx_q._graph._fx_nodes import aten, calls, dtype_of, is_always_one, only_user, rank_of, shape_of, source_of
 from torch_onnx_q._ops._views import Dequantize, DequantizeBlocks, QuantizeBlocks, QuantizeDynamic
@@ -139,8 +139,8 @@ def as_requantizing_conv(context: Context, layer: LayerOnCodes) -> bool:
     source, quantizer, weight = layer.input, QuantizeBlocks.match(only_user(layer.node)), layer.weight
     if layer.node.target is not aten.convolution.default or layer.call.is_transposed or quantizer is None:
         return False
-    same_grid = quantizer.scale is source.scale and quantizer.zero_point is source.zero_point
-    if not same_grid or (quantizer.low, quantizer.high, quantizer.dtype) != (0, 255, torch.uint8):
+    same_qparams = quantizer.scale is source.scale and quantizer.zero_point is source.zero_point
+    if not same_qparams or (quantizer.low, quantizer.high, quantizer.dtype) != (0, 255, torch.uint8):
         return False
     # With a smaller scale, a bias that fits int32 could not span the output's range.
     if not weight.scales.min() > 255 / LARGEST_BIAS or weight.zero_point is not None:

@@ -21,8 +21,6 @@ from torch_onnx_q._ops._affine import along
 from torch_onnx_q._ops._views import Dequantize, Quantize
 from torch_onnx_q._ops._weight import Weight
 
-_UNEQUAL_ZERO_POINTS = "A convolution whose channels have different zero points needs ONNX Runtime 1.27 or later."
-
 
 def dequantized_by_channel(program: Program, anchor: fx.Node, weight: Weight, axis: int) -> fx.Node:
     if weight.zero_point is None:  # Newer releases of ONNX Runtime fuse no Gemm whose weight has none.
@@ -37,8 +35,6 @@ def as_qdq(context: Context, layer: LayerOnCodes) -> bool:
     if (fitted := with_integer_bias(context, layer, quantizer, _tolerated_share_of_a_step(call, quantizer))) is None:
         return False
     weight, bias = fitted
-    if not call.is_linear and weight.zero_point is not None and len(weight.zero_point.unique()) > 1:
-        context.findings.note(_UNEQUAL_ZERO_POINTS, module_path(call.node))
     write_qdq(context.program, call, for_any_cpu(context, weight, call.node, layer.highest_code), bias)
     return True
 
@@ -123,5 +119,5 @@ def _with_room_for_bias(
         module_path(layer.node),
     )
     name, codes = weight.part("coarsened"), (coarse + zero_point).to(weight.code_type)
-    context.findings.coarsened_weights.add(name)
+    context.result.coarsened_weights.add(name)
     return Weight.affine(name, codes, weight.scales * factor, weight.zero_point)

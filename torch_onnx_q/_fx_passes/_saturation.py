@@ -32,7 +32,7 @@ def for_any_cpu(context: Context, weight: Weight, layer: fx.Node, highest_code: 
     low, high = map(int, torch.aminmax(weight.codes))
     if not can_saturate(low, high, highest_code):
         return weight
-    context.findings.options_used.add("uint8_weights")
+    context.result.options_used.add("uint8_weights")
     if wanted is False or (wanted is None and is_so_in_pytorch):
         context.findings.note(_EXPOSED.format(", as PyTorch's own do" * is_so_in_pytorch), module_path(layer))
         return weight

@@ -105,10 +105,10 @@ def _product(
     y = add(aten.matmul.default, x, values)
     if is_whole or _native.is_symmetric(weight):
         return y
-    return add(aten.add.Tensor, y, _product_with_shifts(program, anchor, x, weight))
+    return add(aten.add.Tensor, y, _matmul_with_shifts(program, anchor, x, weight))
 
 
-def _product_with_shifts(program: Program, anchor: fx.Node, x: fx.Node, weight: Weight) -> fx.Node:
+def _matmul_with_shifts(program: Program, anchor: fx.Node, x: fx.Node, weight: Weight) -> fx.Node:
     """Zero points and offsets move each block by one number, which multiplies the sum of the block's inputs."""
     add, (rows, width), group = functools.partial(program.call, anchor), weight.sizes, weight.block[1]
     shape = torch.Size([rows, width // group])

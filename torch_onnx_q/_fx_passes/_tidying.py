@@ -8,7 +8,7 @@ import sys
 import torch
 from torch import fx
 
-from torch_onnx_q import _ops
+from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._graph._aten_views import Slice
 from torch_onnx_q._graph._fx_nodes import (
@@ -37,7 +37,7 @@ def absorb_checkpoints(context: Context) -> None:
         context.program.replace(marker.node, marker.x)
 
 
-def remove_idle_calls(context: Context) -> None:
+def remove_no_ops(context: Context) -> None:
     """clone(x), x[:], or a cast or reshape to what x is  ->  x, and view  ->  reshape, which needs no copy first"""
     for node in context.nodes(aten.view.default, aten._unsafe_view.default):
         node.target = aten.reshape.default
@@ -79,9 +79,9 @@ def merge_repeated_calls(context: Context) -> None:
         return  # It could pull a call out of the branch that guards it.
     seen: dict[tuple[object, str, str], fx.Node] = {}
     for node in context.nodes():
-        pure = node.target is operator.getitem or hasattr(node.target, "_schema")
+        pure = node.target is operator.getitem or _upstream.has_schema(node.target)
         if not pure or node.is_impure() or is_random(node):
             continue
         first = seen.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
-        if first is not node and not first._erased:
+        if first is not node and not _upstream.is_erased(first):
             context.program.replace(node, first)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard, cast
 
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._findings import TensorSpec
 
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
@@ -27,7 +27,7 @@ def calls(node: object, *targets: object) -> TypeGuard[fx.Node]:
 
 def schema_name(node: fx.Node) -> str:
     """Such as 'aten::add', for any overload. Empty for a node that calls no operator."""
-    return getattr(getattr(node.target, "_schema", None), "name", "")
+    return getattr(_upstream.schema_if_any(node.target), "name", "")
 
 
 def is_of_a_library(node: fx.Node) -> bool:
@@ -76,6 +76,15 @@ def size_with(size: object, symbols: Mapping[object, int]) -> Any:
     return size.node.pytype(size.node.expr.subs(symbols))
 
 
+@dataclasses.dataclass(frozen=True)
+class TensorSpec:
+    """A tensor without its values."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    is_quantized: bool = dataclasses.field(default=False, repr=False)
+
+
 def without_values(value: object) -> Any:
     """An argument with each tensor reduced to its shape and type."""
     if isinstance(value, torch.Tensor):
@@ -88,7 +97,7 @@ def without_values(value: object) -> Any:
 
 
 def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return _upstream.address_of(tensor.untyped_storage())
 
 
 def tensors_in(values: object) -> list[Tensor]:
@@ -127,7 +136,7 @@ def is_random(node: fx.Node) -> bool:
 
 
 def writes_in_place(node: fx.Node) -> bool:
-    return getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+    return getattr(_upstream.schema_if_any(node.target), "is_mutable", False)
 
 
 def shape_of(node: fx.Node) -> torch.Size:

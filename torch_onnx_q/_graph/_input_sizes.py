@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from torch_onnx_q import _upstream
 from torch_onnx_q._graph._guards import Place, Sizes, place_of, size_at
 
 
@@ -23,8 +24,8 @@ class InputSizes:
         self.example: dict[Place, int] = {place: int(size.node.hint) for place, size in self._sizes.items()}
         self._meanings: dict[sympy.Symbol, sympy.Expr] = {}
         for place, size in self._sizes.items():
-            if size.node._expr.is_Symbol:
-                self._meanings.setdefault(size.node._expr, size_at(place))
+            if _upstream.original_symbol(size.node).is_Symbol:
+                self._meanings.setdefault(_upstream.original_symbol(size.node), size_at(place))
         for place, size in self._sizes.items():  # A derived `Dim`, such as 2 * d, may be all that an input has of d.
             if len(unknown := size.node.expr.free_symbols - self._meanings.keys()) == 1:
                 (symbol,) = unknown

@@ -18,7 +18,7 @@ from torch_onnx_q._text._log import log
 _COPIES = (aten.contiguous.default, aten.detach.default, aten.detach_.default, aten.lift_fresh_copy.default)
 
 
-def is_idle(node: fx.Node) -> bool:
+def is_no_op(node: fx.Node) -> bool:
     if dropout := Dropout.match(node):
         return not (dropout.probability and dropout.training)
     return node.target in _COPIES
@@ -64,7 +64,7 @@ def remove_mutation(program: Program) -> bool:
         if not isinstance(target, fx.Node) or not isinstance(target.meta.get("val"), Tensor):
             return False
         twins[node] = _functional_twin(node)
-        if not is_idle(node) and (twins[node] is None or is_observable(node)):
+        if not is_no_op(node) and (twins[node] is None or is_observable(node)):
             return False
     for node, twin in twins.items():
         program.replace(node, _without_writing(program, node, twin))
@@ -72,7 +72,7 @@ def remove_mutation(program: Program) -> bool:
 
 
 def _without_writing(program: Program, node: fx.Node, twin: _upstream.OpOverload) -> fx.Node:
-    if is_idle(node):
+    if is_no_op(node):
         return source_of(node)
     if (
         (copy := Copy.match(node))
@@ -81,7 +81,7 @@ def _without_writing(program: Program, node: fx.Node, twin: _upstream.OpOverload
     ):
         return copy.source
     # The twin may lack a default that this call relies on.
-    parameters = twin._schema.arguments
+    parameters = _upstream.schema_of(twin).arguments
     required = sum(not (parameter.has_default_value() or parameter.kwarg_only) for parameter in parameters)
     args = list(named_arguments(node).values())[: max(required, len(node.args))]
     kwargs = {each.name: node.kwargs[each.name] for each in parameters[len(args) :] if each.name in node.kwargs}
@@ -89,11 +89,13 @@ def _without_writing(program: Program, node: fx.Node, twin: _upstream.OpOverload
 
 
 def _functional_twin(node: fx.Node) -> Any:
-    schema = node.target._schema  # type: ignore[union-attr]
+    schema = _upstream.schema_of(node.target)  # type: ignore[union-attr]
     written = [argument.alias_info is not None and argument.alias_info.is_write for argument in schema.arguments]
     packet = getattr(aten, schema.name.removeprefix("aten::").removesuffix("_"), None)
     if not schema.name.endswith("_") or written != [True] + [False] * (len(written) - 1) or packet is None:
         return None
     kinds = [(str(argument.type), argument.name) for argument in schema.arguments]
     overloads = (getattr(packet, name) for name in packet.overloads())
-    return next((o for o in overloads if [(str(a.type), a.name) for a in o._schema.arguments] == kinds), None)
+    return next(
+        (o for o in overloads if [(str(a.type), a.name) for a in _upstream.schema_of(o).arguments] == kinds), None
+    )

@@ -16,7 +16,6 @@ from torch_onnx_q import _upstream
 CHECKPOINTS = "pkg.torch_onnx_q.checkpoints"
 MODULE = "pkg.torch_onnx_q.module"
 STATE = "pkg.torch_onnx_q.state"
-OPTIONS = "pkg.torch_onnx_q.options"
 WIDENED = "pkg.torch_onnx_q.widened"
 CHOOSES_WEIGHTS = "pkg.torch_onnx_q.chooses_weights"  # On an If between signed and unsigned weights.
 OUTPUT_KEY = "pkg.torch_onnx_q.key"  # On an output that the model returns in a dict.
@@ -27,7 +26,6 @@ _INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 
 CANNOT_SERVE = "The file cannot serve this input: "  # The start of the name of a node that stops a run.
 MARKER_DOMAIN = "pkg.torch_onnx_q"  # Control-flow markers, which never reach a file.
-RUNTIME_DOMAIN = "com.microsoft"
 INTEGER_OPERATORS = ("MatMulInteger", "ConvInteger", "QLinearConv", "DynamicQuantizeLinear")
 _OPSET = values.Opset("", 18)
 
@@ -121,10 +119,6 @@ def is_from_the_model(initializer: ir.Value) -> bool:
     return _INPUT_KIND in initializer.metadata_props
 
 
-def is_inverse_real_transform(node: ir.Node) -> bool:
-    return node.op_type == "DFT" and bool(node.attributes.get_int("inverse") and node.attributes.get_int("onesided"))
-
-
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     return iter(ir.traversal.RecursiveGraphIterator(model.graph))
 
@@ -199,7 +193,7 @@ def rewrite(node: ir.Node, build: Callable[[Builder], ir.Value | Sequence[ir.Val
     graph.remove(node, safe=True)
 
 
-def is_packed_product(node: ir.Node | None) -> bool:
+def is_packed_matmul(node: ir.Node | None) -> bool:
     """Whether it is a MatMul of floats by a stored weight under DequantizeLinear."""
     if node is None or node.op_type != "MatMul" or producer(node.inputs[0], "DequantizeLinear"):
         return False

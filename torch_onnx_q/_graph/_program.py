@@ -26,8 +26,7 @@ Viewed = TypeVar("Viewed", bound=View)
 class Program:
     def __init__(self, exported: torch.export.ExportedProgram) -> None:
         self.exported = exported
-        # Programs derived from one another share these two, and one of them may be the user's.
-        exported._state_dict, exported._constants = dict(exported.state_dict), dict(exported.constants)
+        _upstream.unshare_tensors(exported)  # It may be derived from the user's.
         self.graph = exported.graph
         placeholders = self.graph.find_nodes(op="placeholder")
         self._specs = dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))
@@ -43,7 +42,7 @@ class Program:
     def nodes(self, *targets: object) -> Iterator[fx.Node]:
         """The calls of these operators, or of all, in order. The caller may edit the graph meanwhile."""
         for node in list(self.graph.nodes):
-            if node.op == "call_function" and not node._erased and (not targets or node.target in targets):
+            if node.op == "call_function" and not _upstream.is_erased(node) and (not targets or node.target in targets):
                 yield node
 
     def views(self, kind: type[Viewed]) -> Iterator[Viewed]:
@@ -62,7 +61,7 @@ class Program:
         """One name for each call."""
         targets = (node.target for node in self.nodes())
         return [
-            str(target) if hasattr(target, "_schema") else getattr(target, "__name__", str(target))
+            str(target) if _upstream.has_schema(target) else getattr(target, "__name__", str(target))
             for target in targets
         ]
 
@@ -95,7 +94,7 @@ class Program:
         """A node for this tensor. Asking twice for the same name and values gives the same node."""
         key = (name, tensor.dtype, tensor.shape)
         known = self._added.get(key)
-        if known is not None and not known._erased and same_tensor(self.tensor(known), tensor):
+        if known is not None and not _upstream.is_erased(known) and same_tensor(self.tensor(known), tensor):
             return known
         target, number = name, 1
         while target in self._tensors:
@@ -157,7 +156,7 @@ class Program:
         pending = [node]
         while pending:
             node = pending.pop()
-            if node.op == "call_function" and not node.users and not node._erased:
+            if node.op == "call_function" and not node.users and not _upstream.is_erased(node):
                 pending.extend(source for source in node.all_input_nodes if not source.is_impure())
                 self.graph.erase_node(node)
 

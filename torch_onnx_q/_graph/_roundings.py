@@ -30,7 +30,7 @@ def _with_in_place_forms(*names: str) -> set[str]:
     return {f"aten::{name}{end}" for name in names for end in ("", "_")}
 
 
-_KEEP_THE_GRID = _with_in_place_forms(
+_KEEP_QPARAMS = _with_in_place_forms(
     "to", "view", "reshape", "flatten", "permute", "transpose", "relu", "max_pool2d", "dropout"
 )
 _SCALINGS = _with_in_place_forms("add", "sub", "mul", "div", "clamp", "clip", "where", "detach", "_to_copy", "clone")
@@ -39,8 +39,8 @@ _ROUNDED_TO = (torch.int8, torch.uint8, torch.int16, torch.int32)
 _LONGEST_QUANTIZER = 16  # Calls between a rounding and the layer.
 
 
-def keeps_the_grid(node: fx.Node) -> bool:
-    return schema_name(node) in _KEEP_THE_GRID
+def keeps_qparams(node: fx.Node) -> bool:
+    return schema_name(node) in _KEEP_QPARAMS
 
 
 def rounds(program: Program, node: fx.Node) -> bool:
@@ -91,7 +91,7 @@ def rounding_behind(program: Program, x: object) -> fx.Node | None:
     for _ in range(_LONGEST_QUANTIZER):
         found += [node for node in level if rounds(program, node)]
         passed_through = (
-            node for node in level if node not in found and (keeps_the_grid(node) or schema_name(node) in _SCALINGS)
+            node for node in level if node not in found and (keeps_qparams(node) or schema_name(node) in _SCALINGS)
         )
         level = list(dict.fromkeys(source for node in passed_through for source in node.all_input_nodes))
     return max(found, key=lambda node: math.prod(map(example_size, shape_of(node))), default=None)

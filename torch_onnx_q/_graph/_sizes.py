@@ -86,12 +86,12 @@ class Axes:
                     module=module,
                 )
 
-    def ties(self) -> list[sympy.Basic]:
+    def equalities(self) -> list[sympy.Basic]:
         """The conditions that tie a size to a number, on an axis that the file leaves dynamic."""
         equations = (c for c in self.conditions() if pins_a_size(c) or (c.is_Equality and 1 in c.args))
-        return [condition for condition in equations if any(map(self._is_open, condition.free_symbols))]
+        return [condition for condition in equations if any(map(self._is_dynamic, condition.free_symbols))]
 
-    def _is_open(self, symbol: sympy.Symbol) -> bool:
+    def _is_dynamic(self, symbol: sympy.Symbol) -> bool:
         environment = self._environment
         return environment is not None and not environment.bound_sympy(environment.replace(symbol)).is_singleton()
 
@@ -170,7 +170,7 @@ class Axes:
 
         found: list[Sizes] = []
         for condition in sorted(conditions, key=lambda condition: not condition.is_Equality):
-            symbols = sorted(filter(self._is_open, condition.free_symbols), key=str)
+            symbols = sorted(filter(self._is_dynamic, condition.free_symbols), key=str)
             groups = [*([symbol] for symbol in symbols), *([symbols] if len(symbols) > 1 else [])]
             for group in groups:
                 candidates = [{symbol: change(example[symbol]) for symbol in group} for change in _CHANGES]
@@ -237,7 +237,9 @@ class Trial:
     def number(self, value: int | torch.SymInt | torch.SymFloat | torch.SymBool) -> int:
         if not isinstance(value, SYMBOLS):
             return value
-        return value.node.pytype(_at(value.node._expr, self.sizes))  # `expr` has the example's number once it is fixed.
+        return value.node.pytype(
+            _at(_upstream.original_symbol(value.node), self.sizes)
+        )  # `expr` has the example's number once it is fixed.
 
     def tensor(self, fake: Tensor, key: object, device: str = "cpu") -> Tensor:
         """The same for the same key."""
@@ -278,14 +280,14 @@ class Trial:
 
 def is_computed_as_one(size: int | torch.SymInt) -> bool:
     """Whether it is computed from dynamic sizes, and is 1 for the example."""
-    return not isinstance(size, int) and size.node.hint == 1 and not size.node._expr.is_Symbol
+    return not isinstance(size, int) and size.node.hint == 1 and not _upstream.original_symbol(size.node).is_Symbol
 
 
 def stays_one(size: int | torch.SymInt) -> bool:
     """Whether it is 1 for the example and for any larger input, as the length of `x[1:2]` is."""
     if isinstance(size, int) or not is_computed_as_one(size):
         return is_always_one(size)
-    expression, hints = size.node._expr, size.node.shape_env.backed_var_to_val
+    expression, hints = _upstream.original_symbol(size.node), size.node.shape_env.backed_var_to_val
     example = {symbol: int(hints[symbol]) for symbol in expression.free_symbols}
     larger = ({**example, symbol: n + step} for symbol, n in example.items() for step in (1, n, _LARGEST_TRIAL))
     return all(_at(expression, sizes) == 1 for sizes in larger)

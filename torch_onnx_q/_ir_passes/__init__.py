@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._onnx_graph import all_nodes
-from torch_onnx_q._ir_passes._checks import checked_values, write_checks
+from torch_onnx_q._ir_passes._checks import can_check_by_reshaping, checked_values, write_checks
 from torch_onnx_q._ir_passes._cleanup import inline_functions, simplify
 from torch_onnx_q._ir_passes._control_flow import nest_control_flow
-from torch_onnx_q._ir_passes._metadata import describe, keep_checkpoints, remove_source
+from torch_onnx_q._ir_passes._metadata import describe_codes, keep_checkpoints, remove_source
 from torch_onnx_q._ir_passes._names import declare_fixed_axes, make_names_unique, match_keys, name_axes, name_values
 from torch_onnx_q._ir_passes._narrow_types import (
     spell_out_16_bit_codes,
@@ -23,32 +23,8 @@ from torch_onnx_q._ir_passes._pairing import pair_quantizers
 from torch_onnx_q._ir_passes._pooling import pad_instead_of_ceil_mode
 from torch_onnx_q._ir_passes._precision import widen_bfloat16
 from torch_onnx_q._ir_passes._state import describe_state
-from torch_onnx_q._ir_passes._validity import check, note_needed_release
+from torch_onnx_q._ir_passes._validity import check
 from torch_onnx_q._text._log import logged_pass, name_of_pass
-
-__all__ = [
-    "TIDYING",
-    "IrPass",
-    "after_target",
-    "before_target",
-    "check",
-    "check_requested",
-    "checked_values",
-    "declare_fixed_axes",
-    "describe",
-    "describe_state",
-    "make_names_unique",
-    "match_keys",
-    "name_axes",
-    "name_values",
-    "note_needed_release",
-    "pair_quantizers",
-    "remove_source",
-    "run",
-    "set_custom_opsets",
-    "spell_out_16_bit_codes",
-    "write_checks",
-]
 
 IrPass = Callable[[ir.Model], object]  # It works in place. A pass of `onnx_ir.passes` is one.
 

@@ -75,13 +75,24 @@ def checked_values(model: ir.Model) -> list[str]:
     return [node.attributes["message"].as_string() for node in all_nodes(model) if _is_check(node)]
 
 
+def can_check_by_reshaping(model: ir.Model) -> bool:
+    """Tell whether each check is on an input with dynamic axes. Runtimes drop such a Reshape of any other value."""
+
+    def is_on_an_input(check: ir.Node) -> bool:
+        x = operands(check)[0]
+        if (earlier := x.producer()) is not None:
+            return _is_check(earlier) and is_on_an_input(earlier)
+        return x.is_graph_input() and x.shape is not None and x.shape.is_dynamic()
+
+    return all(map(is_on_an_input, filter(_is_check, all_nodes(model))))
+
+
 def write_checks(
     model: ir.Model, guards: Mapping[Guard, str], inputs: Mapping[int, ir.Value], by_reshaping: bool
 ) -> None:
     """Replace each `stop_if`, and pass the outputs through a check of each guard, which has a message.
 
-    `by_reshaping` also asks for a shape that does not fit, for a runtime that overlooks the index. That holds only
-    for a tensor that has values and dynamic axes, as a decoder's tokens do. Runtimes drop any other such Reshape.
+    `by_reshaping` also asks for a shape that does not fit, for a runtime that overlooks the index.
     """
     for node in list(filter(_is_check, all_nodes(model))):
         rewrite(node, functools.partial(_spelled_out, node, by_reshaping))

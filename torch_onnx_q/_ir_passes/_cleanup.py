@@ -127,7 +127,7 @@ class _Sweep:
         if not self._thorough:
             return None
         _infer_type(node)
-        if _is_idle(node):
+        if _is_no_op(node):
             return node.inputs[:1]
         if (array := folded(node)) is not None:
             return [self._literal(ir.tensor(np.asarray(array)))]
@@ -156,7 +156,7 @@ def _infer_type(node: ir.Node) -> None:
         output.type = source.type
 
 
-def _is_idle(node: ir.Node) -> bool:
+def _is_no_op(node: ir.Node) -> bool:
     """IdentityEliminationPass and onnxscript's no-op rules would leave idle Reshapes and Concats, and take longer."""
     source, output = node.inputs[0] if node.inputs else None, node.outputs[0]
     if source is None:

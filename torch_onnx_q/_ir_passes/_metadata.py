@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import re
 from collections.abc import Mapping
@@ -13,8 +12,6 @@ import onnx_ir as ir
 from torch_onnx_q._graph import _onnx_graph, _program
 from torch_onnx_q._graph._fx_nodes import module_path
 from torch_onnx_q._graph._onnx_graph import all_nodes
-from torch_onnx_q._options import Options
-from torch_onnx_q._version import VERSION
 
 _STACK_TRACE = "pkg.torch.onnx.stack_trace"
 _BULKY = ("pkg.torch.onnx.fx_node", "pkg.torch.onnx.class_hierarchy")
@@ -51,15 +48,10 @@ def remove_source(model: ir.Model) -> None:
                 node.metadata_props[key] = re.sub(r" at 0x[0-9a-f]+", "", text)
 
 
-def describe(
-    model: ir.Model,
-    options: Options,
-    inputs: Mapping[int, Mapping[str, Any]],
-    outputs: Mapping[int, Mapping[str, Any]],
+def describe_codes(
+    model: ir.Model, inputs: Mapping[int, Mapping[str, Any]], outputs: Mapping[int, Mapping[str, Any]]
 ) -> None:
-    """Record the options, and the parameters of quantized inputs and outputs."""
-    model.metadata_props["pkg.torch_onnx_q.version"] = VERSION
-    model.metadata_props[_onnx_graph.OPTIONS] = json.dumps(dataclasses.asdict(options))
+    """Record the parameters of quantized inputs and outputs."""
     for values, described in ((model.graph.inputs, inputs), (model.graph.outputs, outputs)):
         for position, parameters in described.items():
             values[position].metadata_props.update({key: json.dumps(value) for key, value in parameters.items()})

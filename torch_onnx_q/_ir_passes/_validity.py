@@ -1,4 +1,4 @@
-"""An export that succeeds is valid ONNX, and says if it needs a recent runtime."""
+"""An export that succeeds is valid ONNX."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from torch_onnx_q._errors import ExportError
-from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._onnx_graph import MODULE, all_nodes, is_inverse_real_transform
+from torch_onnx_q._graph._onnx_graph import MODULE, all_nodes
 
 
 def check(model: ir.Model) -> None:
@@ -27,8 +26,3 @@ def check(model: ir.Model) -> None:
         source = node.meta.get("node")
         operator = node.op_type if source is None else str(source.target)
         raise ExportError(reason, operator=operator, module=node.metadata_props.get(MODULE)) from error
-
-
-def note_needed_release(model: ir.Model, findings: Findings) -> None:
-    if any(map(is_inverse_real_transform, all_nodes(model))):
-        findings.note("An inverse real FFT needs ONNX Runtime 1.27 or later. Earlier releases give wrong values.")

@@ -8,14 +8,14 @@ from typing import Any, ClassVar, TypeVar, cast
 import torch
 from torch import fx
 
-from torch_onnx_q import _ops
+from torch_onnx_q import _ops, _upstream
 
 Self = TypeVar("Self", bound="View")
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     """Every argument of an operator call, in schema order, with defaults filled in."""
-    parameters = cast(Any, node.target)._schema.arguments
+    parameters = _upstream.schema_of(cast(Any, node.target)).arguments
     given = dict(zip((parameter.name for parameter in parameters), node.args)) | dict(node.kwargs)
     return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
 

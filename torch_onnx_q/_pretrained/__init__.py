@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from torch_onnx_q._pretrained._exporter import Exporter
 from torch_onnx_q._pretrained._requirements import require
 from torch_onnx_q._reporting import Reporting
 from torch_onnx_q._verification._result import Verification
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from torch_onnx_q._pretrained._exporter import Exporter
 
 
 def export_pretrained(
@@ -48,23 +49,26 @@ def export_pretrained(
         ExportError: It names the cause and the next step. After a failed verification, nothing is written.
     """
     reporting = Reporting(verbose=verbose, report=report, artifacts_dir=artifacts_dir)
-    exporter = Exporter(reporting, opset_version, Verification() if verify else None)
-    write_folder(model_or_folder, output, exporter, tokenizer, all_logits, trust_remote_code)
-    return exporter.verification
+    settings = tokenizer, all_logits, trust_remote_code
+    return write_folder(model_or_folder, output, reporting, opset_version, verify, *settings).verification
 
 
 def write_folder(
     source: object,
     output: str | os.PathLike[str],
-    exporter: Exporter,
+    reporting: Reporting,
+    opset: int | None,
+    verify: bool,
     tokenizer: PreTrainedTokenizerBase | None,
     all_logits: bool,
     trust_remote_code: bool,
-) -> None:
+) -> Exporter:
     require("transformers", "'torch_onnx_q[transformers]'", "A pretrained model")
-    from torch_onnx_q._pretrained import _steps
+    from torch_onnx_q._pretrained import _exporter, _steps
 
+    exporter = _exporter.Exporter(reporting, opset, Verification() if verify else None)
     _steps.write_folder(source, pathlib.Path(output), exporter, tokenizer, all_logits, trust_remote_code)
+    return exporter
 
 
 def verify_folder(source: str, folder: pathlib.Path, trust_remote_code: bool) -> Verification:

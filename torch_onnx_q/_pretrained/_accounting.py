@@ -15,13 +15,15 @@ import safetensors
 from torch import nn
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
-from torch_onnx_q._capture_strategies._detection import holds_quantization
+from torch_onnx_q import _upstream
+from torch_onnx_q._arguments._request import Request
+from torch_onnx_q._detection import detect
 from torch_onnx_q._errors import UnusableCheckpoint
-from torch_onnx_q._execution._stand_in import shallow_copy
 from torch_onnx_q._graph._fx_nodes import holds_codes
+from torch_onnx_q._stand_in._module_tree import shallow_copy
 
 # They say how a checkpoint was made or stored. A layout that the loader misreads fails on the tensors' shapes.
-_IDLE_SETTINGS = {
+_NO_OP_SETTINGS = {
     *("quant_method", "method", "version", "format", "checkpoint_format", "packing_format", "pack_dtype", "fmt"),
     *("is_marlin_format", "use_exllama", "use_cuda_fp16", "exllama_config", "disable_exllama", "use_triton"),
     *("do_fuse", "fuse_max_seq_len", "modules_to_fuse", "lm_head", "static_groups", "damp_auto_increment", "mse"),
@@ -31,7 +33,7 @@ _IDLE_SETTINGS = {
 _READS_ALL_SETTINGS = ("auto-round", "quark")  # Their own libraries get the whole of them.
 _NEVER_APPLIED = ("rotation", "activation", "kv_cache_scheme")
 _FOLDED_IN = ("weight_input", "weight_output")  # Of the places of a transform.
-_IDLE_IF_ZERO = re.compile(r"(bias|zero_point)$")
+_NO_OP_IF_ZERO = re.compile(r"(bias|zero_point)$")
 _PARAMETERS = re.compile(r"scale|absmax|zero|quant_state|quant_map|g_idx|_shape$|SCB|format")
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -42,7 +44,7 @@ def refuse_unapplied_settings(place: str, method: str, settings: Mapping[str, ob
     meta = settings.get("meta")
     inner = {name: meta.get(name) for name in _NEVER_APPLIED} if isinstance(meta, Mapping) else {}
     for name, value in (*settings.items(), *inner.items()):
-        is_known = name in taken or name in _IDLE_SETTINGS or method in _READS_ALL_SETTINGS
+        is_known = name in taken or name in _NO_OP_SETTINGS or method in _READS_ALL_SETTINGS
         if not _is_switched_off(name, value) and (name in _NEVER_APPLIED or not is_known):
             raise UnusableCheckpoint(
                 f"'{place}' has the quantization setting '{name}', which transformers does not apply as it loads, so "
@@ -88,7 +90,7 @@ def refuse_lost_tensors(place: str, model: nn.Module, unexpected: Collection[str
     """`unexpected` are the tensors that the loader had no use for, and `files` the checkpoint's safetensors."""
     stored = {tensor.name: tensor for tensor in _stored_in(files)}
     _refuse_expanded_codes(place, model, list(stored.values()))
-    idle = {name for name in unexpected if _IDLE_IF_ZERO.search(name) and name in stored and stored[name].is_zero()}
+    idle = {name for name in unexpected if _NO_OP_IF_ZERO.search(name) and name in stored and stored[name].is_zero()}
     unread = sorted(set(unexpected) - idle)
     if unread:
         raise UnusableCheckpoint(
@@ -102,7 +104,11 @@ def _refuse_expanded_codes(place: str, model: nn.Module, stored: Sequence[_Store
     """Loaders rename and stack tensors, so this counts: fewer layers hold codes, and there are more floats."""
     weights = [tensor for tensor in stored if tensor.is_weight]
     with_codes = {tensor.name.rpartition(".")[0] for tensor in weights if tensor.dtype not in _FLOATS}
-    layers = {path: module for path, module in model.named_modules() if module._parameters or module._buffers}
+    layers = {
+        path: module
+        for path, module in model.named_modules()
+        if _upstream.own_parameters(module) or _upstream.own_buffers(module)
+    }
     quantized = {path for path, module in layers.items() if _holds_codes_itself(module)}
     floats = {
         tensor.data_ptr(): (f"{path}.{name}", tensor.numel())
@@ -122,5 +128,5 @@ def _refuse_expanded_codes(place: str, model: nn.Module, stored: Sequence[_Store
 
 def _holds_codes_itself(module: nn.Module) -> bool:
     alone = shallow_copy(module)
-    alone._modules.clear()
-    return holds_quantization(alone)
+    _upstream.own_modules(alone).clear()
+    return detect(Request(alone)).in_attributes

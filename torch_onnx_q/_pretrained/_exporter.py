@@ -1,43 +1,33 @@
-"""Exports the parts of one model, and gathers what the user is told."""
+"""An `Exporter` writes the ONNX files of one folder, and gathers what the user is told."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import pathlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
-import onnx_ir as ir
 import torch
-from torch import Tensor
 
 from torch_onnx_q import _core, _saving
-from torch_onnx_q._errors import VerificationFailure, summarize, warn
-from torch_onnx_q._execution import _measures
+from torch_onnx_q._arguments._graph_spec import GraphSpec
+from torch_onnx_q._arguments._request import Call, request_for_spec
+from torch_onnx_q._errors import VerificationFailure
 from torch_onnx_q._findings import Findings
+from torch_onnx_q._inventory._layers import Layer
+from torch_onnx_q._pretrained._generation import compare_generation
+from torch_onnx_q._pretrained._layouts._layout import OnnxFile, Written
 from torch_onnx_q._pretrained._merging import either
-from torch_onnx_q._pretrained._part import Part
+from torch_onnx_q._pretrained._tasks._task import Generation
 from torch_onnx_q._reporting import Reporting
 from torch_onnx_q._reporting._terminal import Terminal
-from torch_onnx_q._runtime import Runtime, RuntimeFailure
-from torch_onnx_q._text._log import log_fallback
-from torch_onnx_q._verification._result import Verification
-
-# How far the logits of a whole generation may lie below those of the verified calls, and what is always enough.
-_MARGIN, _ENOUGH = 20.0, 50.0
-_MARGIN_WITH_CODES, _ENOUGH_WITH_CODES = 10.0, 20.0  # Any last bit can flip an activation's code.
+from torch_onnx_q._targets import Host
+from torch_onnx_q._verification import Verification
 
 
-def _add(total: Verification, more: Verification) -> None:
-    for name, value in vars(more).items():
-        own = getattr(total, name)
-        if name == "timing":  # That of the slowest graph.
-            total.timing = max(filter(None, [own, value]), key=lambda timing: timing.seconds, default=None)
-        else:
-            setattr(total, name, own and value if isinstance(own, bool) else own + value)
+def calls_of(graph: GraphSpec) -> list[Call]:
+    return [(tuple(feeds.values()), {}) for feeds in graph.samples or [graph.example()]]
 
 
 @dataclasses.dataclass
@@ -46,76 +36,38 @@ class Exporter:
     opset: int | None
     verification: Verification | None  # None skips it.
     findings: Findings = dataclasses.field(default_factory=Findings)
+    layers: list[Layer] = dataclasses.field(default_factory=list)
     reports: list[pathlib.Path] = dataclasses.field(default_factory=list)
-    _rounds_activations: bool = False
+    rounds_activations: bool = False
 
-    def export(self, part: Part, file: pathlib.Path | None, external_data: bool = False) -> ir.Model:
-        if file is not None:
-            file.parent.mkdir(exist_ok=True)
-        destination = _core.Destination(file, external_data)
-        outcome = _core.export(
-            part.request(self.opset), destination, self.reporting, None if self.verification is None else part.calls()
-        )
+    def write(self, folder: pathlib.Path, file: OnnxFile) -> Written:
+        (path := folder / file.name).parent.mkdir(exist_ok=True)
+        if not file.switch:
+            outcome = self._export(file.graphs[0], _core.Destination(path, file.external_data, is_draft=True))
+            return Written(file, outcome.program.model, outcome.shares_cache)
+        then, otherwise = (self._export(graph, _core.Destination()).program.model for graph in file.graphs)
+        merged = torch.onnx.ONNXProgram(either(file.switch, then, otherwise), None)
+        _saving.save(merged, path, external_data=file.external_data, with_weights=True, weights_as_inputs=False)
+        return Written(file, merged.model, shares_cache=False)
+
+    def _export(self, graph: GraphSpec, destination: _core.Destination) -> _core.Outcome:
+        reporting = dataclasses.replace(self.reporting, summarizes=False)
+        samples = None if self.verification is None else calls_of(graph)
+        outcome = _core.export(request_for_spec(graph, self.opset), destination, reporting, samples)
         self.findings.add(outcome.findings)
+        self.layers += outcome.layers
         self.reports += filter(None, [outcome.report])
-        if outcome.verification is not None:
-            self.add(outcome.verification, any(layer.activations != "float" for layer in outcome.layers))
-        return outcome.program.model
+        self.rounds_activations |= any(layer.activations != "float" for layer in outcome.layers)
+        if self.verification is not None and outcome.verification is not None:
+            self.verification.add(outcome.verification)
+        return outcome
 
-    def export_merged(self, switch: str, parts: Sequence[Part], file: pathlib.Path) -> None:
-        """Write two parts as one file, which runs the first if its input `switch` is true."""
-        merged = torch.onnx.ONNXProgram(either(switch, *(self.export(part, None) for part in parts)), None)
-        _saving.save(merged, file, external_data=False, with_weights=True, weights_as_inputs=False)
-
-    def write_json(self, file: pathlib.Path, contents: object) -> None:
-        file.write_text(json.dumps(contents, indent=2), encoding="utf-8")
-
-    def add(self, verification: Verification, rounds_activations: bool) -> None:
-        assert self.verification is not None
-        _add(self.verification, verification)
-        self._rounds_activations |= rounds_activations
-
-    def note(self, message: str) -> None:
-        self.findings.note(message)
-        self._say(f"Note: {message}")
-
-    def warn(self, message: str) -> None:
-        self.findings.warn(message)
-        self._say(f"Warning: {message}")
-        warn(message)
-
-    def _say(self, message: str) -> None:
-        with contextlib.closing(Terminal(self.reporting.verbose)) as terminal:
-            terminal.say(message)
-
-    def compare_tokens(
-        self, in_pytorch: Callable[[], Tensor], in_file: Callable[[Runtime, np.ndarray], np.ndarray]
-    ) -> None:
-        """Each gives logits as `[batch, step, vocabulary]`. The file is fed PyTorch's tokens, and cannot drift."""
-        verification = self.verification
-        if verification is None or not verification.ok:
+    def compare(self, generation: Generation, host: Host, folder: pathlib.Path, files: Sequence[OnnxFile]) -> None:
+        if (verification := self.verification) is None or not verification.ok:
             return
         with contextlib.closing(Terminal(self.reporting.verbose)) as terminal, terminal.following("tokens"):
-            start, expected = time.perf_counter(), in_pytorch().float().cpu().numpy()
-            try:
-                with Runtime() as runtime:
-                    runtime.allow_for(0, time.perf_counter() - start)
-                    self._judge(verification, expected, in_file(runtime, expected.argmax(-1)))
-            except RuntimeFailure as error:
-                log_fallback("the runtime fails while it generates")
-                verification.problems.append(f"ONNX Runtime cannot generate with the file. {summarize(error)}")
+            start = time.perf_counter()
+            compare_generation(generation, host, folder, files, verification, self.rounds_activations)
             terminal.end("tokens", verification.ok, time.perf_counter() - start)
         if not verification.ok:
             raise VerificationFailure(verification.verdict(), verification)
-        self._say(verification.notes[-1])
-
-    def _judge(self, verification: Verification, expected: np.ndarray, actual: np.ndarray) -> None:
-        same = expected.argmax(-1) == actual.argmax(-1)
-        agreement = min(map(_measures.sqnr, expected, actual))
-        verified = min(min(each.sqnr, each.noise_floor) for each in verification.outputs if each.name == "logits")
-        margin, enough = (_MARGIN_WITH_CODES, _ENOUGH_WITH_CODES) if self._rounds_activations else (_MARGIN, _ENOUGH)
-        count = f"{same.sum()} of {same.size} greedy tokens are PyTorch's, and the logits agree to {agreement:.0f} dB."
-        if agreement < min(verified - margin, enough):
-            verification.problems.append(f"Generation differs, though single calls agree: {count}")
-        else:
-            verification.notes.append(count if same.all() else f"{count} That error decides the others.")

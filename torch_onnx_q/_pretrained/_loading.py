@@ -18,8 +18,8 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from torch_onnx_q._errors import UnusableCheckpoint, summarize
 from torch_onnx_q._pretrained import _accounting
-from torch_onnx_q._pretrained._encoder_inputs import Processor
 from torch_onnx_q._pretrained._requirements import require
+from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
 from torch_onnx_q._text._log import tolerated
 from torch_onnx_q._text._paths import HUB
 

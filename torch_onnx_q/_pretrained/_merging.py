@@ -9,10 +9,10 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from torch_onnx_q import _ir_passes
+from torch_onnx_q._arguments._graph_spec import GraphSpec
 from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, constant_array, free_name, sizes_of, type_of
 from torch_onnx_q._ir_passes._names import make_names_unique
-from torch_onnx_q._pretrained._part import Part
-from torch_onnx_q._targets._onnxruntime_packing import PACKING_PASSES
+from torch_onnx_q._targets.onnxruntime._packing import PACKING_PASSES
 
 
 def either(switch: str, then: ir.Model, otherwise: ir.Model) -> ir.Model:
@@ -41,9 +41,9 @@ def either(switch: str, then: ir.Model, otherwise: ir.Model) -> ir.Model:
     return merged
 
 
-def sides_of(load: Callable[[], ir.Model], parts: Sequence[Part]) -> Iterator[ir.Model]:
-    """Take a file that `either` made apart again. The parts say which inputs and outputs each side has."""
-    for part, branch in zip(parts, ("then_branch", "else_branch")):
+def sides_of(load: Callable[[], ir.Model], specs: Sequence[GraphSpec]) -> Iterator[ir.Model]:
+    """Take a file that `either` made apart again. The specs say which inputs and outputs each side has."""
+    for spec, branch in zip(specs, ("then_branch", "else_branch")):
         model = load()
         graph = model.graph
         (choice,) = (node for node in graph if graph.outputs[0] in node.outputs)
@@ -54,10 +54,10 @@ def sides_of(load: Callable[[], ir.Model], parts: Sequence[Part]) -> Iterator[ir
         body.remove(nodes := list(body))
         graph.insert_before(choice, nodes)
         graph.remove(choice)
-        for name in part.outputs:
+        for name in spec.outputs:
             results[name].name = name
             graph.outputs.append(results[name])
-        graph.inputs[:] = [value for name in part.example for value in graph.inputs if value.name == name]
+        graph.inputs[:] = [value for name in spec.all_inputs() for value in graph.inputs if value.name == name]
         common.RemoveUnusedNodesPass()(model)
         used = {value for node in all_nodes(model) for value in node.inputs}
         for name in [name for name, value in graph.initializers.items() if value not in used]:

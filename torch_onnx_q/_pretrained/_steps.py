@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import os
 import pathlib
 from operator import methodcaller
@@ -12,21 +12,25 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from torch_onnx_q import _options, _targets, _upstream
-from torch_onnx_q._capture_strategies._detection import holds_quantization
-from torch_onnx_q._errors import UnusableCheckpoint, VerificationFailure, summarize
-from torch_onnx_q._execution._kinds import is_from
-from torch_onnx_q._execution._stand_in import shallow_copy
+from torch_onnx_q._arguments._request import Request
+from torch_onnx_q._detection import detect
+from torch_onnx_q._errors import UnusableCheckpoint, VerificationFailure, summarize, warn
+from torch_onnx_q._findings import Findings, sentences
 from torch_onnx_q._pretrained import _stored
-from torch_onnx_q._pretrained._decoder import Decoder
-from torch_onnx_q._pretrained._encoder import Encoder
-from torch_onnx_q._pretrained._encoder_decoder import EncoderDecoder
+from torch_onnx_q._pretrained._configs import write_configs
 from torch_onnx_q._pretrained._exporter import Exporter
-from torch_onnx_q._pretrained._folder import drafted_folder, files_in, refuse_to_replace
+from torch_onnx_q._pretrained._layouts import layout_for
 from torch_onnx_q._pretrained._loading import QUANTIZE_FIRST, Checkpoint
-from torch_onnx_q._pretrained._task import Task
+from torch_onnx_q._pretrained._tasks import task_for
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporting
+from torch_onnx_q._reporting._summary import summary
+from torch_onnx_q._reporting._terminal import Terminal
+from torch_onnx_q._saving._folder import drafted_folder, files_in, refuse_to_replace
+from torch_onnx_q._stand_in._module_tree import shallow_copy
+from torch_onnx_q._tensor_tools._kinds import is_from
 from torch_onnx_q._text._log import tolerated
+from torch_onnx_q._text._markdown import byte_size
 from torch_onnx_q._text._paths import HUB
 from torch_onnx_q._verification import Verification
 
@@ -51,8 +55,12 @@ def write_folder(
         else:
             model = _without_wrappers(source)
             checkpoint = Checkpoint(model.name_or_path, False, trust_remote_code)
-        _refuse_if_float(model)
-        task = _task_of(model, all_logits)
+        evidence = detect(Request(model))
+        if not (evidence.in_attributes or evidence.has_own_layers):
+            raise UnusableCheckpoint(
+                f"This {type(model).__name__} is a float model: no layer is quantized. {QUANTIZE_FIRST}"
+            )
+        kind, target, findings = task_for(model), _targets.load(_options.current().target), Findings()
     with drafted_folder(folder) as draft:
         if _is_a_sentence_transformer(source):
             _save_stages(source, draft)
@@ -60,39 +68,62 @@ def write_folder(
         elif checkpoint.place:
             checkpoint.copy_settings(draft)
         if checkpoint.place and tokenizer is None:
-            tokenizer = checkpoint.tokenizer() if is_named else _tokenizer_on_disk(checkpoint, model, exporter)
+            tokenizer = checkpoint.tokenizer() if is_named else _tokenizer_on_disk(checkpoint, model, findings)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
         elif model.main_input_name == "input_ids" or model.can_generate():
-            exporter.note("The folder has no tokenizer. Pass tokenizer=, or save one there.")
-        task.processor = checkpoint.processor(tokenizer)
-        _write_configs(model, draft)
-        refuse_to_replace(folder, [*task.files, *files_in(draft)])
-        task.write(draft, exporter)
+            findings.note("The folder has no tokenizer. Pass tokenizer=, or save one there.")
+        write_configs(model, draft)
+        with isolated():
+            task = kind(model, checkpoint.processor(tokenizer), target.capabilities, all_logits)
+            layout = layout_for(task.graphs(), target.capabilities)
+        files = layout.files()
+        refuse_to_replace(folder, [*(file.name + end for file in files for end in ("", ".data")), *files_in(draft)])
+        written = [exporter.write(draft, file) for file in files]
+        for note in task.notes(any(each.shares_cache for each in written)):
+            findings.note(note)
+        layout.write_configs(draft, model, written, findings)
+        if (generation := task.generation()) is not None:
+            exporter.compare(generation, target.host, draft, files)
+        size = sum(path.stat().st_size for path in draft.rglob("*.onnx*"))
+    exporter.findings.add(findings)
+    _summarize(f"Wrote {folder}: {byte_size(size)} in {len(files)} ONNX file{'s' * (len(files) > 1)}.", exporter)
+    for message in sentences(findings.warnings):
+        warn(message)
+
+
+def _summarize(written: str, exporter: Exporter) -> None:
+    with contextlib.closing(Terminal(exporter.reporting.verbose)) as terminal:
+        for line in summary(written, exporter.layers, exporter.findings, exporter.verification):
+            terminal.say(line)
 
 
 def verify_folder(source: str, folder: pathlib.Path, trust_remote_code: bool, reporting: Reporting) -> Verification:
     """Compare the files that an earlier export wrote with their checkpoint."""
     options, all_logits = _stored.settings_of(folder)
-    verification = Verification()
+    exporter, target = Exporter(reporting, None, verification := Verification()), _targets.load(options.target)
     with isolated(), _options.options(target=options.target, exact=options.exact):
         checkpoint = Checkpoint.named(source, trust_remote_code)
-        task = _task_of(checkpoint.load(), all_logits)
-        task.processor = checkpoint.processor(checkpoint.tokenizer())
-        with tolerated("the folder's generation differs", VerificationFailure):
-            task.write(folder, _stored.Checker(reporting, None, verification))
+        model, processor = checkpoint.load(), checkpoint.processor(checkpoint.tokenizer())
+        task = task_for(model)(model, processor, target.capabilities, all_logits)
+        files = layout_for(task.graphs(), target.capabilities).files()
+        for file in files:
+            _stored.verify_file(folder, file, exporter)
+        if (generation := task.generation()) is not None:
+            with tolerated("the folder's generation differs", VerificationFailure):
+                exporter.compare(generation, target.host, folder, files)
     return verification
 
 
 def _tokenizer_on_disk(
-    checkpoint: Checkpoint, model: PreTrainedModel, exporter: Exporter
+    checkpoint: Checkpoint, model: PreTrainedModel, findings: Findings
 ) -> PreTrainedTokenizerBase | None:
     """Where a model in memory came from may have changed since, and the user has not named that place."""
     with tolerated("the tokenizer cannot be loaded", UnusableCheckpoint):
         tokenizer = checkpoint.tokenizer()
         if tokenizer is None or checkpoint.has_vocabulary_of(model):
             return tokenizer
-        exporter.warn(
+        findings.warn(
             "The model's vocabulary has changed since it was loaded, so the tokenizer on disk is left out of the "
             "folder. Pass the changed one as tokenizer=."
         )
@@ -106,7 +137,7 @@ def _is_a_sentence_transformer(source: object) -> TypeGuard[nn.Sequential]:
 def _save_stages(model: nn.Sequential, folder: pathlib.Path) -> None:
     """Let the library save all but the weights of its first stage, which go to the ONNX file."""
     twin, (name, first) = shallow_copy(model), next(model.named_children())
-    twin._modules[name] = stage = shallow_copy(first)
+    _upstream.own_modules(twin)[name] = stage = shallow_copy(first)
     vars(stage)["save"] = lambda path, **_: methodcaller("save_config", path)(first)
     try:
         methodcaller("save", str(folder), create_model_card=False)(twin)
@@ -119,7 +150,7 @@ def _save_stages(model: nn.Sequential, folder: pathlib.Path) -> None:
 
 def _without_wrappers(source: object) -> PreTrainedModel:
     if isinstance(source, _upstream.OptimizedModule):
-        source = source._orig_mod
+        source = _upstream.uncompiled_module(source)
     if _is_a_sentence_transformer(source):
         source = getattr(source[0], "auto_model", source)
     if hasattr(source, "get_base_model") and hasattr(source, "peft_config"):
@@ -136,35 +167,3 @@ def _without_wrappers(source: object) -> PreTrainedModel:
             "Pass any other model to export()."
         )
     return source
-
-
-def _refuse_if_float(model: PreTrainedModel) -> None:
-    """A layer from neither PyTorch nor transformers may quantize by hand, which only a trace would show."""
-    kinds = {type(module) for module in model.modules() if module._parameters or module._buffers}
-    if not holds_quantization(model) and all(is_from(kind, "torch.nn", "transformers") for kind in kinds):
-        raise UnusableCheckpoint(
-            f"This {type(model).__name__} is a float model: no layer is quantized. {QUANTIZE_FIRST}"
-        )
-
-
-def _task_of(model: PreTrainedModel, all_logits: bool) -> Task:
-    if not model.can_generate():
-        return Encoder(model)
-    if model.config.is_encoder_decoder:
-        return EncoderDecoder(model)
-    if model.config.get_text_config(decoder=True) is not model.config or model.main_input_name != "input_ids":
-        raise UnusableCheckpoint(
-            f"The task of {type(model).__name__} is unknown: it generates from more than text. "
-            "Export its language model alone, or pass example inputs to export()."
-        )
-    return Decoder(model, all_logits or not _targets.load(_options.current().target).gives_last_logits)
-
-
-def _write_configs(model: PreTrainedModel, folder: pathlib.Path) -> None:
-    config = copy.copy(model.config)
-    vars(config).pop("quantization_config", None)  # It would make loaders look for the library.
-    config.architectures = [type(model).__name__]
-    setattr(config, "transformers.js_config", {"dtype": "fp32"})  # That makes it read the files without a suffix.
-    config.to_json_file(folder / "config.json")
-    if model.can_generate() and model.generation_config is not None:
-        model.generation_config.to_json_file(folder / "generation_config.json")

@@ -1,22 +1,21 @@
-"""Verifies the files of a folder that an earlier export wrote, in the place of writing them."""
+"""These functions read and verify the files of a folder that an earlier export wrote."""
 
 from __future__ import annotations
 
-import dataclasses
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import onnx_ir as ir
 import torch
 
+from torch_onnx_q._arguments._request import request_for_spec
 from torch_onnx_q._errors import UnusableCheckpoint, summarize
+from torch_onnx_q._graph._provenance import recorded_options
 from torch_onnx_q._options import Options
-from torch_onnx_q._pretrained._exporter import Exporter
+from torch_onnx_q._pretrained._exporter import Exporter, calls_of
+from torch_onnx_q._pretrained._layouts._layout import OnnxFile
 from torch_onnx_q._pretrained._merging import sides_of
-from torch_onnx_q._pretrained._part import Part
-from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._verification import Verifier
-from torch_onnx_q._verification._file import recorded_options
 from torch_onnx_q._verification._verifier import OnnxSource
 
 _FIRST_FILES = ("model.onnx", "onnx/model.onnx", "onnx/encoder_model.onnx")
@@ -39,23 +38,16 @@ def settings_of(folder: pathlib.Path) -> tuple[Options, bool]:
     return recorded_options(model), shape is None or list(shape)[1:2] != [1]
 
 
-@dataclasses.dataclass
-class Checker(Exporter):
-    def export(self, part: Part, file: pathlib.Path | None, external_data: bool = False) -> ir.Model:
-        assert file is not None
-        model = stored_model(file)
-        self._verify(part, file)
-        return model
-
-    def export_merged(self, switch: str, parts: Sequence[Part], file: pathlib.Path) -> None:
-        for part, side in zip(parts, sides_of(lambda: stored_model(file), parts)):
-            self._verify(part, torch.onnx.ONNXProgram(side, None))
-
-    def write_json(self, file: pathlib.Path, contents: object) -> None:
-        """Users may edit these settings, so they are not compared."""
-
-    def _verify(self, part: Part, source: OnnxSource) -> None:
-        request = part.request(None)
-        with isolated(), Verifier(part.module, source, part.calls(), True, request=request) as verifier:
+def verify_file(folder: pathlib.Path, file: OnnxFile, exporter: Exporter) -> None:
+    """Add the verification of each of a file's graphs to that of the folder."""
+    path = folder / file.name
+    stored_model(path)
+    sides = (torch.onnx.ONNXProgram(side, None) for side in sides_of(lambda: stored_model(path), file.graphs))
+    sources: Iterable[OnnxSource] = sides if file.switch else [path]
+    for graph, source in zip(file.graphs, sources):
+        request = request_for_spec(graph, None)
+        with Verifier(graph.module, source, calls_of(graph), True, request=request) as verifier:
             all(step() for _, step in verifier.steps())
-        self.add(verifier.result, verifier.rounds_activations)
+        assert exporter.verification is not None
+        exporter.verification.add(verifier.result)
+        exporter.rounds_activations |= verifier.rounds_activations

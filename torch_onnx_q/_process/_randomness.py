@@ -65,7 +65,7 @@ class SameNoise(_upstream.TorchDispatchMode):  # type: ignore[name-defined]
 @functools.cache
 def _with_generator(func: _upstream.OpOverload) -> _upstream.OpOverload | None:
     def names(overload: _upstream.OpOverload) -> set[str]:
-        return {argument.name for argument in overload._schema.arguments}
+        return {argument.name for argument in _upstream.schema_of(overload).arguments}
 
     packet = func.overloadpacket
     overloads = [func, *(getattr(packet, name) for name in packet.overloads())]

@@ -4,7 +4,7 @@ Each row says when its operator's translation is wrong, so that a float model ke
 Importing a module files its rows.
 """
 
-from torch_onnx_q._repairs import (  # noqa: F401
+from torch_onnx_q._repairs import (
     _arithmetic,
     _edge_cases,
     _indexing,
@@ -15,5 +15,3 @@ from torch_onnx_q._repairs import (  # noqa: F401
     _signals,
 )
 from torch_onnx_q._repairs._table import REPAIRS, Repair, find_repair, per_axis
-
-__all__ = ["REPAIRS", "Repair", "find_repair", "per_axis"]

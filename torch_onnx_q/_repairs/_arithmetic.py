@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from torch_onnx_q import _upstream
 from torch_onnx_q._repairs._table import Call, Size, always, is_empty, is_static, repairs, size_as_tensor
 
 aten = torch.ops.aten
@@ -97,7 +98,7 @@ for _alias, _name in (
 @repairs("add sub", "PyTorch's type promotion takes `alpha` by name only", lambda call: len(call.node.args) > 2)
 def _with_alpha(call: Call) -> Tensor:
     term = call.other * call.alpha
-    return call.x + term if call.operator._schema.name == "aten::add" else call.x - term
+    return call.x + term if _upstream.schema_of(call.operator).name == "aten::add" else call.x - term
 
 
 @repairs(
@@ -126,7 +127,7 @@ def _arange(call: Call) -> Tensor:
 
 
 def _lacks_axes(call: Call) -> bool:
-    return not call.dim and call.x.dim() > 0 and (call.keepdim or "norm" not in call.operator._schema.name)
+    return not call.dim and call.x.dim() > 0 and (call.keepdim or "norm" not in _upstream.schema_of(call.operator).name)
 
 
 @repairs("amax amin linalg_vector_norm", "It needs its axes spelled out", _lacks_axes)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torch_onnx_q import _upstream
 from torch_onnx_q._repairs._table import Call, Size, is_static, per_axis, repairs
 
 _KEEPS_WINDOWS = "It keeps the example's windows, or has none for uneven ones"
 
 
 def _rank(call: Call) -> int:
-    return int(call.operator._schema.name[-2])
+    return int(_upstream.schema_of(call.operator).name[-2])
 
 
 def _windows(x: Tensor, axis: int, count: Size) -> tuple[Tensor, Tensor]:
@@ -34,7 +35,7 @@ def _sizes(call: Call) -> list[tuple[Size, Size]]:
     return list(zip(call.x.shape[-_rank(call) :], per_axis(call.output_size, _rank(call))))
 
 
-def _has_open_windows(call: Call) -> bool:
+def _has_dynamic_windows(call: Call) -> bool:
     is_global = all(is_static(count) and count == 1 for _, count in _sizes(call))
     return not is_global and (_rank(call) == 3 or not all(is_static(*pair) for pair in _sizes(call)))
 
@@ -42,7 +43,7 @@ def _has_open_windows(call: Call) -> bool:
 @repairs(
     "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d",
     _KEEPS_WINDOWS,
-    _has_open_windows,
+    _has_dynamic_windows,
 )
 def _adaptive_average(call: Call) -> Tensor:
     y = call.x

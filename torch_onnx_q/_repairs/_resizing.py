@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_onnx_q import _upstream
 from torch_onnx_q._repairs._table import Call, Size, is_static, repairs, size_as_tensor
 
 _RANKS = (1, 2, 3)
@@ -110,7 +111,7 @@ def _loses_a_factor(call: Call) -> bool:
 
 
 def _is_antialiased(call: Call) -> bool:
-    return call.operator._schema.name in ("aten::_upsample_bilinear2d_aa", "aten::_upsample_bicubic2d_aa")
+    return _upstream.schema_of(call.operator).name in ("aten::_upsample_bilinear2d_aa", "aten::_upsample_bicubic2d_aa")
 
 
 def _cubic(distance: Tensor, a: float) -> Tensor:
@@ -139,7 +140,7 @@ def _corner_step(before: Size, after: Size) -> Tensor:
 )
 @repairs("upsample_bilinear2d upsample_bicubic2d", _TRUNCATES_BYTES, _of_bytes)
 def _interpolate(call: Call) -> Tensor:
-    y, is_cubic = call.x.float() if _of_bytes(call) else call.x, "cubic" in call.operator._schema.name
+    y, is_cubic = call.x.float() if _of_bytes(call) else call.x, "cubic" in _upstream.schema_of(call.operator).name
     for axis, (before, after, factor) in reversed(list(enumerate(_axes(call), 2))):
         index, shape = torch.arange(after).float(), [after, *[1] * (y.dim() - axis - 1)]
         if call.align_corners:
@@ -171,7 +172,11 @@ def _antialias(call: Call) -> Tensor:
         step = torch.where(size_as_tensor(before) == size_as_tensor(after), 1, step)
         centres = (torch.arange(after).float() + 0.5) * step
         distance = ((torch.arange(before).float() + 0.5).unsqueeze(1) - centres).abs() / step.clamp(min=1)
-        weights = _cubic(distance, -0.5) if "cubic" in call.operator._schema.name else (1 - distance).clamp(min=0)
+        weights = (
+            _cubic(distance, -0.5)
+            if "cubic" in _upstream.schema_of(call.operator).name
+            else (1 - distance).clamp(min=0)
+        )
         y = _after_an_axis((y.transpose(axis, 3) @ (weights / weights.sum(0)).to(y.dtype)).transpose(axis, 3), call)
     return y.to(call.x.dtype)
 

@@ -20,7 +20,7 @@ class Call(types.SimpleNamespace):
     """One call, with each argument of the schema as an attribute. The first is `x` too."""
 
     def __init__(self, operator: _upstream.OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-        parameters = operator._schema.arguments
+        parameters = _upstream.schema_of(operator).arguments
         given = dict(zip((parameter.name for parameter in parameters), args)) | dict(kwargs)
         super().__init__(**{p.name: given.get(p.name, p.default_value) for p in parameters})
         self.operator, self.given = operator, given
@@ -33,7 +33,7 @@ class Call(types.SimpleNamespace):
 
     def again(self, operator: Callable[..., Tensor] | None = None, /, **changes: object) -> Tensor:
         """The same call with other arguments, or of another operator with the same ones."""
-        first = self.operator._schema.arguments[0].name
+        first = _upstream.schema_of(self.operator).arguments[0].name
         given = self.given | {first if name == "x" else name: value for name, value in changes.items()}
         return (operator or self.operator)(given.pop(first), **given)
 
@@ -64,7 +64,7 @@ def repairs(names: str, fault: str, when: Callable[[Call], object]) -> Callable[
 
 
 def find_repair(node: fx.Node) -> Repair | None:
-    schema = getattr(node.target, "_schema", None)
+    schema = _upstream.schema_if_any(node.target)
     if node.op != "call_function" or schema is None or schema.name not in REPAIRS or schema.is_mutable:
         return None
     call = Call(node.target, *fake_values((node.args, node.kwargs)))

@@ -15,9 +15,10 @@ import torch
 
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import ExportError, VerificationFailure, summarize
-from torch_onnx_q._findings import sentences
-from torch_onnx_q._inspection._tensors import float_bytes
+from torch_onnx_q._findings import sentences as sentences
+from torch_onnx_q._inventory._tensors import float_bytes
 from torch_onnx_q._reporting._report import STEPS, build_report
+from torch_onnx_q._reporting._summary import summary
 from torch_onnx_q._reporting._terminal import Terminal
 from torch_onnx_q._text import _markdown
 from torch_onnx_q._text._log import log_fallback
@@ -31,13 +32,14 @@ class Reporting:
     profile: bool = False
     dump_exported_program: bool = False
     artifacts_dir: str | os.PathLike[str] = "."
+    summarizes: bool = True  # A folder has one summary for all its graphs.
 
 
 class Reporter:
     """Wraps the whole export, so that the report is written in one place however the export ends."""
 
-    def __init__(self, conversion: Conversion, settings: Reporting) -> None:
-        self._conversion, self._settings = conversion, settings
+    def __init__(self, conversion: Conversion, settings: Reporting, file: object) -> None:
+        self._conversion, self._settings, self._file = conversion, settings, file
         self._passed: dict[str, bool] = {}
         self._stem = f"onnx_export_{datetime.datetime.now():%Y-%m-%d_%H-%M-%S-%f}"
         self._profiler: Any = None
@@ -70,7 +72,7 @@ class Reporter:
                     error.reason += f"\nThe report is in '{path}'."
         elif profile is not None:
             self._terminal.say(profile)
-        if error is None and self._settings.verbose:
+        if error is None and self._settings.verbose and self._settings.summarizes:
             self._summarize()
 
     def _artifact(self, name: str) -> pathlib.Path:
@@ -134,18 +136,12 @@ class Reporter:
         assert conversion.program is not None
         stored = conversion.program.model.graph.initializers.values()
         size = sum(value.const_value.nbytes for value in stored if value.const_value is not None)
-        quantized = sum(layer.is_quantized for layer in conversion.layers)
         in_float = float_bytes(conversion.tensors, conversion.layers)
-        share = f" ({size / in_float:.2f} of float)" if quantized and in_float else ""
-        warnings = sentences(conversion.findings.warnings)
-        self._terminal.say(
-            f"{_markdown.byte_size(size)} of tensors{share}, {quantized} of {len(conversion.layers)} layers quantized, "
-            f"{len(warnings)} warning{'' if len(warnings) == 1 else 's'}"
+        is_smaller = in_float and any(layer.is_quantized for layer in conversion.layers)
+        share = f", {size / in_float:.2f} of the float model's" if is_smaller else ""
+        action = (
+            f"Wrote {os.fspath(self._file)}" if isinstance(self._file, (str, os.PathLike)) else "Exported the model"
         )
-        if self.verification is not None and self.verification.ok:
-            self._terminal.say(self.verification.verdict())
-            if self.verification.timing is not None:
-                self._terminal.say(str(self.verification.timing))
-        for kind, messages in (("Warning", warnings), ("Note", sentences(conversion.findings.notes))):
-            for message in messages:
-                self._terminal.say(f"{kind}: {message}")
+        written = f"{action}: {_markdown.byte_size(size)} of tensors{share}."
+        for line in summary(written, conversion.layers, conversion.findings, self.verification):
+            self._terminal.say(line)

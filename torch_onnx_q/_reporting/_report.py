@@ -40,6 +40,8 @@ def build_report(
             verification.verdict() if verification is not None else "The export succeeded. verify=True would check it."
         )
     parts += [f"**{_markdown.text(cause)}**", "## Analysis", from_conversion(conversion, error).to_markdown()]
+    attempts = [(each.attempt, each.reason, each.outcome) for each in conversion.attempts]
+    parts += ["## Capture", _markdown.table(["Attempt", "Because", "Outcome"], attempts)] if attempts else []
     if verification is not None:
         parts += ["## Verification", verification.to_markdown()]
     runtimes = sorted(set(importlib.metadata.packages_distributions().get("onnxruntime", ())))

@@ -47,8 +47,9 @@ class Session:
         """The seconds of the fastest of a few calls."""
         return float(self.runtime.ask("time", self.number, dict(feeds)))
 
-    def close(self) -> None:
-        self.runtime.ask("close", self.number)
+    def close(self) -> str:
+        """Return the path of its profile, if it made one."""
+        return str(self.runtime.ask("close", self.number))
 
 
 class Runtime:
@@ -92,28 +93,19 @@ class Runtime:
         found = re.search(r"\[E(?::[^]]*)?\] ([^\n\x1b]*)", self._log.read_text("utf-8", "replace"))
         return found[1] if found else ""
 
-    def open(self, model: pathlib.Path | bytes, *, may_saturate: bool = True, optimizes: bool = True) -> Session:
-        """A session of ONNX Runtime. Without `may_saturate`, it computes as a CPU with VNNI does."""
-        source = model if isinstance(model, bytes) else str(model)
-        return Session(self, self.ask("open", source, may_saturate, optimizes))
+    def load(self, driver: pathlib.Path, *args: object) -> str:
+        """Make the `Driver` that a file defines, before any other request. Return its runtime's version."""
+        return str(self.ask(str(driver), *args))
 
-    def save_optimized(self, model: pathlib.Path, destination: pathlib.Path) -> None:
-        self.ask("save_optimized", str(model), str(destination))
-
-    def profile(
-        self, model: pathlib.Path, feeds: Mapping[str, np.ndarray], folder: pathlib.Path, calls: int
-    ) -> pathlib.Path:
-        """ONNX Runtime's trace of so many calls."""
-        return pathlib.Path(self.ask("profile", str(model), dict(feeds), str(folder / "profile"), calls))
-
-    def ask(self, request: str, *arguments: object) -> Any:
+    def ask(self, request: str, *args: object, **kwargs: object) -> Any:
+        """Call a method of the driver."""
         requests, replies = self._process.stdin, self._process.stdout
         assert requests is not None and replies is not None
         seconds = float(os.environ.get(_TIME_LIMIT) or self._seconds)
         deadline, timer = time.monotonic() + seconds, threading.Timer(seconds, self._process.kill)
         timer.start()
         try:
-            pickle.dump((request, arguments), requests)
+            pickle.dump((request, args, kwargs), requests)
             requests.flush()
             error, result = pickle.load(replies)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from torch_onnx_q._recording._table import Operator, When
 from torch_onnx_q._sources import _subclasses
 from torch_onnx_q._sources._registry import (
     general_side,
@@ -15,22 +16,6 @@ from torch_onnx_q._sources._registry import (
     of_quantized_values,
     python_modules,
 )
-from torch_onnx_q._tracing._table import Operator, When
-
-__all__ = [
-    "find_row",
-    "general_side",
-    "is_activation",
-    "is_called_by_a_toolkit",
-    "is_quantizing",
-    "load",
-    "names",
-    "of_model",
-    "of_operator",
-    "of_quantized_values",
-    "python_modules",
-    "refusal_of",
-]
 
 
 def find_row(name: str, has_quantized: bool, has_subclass: bool) -> Operator | None:

@@ -15,19 +15,19 @@ from torch import Tensor, nn
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._signatures import with_signature
+from torch_onnx_q._calls._position import MODULE_CALL
 from torch_onnx_q._errors import ExportError, Unsupported
-from torch_onnx_q._execution._adapter import ModuleCopy, Run
-from torch_onnx_q._execution._devices import on_cpu
-from torch_onnx_q._execution._kinds import is_float_input, is_from, is_tensor_subclass
-from torch_onnx_q._execution._position import MODULE_CALL
-from torch_onnx_q._execution._stand_in import shallow_copy
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._process._isolation import switched
+from torch_onnx_q._process._patches import switched
+from torch_onnx_q._recording._labels import mark
+from torch_onnx_q._recording._trace import current
+from torch_onnx_q._recording._values import dequantize_weight
 from torch_onnx_q._sources._source import Source
+from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
+from torch_onnx_q._stand_in._devices import on_cpu
+from torch_onnx_q._stand_in._module_tree import shallow_copy
+from torch_onnx_q._tensor_tools._kinds import is_float_input, is_from, is_tensor_subclass
 from torch_onnx_q._text._paths import qualified
-from torch_onnx_q._tracing._labels import mark
-from torch_onnx_q._tracing._trace import current
-from torch_onnx_q._tracing._values import dequantize_weight
 
 
 def private_copy(module: nn.Module) -> Any:
@@ -41,7 +41,7 @@ def private_copy(module: nn.Module) -> Any:
 def _alias(tensor: Tensor | None) -> Tensor | None:
     if tensor is None or is_tensor_subclass(tensor):
         return tensor
-    with _upstream.no_torch_function():
+    with torch.DisableTorchFunction():
         alias = tensor.detach().as_subclass(type(tensor))
     vars(alias).update(vars(tensor))
     return alias
@@ -62,7 +62,7 @@ def set_forward(
     if obstacle and not run.tracing:
         return
     if obstacle:
-        copy.twin._forward_pre_hooks.clear()  # They might fail first, and less clearly.
+        _upstream.forward_pre_hooks(copy.twin).clear()  # They might fail first, and less clearly.
 
     def call(*args: Tensor, **kwargs: Tensor) -> object:
         try:

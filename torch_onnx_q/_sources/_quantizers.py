@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import copy
 import functools
-from collections.abc import Iterator
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from torch_onnx_q import _upstream
+from torch_onnx_q._calls._position import MODULE_CALL
+from torch_onnx_q._custom_quantizers._qparams import ANY_SHAPE, QParams, find_qparams
+from torch_onnx_q._custom_quantizers._rule import follow
 from torch_onnx_q._errors import ExportError, Unsupported, summarize
-from torch_onnx_q._execution._adapter import ModuleCopy, Run
-from torch_onnx_q._execution._position import MODULE_CALL
 from torch_onnx_q._graph._fx_nodes import example_size
-from torch_onnx_q._process._isolation import as_if_not_exporting, in_onnx_export, switched
-from torch_onnx_q._recognition._grids import ANY_SHAPE, Grid, find_grid
-from torch_onnx_q._recognition._rule import follow
+from torch_onnx_q._process._patches import as_if_not_exporting, in_onnx_export, switched, uncompiled
+from torch_onnx_q._recording._labels import mark
+from torch_onnx_q._recording._trace import current, untraced
+from torch_onnx_q._recording._values import Scalar, dequantize_weight, from_codes, name_of, to_codes
 from torch_onnx_q._sources._modules import between_labels, set_forward
 from torch_onnx_q._sources._source import Source
+from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
 from torch_onnx_q._text._log import tolerated
 from torch_onnx_q._text._paths import qualified
-from torch_onnx_q._tracing._labels import mark
-from torch_onnx_q._tracing._trace import current, untraced
-from torch_onnx_q._tracing._values import Scalar, dequantize_weight, from_codes, name_of, to_codes
 
 _SMALLEST_WEIGHT = 64
 
@@ -48,24 +45,17 @@ class QuantizerSource(Source, abc.ABC):
             set_forward(copy, run, self.library, quantizer.record if run.tracing else quantizer.run_uncompiled)
 
 
-@contextlib.contextmanager
-def _uncompiled() -> Iterator[None]:
-    """Quark compiles its kernel, which would hide it from the rule and take seconds for each shape."""
-    with torch.compiler.set_stance("force_eager"), _upstream.dynamo_config.patch(error_on_nested_fx_trace=False):
-        yield
-
-
 class _Quantizer:
     def __init__(self, modules: ModuleCopy) -> None:
         self._twin, self._original = modules.twin, modules.original
 
     def run_uncompiled(self, x: Tensor) -> Tensor:
-        with in_onnx_export(False), _uncompiled():
+        with in_onnx_export(False), uncompiled():
             return type(self._twin).forward(self._twin, x)
 
     def _run(self, x: Tensor) -> Tensor:
         """On a new copy, since it may keep statistics or the shape of its input."""
-        with as_if_not_exporting(), _uncompiled():
+        with as_if_not_exporting(), uncompiled():
             private = copy.deepcopy(self._original).cpu().eval()
             return type(private).forward(private, x).as_subclass(Tensor)
 
@@ -78,7 +68,7 @@ class _Quantizer:
         except Exception as error:
             advice = "Calibrate it, with static ranges."
             raise Unsupported(
-                f"It has no fixed grid, and its code cannot be traced. {advice} {summarize(error)}"
+                f"It has no fixed scale and zero point, and its code cannot be traced. {advice} {summarize(error)}"
             ) from error
 
     def record(self, x: Tensor) -> Tensor:
@@ -91,12 +81,12 @@ class _Quantizer:
             return self._on_a_constant(x, real)
         shape = list(x.shape)
         with untraced():
-            if self._is_idle():
+            if self._is_no_op():
                 return x
             grid = self._grid(shape)
         if grid is None:
             return between_labels(self._trace_through, x)
-        if grid.is_one_integer_grid:  # The label of its output goes on to the codes, and says all.
+        if grid.is_per_tensor_integer:  # The label of its output goes on to the codes, and says all.
             call = trace.position.latest_call
             with switched(trace, "is_sealed", True):
                 values = through_grid(x, grid)
@@ -104,17 +94,17 @@ class _Quantizer:
             return mark([values], "out", torch.is_tensor)[0]
         return between_labels(functools.partial(through_grid, grid=grid), x)
 
-    def _is_idle(self) -> bool:
+    def _is_no_op(self) -> bool:
         sample = torch.randn(ANY_SHAPE, generator=torch.Generator().manual_seed(0))
         with tolerated("a quantizer does not take any shape", Exception):
             return torch.equal(self._run(sample.clone()), sample)
         return False
 
-    def _grid(self, shape: list[int]) -> Grid | None:
-        grid = find_grid(self._run)
+    def _grid(self, shape: list[int]) -> QParams | None:
+        grid = find_qparams(self._run)
         if grid is not None and grid.scale.numel() == grid.zero_point.numel() == 1:
             return grid
-        grid = find_grid(self._run, list(map(example_size, shape)))
+        grid = find_qparams(self._run, list(map(example_size, shape)))
         counts = () if grid is None else torch.broadcast_shapes(grid.scale.shape, grid.zero_point.shape)
         return grid if all(count == 1 or isinstance(size, int) for count, size in zip(counts, shape)) else None
 
@@ -128,10 +118,10 @@ class _Quantizer:
         with untraced():
             weight = follow(compute, name) if real.dim() > 1 else None
             values = results[-1] if results else compute()
-            is_idle = weight is None and torch.equal(values, real)
+            is_no_op = weight is None and torch.equal(values, real)
         if weight is not None:
             return dequantize_weight(weight).to(values.dtype)
-        if is_idle:
+        if is_no_op:
             return x
         if real.dim() > 1 and values.numel() >= _SMALLEST_WEIGHT:
             current().warn(
@@ -141,7 +131,7 @@ class _Quantizer:
         return current().store(values, name)
 
 
-def through_grid(x: Tensor, grid: Grid) -> Tensor:
+def through_grid(x: Tensor, grid: QParams) -> Tensor:
     """A traced activation, quantized and dequantized."""
     with untraced():
         is_single = grid.scale.numel() == grid.zero_point.numel() == 1

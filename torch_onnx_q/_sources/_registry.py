@@ -12,12 +12,13 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from torch_onnx_q._execution._kinds import is_from, is_script
-from torch_onnx_q._sources._signs import Signs, signs_of
+from torch_onnx_q import _upstream
+from torch_onnx_q._recording._table import full_names
+from torch_onnx_q._recording._trace import untraced
+from torch_onnx_q._sources._evidence import LibraryEvidence, evidence_of
 from torch_onnx_q._sources._source import Source, ValueSource
+from torch_onnx_q._tensor_tools._kinds import is_from, is_script
 from torch_onnx_q._text._log import log
-from torch_onnx_q._tracing._table import full_names
-from torch_onnx_q._tracing._trace import untraced
 
 _PACKAGE = __name__.rpartition(".")[0]
 
@@ -44,15 +45,15 @@ def of_quantized_values() -> ValueSource:
 def of_operator(operator: str) -> list[Source]:
     namespace = operator.partition("::")[0]
 
-    def is_shown(signs: Signs) -> bool:
+    def is_shown(signs: LibraryEvidence) -> bool:
         return namespace in signs.namespaces or operator in full_names(signs.operators)
 
-    return [load(name) for name in names() if is_shown(signs_of(name))]
+    return [load(name) for name in names() if is_shown(evidence_of(name))]
 
 
 def of_defining_package(kind: type) -> list[Source]:
     """Not those of its bases: a user's own subclass may compute anything."""
-    return [load(name) for name in names() if is_from(kind, *signs_of(name).packages)]
+    return [load(name) for name in names() if is_from(kind, *evidence_of(name).packages)]
 
 
 def of_model(model: object) -> list[Source]:
@@ -62,15 +63,15 @@ def of_model(model: object) -> list[Source]:
     for module in python_modules(model):
         kinds.add(type(module))
         if isinstance(module, nn.Module) and not is_script(module):
-            for table in (vars(module), module._parameters, module._buffers):
+            for table in (vars(module), _upstream.own_parameters(module), _upstream.own_buffers(module)):
                 attributes.update(table)
                 kinds.update(map(type, table.values()))
     bases = {base for kind in kinds for base in kind.__mro__}
 
-    def is_shown(signs: Signs) -> bool:
+    def is_shown(signs: LibraryEvidence) -> bool:
         return any(is_from(base, *signs.packages) for base in bases) or not attributes.isdisjoint(signs.attributes)
 
-    return [load(name) for name in names() if is_shown(signs_of(name))]
+    return [load(name) for name in names() if is_shown(evidence_of(name))]
 
 
 def python_modules(model: object) -> Iterator[object]:
@@ -104,6 +105,8 @@ def is_activation(tensor: Tensor) -> bool:
 
 def is_called_by_a_toolkit() -> bool:
     """Whether a library that has an exporter of its own is among the callers."""
-    packages = tuple(f"{package}." for name in names() if signs_of(name).exports for package in signs_of(name).packages)
+    packages = tuple(
+        f"{package}." for name in names() if evidence_of(name).exports for package in evidence_of(name).packages
+    )
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(f"{module}.".startswith(packages) for module in modules)

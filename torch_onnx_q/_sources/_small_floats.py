@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_onnx_q._graph._roundings import ROUNDS_TO
 from torch_onnx_q._ops._elements import E8M0, Float, magnitudes_of
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._tracing._trace import current, untraced
+from torch_onnx_q._recording._trace import current, untraced
 
 _SMALLEST_RANGE = 2.0**-100  # Keeps a block of zeros from dividing by zero.
 

@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from torch_onnx_q._execution._adapter import Adapter
-from torch_onnx_q._execution._calls import Function, Keywords
+from torch_onnx_q._calls._operators import Function, Keywords
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._tracing._packed import Packed
-from torch_onnx_q._tracing._table import Table
+from torch_onnx_q._recording._packed import Packed
+from torch_onnx_q._recording._table import Table
+from torch_onnx_q._stand_in._adapter import Adapter
 
 Method = Callable[..., object]  # It gets the stand-in's module, the user's module, and then the call's arguments.
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_onnx_q._calls._operators import Function, Keywords, operator_name
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._calls import Function, Keywords, operator_name
-from torch_onnx_q._execution._kinds import is_tensor_subclass
-from torch_onnx_q._execution._nesting import leaves, map_leaves
+from torch_onnx_q._recording._table import Check, Table, When
+from torch_onnx_q._recording._trace import current, once_per_trace, untraced
+from torch_onnx_q._recording._values import dequantize_weight, name_of
 from torch_onnx_q._sources._registry import of_defining_package
 from torch_onnx_q._sources._source import Parts
 from torch_onnx_q._sources._unknown_subclasses import by_own_decomposition
-from torch_onnx_q._tracing._table import Check, Table, When
-from torch_onnx_q._tracing._trace import current, once_per_trace, untraced
-from torch_onnx_q._tracing._values import dequantize_weight, name_of
+from torch_onnx_q._tensor_tools._kinds import is_tensor_subclass
+from torch_onnx_q._tensor_tools._nesting import leaves, map_leaves
 
 TABLE = Table()
 WEIGHT_ONLY = "MatMul on stored codes, or MatMulNBits"
@@ -34,7 +34,10 @@ def take_apart(tensor: Tensor) -> Parts | None:
 
 
 @TABLE.operator(
-    "linear conv2d", f"{WEIGHT_ONLY}. With int8 activations: MatMulInteger", when=When.SUBCLASS, check=Check.BOTH_ENDS
+    "linear conv2d",
+    f"{WEIGHT_ONLY}. With int8 activations: MatMulInteger",
+    when=When.SUBCLASS,
+    check=Check.INPUTS_AND_OUTPUTS,
 )
 def _layer(
     func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None, *settings: object, **named: object

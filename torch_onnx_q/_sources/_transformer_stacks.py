@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from torch_onnx_q._arguments._signatures import with_signature
-from torch_onnx_q._execution._adapter import ModuleCopy, Run
-from torch_onnx_q._execution._restoring import restored
-from torch_onnx_q._process._isolation import as_if_not_traced
+from torch_onnx_q._process._patches import as_if_not_traced
+from torch_onnx_q._recording._sequences import with_padded_rows
+from torch_onnx_q._recording._trace import untraced
+from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
+from torch_onnx_q._stand_in._restoring import restored
 from torch_onnx_q._text._log import tolerated
-from torch_onnx_q._tracing._sequences import with_padded_rows
-from torch_onnx_q._tracing._trace import untraced
 
 # By `forward`: its mask, and its hint that the mask is causal.
 _MASKS = {
@@ -34,14 +34,14 @@ def _forward(copy: ModuleCopy, run: Run, signature: inspect.Signature, /, *args:
     mask, hint = _MASKS[forward]
     if given.get(mask) is not None and given.get(hint) is None:
         given[hint] = False  # The mask is then applied as it is, which is right for a causal one too.
-        run.mended.add(copy.path)
+        run.adapted_steps.add(copy.path)
     y = forward(copy.twin, **given)
     padding = given.get("src_key_padding_mask")
     if padding is None or given.get(mask) is not None or y.dim() != 3:
         return y
     if (row := _padded_row(copy.original, y, run.evaluate)) is None:
         return y
-    run.mended.add(copy.path)
+    run.adapted_steps.add(copy.path)
     return with_padded_rows(y, padding, row)
 
 

@@ -10,11 +10,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._calls._operators import Function
 from torch_onnx_q._errors import Unsupported, summarize
-from torch_onnx_q._execution._calls import Function
-from torch_onnx_q._execution._kinds import is_tensor_subclass
-from torch_onnx_q._tracing._trace import current, untraced
-from torch_onnx_q._tracing._values import name_of
+from torch_onnx_q._recording._trace import current, untraced
+from torch_onnx_q._recording._values import name_of
+from torch_onnx_q._tensor_tools._kinds import is_tensor_subclass
 
 
 def by_own_decomposition(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import nn
 
-from torch_onnx_q._execution._kinds import derives_from
 from torch_onnx_q._sources._quantizers import QuantizerSource
+from torch_onnx_q._tensor_tools._kinds import derives_from
 
 
 class Aimet(QuantizerSource):

@@ -13,13 +13,13 @@ from torch.nn import functional
 
 from torch_onnx_q import _ops
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._kinds import derives_from
 from torch_onnx_q._ops._affine import swap_nibbles
 from torch_onnx_q._ops._elements import LookupTable
 from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._recording._trace import current, once_per_trace, untraced
+from torch_onnx_q._recording._values import dequantize_weight
 from torch_onnx_q._sources._modules import LayerSource, ReadLayer, linear
-from torch_onnx_q._tracing._trace import current, once_per_trace, untraced
-from torch_onnx_q._tracing._values import dequantize_weight
+from torch_onnx_q._tensor_tools._kinds import derives_from
 
 _FOUR_BITS, _EIGHT_BITS = ("Linear4bit", "Embedding4bit"), ("Linear8bitLt", "Embedding8bit")
 _ROWS_PACKED_TOGETHER = 32  # In the layout for CPUs with bfloat16 instructions.

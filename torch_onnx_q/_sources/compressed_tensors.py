@@ -12,17 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_onnx_q import _upstream
+from torch_onnx_q._custom_quantizers._rule import reproduces
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._adapter import ModuleCopy, Run
-from torch_onnx_q._execution._stand_in import shallow_copy
 from torch_onnx_q._graph._fx_nodes import holds_codes
 from torch_onnx_q._ops._elements import E2M1, E2M3, Float, codes_of
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._recognition._rule import reproduces
+from torch_onnx_q._recording._trace import once_per_trace, untraced
+from torch_onnx_q._recording._values import dequantize_weight
 from torch_onnx_q._sources._modules import LayerSource, ReadLayer, copy_on_cpu
 from torch_onnx_q._sources._small_floats import floor_log2, in_blocks, largest, nested_scale, rounded
-from torch_onnx_q._tracing._trace import once_per_trace, untraced
-from torch_onnx_q._tracing._values import dequantize_weight
+from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
+from torch_onnx_q._stand_in._module_tree import shallow_copy
 
 _SMALL_FLOATS = {4: E2M1, 6: E2M3}
 _MX_ROUNDS_UP_FROM = {4: 1.75, 6: 1.9375, 8: 1.75}  # By width: the mantissa at which a block gets the next scale.
@@ -95,7 +96,9 @@ def _read(name: str, module: Any) -> tuple[Weight, torch.dtype]:
     ).compact()
     dtype = given.dtype if is_16_bits else values.dtype
     if _is_stored_as_codes(private) and not reproduces(weight, values, torch.finfo(values.dtype).eps):
-        raise Unsupported("Its weight has changed since it was decompressed, and is off its grid. Quantize it again.")
+        raise Unsupported(
+            "Its weight has changed since it was decompressed, and no longer fits its scales. Quantize it again."
+        )
     return weight, dtype
 
 
@@ -149,12 +152,12 @@ class CompressedTensors(LayerSource):
         return ""  # It quantizes around the `forward` of any class, and so do we.
 
     def reads(self, module: nn.Module) -> bool:
-        has_weight = "weight" in module._parameters or "weight_packed" in module._parameters
+        has_weight = "weight" in _upstream.own_parameters(module) or "weight_packed" in _upstream.own_parameters(module)
         return has_weight and all(vars(module).get(f"quantization_{name}") for name in ("scheme", "status"))
 
     def adapt(self, copy: ModuleCopy, run: Run) -> None:
         if (hook := vars(copy.twin).get("ct_decompress_hook")) is not None:
-            copy.twin._forward_pre_hooks.pop(hook.id, None)
+            _upstream.forward_pre_hooks(copy.twin).pop(hook.id, None)
         _without_offloading(copy.twin)
         super().adapt(copy, run)
 

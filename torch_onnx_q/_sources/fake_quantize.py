@@ -7,18 +7,14 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from torch_onnx_q import _ops
+from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._adapter import ModuleCopy, Run
-from torch_onnx_q._execution._kinds import derives_from
-from torch_onnx_q._findings import Findings
 from torch_onnx_q._ops._affine import along
 from torch_onnx_q._ops._elements import code_type
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._sources._source import Source
-from torch_onnx_q._tracing._table import Check, Table
-from torch_onnx_q._tracing._trace import current, untraced
-from torch_onnx_q._tracing._values import (
+from torch_onnx_q._recording._table import Check, Table
+from torch_onnx_q._recording._trace import current, untraced
+from torch_onnx_q._recording._values import (
     Scalar,
     constant_of,
     dequantize_weight,
@@ -27,14 +23,12 @@ from torch_onnx_q._tracing._values import (
     number,
     to_codes,
 )
+from torch_onnx_q._sources._source import Source
+from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
+from torch_onnx_q._tensor_tools._kinds import derives_from
 
 _HOMES = ("torch.ao.quantization", "torchao.quantization.pt2e")
 
-_OBSERVING = (
-    "Observers are still on, so each call changes the model's scales, which a file cannot do. Call "
-    "model.apply(torch.ao.quantization.disable_observer) before you validate and export. "
-    "options(expose_state=False), or --no-expose-state, freezes the scales as they are."
-)
 TABLE = Table()
 fake = functools.partial(TABLE.operator, exported_as="QDQ. A weight is stored as its codes", check=Check.CODES)
 
@@ -110,7 +104,7 @@ def _fused(
     if isinstance(observing, Tensor) or isinstance(enabled, Tensor):
         raise Unsupported("It is switched on and off by a value computed at run time.")
     if observing:
-        current().findings.freeze(_OBSERVING, current().position.module)
+        current().observing.append(current().position.module)
     if not enabled:
         return x
     if is_per_channel:
@@ -119,7 +113,7 @@ def _fused(
 
 
 def _is_fake_quantizer(module: nn.Module | None) -> bool:
-    return module is not None and "fake_quant_enabled" in module._buffers
+    return module is not None and "fake_quant_enabled" in _upstream.own_buffers(module)
 
 
 def _waits_for_convert(module: nn.Module) -> bool:
@@ -131,8 +125,8 @@ def _waits_for_convert(module: nn.Module) -> bool:
     return is_one_of("ObserverBase") and not is_one_of("NoopObserver", "ReuseInputObserver")
 
 
-def _switch_observer_off(copy: ModuleCopy, findings: Findings) -> None:
-    buffers = copy.twin._buffers
+def _switch_observer_off(copy: ModuleCopy, run: Run) -> None:
+    buffers = _upstream.own_buffers(copy.twin)
     # A learnable quantizer has both switches, and reads only the second.
     deciding = "static_enabled" if "static_enabled" in buffers else "observer_enabled"
     for name in ("observer_enabled", "static_enabled"):
@@ -140,7 +134,7 @@ def _switch_observer_off(copy: ModuleCopy, findings: Findings) -> None:
         if switch is None or switch.is_meta:
             continue
         if name == deciding and switch.any():
-            findings.freeze(_OBSERVING, copy.path)
+            run.observing.append(copy.path)
         buffers[name] = torch.zeros_like(switch)
 
 
@@ -155,7 +149,7 @@ class FakeQuantize(Source):
 
     def adapt(self, copy: ModuleCopy, run: Run) -> None:
         if _is_fake_quantizer(copy.twin):
-            _switch_observer_off(copy, run.findings)
+            _switch_observer_off(copy, run)
         if _waits_for_convert(copy.twin) and not _is_fake_quantizer(copy.parent):
             run.findings.warn(
                 "An observer was never converted, so its layer is float. Call convert() first.", copy.path

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torch_onnx_q._custom_quantizers._rule import follow
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._kinds import derives_from
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._process._isolation import as_if_not_exporting
-from torch_onnx_q._recognition._rule import follow
+from torch_onnx_q._process._patches import as_if_not_exporting
+from torch_onnx_q._recording._trace import untraced
+from torch_onnx_q._recording._values import dequantize_weight
 from torch_onnx_q._sources._int4_kernel import unpack_int4
 from torch_onnx_q._sources._modules import (
     LayerSource,
@@ -23,9 +24,8 @@ from torch_onnx_q._sources._modules import (
     linear,
     private_copy,
 )
+from torch_onnx_q._tensor_tools._kinds import derives_from
 from torch_onnx_q._text._log import tolerated
-from torch_onnx_q._tracing._trace import untraced
-from torch_onnx_q._tracing._values import dequantize_weight
 
 _LEAST_AGREEMENT = 0.05  # Relative error. A 16-bit kernel is ten times closer, and a misread layer far off.
 _ADVICE = "Load the model with backend='torch' in its quantization config, and export it before it runs."

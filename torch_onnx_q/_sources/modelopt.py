@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from torch_onnx_q._execution._kinds import derives_from
+from torch_onnx_q._recording._table import Check, Table
 from torch_onnx_q._sources._quantizers import QuantizerSource
 from torch_onnx_q._sources._small_floats import rounded
-from torch_onnx_q._tracing._table import Check, Table
+from torch_onnx_q._tensor_tools._kinds import derives_from
 
 TABLE = Table()
 _SMALLEST_RANGE = 2.0**-24

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from torch_onnx_q._arguments._signatures import signature_of, with_signature
-from torch_onnx_q._execution._adapter import ModuleCopy, Run
-from torch_onnx_q._execution._kinds import derives_from
 from torch_onnx_q._sources._quantizers import QuantizerSource
+from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
+from torch_onnx_q._tensor_tools._kinds import derives_from
 
 
 class Nncf(QuantizerSource):

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._ops._affine import along
+from torch_onnx_q._recording._ranges import choose_affine, choose_symmetric, dequantize_reshaped
+from torch_onnx_q._recording._table import Check, Table, Trait
+from torch_onnx_q._recording._values import Scalar, from_codes, number, to_codes
 from torch_onnx_q._sources._source import Source
-from torch_onnx_q._tracing._ranges import choose_affine, choose_symmetric, dequantize_reshaped
-from torch_onnx_q._tracing._table import Check, Table, Trait
-from torch_onnx_q._tracing._values import Scalar, from_codes, number, to_codes
 
 TABLE = Table()
 unchecked = functools.partial(TABLE.operator, check=Check.NOTHING)

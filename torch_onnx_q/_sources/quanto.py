@@ -10,24 +10,25 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from torch_onnx_q import _upstream
+from torch_onnx_q._calls._operators import Function, Keywords, operator_name
+from torch_onnx_q._custom_quantizers._qparams import QParams
+from torch_onnx_q._custom_quantizers._rule import follow
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._adapter import ModuleCopy, Run
-from torch_onnx_q._execution._calls import Function, Keywords, operator_name
-from torch_onnx_q._execution._devices import on_cpu
-from torch_onnx_q._execution._identity import ByIdentity
-from torch_onnx_q._execution._kinds import derives_from
-from torch_onnx_q._execution._nesting import leaves, map_leaves
 from torch_onnx_q._graph._fx_nodes import example_size, tensors_in
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._process._isolation import switched
-from torch_onnx_q._recognition._grids import Grid
-from torch_onnx_q._recognition._rule import follow
+from torch_onnx_q._process._patches import switched
+from torch_onnx_q._recording._trace import Trace, current, once_per_trace, untraced
+from torch_onnx_q._recording._values import dequantize_weight
 from torch_onnx_q._sources._modules import LayerSource, ReadLayer
 from torch_onnx_q._sources._quantizers import through_grid
 from torch_onnx_q._sources._source import Parts
+from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
+from torch_onnx_q._stand_in._devices import on_cpu
+from torch_onnx_q._tensor_tools._identity import ByIdentity
+from torch_onnx_q._tensor_tools._kinds import derives_from
+from torch_onnx_q._tensor_tools._nesting import leaves, map_leaves
 from torch_onnx_q._text._log import tolerated
-from torch_onnx_q._tracing._trace import Trace, current, once_per_trace, untraced
-from torch_onnx_q._tracing._values import dequantize_weight
 
 _ACTIVATION = "ActivationQBytesTensor"
 _REQUANTIZING = ("aten::softmax", "aten::where")  # Their results are quantized if their input is.
@@ -53,14 +54,17 @@ def _hook_key(hooks: dict[int, Any], name: str) -> int | None:
 
 def _quantizes(module: nn.Module) -> tuple[bool, bool]:
     """Its input, and its output."""
-    keys = _hook_key(module._forward_pre_hooks, "quantize_input"), _hook_key(module._forward_hooks, "quantize_output")
+    keys = (
+        _hook_key(_upstream.forward_pre_hooks(module), "quantize_input"),
+        _hook_key(_upstream.forward_hooks(module), "quantize_output"),
+    )
     return keys[0] is not None, keys[1] is not None
 
 
-def _grid_of(activation: Any) -> Grid:
+def _qparams_of(activation: Any) -> QParams:
     dtype = activation.qtype.dtype
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-    return Grid(activation._scale.float().cpu(), torch.zeros(()), int(limits.min), int(limits.max), dtype)
+    return QParams(activation._scale.float().cpu(), torch.zeros(()), int(limits.min), int(limits.max), dtype)
 
 
 def _sample(module: Any, side: str) -> Tensor:
@@ -91,7 +95,7 @@ def _follow_call(func: Function, args: Sequence[object], kwargs: Keywords, resul
             continue
         if operator_name(func) in _REQUANTIZING:
             with untraced():
-                grid = _grid_of(sample)
+                grid = _qparams_of(sample)
             with switched(current(), "is_sealed", True):
                 result = tensor = through_grid(tensor, grid)
         known[tensor] = sample
@@ -119,7 +123,7 @@ class Quanto(LayerSource):
         return derives_from(type(module), "optimum.quanto", "QModuleMixin")
 
     def obstacle(self, module: nn.Module) -> str:
-        before, after = module._forward_pre_hooks, module._forward_hooks
+        before, after = _upstream.forward_pre_hooks(module), _upstream.forward_hooks(module)
         is_last = _hook_key(before, "quantize_input") in (None, *list(before)[-1:])
         is_first = _hook_key(after, "quantize_output") in (None, *list(after)[:1])
         if is_last and is_first:
@@ -128,7 +132,10 @@ class Quanto(LayerSource):
 
     def adapt(self, copy: ModuleCopy, run: Run) -> None:
         if self.reads(copy.original) and not self.obstacle(copy.original):  # These two are a part of the layer's call.
-            for hooks, name in ((copy.twin._forward_pre_hooks, "input"), (copy.twin._forward_hooks, "output")):
+            for hooks, name in (
+                (_upstream.forward_pre_hooks(copy.twin), "input"),
+                (_upstream.forward_hooks(copy.twin), "output"),
+            ):
                 if (key := _hook_key(hooks, f"quantize_{name}")) is not None:
                     del hooks[key]
         super().adapt(copy, run)
@@ -145,7 +152,7 @@ class Quanto(LayerSource):
         with untraced():
             first = _sample(module, "input") if takes_codes and first is None else first
             last = _sample(module, "output") if gives_codes else None
-            before, after = (None if sample is None else _grid_of(sample) for sample in (first, last))
+            before, after = (None if sample is None else _qparams_of(sample) for sample in (first, last))
 
         def record(x: Tensor) -> Tensor:
             y = self.record(layer, x if before is None else through_grid(x, before))

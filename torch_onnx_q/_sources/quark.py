@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import nn
 
-from torch_onnx_q._execution._adapter import ModuleCopy, Run
-from torch_onnx_q._execution._kinds import derives_from
 from torch_onnx_q._sources._quantizers import QuantizerSource
+from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
+from torch_onnx_q._tensor_tools._kinds import derives_from
 
 
 class Quark(QuantizerSource):

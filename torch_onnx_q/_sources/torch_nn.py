@@ -12,13 +12,13 @@ from torch.nn import functional
 
 from torch_onnx_q import _ops
 from torch_onnx_q._arguments._signatures import signature_of, with_signature
-from torch_onnx_q._execution._adapter import ModuleCopy, Run
 from torch_onnx_q._graph._fx_nodes import same_sizes
+from torch_onnx_q._recording._recurrence import HiddenProjection, RecurrentCall, record_layers
+from torch_onnx_q._recording._sequences import pack_sequence, pad_sequence, skip_checks
+from torch_onnx_q._recording._table import Check, Table
 from torch_onnx_q._sources._source import Source
 from torch_onnx_q._sources._transformer_stacks import adapt_transformer
-from torch_onnx_q._tracing._recurrence import HiddenProjection, RecurrentCall, record_layers
-from torch_onnx_q._tracing._sequences import pack_sequence, pad_sequence, skip_checks
-from torch_onnx_q._tracing._table import Check, Table
+from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
 
 TABLE = Table()
 unchecked = functools.partial(TABLE.operator, check=Check.NOTHING)

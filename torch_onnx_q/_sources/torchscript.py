@@ -7,15 +7,15 @@ import functools
 from torch import nn
 
 from torch_onnx_q._arguments._signatures import signature_of, with_signature
-from torch_onnx_q._execution._adapter import Run
-from torch_onnx_q._execution._kinds import is_script
-from torch_onnx_q._execution._position import Position
+from torch_onnx_q._calls._position import Position
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._sources._registry import is_quantizing
 from torch_onnx_q._sources._source import Source
+from torch_onnx_q._stand_in._adapter import Run
+from torch_onnx_q._tensor_tools._kinds import is_script
 from torch_onnx_q._torchscript import ScriptRunner
 
-_IDLE = Run(Position(), Findings(), tracing=False, evaluate=False, interpret=True)
+_NO_OPS = Run(Position(), Findings(), tracing=False, evaluate=False, interpret=True)
 _HOOK_TABLES = (
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
@@ -27,7 +27,7 @@ _HOOK_TABLES = (
 
 class TorchScript(Source):
     def is_quantized(self, module: nn.Module) -> bool:
-        return is_script(module) and any(map(is_quantizing, ScriptRunner(module, "", _IDLE).operators()))
+        return is_script(module) and any(map(is_quantizing, ScriptRunner(module, "", _NO_OPS).operators()))
 
     def stand_in_for(self, module: object, path: str, run: Run) -> nn.Module | None:
         if not is_script(module):

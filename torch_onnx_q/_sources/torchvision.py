@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_onnx_q._errors import ExportError
+from torch_onnx_q._recording._trace import current
 from torch_onnx_q._sources._source import Source
-from torch_onnx_q._tracing._trace import current
 
 Size = tuple[int, int]
 

@@ -9,18 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torch_onnx_q._execution._adapter import ModuleCopy, Run
-from torch_onnx_q._execution._position import MODULE_CALL
+from torch_onnx_q import _upstream
+from torch_onnx_q._calls._position import MODULE_CALL
+from torch_onnx_q._recording._trace import current
 from torch_onnx_q._sources._modules import between_labels
 from torch_onnx_q._sources._source import Source
-from torch_onnx_q._tracing._trace import current
+from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
 
 
 def _are_experts(module: nn.Module) -> bool:
     """Those that follow transformers' interface for experts, whose ways all compute the same."""
     is_known = all(hasattr(module, name) for name in ("is_concatenated", "is_transposed", "has_gate", "has_bias"))
     home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
-    return is_known and home.startswith("transformers.") and "down_proj" in module._parameters
+    return is_known and home.startswith("transformers.") and "down_proj" in _upstream.own_parameters(module)
 
 
 def _project(experts: Any, name: str, index: int, x: Tensor) -> Tensor:

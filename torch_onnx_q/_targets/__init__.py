@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from torch_onnx_q._targets._target import Compiler, Target
-
-__all__ = ["Compiler", "Target", "load"]
+from torch_onnx_q._targets._target import Capabilities, Driver, Host, Target
 
 
 def load(name: str) -> Target:

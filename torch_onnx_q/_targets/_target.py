@@ -2,41 +2,74 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
+import numpy as np
 import onnx_ir as ir
 
+from torch_onnx_q._dispatching._registry import Translations
 from torch_onnx_q._errors import ExportError, module_label
 from torch_onnx_q._fx_passes import FxPass
 from torch_onnx_q._graph._onnx_graph import MODULE, with_inner_nodes
+from torch_onnx_q._graph._onnx_layers import Kernels
 from torch_onnx_q._ir_passes import IrPass
 from torch_onnx_q._runtime import Runtime, Session
+from torch_onnx_q._runtime._timing import Timing
 
 
 class Host(Protocol):
-    """The runtime in which `verify` checks the layers of a target's files."""
+    """A host is the runtime in which `verify` checks the layers of a target's files."""
 
     @property
-    def precautions(self) -> Sequence[IrPass]:
-        """What any file needs so as not to crash it. A float model's file gets these passes and no others."""
+    def is_the_target(self) -> bool:
+        """Tell whether users run the file in it too, so that its kernels and its times mean something."""
 
-    def open(self, runtime: Runtime, path: pathlib.Path) -> Session: ...
+    @property
+    def workarounds(self) -> Sequence[IrPass]:
+        """Return the passes that any file needs so as not to crash it. A float model's file gets no others."""
 
-    def saturates_here(self) -> bool:
-        """Whether uint8 by int8 products overflow in the target on this machine."""
+    def started(self) -> contextlib.AbstractContextManager[tuple[Runtime, str]]:
+        """Start its process. Give that, and the runtime's name with its version."""
+
+    def open(self, runtime: Runtime, path: pathlib.Path, may_saturate: bool = ...) -> Session:
+        """Load a file. Without `may_saturate`, it computes as a CPU with VNNI does."""
+
+    def saturates(self) -> bool:
+        """Tell whether it adds pairs of uint8 by int8 products in 16 bits here, as on x86 without VNNI."""
+
+    def kernels(self, runtime: Runtime, path: pathlib.Path) -> Kernels:
+        """Return the kernels that it chooses for a file."""
+
+    def profile(
+        self, runtime: Runtime, path: pathlib.Path, model: ir.Model, feeds: Mapping[str, np.ndarray], seconds: float
+    ) -> Timing:
+        """Find where a call that takes so many seconds spends them."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Compiler:
-    """A target's own runtime, which `verify` gives the whole file where it is installed."""
+class Driver:
+    """A driver gives a file to a target's own runtime, where that is not the host and is installed."""
 
     name: str  # With a place for the version.
-    driver: str  # Its module in `_runtime`.
+    script: pathlib.Path  # It defines a class `Driver`, with a `version` and `run(path, calls)`.
     package: str  # What to install.
     noise: float = 0.0  # The relative error of its float operators, if that is more than float32's.
+
+
+@dataclasses.dataclass(frozen=True)
+class Capabilities:
+    """These say what a runtime can do. Shared code asks them, and never a target's name."""
+
+    stops_on_checks: bool = False  # An index out of range is an error.
+    stops_on_reshapes: bool = False  # So is a shape that does not fit, which may be computed from values.
+    chooses_weights_at_load: bool = False  # It folds the choice between signed and unsigned weights.
+    loads_merged_graphs: bool = False  # It takes two graphs as the sides of an If.
+    runs_on_this_cpu: bool = False  # So its integer kernels saturate where the host's do.
+    gives_last_logits: bool = False  # A pretrained decoder has only those, unless all are asked for.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,9 +116,8 @@ class Target:
     fx_passes: Sequence[FxPass]
     ir_passes: Sequence[IrPass]  # They see opset 18, after the common clean-up.
     host: Host
+    capabilities: Capabilities = Capabilities()
+    translations: Translations = dataclasses.field(default_factory=dict)  # Of the primitives that only it writes.
+    driver: Driver | None = None
     rules: Rules | None = None  # Enforced after `ir_passes`.
-    has_shaped: Callable[[ir.Model], bool] = lambda model: True  # If not, the user hears that the option was idle.
-    gives_last_logits: bool = False  # Of a pretrained decoder, unless all are asked for.
-    stops_on_checks: bool = True  # Whether an index out of range is an error in its runtime.
-    stops_on_reshapes: bool = False  # Whether a shape that does not fit is, which may be computed from values.
-    compiler: Compiler | None = None  # None if the host is the target's own runtime.
+    has_shaped: Callable[[ir.Model], bool] = lambda model: True  # If not, the user hears that the option did nothing.

@@ -14,16 +14,17 @@ from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, insert_before, o
 from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ops._views import Dequantize
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
-from torch_onnx_q._targets._onnxruntime_packing import keep_products_packed
-from torch_onnx_q._targets._onnxruntime_rewrites import interpolate_in_float, prevent_unfaithful_rewrites
-from torch_onnx_q._targets._onnxruntime_saturation import choose_weights_at_load
-from torch_onnx_q._targets._onnxruntime_speed import (
+from torch_onnx_q._targets._target import Target
+from torch_onnx_q._targets.onnxruntime import CAPABILITIES
+from torch_onnx_q._targets.onnxruntime._host import OnnxRuntimeHost
+from torch_onnx_q._targets.onnxruntime._packing import keep_matmuls_packed
+from torch_onnx_q._targets.onnxruntime._rewrites import prevent_unfaithful_rewrites
+from torch_onnx_q._targets.onnxruntime._saturation import choose_weights_at_load
+from torch_onnx_q._targets.onnxruntime._speed import (
     avoid_slow_fusions,
     pool_in_place_of_means,
     reshape_codes_before_casting,
 )
-from torch_onnx_q._targets._target import Target
 
 _INEXACT = "exact=False: the weight is in blocks under DequantizeLinear, and a runtime may quantize the input to int8."
 _EXPANDED = "ONNX Runtime expands these weights to float as it loads the file, so they save no memory or time there."
@@ -83,11 +84,11 @@ TARGET = Target(
         pool_in_place_of_means,
         reshape_codes_before_casting,
         prevent_unfaithful_rewrites,
-        interpolate_in_float,
         avoid_slow_fusions,
-        keep_products_packed,
+        keep_matmuls_packed,
         keep_biases_from_opencv,
         choose_weights_at_load,
     ),
     host=OnnxRuntimeHost(),
+    capabilities=CAPABILITIES,
 )

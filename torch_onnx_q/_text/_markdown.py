@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import io
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_NEVER_REACHED = 100_000  # A width. The terminal wraps long rows, and a pipe keeps them whole.
 _ENTITIES = {character: f"&#{ord(character)};" for character in "\\`*[]|#~$"} | {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 
 
@@ -44,9 +50,11 @@ def folded(title: str, content: str) -> str:
 
 def plain_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """The same table for a terminal."""
-    lines = [list(header), *(list(map(_one_line, row)) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    plain = Table(*header, box=None, header_style=None, padding=(0, 0, 0, 2))
+    for row in rows:
+        plain.add_row(*(Text(_one_line(cell)) for cell in row))
+    Console(file=(page := io.StringIO()), width=_NEVER_REACHED, color_system=None).print(plain)
+    return re.sub(r" +$", "", page.getvalue(), flags=re.MULTILINE).rstrip("\n")
 
 
 def byte_size(count: float) -> str:

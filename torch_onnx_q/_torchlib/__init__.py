@@ -1,6 +1,4 @@
 """Translations: each primitive, and the few aten operators that torchlib lacks, in ONNX operators."""
 
-from torch_onnx_q._torchlib import _affine, _aten, _decoding, _layers, _markers, _recurrent, _transformer  # noqa: F401
+from torch_onnx_q._torchlib import _affine, _aten, _decoding, _layers, _markers, _recurrent
 from torch_onnx_q._torchlib._registry import TRANSLATIONS
-
-__all__ = ["TRANSLATIONS"]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _ops
-from torch_onnx_q._graph._onnx_graph import RUNTIME_DOMAIN, Builder, new_value, sizes_of
+from torch_onnx_q._graph._onnx_graph import Builder, new_value, sizes_of
 from torch_onnx_q._torchlib._affine import FLOAT, quantize_state
 from torch_onnx_q._torchlib._layers import integer_matmul
 from torch_onnx_q._torchlib._registry import translates
@@ -119,7 +119,9 @@ def fused_recurrence(
     bias: ir.Value,
     parameters: list[ir.Value],
     reverse: bool,
+    kernel: Callable[..., Sequence[ir.Value]] | None = None,
 ) -> list[ir.Value]:
+    """Write one direction as ONNX's LSTM or GRU, or as a `kernel` that has their inputs."""
 
     def one_direction(values: list[ir.Value]) -> list[ir.Value]:
         return [op.Unsqueeze(value, [0]) for value in values]
@@ -141,8 +143,8 @@ def fused_recurrence(
         "direction": "reverse" if reverse else "forward",
         "outputs": len(state) + 1,
     }
-    if parameters:
-        y, *last = op.DynamicQuantizeLSTM(*inputs, None, *one_direction(parameters), domain=RUNTIME_DOMAIN, **settings)
+    if kernel is not None:
+        y, *last = kernel(*inputs, **settings)
     elif cell == "lstm":
         y, *last = op.LSTM(*inputs, **settings)
     else:

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch_onnx_q._graph._onnx_graph import Builder
 
-Translation = TypeVar("Translation", bound=Callable[..., Any])
-TRANSLATIONS: dict[Any, Callable[..., Any]] = {}
+Translation = TypeVar("Translation", bound=Callable[..., object])
 
 
-def translates(target: object) -> Callable[[Translation], Translation]:
-    """The function gets a builder and then the operator's arguments, so other translations can call it too."""
+class TranslationTable(dict[object, Callable[..., object]]):
+    def translates(self, target: object) -> Callable[[Translation], Translation]:
+        """Register a function that takes a builder and then the operator's arguments. Others can still call it."""
 
-    def register(function: Translation) -> Translation:
-        def translate(*args: object, **kwargs: object) -> Any:
-            return function(Builder.for_translation(), *args, **kwargs)
+        def register(function: Translation) -> Translation:
+            def translate(*args: object, **kwargs: object) -> object:
+                return function(Builder.for_translation(), *args, **kwargs)
 
-        translate.__name__ = function.__name__
-        TRANSLATIONS[target] = translate
-        return function
+            translate.__name__ = function.__name__
+            self[target] = translate
+            return function
 
-    return register
+        return register
+
+
+TRANSLATIONS = TranslationTable()
+translates = TRANSLATIONS.translates

@@ -10,9 +10,9 @@ import torch
 from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._signatures import signature_of
 from torch_onnx_q._errors import ExportError
-from torch_onnx_q._execution._adapter import Run
-from torch_onnx_q._execution._archives import children_of, plain_attributes
-from torch_onnx_q._execution._nesting import map_leaves
+from torch_onnx_q._stand_in._adapter import Run
+from torch_onnx_q._stand_in._archives import children_of, plain_attributes
+from torch_onnx_q._tensor_tools._nesting import map_leaves
 from torch_onnx_q._text._paths import qualified
 from torch_onnx_q._torchscript._attributes import Attributes, AttributeTable, ModuleRef
 from torch_onnx_q._torchscript._control_flow import all_nodes_of
@@ -28,24 +28,26 @@ class ScriptRunner:
         self._graphs: dict[str, torch.Graph] = {}
         self._attributes: Attributes | None = None
         self.methods = (
-            [n for n in self._model._c._method_names() if not n.startswith("__")] if self._is_module else ["forward"]
+            [n for n in _upstream.script_object(self._model)._method_names() if not n.startswith("__")]
+            if self._is_module
+            else ["forward"]
         )
         if "forward" not in self.methods and not path:
             raise ExportError(f"The archive has no forward method, only {self.methods}. Call one from a Python module.")
 
     def real(self, method: str) -> Any:
-        return self._model._c._get_method(method) if self._is_module else self._model
+        return _upstream.script_object(self._model)._get_method(method) if self._is_module else self._model
 
     def plain_attributes(self) -> Iterator[tuple[str, Any]]:
         """What a Python module around this one may read: numbers, strings and flags."""
         if self._is_module:
-            for name, value in plain_attributes(self._model._c).items():
+            for name, value in plain_attributes(_upstream.script_object(self._model)).items():
                 if isinstance(value, (int, float, str, bool, type(None))):
                     yield name, value
 
     def tables(self) -> Iterator[tuple[str, AttributeTable]]:
         """Of each module in the archive, by its path."""
-        pending = [ModuleRef(self._model._c, self._path)] if self._is_module else []
+        pending = [ModuleRef(_upstream.script_object(self._model), self._path)] if self._is_module else []
         while pending:
             owner = pending.pop(0)
             yield owner.path, AttributeTable(owner, self._current_attributes if self._settings.interpret else None)
@@ -75,6 +77,6 @@ class ScriptRunner:
         return self._run(self._graphs[method], bound.args)
 
     def _run(self, graph: torch.Graph, args: Sequence[Any]) -> Any:
-        owner = [ModuleRef(self._model._c, self._path)] if self._is_module else []
+        owner = [ModuleRef(_upstream.script_object(self._model), self._path)] if self._is_module else []
         interpreter = Interpreter(self._current_attributes(), self._settings.position, self._path)
         return map_leaves(as_tensors, interpreter.run(graph, [*owner, *args]))

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._adapter import Run
-from torch_onnx_q._execution._archives import Instance, ScriptType, attribute_of, is_scripted_class, plain_attributes
-from torch_onnx_q._execution._kinds import is_packed_object, is_script_object
-from torch_onnx_q._execution._nesting import map_leaves
+from torch_onnx_q._recording._packed import Packed, weight_name
+from torch_onnx_q._recording._trace import changing_state, current, untraced
+from torch_onnx_q._stand_in._adapter import Run
+from torch_onnx_q._stand_in._archives import Instance, ScriptType, attribute_of, is_scripted_class, plain_attributes
+from torch_onnx_q._tensor_tools._kinds import is_packed_object, is_script_object
+from torch_onnx_q._tensor_tools._nesting import map_leaves
 from torch_onnx_q._text._paths import qualified
 from torch_onnx_q._torchscript._scalars import as_tensors
-from torch_onnx_q._tracing._packed import Packed, weight_name
-from torch_onnx_q._tracing._trace import changing_state, current, untraced
 
 
 @dataclasses.dataclass(frozen=True)

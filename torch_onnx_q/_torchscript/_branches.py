@@ -10,8 +10,12 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._nesting import leaves, map_leaves
 from torch_onnx_q._graph._source_lines import file_of
+from torch_onnx_q._recording import _values
+from torch_onnx_q._recording._joining import join
+from torch_onnx_q._recording._trace import current, decided, without_capture_mode
+from torch_onnx_q._recording._values import scalar_tensor
+from torch_onnx_q._tensor_tools._nesting import leaves, map_leaves
 from torch_onnx_q._torchscript._control_flow import (
     Runner,
     growing_lists,
@@ -20,10 +24,6 @@ from torch_onnx_q._torchscript._control_flow import (
     written_from_outside,
 )
 from torch_onnx_q._torchscript._scalars import UNINITIALIZED, as_tensors
-from torch_onnx_q._tracing import _values
-from torch_onnx_q._tracing._joining import join
-from torch_onnx_q._tracing._trace import current, decided, without_capture_mode
-from torch_onnx_q._tracing._values import scalar_tensor
 
 
 def _raises(block: torch.Block) -> bool:

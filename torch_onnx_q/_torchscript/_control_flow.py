@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._calls._position import Position
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._position import Position
+from torch_onnx_q._recording._trace import untraced
 from torch_onnx_q._torchscript._attributes import Attributes
-from torch_onnx_q._tracing._trace import untraced
 
 _LIST_GROWTH = ("aten::append", "aten::add_")
 
@@ -98,7 +98,10 @@ def _containers(values: Iterable[Any]) -> Iterator[Any]:
 def _contents(container: list[object] | tuple[object, ...] | dict[object, object]) -> list[tuple[Any, Any, int]]:
     items = container.items() if isinstance(container, dict) else enumerate(container)
     with untraced():
-        return [(key, x, x._version if isinstance(x, Tensor) and not x.is_inference() else 0) for key, x in items]
+        return [
+            (key, x, _upstream.version_of(x) if isinstance(x, Tensor) and not x.is_inference() else 0)
+            for key, x in items
+        ]
 
 
 @contextlib.contextmanager

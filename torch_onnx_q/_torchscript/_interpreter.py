@@ -13,20 +13,20 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._calls._operators import from_number, packet_of
+from torch_onnx_q._calls._position import Position
 from torch_onnx_q._errors import ExportError, Unsupported
-from torch_onnx_q._execution._archives import ScriptType
-from torch_onnx_q._execution._calls import from_number, packet_of
-from torch_onnx_q._execution._nesting import leaves, map_leaves
-from torch_onnx_q._execution._position import Position
 from torch_onnx_q._graph._fx_nodes import SYMBOLS
 from torch_onnx_q._graph._source_lines import as_stack_trace
+from torch_onnx_q._recording import _sequences
+from torch_onnx_q._recording._trace import current
+from torch_onnx_q._stand_in._archives import ScriptType
+from torch_onnx_q._tensor_tools._nesting import leaves, map_leaves
 from torch_onnx_q._text._paths import qualified
 from torch_onnx_q._torchscript import _branches, _loops, _scalars
 from torch_onnx_q._torchscript._attributes import Attributes, ModuleRef
 from torch_onnx_q._torchscript._control_flow import all_nodes_of
 from torch_onnx_q._torchscript._padded_rows import PaddedRows
-from torch_onnx_q._tracing import _sequences
-from torch_onnx_q._tracing._trace import current
 
 MAX_NESTING = 64
 _FAST_PATHS = (
@@ -215,12 +215,12 @@ def _call(node: torch.Node, inputs: list[Any]) -> Any:
     if _changes_a_container(node.schema()):
         raise Unsupported("It changes a list or a dict in place, and has no rule. Build a new one instead.")
     overload = _overload(node.schema())
-    if kind in _ARITHMETIC and isinstance(inputs[1], SYMBOLS) and overload._overloadname == "Scalar":
+    if kind in _ARITHMETIC and isinstance(inputs[1], SYMBOLS) and _upstream.overload_name(overload) == "Scalar":
         overload = packet_of(kind).Tensor  # The translations of the Scalar overloads take constants only.
         left, right, *alpha = inputs
         return overload(left, right, alpha=alpha[0]) if alpha else overload(left, right)
     args, kwargs = [], {}
-    for parameter, value in zip(overload._schema.arguments, inputs):
+    for parameter, value in zip(_upstream.schema_of(overload).arguments, inputs):
         value = from_number(parameter, value)
         if not parameter.kwarg_only:
             args.append(value)

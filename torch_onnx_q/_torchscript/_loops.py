@@ -11,9 +11,13 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torch_onnx_q import _ops, _upstream
+from torch_onnx_q._calls._position import MAX_UNROLLED, too_long
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._nesting import leaves, map_leaves
-from torch_onnx_q._execution._position import MAX_UNROLLED, too_long
+from torch_onnx_q._recording import _values
+from torch_onnx_q._recording._joining import as_kind_of, differing_axes, is_carriable, to_tensor
+from torch_onnx_q._recording._trace import current, decided, without_capture_mode
+from torch_onnx_q._recording._values import scalar_tensor
+from torch_onnx_q._tensor_tools._nesting import leaves, map_leaves
 from torch_onnx_q._torchscript._control_flow import (
     Runner,
     growing_lists,
@@ -21,10 +25,6 @@ from torch_onnx_q._torchscript._control_flow import (
     written_from_outside,
 )
 from torch_onnx_q._torchscript._scalars import as_tensors
-from torch_onnx_q._tracing import _values
-from torch_onnx_q._tracing._joining import as_kind_of, differing_axes, is_carriable, to_tensor
-from torch_onnx_q._tracing._trace import current, decided, without_capture_mode
-from torch_onnx_q._tracing._values import scalar_tensor
 
 _ENDLESS = 2**62  # A `while` loop is a `for` loop with at least this many trips.
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from torch_onnx_q._tracing._sequences import with_padded_rows
+from torch_onnx_q._recording._sequences import with_padded_rows
 
 _NEST, _UNNEST = "aten::_nested_tensor_from_mask", "aten::to_padded_tensor"
 

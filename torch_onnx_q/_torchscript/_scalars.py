@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_onnx_q._calls._operators import DTYPE_NUMBERS, DTYPES
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._calls import DTYPE_NUMBERS, DTYPES
-from torch_onnx_q._execution._nesting import leaves
 from torch_onnx_q._graph._fx_nodes import SYMBOLS
+from torch_onnx_q._recording._trace import decided, is_traced, untraced
+from torch_onnx_q._recording._values import scalar_tensor
+from torch_onnx_q._tensor_tools._nesting import leaves
 from torch_onnx_q._torchscript import _fast_paths
-from torch_onnx_q._tracing._trace import decided, is_traced, untraced
-from torch_onnx_q._tracing._values import scalar_tensor
 
 UNINITIALIZED = object()  # What one side of a branch gives for the values of a side that returned early.
 

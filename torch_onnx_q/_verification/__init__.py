@@ -15,8 +15,6 @@ from torch_onnx_q._verification._reference import Sample
 from torch_onnx_q._verification._result import Verification
 from torch_onnx_q._verification._verifier import OnnxSource, Verifier
 
-__all__ = ["Verification", "Verifier", "verify", "verify_samples"]
-
 
 def verify(model: Model, onnx_file_or_program: OnnxSource, inputs: Sequence[Any]) -> Verification:
     """Check a file with the ONNX checker, run it in ONNX Runtime, and compare it with the model.

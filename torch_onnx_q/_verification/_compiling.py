@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torch_onnx_q._execution import _measures
 from torch_onnx_q._runtime import Runtime, RuntimeFailure
-from torch_onnx_q._targets import Compiler
+from torch_onnx_q._targets import Driver
+from torch_onnx_q._tensor_tools import _measures
 from torch_onnx_q._text._log import log_fallback
 from torch_onnx_q._verification._result import LayerResult
 
@@ -71,17 +71,17 @@ class CutFile:
         return bool(coded) and all(differing <= 1 + size * _SHARE_BEYOND for differing, size in counts)
 
 
-def compile_and_run(compiler: Compiler, path: pathlib.Path, calls: Sequence[dict[str, np.ndarray]]) -> Compiled:
+def compile_and_run(driver: Driver, path: pathlib.Path, calls: Sequence[dict[str, np.ndarray]]) -> Compiled:
     with Runtime(logs=True, seconds=_LONGEST_BUILD) as runtime:
         try:
-            name = compiler.name.format(runtime.ask("load_driver", compiler.driver))
+            name = driver.name.format(runtime.load(driver.script))
         except RuntimeFailure as error:
-            log_fallback(f"{compiler.package} does not start")
+            log_fallback(f"{driver.package} does not start")
             if error.is_missing_package:
-                return Compiled(problem=f"For that, run: pip install {compiler.package}")
-            return Compiled(problem=f"{compiler.package} does not start on this machine. {_brief(str(error))}")
+                return Compiled(problem=f"For that, run: pip install {driver.package}")
+            return Compiled(problem=f"{driver.package} does not start on this machine. {_brief(str(error))}")
         try:
-            return Compiled(name, "", *runtime.ask("drive", str(path), list(calls)))
+            return Compiled(name, "", *runtime.ask("run", str(path), list(calls)))
         except RuntimeFailure as error:
             log_fallback(f"{name} fails on the file")
             # These libraries raise something general, and write the cause to their log.

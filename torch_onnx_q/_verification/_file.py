@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import pathlib
 
 import onnx_ir as ir
@@ -11,12 +10,10 @@ from onnx_ir.passes import common
 
 from torch_onnx_q import _targets
 from torch_onnx_q._graph import _onnx_graph
-from torch_onnx_q._options import TARGETS, Options
-from torch_onnx_q._runtime import _cpu
-from torch_onnx_q._text._paths import GAIN
-from torch_onnx_q._tracing._table import Trait
+from torch_onnx_q._graph._onnx_layers import INTEGER_KERNELS, Weights
+from torch_onnx_q._graph._provenance import is_recorded, recorded_options
+from torch_onnx_q._recording._table import Trait
 from torch_onnx_q._verification import _inputs, _sets, _tolerances
-from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Weights
 from torch_onnx_q._verification._segments import Segment, find_segments
 from torch_onnx_q._verification._tolerances import Tolerance
 
@@ -27,18 +24,11 @@ _ROUNDS = ("QuantizeLinear", "DynamicQuantizeLinear", "Round")
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "GatherBlockQuantized")
 
 
-def recorded_options(model: ir.Model) -> Options:
-    """Those that shape a file. One from a later release may name a target that this one lacks."""
-    recorded = json.loads(model.metadata_props.get(_onnx_graph.OPTIONS, "{}"))
-    target = recorded["target"] if recorded.get("target") in TARGETS else Options.target
-    return Options(target, bool(recorded.get("exact", True)))
-
-
-def _keep_the_weights_for_this_cpu(model: ir.Model) -> None:
+def _keep_the_weights_for_this_cpu(model: ir.Model, host: _targets.Host) -> None:
     """Replace each choice between signed and unsigned weights by the side that ONNX Runtime takes here."""
     choices = [node for node in _onnx_graph.all_nodes(model) if _onnx_graph.CHOOSES_WEIGHTS in node.metadata_props]
     for choice in choices:
-        side = choice.attributes["else_branch" if _cpu.runtime_saturates() else "then_branch"].as_graph()
+        side = choice.attributes["else_branch" if host.saturates() else "then_branch"].as_graph()
         _onnx_graph.rewrite(choice, functools.partial(_moved_out, side))
     if choices:
         common.RemoveUnusedNodesPass()(model)
@@ -55,22 +45,19 @@ def _moved_out(graph: ir.Graph, op: _onnx_graph.Builder) -> list[ir.Value]:
 class File:
     def __init__(self, path: pathlib.Path) -> None:
         self.path, self.model = path, ir.load(path)
-        _keep_the_weights_for_this_cpu(self.model)
+        self.is_ours, self.options = is_recorded(self.model), recorded_options(self.model)
+        target = _targets.load(self.options.target)
+        self.host, self.driver = target.host, target.driver
+        _keep_the_weights_for_this_cpu(self.model, self.host)
         self.inputs, self.outputs = _inputs.user_inputs(self.model), list(self.model.graph.outputs)
         stored = (value.const_value for value in self.model.graph.initializers.values())
         self.stored_bytes = sum(tensor.nbytes for tensor in stored if tensor is not None)
-        self.is_ours = _onnx_graph.OPTIONS in self.model.metadata_props  # A float model's file is PyTorch's.
-        self.options = recorded_options(self.model)
-        target = _targets.load(self.options.target)
-        self.host, self.compiler = target.host, target.compiler
         self.segments = find_segments(self.model)
         self.has_labels = any(segment.checkpoints or segment.hides_checkpoints() for segment in self.segments)
         self.detections = _sets.find_groups(self.model.graph, [_sets.SUPPRESSION])
         self.selections = _sets.find_groups(self.model.graph, [_sets.SUPPRESSION, *_sets.SELECTIONS])
         self._weights = Weights(self.model)
         self.quantized_layers = sum(map(self._weights.is_quantized_layer, _onnx_graph.all_nodes(self.model)))
-        paths = (name.rpartition(".") for name in self.model.graph.initializers)
-        self.convolved_norms = {module for module, _, name in paths if name == GAIN}
         self.layers_on_codes = sum(map(self._weights.is_on_codes, _onnx_graph.all_nodes(self.model)))
 
     def is_all_float(self) -> bool:
@@ -97,7 +84,7 @@ class File:
         if Trait.DYNAMIC in traits:  # They take float16 weights too, and then quantize nothing.
             return self.is_quantized(segment)
         # ONNX Runtime turns these into MatMulNBits, unless it stands in for another runtime.
-        is_packed = self.compiler is None and any(map(_onnx_graph.is_packed_product, segment.all_nodes()))
+        is_packed = self.host.is_the_target and any(map(_onnx_graph.is_packed_matmul, segment.all_nodes()))
         return is_packed or segment.has("MatMulNBits", "DynamicQuantizeLinear") or segment.hides_checkpoints()
 
     def rounding_of(self, segment: Segment) -> Tolerance:

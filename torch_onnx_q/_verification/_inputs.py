@@ -14,11 +14,11 @@ import torch
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._caches import mask_with_length
-from torch_onnx_q._capture_strategies import unlike
-from torch_onnx_q._execution._attributes import same
-from torch_onnx_q._execution._ends import resized, with_tensors
-from torch_onnx_q._execution._measures import to_array
 from torch_onnx_q._graph._fx_nodes import tensors_in
+from torch_onnx_q._model_state._streams import unlike
+from torch_onnx_q._stand_in._attributes import same
+from torch_onnx_q._tensor_tools._measures import to_array
+from torch_onnx_q._tensor_tools._model_io import resized, with_tensors
 from torch_onnx_q._verification._reference import Sample
 
 
@@ -53,7 +53,7 @@ def feeds(inputs: list[ir.Value], sample: Sample) -> dict[str, np.ndarray]:
     }
 
 
-def open_axes(inputs: list[ir.Value], sample: Sample) -> list[tuple[torch.Tensor, int, str]]:
+def dynamic_places(inputs: list[ir.Value], sample: Sample) -> list[tuple[torch.Tensor, int, str]]:
     """Each tensor and axis that the file leaves dynamic, with the axis's name."""
     return [
         (leaf, axis, str(dim.value or f"{value.name}[{axis}]"))
@@ -66,7 +66,7 @@ def open_axes(inputs: list[ir.Value], sample: Sample) -> list[tuple[torch.Tensor
 
 def second_sizes(inputs: list[ir.Value], sample: Sample) -> Iterator[tuple[str, list[Sample], list[Sample]]]:
     """For each dynamic axis, samples with another size there alone, and there and on the axes of equal size."""
-    axes = open_axes(inputs, sample)
+    axes = dynamic_places(inputs, sample)
     sizes = {name: leaf.shape[axis] for leaf, axis, name in axes if not re.search(r"[-+*/(]", name)}
 
     def grown(names: set[str], extra: int) -> Sample:

@@ -12,18 +12,18 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._execution import _measures
-from torch_onnx_q._execution._kinds import is_float_input
-from torch_onnx_q._execution._position import MODULE_CALL, Checkpoint
+from torch_onnx_q._calls._position import MODULE_CALL, Checkpoint
 from torch_onnx_q._graph import _onnx_graph
-from torch_onnx_q._runtime import Runtime, Session, _cpu
+from torch_onnx_q._graph._onnx_layers import INTEGER_KERNELS, Kernels
+from torch_onnx_q._recording._table import Trait
+from torch_onnx_q._runtime import Runtime, Session
+from torch_onnx_q._tensor_tools import _measures
+from torch_onnx_q._tensor_tools._kinds import is_float_input
 from torch_onnx_q._text._log import log_fallback
-from torch_onnx_q._tracing._table import Trait
 from torch_onnx_q._verification import _inputs, _sets, _tolerances, _watchers
 from torch_onnx_q._verification._compiling import CutFile, Piece
-from torch_onnx_q._verification._ends import Ends
+from torch_onnx_q._verification._end_to_end import EndToEnd
 from torch_onnx_q._verification._file import File
-from torch_onnx_q._verification._kernels import INTEGER_KERNELS, Kernels
 from torch_onnx_q._verification._reference import Reference, Sample
 from torch_onnx_q._verification._result import LayerResult
 from torch_onnx_q._verification._segments import Segment, as_in_file, cut
@@ -63,7 +63,7 @@ class LayerChecker:
         reference: Reference,
         kernels: Kernels | None,
         tensors: TensorComparison,
-        ends: Ends,
+        ends: EndToEnd,
     ) -> None:
         """It cuts `file.model`."""
         self._file, self._runtime, self._reference, self._kernels = file, runtime, reference, kernels
@@ -123,7 +123,7 @@ class LayerChecker:
                 self._quantized.add(call or segment.value)
             name = str(segment.value.name)
             pieces.append(Piece(result, name, run.results[name], self._is_rough(segment, result.module, recording)))
-        if self.cut_file is None and self._file.compiler is not None:
+        if self.cut_file is None and self._file.driver is not None:
             self.cut_file = CutFile(self._path, run.feeds, pieces)
 
     def _is_rough(self, segment: Segment, module: str, recording: Recording) -> bool:
@@ -325,12 +325,12 @@ class LayerChecker:
 
     def saturation_hint(self) -> str:
         """For the first layer that differs, if its tensors are right and its sums overflow on this CPU."""
-        if self._first_failure is None or self._wrong_tensors or not _cpu.runtime_saturates():
+        if self._first_failure is None or self._wrong_tensors or not self._file.host.saturates():
             return ""
         segment, run = self._first_failure
         name = str(segment.value.name)
-        if self._file.compiler is None:  # A stand-in for another runtime never saturates.
-            unsaturated = self._runtime.open(self._path, may_saturate=False).run(run.feeds)[name]
+        if self._file.host.is_the_target:  # A stand-in for another runtime never saturates.
+            unsaturated = self._file.host.open(self._runtime, self._path, may_saturate=False).run(run.feeds)[name]
             if np.abs(_measures.error_of(unsaturated, run.results[name])).max(initial=0) > _least_change(unsaturated):
                 return _RUNTIME_SATURATES
         call, _ = self._describe(segment, run.recording)

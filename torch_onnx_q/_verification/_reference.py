@@ -10,16 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torch_onnx_q import _sources, _upstream
+from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._signatures import Model, runnable
 from torch_onnx_q._arguments._state import State
-from torch_onnx_q._execution._ends import copy_inputs, flatten_outputs, keys_of
-from torch_onnx_q._execution._measures import to_array
-from torch_onnx_q._execution._position import MODULE_CALL, Checkpoint
-from torch_onnx_q._execution._restoring import restored
-from torch_onnx_q._execution._stand_in import StandIn
-from torch_onnx_q._execution._write_guard import WriteGuard
-from torch_onnx_q._findings import Findings
+from torch_onnx_q._calls._position import MODULE_CALL, Checkpoint
+from torch_onnx_q._runner import Runner
+from torch_onnx_q._tensor_tools._measures import to_array
+from torch_onnx_q._tensor_tools._model_io import copy_inputs, flatten_outputs, keys_of
 from torch_onnx_q._verification._watchers import Change, Noise, Recorder, Recording, Watcher
 
 Sample = tuple[tuple[Any, ...], dict[str, Any]]
@@ -34,33 +31,20 @@ class Reference:
     """Each run uses a fresh stand-in, so observers, buffers and caches of the user's model stay as they are."""
 
     def __init__(self, model: Model, evaluate: bool, state: State | None = None) -> None:
-        self._model, self._state = runnable(model), state
-        self._sources, self._evaluate = _sources.of_model(self._model), evaluate
-        self._guard: WriteGuard | None = None
+        self._runner, self._state = Runner(runnable(model), evaluate, state), state
+        self._has_run = False
         self.output_keys: list[str | None] = []  # Of the latest run.
 
-    def _stand_in(self, interpret: bool) -> StandIn:
-        return StandIn(
-            self._model,
-            self._sources,
-            Findings(),
-            tracing=False,
-            evaluate=self._evaluate,
-            interpret=interpret,
-            state=self._state,
-        )
-
     def _run(self, sample: Sample, watcher: Watcher | None, quantizers: Collection[str] = ()) -> list[np.ndarray]:
-        stand_in = self._stand_in(interpret=watcher is not None)
         args, kwargs = copy_inputs(sample)
-        with restored(self._model), contextlib.ExitStack() as stack:
-            if self._guard is not None:
-                stack.callback(self._guard.restore)
+        running = self._runner.standing_in(interpret=watcher is not None, watches_writes=not self._has_run)
+        self._has_run, sources = True, self._runner.sources
+        with running as stand_in, contextlib.ExitStack() as stack:
             if watcher is not None:
                 watcher.position = stand_in.position
                 stack.enter_context(watcher)
                 for module, path in stand_in.paths.items():
-                    if path in quantizers or any(source.reads(stand_in.originals[module]) for source in self._sources):
+                    if path in quantizers or any(source.reads(stand_in.originals[module]) for source in sources):
                         vars(module)["forward"] = functools.partial(watcher.module_call, module.forward)
             outputs = stand_in.run(args, kwargs)
             self.output_keys = keys_of(outputs)
@@ -69,8 +53,8 @@ class Reference:
     def stream(self, samples: list[Sample]) -> list[tuple[list[np.ndarray], list[Tensor]]]:
         """The model's own calls in a row, as the file has their outputs, each with the state that it leaves."""
         assert self._state is not None
-        stand_in, results = self._stand_in(interpret=False), []
-        with restored(self._model), WriteGuard(self._model).watching():
+        results = []
+        with self._runner.standing_in(interpret=False) as stand_in:
             for sample in samples:
                 outputs = stand_in.run(*copy_inputs(sample))
                 state = copy_inputs(stand_in.attributes.read(self._state))
@@ -79,11 +63,8 @@ class Reference:
 
     def outputs(self, sample: Sample) -> list[Any]:
         """Of the model itself: nothing is intercepted, and TorchScript runs in PyTorch's own interpreter."""
-        if self._guard is None:  # A mode would keep PyTorch from its fast paths, so the guard gets a run of its own.
-            guard = WriteGuard(self._model)
-            with guard.watching():
-                self._run(sample, None)
-            self._guard = guard
+        if not self._has_run:  # The run that watches for writes does not take PyTorch's fast paths.
+            self._run(sample, None)
         return self._run(sample, None)
 
     def record(

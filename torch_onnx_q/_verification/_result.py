@@ -6,6 +6,7 @@ import dataclasses
 import json
 from typing import Any
 
+from torch_onnx_q._runtime._timing import Timing
 from torch_onnx_q._text import _markdown
 
 _BAR_WIDTH, _FULL_BAR_DB = 20, 140
@@ -40,32 +41,6 @@ class OutputResult:
 
 
 @dataclasses.dataclass
-class SlowLayer:
-    module: str
-    kernels: list[str]  # Its slowest that are no integer kernels.
-    share: float  # Of a call's time, spent in such kernels.
-
-
-@dataclasses.dataclass
-class Timing:
-    """One call on the first input, in ONNX Runtime on this machine."""
-
-    seconds: float
-    outside_integer_kernels: float | None = None  # A share of the time. None for a loop that is too long to profile.
-    layers: list[SlowLayer] = dataclasses.field(default_factory=list)  # Those most responsible for it.
-    advice: list[str] = dataclasses.field(default_factory=list)
-
-    def __str__(self) -> str:
-        time = f"{self.seconds * 1e3:.3g} ms" if self.seconds < 0.999 else f"{self.seconds:.1f} s"
-        if self.outside_integer_kernels is None:
-            return f"A call takes {time} here."
-        most = ", ".join(f"{each.module or '(root)'} ({each.share:.0%}, {each.kernels[0]})" for each in self.layers[:3])
-        share = f"{self.outside_integer_kernels:.0%} of it outside integer kernels"
-        places = f", most in {most}" if most and self.advice else ""
-        return _markdown.printable(" ".join([f"A call takes {time} here, {share}{places}.", *self.advice]))
-
-
-@dataclasses.dataclass
 class Verification:
     """`ok` is the verdict, and `problems` says why not."""
 
@@ -91,6 +66,13 @@ class Verification:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def add(self, more: Verification) -> None:
+        """Take in the verification of another graph of the same folder. The timing is that of the slowest."""
+        timing = max(filter(None, [self.timing, more.timing]), key=lambda timing: timing.seconds, default=None)
+        for name, value in vars(more).items():
+            own = getattr(self, name)
+            setattr(self, name, timing if name == "timing" else own and value if name == "is_complete" else own + value)
 
     def verdict(self) -> str:
         if not self.ok:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from torch_onnx_q._execution._position import Checkpoint
+from torch_onnx_q._calls._position import Checkpoint
 from torch_onnx_q._graph._onnx_graph import (
     CHECKPOINTS,
     MODULE,
@@ -23,7 +23,7 @@ from torch_onnx_q._graph._onnx_graph import (
     values_read,
     with_inner_nodes,
 )
-from torch_onnx_q._verification._kernels import is_heavy
+from torch_onnx_q._graph._onnx_layers import is_heavy
 
 _READS_CODES = ("MatMulInteger", "DequantizeLinear", "QLinearConv")
 

@@ -13,11 +13,12 @@ from torch_onnx_q._arguments import _dynamic_shapes
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._signatures import Model, runnable
 from torch_onnx_q._arguments._state import KEYWORD, State
-from torch_onnx_q._capture_strategies import CALLS, find_state, varied
-from torch_onnx_q._execution._measures import to_array
 from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._graph._onnx_graph import STATE
+from torch_onnx_q._model_state._exposing import find_state
+from torch_onnx_q._model_state._streams import CALLS, varied
 from torch_onnx_q._options import Options
+from torch_onnx_q._tensor_tools._measures import to_array
 from torch_onnx_q._verification import _inputs
 from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._reference import Reference, Sample
@@ -32,7 +33,7 @@ class Turn:
 
 def state_of(model: Model, file: File, sample: Sample, evaluate: bool) -> State:
     """As the export that wrote `file` found it."""
-    axes = _inputs.open_axes(file.inputs[: -len(_recorded(file))], sample)
+    axes = _inputs.dynamic_places(file.inputs[: -len(_recorded(file))], sample)
     labels = [{axis: name for leaf, axis, name in axes if leaf is tensor} for tensor in tensors_in(sample)]
     dims = [dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in labels]
     shapes, options = _dynamic_shapes.from_axes_by_tensor(dims, *sample), Options(expose_state=True)

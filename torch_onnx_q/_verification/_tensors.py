@@ -17,27 +17,22 @@ from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._arguments._state import State
 from torch_onnx_q._conversion import Conversion
-from torch_onnx_q._execution._measures import to_array, unsigned
-from torch_onnx_q._graph._onnx_graph import all_nodes, codes_of, constant_array, is_from_the_model, type_of
-from torch_onnx_q._pipelines import Contents
+from torch_onnx_q._conversion._pipelines import Contents
+from torch_onnx_q._graph._onnx_graph import all_nodes, constant_array, is_from_the_model
+from torch_onnx_q._graph._provenance import provenance_of
+from torch_onnx_q._tensor_tools._measures import to_array, unsigned
 from torch_onnx_q._verification import _inputs
 from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._reference import Sample
 
 _UNNAMED = "lifted_tensor_"
-_BEFORE_4_BITS = 20  # An opset.
 _FUSED_WITH_NORMS = ("Conv", "ConvTranspose", "Gemm")  # PyTorch's optimizer changes their weights and keeps the names.
-
-
-def contents_of(conversion: Conversion) -> Contents:
-    assert conversion.exported is not None
-    return conversion.pipeline.contents(conversion.exported)
 
 
 def request_for(model: Model, file: File, sample: Sample, evaluate: bool, state: State | None) -> Request:
     """Return what the export that wrote `file` was asked for."""
-    axes = _inputs.open_axes(file.inputs, sample)
-    by_argument = _dynamic_shapes.with_open_axes(
+    axes = _inputs.dynamic_places(file.inputs, sample)
+    by_argument = _dynamic_shapes.with_dynamic_places(
         *sample, lambda tensor: [axis for leaf, axis, _ in axes if leaf is tensor], torch.export.Dim.AUTO
     )
     has_own_signature = state is None and not isinstance(model, torch.export.ExportedProgram)
@@ -47,23 +42,14 @@ def request_for(model: Model, file: File, sample: Sample, evaluate: bool, state:
 
 def read_model_again(request: Request, file: File) -> Contents:
     """Read it as the export that wrote `file` did."""
-    # Unsigned weights come with every zero point that a file may have, whichever CPU wrote it.
-    options = dataclasses.replace(file.options, uint8_weights=True, expose_state=False)
-    has_standard_form = any(map(_is_in_standard_form, all_nodes(file.model)))
-    opset = max(file.model.opset_imports[""], _BEFORE_4_BITS + 1) if has_standard_form else _BEFORE_4_BITS
-    has_leeway = any(segment.leeway for segment in file.segments)
-    conversion = Conversion(dataclasses.replace(request, options=options, opset=opset, keeps_roundings=not has_leeway))
+    made = provenance_of(file.model, any(segment.leeway for segment in file.segments))
+    options = dataclasses.replace(made.options, expose_state=False)
+    conversion = Conversion(
+        dataclasses.replace(request, options=options, opset=made.opset, keeps_roundings=made.keeps_roundings)
+    )
     conversion.capture()
     conversion.decompose()
-    return contents_of(conversion)
-
-
-def _is_in_standard_form(node: ir.Node) -> bool:
-    """An older opset rules that form out, and earlier releases did not have it."""
-    codes = codes_of(node) if node.op_type == "DequantizeLinear" else None
-    if codes is None or not codes.is_initializer():
-        return False
-    return type_of(codes).bitwidth == 4 or any(user.op_type == "MatMul" for user in node.successors())
+    return conversion.contents()
 
 
 def parameters_of(model: Model) -> Contents:
@@ -95,7 +81,7 @@ class TensorComparison:
             if isinstance(value.const_value, ir.ExternalTensor):
                 value.const_value.release()  # Or all of the file would stay in memory.
         if expected.grids is not None:
-            self._compare_grids(file, set(itertools.starmap(_grid, expected.grids)))
+            self._compare_qparams(file, set(itertools.starmap(_grid, expected.grids)))
 
     def _note(self, name: str, differs: np.ndarray, readers: Sequence[ir.Node]) -> None:
         first = [int(index) for index in np.unravel_index(differs.argmax(), differs.shape)]
@@ -105,8 +91,8 @@ class TensorComparison:
             axis = -1 if node.op_type == "MatMulInteger" else 0
             self.shares[node] = (first[axis] + 0.5) / differs.shape[axis] if first else 0.0
 
-    def _compare_grids(self, file: ir.Model, grids: set[tuple[float, int]]) -> None:
-        for node, (scale, zero_point) in _static_grids(file):
+    def _compare_qparams(self, file: ir.Model, grids: set[tuple[float, int]]) -> None:
+        for node, (scale, zero_point) in _static_qparams(file):
             if _grid(scale, zero_point) not in grids:
                 self.problems[node] = (
                     f"no activation of the model has the scale {scale:.6g} with zero point {zero_point}"
@@ -154,7 +140,7 @@ def _differences(stored: np.ndarray, own: np.ndarray) -> np.ndarray:
     return differs
 
 
-def _static_grids(file: ir.Model) -> Iterator[tuple[ir.Node, tuple[float, int]]]:
+def _static_qparams(file: ir.Model) -> Iterator[tuple[ir.Node, tuple[float, int]]]:
     for node in all_nodes(file):
         if node.op_type not in ("QuantizeLinear", "DequantizeLinear") or len(node.inputs) < 3:
             continue

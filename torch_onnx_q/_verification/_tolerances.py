@@ -8,8 +8,8 @@ import math
 import numpy as np
 import torch
 
-from torch_onnx_q._execution import _measures
-from torch_onnx_q._tracing._table import Trait
+from torch_onnx_q._recording._table import Trait
+from torch_onnx_q._tensor_tools import _measures
 
 _SLICE_MARGIN = 15  # dB. The worst of many short rows is well below their average.
 # The share of codes that may be one step off. Averages land on ties often, and a flat region repeats one flip.

@@ -22,31 +22,29 @@ from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._arguments._state import State
 from torch_onnx_q._conversion import Conversion
+from torch_onnx_q._conversion._pipelines import Contents
 from torch_onnx_q._errors import ExportError, ModelFailure, summarize
-from torch_onnx_q._execution import _measures
 from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._graph._onnx_graph import CANNOT_SERVE, OUTPUT_KEY, STATE
-from torch_onnx_q._pipelines import Contents
-from torch_onnx_q._runtime import Runtime, RuntimeFailure
-from torch_onnx_q._targets import Compiler
+from torch_onnx_q._graph._onnx_layers import Kernels
+from torch_onnx_q._runtime import RuntimeFailure
+from torch_onnx_q._targets import Driver
+from torch_onnx_q._tensor_tools import _measures
 from torch_onnx_q._text._log import log_fallback, tolerated
 from torch_onnx_q._verification import _inputs, _sequences, _tolerances
 from torch_onnx_q._verification._compiling import CutFile, compile_and_run
-from torch_onnx_q._verification._ends import Comparison, Ends
+from torch_onnx_q._verification._end_to_end import Comparison, EndToEnd
 from torch_onnx_q._verification._file import File
-from torch_onnx_q._verification._kernels import Kernels
 from torch_onnx_q._verification._layers import LayerChecker
 from torch_onnx_q._verification._reference import Reference, Sample
-from torch_onnx_q._verification._result import Timing, Verification
+from torch_onnx_q._verification._result import Verification
 from torch_onnx_q._verification._sequences import Turn
 from torch_onnx_q._verification._tensors import (
     TensorComparison,
-    contents_of,
     parameters_of,
     read_model_again,
     request_for,
 )
-from torch_onnx_q._verification._timing import time_outside_integer_kernels
 
 OnnxSource = str | os.PathLike[str] | onnx.ModelProto | torch.onnx.ONNXProgram
 
@@ -77,7 +75,8 @@ class Verifier:
         self._runs: list[Comparison] = []
         self._cut: CutFile | None = None
         self._request = request if conversion is None else conversion.request
-        self._is_decoder = self._request is not None and self._request.is_decoder
+        spec = None if self._request is None else self._request.spec
+        self._varies_samples = spec is None or not spec.samples
         self.rounds_activations = False  # Whether the file does.
 
     def __enter__(self) -> Verifier:
@@ -86,7 +85,6 @@ class Verifier:
         if not isinstance(self._source, (str, os.PathLike, onnx.ModelProto, torch.onnx.ONNXProgram)):
             raise TypeError(f"Expected a path, an ONNXProgram or a ModelProto, not {type(self._source).__name__}.")
         self._resources = contextlib.ExitStack()
-        self._runtime = self._resources.enter_context(Runtime())
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -97,8 +95,8 @@ class Verifier:
         steps = {"ONNX checker": self._check_file, "ONNX Runtime": self._run, "accuracy": self._compare}
         for name, step in steps.items():
             yield name, functools.partial(self._unless_out_of_room, step)
-        if self._file.compiler is not None:
-            yield "target's runtime", functools.partial(self._compile, self._file.compiler)
+        if self._file.driver is not None:
+            yield "target's runtime", functools.partial(self._compile, self._file.driver)
 
     def _unless_out_of_room(self, step: Callable[[], bool]) -> bool:
         try:
@@ -135,7 +133,7 @@ class Verifier:
         except Exception as error:
             log_fallback("the checker rejects the file")
             return self._fail(f"The ONNX checker rejects the file. {summarize(error)}")
-        if self._conversion is not None and self._is_decoder:  # The runtime needs the room that its weights take.
+        if self._conversion is not None and path == self._source:  # The runtime needs the room that its weights take.
             _ = self._tensors
             self._conversion.release_weights(self._file.model)
         return True
@@ -150,16 +148,16 @@ class Verifier:
         if STATE in self._file.model.metadata_props and (problem := self._adopt_state()):
             return self._fail(problem)
         start, turns = time.perf_counter(), self._turns()
-        self._runtime.allow_for(self._file.stored_bytes, time.perf_counter() - start)
+        seconds = time.perf_counter() - start
         self._samples, self._shapes = [turn.sample for turn in turns], ""
         try:
+            self._runtime, name_of_host = self._resources.enter_context(self._file.host.started())
+            self._runtime.allow_for(self._file.stored_bytes, seconds)
             self._session = self._file.host.open(self._runtime, self._file.path)
             for turn in turns:
                 self._run_file(turn.sample, turn.expected, turn.continues)
-            # A decoder's sizes depend on each other, and its samples have each kind of call.
-            for name, alone, together in (
-                () if self._is_decoder else _inputs.second_sizes(self._file.inputs, self._samples[0])
-            ):
+            sizes = _inputs.second_sizes(self._file.inputs, self._samples[0]) if self._varies_samples else ()
+            for name, alone, together in sizes:
                 try:
                     self._run_at_second_size(name, alone, together)
                 except RuntimeFailure as error:
@@ -168,7 +166,7 @@ class Verifier:
                     log_fallback("the file stops at a second size")
                     self.result.notes.append(f"The file stops at a second size of axis '{name}', as it should.")
             self._close_and_time()
-            self.result.runtimes.append(f"ONNX Runtime {self._runtime.ask('version')}")
+            self.result.runtimes.append(name_of_host)
         except (RuntimeFailure, ValueError) as error:
             log_fallback("the runtime fails on the file")
             inputs = f" on {self._shapes}" if self._shapes else ""
@@ -177,14 +175,12 @@ class Verifier:
 
     def _close_and_time(self) -> None:
         file = self._file
-        if file.compiler is not None or not file.quantized_layers:  # A stand-in's times say nothing.
-            return self._session.close()
+        has_timing = file.host.is_the_target and file.quantized_layers  # A stand-in's times say nothing.
         feeds = _inputs.feeds(file.inputs, self._samples[0])
-        self.result.timing = Timing(seconds := self._session.time(feeds))
+        seconds = self._session.time(feeds) if has_timing else None
         self._session.close()
-        with tolerated("the runtime's profile cannot be read", Exception):
-            self.result.timing = time_outside_integer_kernels(file, self._runtime, self._folder, feeds, seconds)
-        return None
+        if seconds is not None:
+            self.result.timing = file.host.profile(self._runtime, file.path, file.model, feeds, seconds)
 
     def _run_file(self, sample: Sample, expected: list[Any], continues: bool = False) -> None:
         feeds = _inputs.feeds(self._file.inputs, sample)
@@ -218,12 +214,14 @@ class Verifier:
             if self._state is None:
                 turns = [Turn(sample, self._reference.outputs(sample)) for sample in self._samples]
                 distinct = self._first_valid(_inputs.with_distinct_tensors(self._samples))
-                return turns if distinct is None or self._is_decoder else [*turns, Turn(*distinct)]
+                return turns if distinct is None or not self._varies_samples else [*turns, Turn(*distinct)]
             turns = _sequences.turns(self._reference, self._state, self._samples)
             self.result.notes.append(f"{len(turns)} calls were compared in a row, with the file fed its own state.")
             return turns
         except Exception as error:
-            raise ModelFailure(f"The model itself fails on the inputs to verify with. {summarize(error)}") from error
+            raise ModelFailure(
+                f"The model itself fails on the inputs to verify with. {summarize(error.__cause__ or error)}"
+            ) from error
 
     def _first_valid(self, candidates: list[Sample]) -> tuple[Sample, list[Any]] | None:
         for sample in candidates:
@@ -260,7 +258,7 @@ class Verifier:
         # Once each layer is checked in order, whatever the model selects may differ by a flipped code.
         self._groups = file.selections if file.has_labels else file.detections
         names = [str(value.name) for value in file.outputs]
-        ends = Ends(self._reference, names, self._runs, self._noise, groups=self._groups)
+        ends = EndToEnd(self._reference, names, self._runs, self._noise, groups=self._groups)
         self.result.outputs = [] if ends.problem_of_shapes else ends.results()
         if ends.matchings and not any(matching.total for matching in ends.matchings):
             self.result.notes.append("No sample has a detection, so none was compared. Verify on one that has some.")
@@ -313,9 +311,9 @@ class Verifier:
                 return f"Output '{value.name}' is '{key}' in the file, and the model returns '{wanted}' in its place."
         return ""
 
-    def _compile(self, compiler: Compiler) -> bool:
+    def _compile(self, driver: Driver) -> bool:
         file, result = self._file, self.result
-        whole = compile_and_run(compiler, file.path, [_inputs.feeds(file.inputs, run.sample) for run in self._runs])
+        whole = compile_and_run(driver, file.path, [_inputs.feeds(file.inputs, run.sample) for run in self._runs])
         if not whole.name:
             result.notes.append(f"The file was not given to its target's own runtime. {whole.problem}")
         elif whole.problem:
@@ -326,22 +324,22 @@ class Verifier:
             result.runtimes.append(whole.name)
             if whole.integer_kernels is not None:
                 result.integer_kernels = min(whole.integer_kernels, result.quantized_kernels)
-            if problem := self._problem_in(compiler, whole.outputs):
+            if problem := self._problem_in(driver, whole.outputs):
                 self._fail(f"The file is right in ONNX Runtime, and not in {whole.name}. {problem}")
         return result.ok
 
-    def _problem_in(self, compiler: Compiler, outputs: list[dict[str, np.ndarray]]) -> str:
+    def _problem_in(self, driver: Driver, outputs: list[dict[str, np.ndarray]]) -> str:
         names = [str(value.name) for value in self._file.outputs]
         actual = ([results[name] for name in names] for results in outputs)
         runs = [dataclasses.replace(run, actual=arrays) for run, arrays in zip(self._runs, actual)]
-        noise = max(self._noise, compiler.noise)
-        ends = Ends(self._reference, names, runs, noise, groups=self._groups)
+        noise = max(self._noise, driver.noise)
+        ends = EndToEnd(self._reference, names, runs, noise, groups=self._groups)
         if ends.problem_of_shapes:
             return ends.problem_of_shapes
         self.result.outputs = ends.results()
         has_equal_codes = False
         if self._cut is not None:
-            layers = compile_and_run(compiler, self._cut.path, [self._cut.feeds])
+            layers = compile_and_run(driver, self._cut.path, [self._cut.feeds])
             if layers.outputs is None:
                 self.result.notes.append(f"{layers.name} ran only the whole file, and no layer apart. {layers.problem}")
             elif (first := self._cut.first_difference(layers.outputs[0])) is not None:
@@ -349,14 +347,14 @@ class Verifier:
                 return f"The first layer that differs is {first}."
             else:
                 has_equal_codes = self._cut.has_equal_codes(layers.outputs[0])
-        if compiler.noise and not has_equal_codes:  # Its layers are a step off, and so may most values at the end be.
+        if driver.noise and not has_equal_codes:  # Its layers are a step off, and so may most values at the end be.
             return ends.problem(_GROSS_ERROR, (1, 10))
-        typical = Ends(self._reference, names, runs, noise, _measures.typical_sqnr, self._groups)
+        typical = EndToEnd(self._reference, names, runs, noise, _measures.typical_sqnr, self._groups)
         return ends.problem(_GROSS_ERROR, (1, 10)) or typical.problem(_TYPICAL_ERROR, (1, 10))
 
     def _expected_tensors(self) -> Contents:
         if self._conversion is not None:
-            return contents_of(self._conversion)
+            return self._conversion.contents()
         if self._file.is_ours:
             try:
                 guess = functools.partial(request_for, self._model, self._file, self._samples[0], self._evaluate)
@@ -374,11 +372,11 @@ class Verifier:
 
     def _read_kernels(self) -> Kernels | None:
         file, result = self._file, self.result
-        if file.compiler is not None:  # ONNX Runtime's choice says nothing about that runtime's.
+        if not file.host.is_the_target:  # ONNX Runtime's choice says nothing about that runtime's.
             result.quantized_kernels, result.integer_kernels = file.quantized_layers, file.layers_on_codes
             return None
         try:
-            kernels = Kernels(self._runtime, file.path, self._folder)
+            kernels = file.host.kernels(self._runtime, file.path)
         except Exception as error:  # It has loaded this file already, so it could not write the result.
             log_fallback("the runtime's kernels cannot be read")
             result.notes.append(f"ONNX Runtime's choice of kernels could not be read. {summarize(error)}")
@@ -387,7 +385,7 @@ class Verifier:
         result.integer_kernels = min(kernels.integer_layers, file.quantized_layers)
         return kernels
 
-    def _compare_layers(self, tensors: TensorComparison, ends: Ends) -> None:
+    def _compare_layers(self, tensors: TensorComparison, ends: EndToEnd) -> None:
         kernels = self._read_kernels()
         try:
             checker = LayerChecker(self._file, self._runtime, self._folder, self._reference, kernels, tensors, ends)
@@ -401,7 +399,7 @@ class Verifier:
             return
         self.result.layers, self._cut = checker.results(), checker.cut_file
         if (first := self.result.first_divergence) is not None:
-            hint = checker.saturation_hint() if first.on_integer_kernel or self._file.compiler else ""
+            hint = checker.saturation_hint() if first.on_integer_kernel or self._file.driver else ""
             self._fail(f"The first layer that differs is {first}. {hint}".rstrip())
 
     def _fail_if_quantized(self, expected: Contents) -> None:

@@ -12,20 +12,20 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_onnx_q import _sources, _upstream
-from torch_onnx_q._execution import _calls
-from torch_onnx_q._execution._calls import Function, Keywords
-from torch_onnx_q._execution._float_layers import count_call, count_rounding
-from torch_onnx_q._execution._kinds import (
+from torch_onnx_q._calls import _operators
+from torch_onnx_q._calls._float_layers import count_call, count_rounding
+from torch_onnx_q._calls._operators import Function, Keywords
+from torch_onnx_q._calls._position import MODULE_CALL, Checkpoint, Position
+from torch_onnx_q._recording._table import Check, Operator, Trait
+from torch_onnx_q._tensor_tools._kinds import (
     is_float_input,
     is_packed_object,
     is_quantized_tensor,
     is_tensor_subclass,
     wraps_tensors,
 )
-from torch_onnx_q._execution._measures import to_array
-from torch_onnx_q._execution._nesting import Values, leaves, map_leaves
-from torch_onnx_q._execution._position import MODULE_CALL, Checkpoint, Position
-from torch_onnx_q._tracing._table import Check, Operator, Trait
+from torch_onnx_q._tensor_tools._measures import to_array
+from torch_onnx_q._tensor_tools._nesting import Values, leaves, map_leaves
 
 _FLOAT_LAYERS = {f"aten::{name}" for name in ("linear", "matmul", "conv1d", "conv2d", "conv3d", "layer_norm")}
 _SCORES = {"aten::topk": 0, "aten::sort": 0, "aten::argsort": 0, "torchvision::nms": 1}  # The argument that they order.
@@ -83,7 +83,7 @@ class Watcher(TorchFunctionMode):
             return NotImplemented
         tensors = [value for value in leaves((args, kwargs or {})) if isinstance(value, Tensor)]
         has_subclass = any(map(is_tensor_subclass, tensors))
-        name = _calls.operator_name(func)
+        name = _operators.operator_name(func)
         row = _sources.find_row(name, not has_subclass and any(map(is_quantized_tensor, tensors)), has_subclass)
         if row is None and not has_subclass:
             return self.plain_call(name, func, args, kwargs or {})
@@ -115,7 +115,7 @@ class Recorder(Watcher):
         self.position.count_call(name)
         self.recording.calls[self.position.latest_call] = list(filter(is_packed_object, leaves(args)))
         self.recording.traits[self.position.latest_call] = row.traits
-        if row.check is Check.BOTH_ENDS:
+        if row.check is Check.INPUTS_AND_OUTPUTS:
             args = self._enter(args)
             if self._nudge is not None:
                 self._keep(self.recording.nudged, "out", leaves([func(*_changed(args, self._nudge), **kwargs)]))
@@ -181,7 +181,7 @@ class Noise(Watcher):
         shake, check = shaking(self._amount, self._seed), Check.NOTHING if row is None else row.check
         if name in _SCORES and len(args) > _SCORES[name]:
             args = [self._untied(value) if n == _SCORES[name] else value for n, value in enumerate(args)]
-        result = func(*(_changed(args, shake) if check is Check.BOTH_ENDS else args), **kwargs)
+        result = func(*(_changed(args, shake) if check is Check.INPUTS_AND_OUTPUTS else args), **kwargs)
         if name in _FLOAT_LAYERS and check is Check.NOTHING:
             return _changed(result, shake)
         is_new = isinstance(result, Tensor) and args and result is not args[0]

@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from torch_onnx_q._execution._calls import Function, Keywords
-from torch_onnx_q._execution._kinds import derives_from
+from torch_onnx_q._calls._operators import Function, Keywords
+from torch_onnx_q._recording._packed import Packed
+from torch_onnx_q._recording._sequences import skip_checks
 from torch_onnx_q._sources._source import ValueSource
-from torch_onnx_q._sources.torch_ao import (  # noqa: F401
+from torch_onnx_q._sources.torch_ao import (
     _arithmetic,
     _aten,
     _boundary,
@@ -28,8 +29,7 @@ from torch_onnx_q._sources.torch_ao import (  # noqa: F401
     _tensors,
 )
 from torch_onnx_q._sources.torch_ao._table import TABLE
-from torch_onnx_q._tracing._packed import Packed
-from torch_onnx_q._tracing._sequences import skip_checks
+from torch_onnx_q._tensor_tools._kinds import derives_from
 
 _LAYERS = "torch.ao.nn.quantized"
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q._errors import Unsupported
+from torch_onnx_q._recording._table import WRITES_TO_OUT
+from torch_onnx_q._recording._trace import current
+from torch_onnx_q._recording._values import Params, Scalar, dequantize, number, params, params_of, quantize, tag
 from torch_onnx_q._sources.torch_ao._table import operator, refuse
-from torch_onnx_q._tracing._table import WRITES_TO_OUT
-from torch_onnx_q._tracing._trace import current
-from torch_onnx_q._tracing._values import Params, Scalar, dequantize, number, params, params_of, quantize, tag
 
 
 def _add_scalar(x: Tensor, scalar: float) -> tuple[Tensor, Params]:

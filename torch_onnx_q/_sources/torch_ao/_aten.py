@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_onnx_q._calls._operators import Function, Keywords, operator_name
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._calls import Function, Keywords, operator_name
-from torch_onnx_q._execution._nesting import leaves, map_leaves
+from torch_onnx_q._recording import _plain_calls
+from torch_onnx_q._recording._kernel_samples import matches_kernel
+from torch_onnx_q._recording._table import WRITES_TO_OUT, Trait
+from torch_onnx_q._recording._values import dequantize, params, params_of, quantize
 from torch_onnx_q._sources.torch_ao._table import on_quantized, unchecked_on_quantized
-from torch_onnx_q._tracing import _plain_calls
-from torch_onnx_q._tracing._kernel_samples import matches_kernel
-from torch_onnx_q._tracing._table import WRITES_TO_OUT, Trait
-from torch_onnx_q._tracing._values import dequantize, params, params_of, quantize
+from torch_onnx_q._tensor_tools._nesting import leaves, map_leaves
 
 
 def first_quantized(args: Sequence[Any], kwargs: Keywords) -> Tensor:
@@ -43,7 +43,7 @@ KEEPS = "with the input's parameters"
 @unchecked_on_quantized(
     "eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ equal argsort", "On dequantized values"
 )
-def same_grid(func: Function, *args: object, qnnpack: bool = False, **kwargs: object) -> Any:
+def same_qparams(func: Function, *args: object, qnnpack: bool = False, **kwargs: object) -> Any:
     if "out" in kwargs:
         raise Unsupported(WRITES_TO_OUT)
     if qnnpack:
@@ -57,7 +57,7 @@ def same_grid(func: Function, *args: object, qnnpack: bool = False, **kwargs: ob
 @on_quantized("sigmoid", "QDQ, with a scale of 1/256", span=1)
 @on_quantized("hardsigmoid hardsigmoid_", "QDQ, with a scale of 1/256", span=1)
 @on_quantized("tanh", "QDQ, with a scale of 1/128", span=2)
-def _fixed_grid(func: Function, input: Tensor, *, span: int, **kwargs: bool) -> Tensor:
+def _fixed_qparams(func: Function, input: Tensor, *, span: int, **kwargs: bool) -> Tensor:
     """Their outputs lie in [0, 1] or [-1, 1], whatever the input's parameters."""
     own = params(input)
     low, high = own.limits

@@ -9,14 +9,11 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _ops
+from torch_onnx_q._calls._operators import Function, operator_name
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._calls import Function, operator_name
-from torch_onnx_q._execution._nesting import map_leaves
-from torch_onnx_q._sources.torch_ao._table import operator, refuse, unchecked
-from torch_onnx_q._sources.torch_ao._table import unchecked_on_quantized as question
-from torch_onnx_q._tracing._table import Check, Trait
-from torch_onnx_q._tracing._trace import untraced
-from torch_onnx_q._tracing._values import (
+from torch_onnx_q._recording._table import Check, Trait
+from torch_onnx_q._recording._trace import untraced
+from torch_onnx_q._recording._values import (
     Params,
     Scalar,
     dequantize,
@@ -27,6 +24,9 @@ from torch_onnx_q._tracing._values import (
     real_value,
     tag,
 )
+from torch_onnx_q._sources.torch_ao._table import operator, refuse, unchecked
+from torch_onnx_q._sources.torch_ao._table import unchecked_on_quantized as question
+from torch_onnx_q._tensor_tools._nesting import map_leaves
 
 _TYPES_OF_CODES = {torch.uint8: torch.quint8, torch.int8: torch.qint8, torch.int32: torch.qint32}
 _AT_EXPORT = "Answered at export"
@@ -59,7 +59,7 @@ def _levels(reduce_range: bool) -> int:
     return 127 if reduce_range and torch.backends.quantized.engine != "qnnpack" else 255
 
 
-@operator("quantize_per_tensor_dynamic", "Range of the input, QuantizeLinear", check=Check.BOTH_ENDS)
+@operator("quantize_per_tensor_dynamic", "Range of the input, QuantizeLinear", check=Check.INPUTS_AND_OUTPUTS)
 def _quantize_dynamic(x: Tensor, dtype: torch.dtype, reduce_range: bool) -> Tensor:
     if dtype == torch.float16:
         return x.half()
@@ -175,7 +175,7 @@ def _packing_operators() -> str:
 
 @unchecked(_packing_operators(), "Run at export, on constants", folds=True)
 def pack_at_run_time(*arguments: object) -> None:
-    raise Unsupported("It packs a weight that depends on the model's inputs. Use quantized::matmul for such products.")
+    raise Unsupported("It packs a weight that depends on the model's inputs. Use quantized::matmul instead.")
 
 
 refuse(

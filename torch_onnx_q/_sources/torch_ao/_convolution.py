@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _ops
-from torch_onnx_q._execution._calls import Function
+from torch_onnx_q._calls._operators import Function
 from torch_onnx_q._graph._fx_nodes import example_size
+from torch_onnx_q._recording._packed import Packed
+from torch_onnx_q._recording._table import Check
+from torch_onnx_q._recording._trace import current, decided
+from torch_onnx_q._recording._values import Params, Scalar, dequantize, dequantize_weight, params, quantize
 from torch_onnx_q._sources.torch_ao._kernel_faults import refuse_if_bias_wraps, refuse_if_transposed_kernel_is_wrong
 from torch_onnx_q._sources.torch_ao._linear import Activation, identity
 from torch_onnx_q._sources.torch_ao._packed_layers import layer_of
 from torch_onnx_q._sources.torch_ao._table import operator
-from torch_onnx_q._tracing._packed import Packed
-from torch_onnx_q._tracing._table import Check
-from torch_onnx_q._tracing._trace import current, decided
-from torch_onnx_q._tracing._values import Params, Scalar, dequantize, dequantize_weight, params, quantize
 
 quantized = torch.ops.quantized
 _STATIC_CONV = "QDQ Conv"
@@ -88,7 +88,7 @@ for _kind, _form in (("conv", "QLinearConv"), ("conv_transpose", "ConvTranspose"
         _row = operator(
             f"quantized::{_name}",
             f"Range of the input, {_form}",
-            check=Check.BOTH_ENDS,
+            check=Check.INPUTS_AND_OUTPUTS,
             kernel=getattr(quantized, _name),
         )
         _row(_dynamic_conv)

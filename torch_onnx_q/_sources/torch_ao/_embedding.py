@@ -9,11 +9,11 @@ from torch.nn import functional
 from torch_onnx_q import _ops
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._recording._packed import Packed
+from torch_onnx_q._recording._trace import current, once_per_trace, untraced
+from torch_onnx_q._recording._values import dequantize_weight, name_of
 from torch_onnx_q._sources.torch_ao._table import operator
 from torch_onnx_q._sources.torch_ao._tensors import weight_of
-from torch_onnx_q._tracing._packed import Packed
-from torch_onnx_q._tracing._trace import current, once_per_trace, untraced
-from torch_onnx_q._tracing._values import dequantize_weight, name_of
 
 _ROWS = "Gather of packed rows, which alone are dequantized"
 _BAGS = f"{_ROWS}, and their sum per bag"

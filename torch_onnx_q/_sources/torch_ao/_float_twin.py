@@ -5,31 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch_onnx_q import _upstream
+from torch_onnx_q._calls import _operators
+from torch_onnx_q._calls._operators import Function, Keywords
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution import _calls
-from torch_onnx_q._execution._calls import Function, Keywords
-from torch_onnx_q._execution._nesting import leaves, map_leaves
+from torch_onnx_q._recording import _values
+from torch_onnx_q._recording._kernel_samples import matches_kernel, quantize_like
+from torch_onnx_q._recording._trace import current
 from torch_onnx_q._sources.torch_ao._table import TABLE
+from torch_onnx_q._tensor_tools._nesting import leaves, map_leaves
 from torch_onnx_q._text._log import log_fallback
-from torch_onnx_q._tracing import _values
-from torch_onnx_q._tracing._kernel_samples import matches_kernel, quantize_like
-from torch_onnx_q._tracing._trace import current
 
 _OUTPUT_PARAMETERS = ("output_scale", "output_zero_point", "scale", "zero_point")
 
 
 def _twin_of(func: Function, args: Sequence[Any], kwargs: Keywords) -> Callable[..., Any] | None:
-    name = _calls.operator_name(func)
+    name = _operators.operator_name(func)
     if name.startswith("aten::"):
         return func
     short = name.partition("::")[2].removeprefix("quantized_")
-    float_operator, bound = _calls.packet_of(f"aten::{short}"), _calls.bind(func, args, kwargs)
+    float_operator, bound = _operators.packet_of(f"aten::{short}"), _operators.bind(func, args, kwargs)
     if float_operator is None or bound is None:
         return None
-    kept = [argument.name not in _OUTPUT_PARAMETERS for argument in bound.overload._schema.arguments]
+    kept = [argument.name not in _OUTPUT_PARAMETERS for argument in _upstream.schema_of(bound.overload).arguments]
 
     def twin(*args: object, **kwargs: object) -> Any:
-        ordered = _calls.ordered_arguments(bound.overload, args, kwargs)
+        ordered = _operators.ordered_arguments(bound.overload, args, kwargs)
         return float_operator(*(value for value, keep in zip(ordered, kept) if keep))
 
     return twin
@@ -37,7 +38,7 @@ def _twin_of(func: Function, args: Sequence[Any], kwargs: Keywords) -> Callable[
 
 def fall_back(func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
     """Use the float operator between dequantize and quantize, if it matches the real kernel."""
-    trace, name = current(), _calls.operator_name(func)
+    trace, name = current(), _operators.operator_name(func)
     if name in TABLE.refused:
         raise Unsupported(TABLE.refused[name])
     twin = _twin_of(func, args, kwargs)
@@ -52,4 +53,4 @@ def fall_back(func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
     trace.findings.fallbacks[name] = "its float twin, which matched the real kernel on samples"
     float_args, float_kwargs = map_leaves(_values.dequantize, (args, kwargs))
     result = quantize_like(sample, twin(*float_args, **float_kwargs))
-    return _values.write(args[0], result) if _calls.is_in_place(name, kwargs) else result
+    return _values.write(args[0], result) if _operators.is_in_place(name, kwargs) else result

@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torch_onnx_q._calls._operators import Function
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._calls import Function
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._process._isolation import switched
+from torch_onnx_q._process._patches import under_engine
+from torch_onnx_q._recording._kernel_samples import run_on_samples
+from torch_onnx_q._recording._packed import Packed
+from torch_onnx_q._recording._trace import untraced
+from torch_onnx_q._recording._values import Params, params
 from torch_onnx_q._sources.torch_ao._packed_layers import layer_of
 from torch_onnx_q._text._log import tolerated
-from torch_onnx_q._tracing._kernel_samples import run_on_samples
-from torch_onnx_q._tracing._packed import Packed
-from torch_onnx_q._tracing._trace import untraced
-from torch_onnx_q._tracing._values import Params, params
 
 quantized = torch.ops.quantized
 _LARGEST_PRODUCT = 255 * 255
@@ -81,7 +81,7 @@ def _is_right_under(engine: str, name: str, x: Tensor, like: Weight, settings: S
     codes = torch.randint(-63, 64, like.codes.shape, generator=torch.Generator().manual_seed(0))
     weight = torch.quantize_per_tensor(codes * 2**-10, 2**-10, 0, torch.qint8)
     expected = torch.ops.aten.convolution(x, weight.dequantize(), None, *settings)
-    with switched(torch.backends.quantized, "engine", engine), tolerated(f"{engine} lacks it", RuntimeError):
+    with under_engine(engine), tolerated(f"{engine} lacks it", RuntimeError):
         real = getattr(quantized, f"{name}_prepack")(weight, None, stride, padding, output_padding, dilation, groups)
         return _is_right(name, real, x, expected, dynamic)
     return False

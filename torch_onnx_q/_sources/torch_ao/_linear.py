@@ -10,16 +10,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_onnx_q import _ops
+from torch_onnx_q._calls._operators import Function
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._calls import Function
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._sources.torch_ao._kernel_faults import refuse_if_bias_wraps
-from torch_onnx_q._sources.torch_ao._packed_layers import as_floats, layer_of
-from torch_onnx_q._sources.torch_ao._table import operator, refuse
-from torch_onnx_q._tracing._packed import Packed
-from torch_onnx_q._tracing._table import Check, Trait
-from torch_onnx_q._tracing._trace import current, untraced
-from torch_onnx_q._tracing._values import (
+from torch_onnx_q._recording._packed import Packed
+from torch_onnx_q._recording._table import Check, Trait
+from torch_onnx_q._recording._trace import current, untraced
+from torch_onnx_q._recording._values import (
     Params,
     Scalar,
     dequantize,
@@ -29,6 +26,9 @@ from torch_onnx_q._tracing._values import (
     params,
     quantize,
 )
+from torch_onnx_q._sources.torch_ao._kernel_faults import refuse_if_bias_wraps
+from torch_onnx_q._sources.torch_ao._packed_layers import as_floats, layer_of
+from torch_onnx_q._sources.torch_ao._table import operator, refuse
 
 quantized = torch.ops.quantized
 Activation = Callable[[Tensor], Tensor]
@@ -46,13 +46,13 @@ def linear_levels(packed: Packed, reduce_range: bool, kernel: Function = quantiz
     return layer_of(packed).levels(reduce_range, kernel, [4, layer_of(packed).integer_weight.codes.shape[1]])
 
 
-dynamic = functools.partial(operator, check=Check.BOTH_ENDS, traits=Trait.DYNAMIC)
+dynamic = functools.partial(operator, check=Check.INPUTS_AND_OUTPUTS, traits=Trait.DYNAMIC)
 
 
 @dynamic("quantized::linear_dynamic _quantized::linear_dynamic", _DYNAMIC)
 @dynamic("quantized::linear_relu_dynamic", f"{_DYNAMIC}, Relu", relu=True)
-@operator("quantized::linear_dynamic_fp16", _HALF, check=Check.BOTH_ENDS)
-@operator("quantized::linear_relu_dynamic_fp16", f"{_HALF}, Relu", check=Check.BOTH_ENDS, relu=True)
+@operator("quantized::linear_dynamic_fp16", _HALF, check=Check.INPUTS_AND_OUTPUTS)
+@operator("quantized::linear_relu_dynamic_fp16", f"{_HALF}, Relu", check=Check.INPUTS_AND_OUTPUTS, relu=True)
 def dynamic_linear(x: Tensor, packed: Packed, reduce_range: bool = False, *, relu: bool = False) -> Tensor:
     layer = layer_of(packed)
     if isinstance(layer.weight, Weight):
@@ -80,7 +80,7 @@ def _refuse_if_relu_sticks(packed: Packed, weight: Weight) -> None:
             )
 
 
-@operator("quantized::linear_dynamic_fp16_unpacked_weight", _HALF, check=Check.BOTH_ENDS)
+@operator("quantized::linear_dynamic_fp16_unpacked_weight", _HALF, check=Check.INPUTS_AND_OUTPUTS)
 def _half_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     real = current().constant(weight)
     with untraced():
@@ -120,9 +120,12 @@ def _linear_leaky_relu(x: Tensor, packed: Packed, scale: Scalar, zero_point: Sca
 _FLOAT_OUT = "QuantizeLinear, MatMulInteger"
 
 
-@operator("quantized::linear_with_input_q_dq_qweight_dq_output_fp32", _FLOAT_OUT, check=Check.BOTH_ENDS)
+@operator("quantized::linear_with_input_q_dq_qweight_dq_output_fp32", _FLOAT_OUT, check=Check.INPUTS_AND_OUTPUTS)
 @operator(
-    "quantized::linear_with_input_q_dq_qweight_dq_relu_output_fp32", _FLOAT_OUT, check=Check.BOTH_ENDS, then=torch.relu
+    "quantized::linear_with_input_q_dq_qweight_dq_relu_output_fp32",
+    _FLOAT_OUT,
+    check=Check.INPUTS_AND_OUTPUTS,
+    then=torch.relu,
 )
 def _float_out_linear(
     x: Tensor, scale: Scalar, zero_point: Scalar, packed: Packed, *, then: Activation = identity

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_onnx_q._execution._calls import Function
+from torch_onnx_q._calls._operators import Function
+from torch_onnx_q._recording._packed import Packed
+from torch_onnx_q._recording._table import Check
+from torch_onnx_q._recording._trace import current, once_per_trace
 from torch_onnx_q._sources.torch_ao._boundary import pack_at_run_time
 from torch_onnx_q._sources.torch_ao._table import operator
-from torch_onnx_q._tracing._packed import Packed
-from torch_onnx_q._tracing._table import Check
-from torch_onnx_q._tracing._trace import current, once_per_trace
 
 
 @once_per_trace

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torch_onnx_q._calls._operators import Function, Keywords, operator_name
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._calls import Function, Keywords, operator_name
-from torch_onnx_q._execution._nesting import leaves, map_leaves
+from torch_onnx_q._recording import _plain_calls
+from torch_onnx_q._recording._table import DROPS_AT_RANDOM
+from torch_onnx_q._recording._values import Params, Scalar, dequantize, number, params, params_of, quantize, tag
 from torch_onnx_q._sources.torch_ao._arithmetic import on_grid
-from torch_onnx_q._sources.torch_ao._aten import first_quantized, same_grid
+from torch_onnx_q._sources.torch_ao._aten import first_quantized, same_qparams
 from torch_onnx_q._sources.torch_ao._table import on_quantized
 from torch_onnx_q._sources.torch_ao._table import unchecked_on_quantized as unchecked
-from torch_onnx_q._tracing import _plain_calls
-from torch_onnx_q._tracing._table import DROPS_AT_RANDOM
-from torch_onnx_q._tracing._values import Params, Scalar, dequantize, number, params, params_of, quantize, tag
+from torch_onnx_q._tensor_tools._nesting import leaves, map_leaves
 
 _MOVES = "The same operator on the codes"
 
@@ -92,7 +92,7 @@ def _pad(
 ) -> Tensor:
     grid = params(input)
     if not grid.is_static:
-        return same_grid(functional.pad, input, pad, mode, value)
+        return same_qparams(functional.pad, input, pad, mode, value)
     code = _code_of(value or 0.0, grid) if mode == "constant" else None
     return tag(functional.pad(input, pad, mode, code), grid.derived())
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._recording._packed import Packed
+from torch_onnx_q._recording._trace import current, once_per_trace, untraced
+from torch_onnx_q._recording._values import dequantize_weight
 from torch_onnx_q._sources.torch_ao._tensors import weight_of
 from torch_onnx_q._text._paths import bias_name
-from torch_onnx_q._tracing._packed import Packed
-from torch_onnx_q._tracing._trace import current, once_per_trace, untraced
-from torch_onnx_q._tracing._values import dequantize_weight
 
 
 class PackedLayer:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torch_onnx_q._calls._operators import Function, packet_of
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._calls import Function, packet_of
 from torch_onnx_q._ops._affine import along
+from torch_onnx_q._recording._table import DROPS_AT_RANDOM, Trait
+from torch_onnx_q._recording._trace import current
+from torch_onnx_q._recording._values import Scalar, dequantize, params, quantize
 from torch_onnx_q._sources.torch_ao._aten import check_against_qnnpack
 from torch_onnx_q._sources.torch_ao._table import on_quantized, operator
-from torch_onnx_q._tracing._table import DROPS_AT_RANDOM, Trait
-from torch_onnx_q._tracing._trace import current
-from torch_onnx_q._tracing._values import Scalar, dequantize, params, quantize
 
 aten = torch.ops.aten
 

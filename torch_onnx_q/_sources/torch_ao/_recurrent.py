@@ -11,16 +11,16 @@ from torch.nn.utils.rnn import PackedSequence
 
 from torch_onnx_q import _ops
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._identity import ByIdentity
 from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._recording._packed import Packed
+from torch_onnx_q._recording._recurrence import HiddenProjection, RecurrentCall, record_layers
+from torch_onnx_q._recording._sequences import Packing
+from torch_onnx_q._recording._table import DROPS_AT_RANDOM
+from torch_onnx_q._recording._trace import Trace, current, once_per_trace, untraced
 from torch_onnx_q._sources.torch_ao._linear import dynamic, dynamic_linear, linear_levels
 from torch_onnx_q._sources.torch_ao._packed_layers import cell_state, layer_of, store_vectors
 from torch_onnx_q._sources.torch_ao._table import refuse
-from torch_onnx_q._tracing._packed import Packed
-from torch_onnx_q._tracing._recurrence import HiddenProjection, RecurrentCall, record_layers
-from torch_onnx_q._tracing._sequences import Packing
-from torch_onnx_q._tracing._table import DROPS_AT_RANDOM
-from torch_onnx_q._tracing._trace import Trace, current, once_per_trace, untraced
+from torch_onnx_q._tensor_tools._identity import ByIdentity
 
 _SCAN = "One integer matmul over the sequence, then a Scan of the exact cell. float16: ONNX's own operator"
 _CELL = "Two dynamic linear layers and the gates"

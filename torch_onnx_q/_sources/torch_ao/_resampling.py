@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torch_onnx_q._calls._operators import Function, ordered_arguments
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._calls import Function, ordered_arguments
-from torch_onnx_q._execution._nesting import leaves
 from torch_onnx_q._graph._fx_nodes import same_sizes
-from torch_onnx_q._sources.torch_ao._aten import KEEPS, same_grid
+from torch_onnx_q._recording._kernel_samples import matches_kernel
+from torch_onnx_q._recording._table import Trait
+from torch_onnx_q._recording._trace import current
+from torch_onnx_q._recording._values import dequantize, params, quantize, tag
+from torch_onnx_q._sources.torch_ao._aten import KEEPS, same_qparams
 from torch_onnx_q._sources.torch_ao._table import on_quantized
-from torch_onnx_q._tracing._kernel_samples import matches_kernel
-from torch_onnx_q._tracing._table import Trait
-from torch_onnx_q._tracing._trace import current
-from torch_onnx_q._tracing._values import dequantize, params, quantize, tag
+from torch_onnx_q._tensor_tools._nesting import leaves
 
 pool = functools.partial(on_quantized, traits=Trait.POOLS)
 
@@ -35,7 +35,7 @@ def _refuse_if_scrambled(func: Function, x: Tensor, *args: object, **kwargs: obj
 @pool("max_pool2d max_pool3d", "MaxPool on the codes")
 def _max_pool(func: Function, input: Tensor, *args: object, **kwargs: object) -> Tensor:
     _refuse_if_scrambled(func, input, *args, **kwargs)
-    return same_grid(func, input, *args, qnnpack=True, **kwargs)
+    return same_qparams(func, input, *args, qnnpack=True, **kwargs)
 
 
 @pool("max_pool1d", "MaxPool on the codes", in_2d=torch.ops.aten.max_pool2d.default)
@@ -51,7 +51,7 @@ def _pool_1d(func: Function, *args: object, in_2d: Function, **kwargs: object) -
     if in_2d is torch.ops.aten.avg_pool2d.default:
         pooled = _average_pool(in_2d, image, *widened)
     else:
-        pooled = same_grid(in_2d, image, *widened, qnnpack=True)
+        pooled = same_qparams(in_2d, image, *widened, qnnpack=True)
     return tag(pooled.squeeze(-2), params(pooled))
 
 
@@ -65,7 +65,7 @@ def _average_pool(func: Function, *args: object, **kwargs: object) -> Tensor:
             current().warn("qnnpack's avg_pool2d ignores count_include_pad and divisor_override. The file does too.")
         count_padding, divisor = True, None
     if divisor is None:
-        return same_grid(functional.avg_pool2d, x, *window, ceil_mode, count_padding)
+        return same_qparams(functional.avg_pool2d, x, *window, ceil_mode, count_padding)
     if ceil_mode:
         raise Unsupported("divisor_override with ceil_mode has no ONNX form. Drop one of the two.")
     area = int(np.prod(np.broadcast_to(window[0], 2)))

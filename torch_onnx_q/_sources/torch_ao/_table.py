@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from torch_onnx_q._tracing._table import Check, Table, When
+from torch_onnx_q._recording._table import Check, Table, When
 
 TABLE = Table()
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch_onnx_q import _ops
 from torch_onnx_q._ops._affine import along
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._tracing._trace import current, once_per_trace, untraced
-from torch_onnx_q._tracing._values import Params, name_of, tag
+from torch_onnx_q._recording._trace import current, once_per_trace, untraced
+from torch_onnx_q._recording._values import Params, name_of, tag
 
 # PyTorch plans to remove these first.
 _SUB_BYTE_WIDTHS = {

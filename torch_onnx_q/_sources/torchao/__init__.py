@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from torch_onnx_q._execution._adapter import ModuleCopy, Run
-from torch_onnx_q._execution._kinds import derives_from
+from torch_onnx_q import _upstream
 from torch_onnx_q._sources._source import Source
 from torch_onnx_q._sources.torchao import _operators, _qat, _tensors
+from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
+from torch_onnx_q._tensor_tools._kinds import derives_from
 
 _QUANTIZERS = "torchao.quantization.qat.fake_quantizer"
 
@@ -36,9 +37,9 @@ class Torchao(Source):
         chains = cast("dict[str, parametrize.ParametrizationList]", original.parametrizations)
         if all(len(chain) == 1 and _joins_a_subclass(chain[0]) for chain in chains.values()):
             twin.__class__ = parametrize.type_before_parametrizations(original)
-            del twin._modules["parametrizations"]
+            del _upstream.own_modules(twin)["parametrizations"]
             with torch.no_grad():
-                twin._parameters.update({name: getattr(original, name) for name in chains})
+                _upstream.own_parameters(twin).update({name: getattr(original, name) for name in chains})
 
     def register_operators(self) -> None:
         importlib.import_module("torchao.quantization")

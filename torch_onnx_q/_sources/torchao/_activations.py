@@ -13,9 +13,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch_onnx_q import _ops
 from torch_onnx_q._graph._fx_nodes import is_always_one
 from torch_onnx_q._ops._elements import Int
+from torch_onnx_q._recording._ranges import choose_affine, choose_symmetric
+from torch_onnx_q._recording._values import to_codes
 from torch_onnx_q._sources._small_floats import rounded_to_16_bits
-from torch_onnx_q._tracing._ranges import choose_affine, choose_symmetric
-from torch_onnx_q._tracing._values import to_codes
 
 
 @dataclasses.dataclass(frozen=True)

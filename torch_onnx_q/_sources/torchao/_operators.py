@@ -11,13 +11,13 @@ from torch_onnx_q import _ops
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._graph._fx_nodes import is_always_one
 from torch_onnx_q._ops._elements import code_type
+from torch_onnx_q._recording._ranges import dequantize_reshaped
+from torch_onnx_q._recording._table import Check, Table
+from torch_onnx_q._recording._trace import untraced
+from torch_onnx_q._recording._values import constant_of, dequantize_weight, name_of, to_codes
 from torch_onnx_q._sources._int4_kernel import unpack_int4
 from torch_onnx_q._sources._subclasses import WEIGHT_ONLY
 from torch_onnx_q._sources.torchao._activations import block_counts, choose, code_limits
-from torch_onnx_q._tracing._ranges import dequantize_reshaped
-from torch_onnx_q._tracing._table import Check, Table
-from torch_onnx_q._tracing._trace import untraced
-from torch_onnx_q._tracing._values import constant_of, dequantize_weight, name_of, to_codes
 
 TABLE = Table()
 
@@ -74,7 +74,9 @@ def _dequantize(
     return dequantize_reshaped(codes, scale, zero_point, block_counts(codes, block), result_type)
 
 
-@TABLE.operator("_weight_int4pack_mm_for_cpu quantized::int4mm_packed_weight_cpu", WEIGHT_ONLY, check=Check.BOTH_ENDS)
+@TABLE.operator(
+    "_weight_int4pack_mm_for_cpu quantized::int4mm_packed_weight_cpu", WEIGHT_ONLY, check=Check.INPUTS_AND_OUTPUTS
+)
 def _int4_matmul(x: Tensor, packed: Tensor, group: int | Tensor, scales_and_offsets: Tensor) -> Tensor:
     name = name_of(packed)
     codes, group_size, parameters = map(constant_of, (packed, group, scales_and_offsets))
@@ -85,6 +87,6 @@ def _int4_matmul(x: Tensor, packed: Tensor, group: int | Tensor, scales_and_offs
     return torch.nn.functional.linear(x.float(), dequantize_weight(weight)).to(x.dtype)
 
 
-@TABLE.operator("_weight_int8pack_mm", WEIGHT_ONLY, check=Check.BOTH_ENDS)
+@TABLE.operator("_weight_int8pack_mm", WEIGHT_ONLY, check=Check.INPUTS_AND_OUTPUTS)
 def _int8_matmul(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     return torch.nn.functional.linear(x.float(), _ops.dequantize_blocks(codes, scales[:, None], None, None)).to(x.dtype)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from torch_onnx_q import _ops
-from torch_onnx_q._execution._kinds import derives_from, is_float_input
-from torch_onnx_q._execution._position import MODULE_CALL
+from torch_onnx_q._calls._position import MODULE_CALL
 from torch_onnx_q._ops._elements import code_type
 from torch_onnx_q._ops._weight import Weight
+from torch_onnx_q._recording._labels import mark
+from torch_onnx_q._recording._trace import current, untraced
+from torch_onnx_q._recording._values import dequantize_weight, name_of
 from torch_onnx_q._sources.torchao._activations import ActivationRecipe, code_limits
-from torch_onnx_q._tracing._labels import mark
-from torch_onnx_q._tracing._trace import current, untraced
-from torch_onnx_q._tracing._values import dequantize_weight, name_of
+from torch_onnx_q._tensor_tools._kinds import derives_from, is_float_input
 
 
 def intx_fake_quantize(module: Any, original: nn.Module, x: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def intx_fake_quantize(module: Any, original: nn.Module, x: Tensor) -> Tensor:
     if faithful:
         return dequantize_weight(weight).to(x.dtype)
     current().warn(
-        "A fake-quantized weight is not on an integer grid, and is stored as float. Convert the model first."
+        "A fake-quantized weight is not integers times a scale, and is stored as float. Convert the model first."
     )
     return current().store(values, name).to(x.dtype)
 

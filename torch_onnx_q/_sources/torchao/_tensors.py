@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q._errors import Unsupported
-from torch_onnx_q._execution._kinds import derives_from
 from torch_onnx_q._ops._affine import swap_nibbles
 from torch_onnx_q._ops._elements import LookupTable
 from torch_onnx_q._ops._weight import Weight
@@ -18,6 +17,7 @@ from torch_onnx_q._sources._int4_kernel import unpack_int4
 from torch_onnx_q._sources._source import Parts
 from torch_onnx_q._sources.torchao._activations import ActivationRecipe
 from torch_onnx_q._sources.torchao._block_formats import read_mx, read_nvfp4
+from torch_onnx_q._tensor_tools._kinds import derives_from
 
 _DROPS_ZERO_POINT = (
     "torchao's own kernel leaves out a zero point of this layer, so the model that you validated is broken. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 import torch
@@ -13,24 +14,24 @@ from torch_onnx_q._fx_passes._attention import BiasedAttention, before_head_spli
 from torch_onnx_q._fx_passes._recurrent import NativeWeights, dequantized_at_load_if_narrow, in_onnx_order
 from torch_onnx_q._fx_passes._saturation import for_any_cpu
 from torch_onnx_q._graph._fx_nodes import aten, same_sizes, shape_of
-from torch_onnx_q._graph._onnx_graph import RUNTIME_DOMAIN
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._ops._views import Recurrence
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._targets._onnxruntime_host import OnnxRuntimeHost
-from torch_onnx_q._targets._onnxruntime_rewrites import interpolate_in_float, prevent_unfaithful_rewrites
-from torch_onnx_q._targets._onnxruntime_saturation import choose_weights_at_load
-from torch_onnx_q._targets._onnxruntime_speed import (
+from torch_onnx_q._targets._target import Capabilities, Target
+from torch_onnx_q._targets.onnxruntime._blocks import use_block_kernels
+from torch_onnx_q._targets.onnxruntime._cache import fuse_cached_attention
+from torch_onnx_q._targets.onnxruntime._host import OnnxRuntimeHost
+from torch_onnx_q._targets.onnxruntime._joining import join_layers
+from torch_onnx_q._targets.onnxruntime._norms import fuse_rms_norms
+from torch_onnx_q._targets.onnxruntime._rewrites import prevent_unfaithful_rewrites
+from torch_onnx_q._targets.onnxruntime._rotary import fuse_rotations
+from torch_onnx_q._targets.onnxruntime._saturation import choose_weights_at_load
+from torch_onnx_q._targets.onnxruntime._speed import (
     avoid_slow_fusions,
     pool_in_place_of_means,
     reshape_codes_before_casting,
 )
-from torch_onnx_q._targets._target import Target
-from torch_onnx_q._targets.onnxruntime._blocks import use_block_kernels
-from torch_onnx_q._targets.onnxruntime._cache import fuse_cached_attention
-from torch_onnx_q._targets.onnxruntime._joining import join_layers
-from torch_onnx_q._targets.onnxruntime._norms import fuse_rms_norms
-from torch_onnx_q._targets.onnxruntime._rotary import fuse_rotations
+from torch_onnx_q._targets.onnxruntime._translations import RUNTIME_DOMAIN, TRANSLATIONS
 
 
 def as_multi_head_attention(program: Program, call: BiasedAttention) -> fx.Node | None:
@@ -71,6 +72,9 @@ def as_integer_lstm(
     return NativeWeights(input_weight, hidden_weight, parameters)
 
 
+CAPABILITIES = Capabilities(
+    stops_on_checks=True, chooses_weights_at_load=True, loads_merged_graphs=True, runs_on_this_cpu=True
+)
 TARGET = Target(
     fx_passes=(
         *_fx_passes.TIDYING,
@@ -99,11 +103,11 @@ TARGET = Target(
         pool_in_place_of_means,
         reshape_codes_before_casting,
         prevent_unfaithful_rewrites,
-        interpolate_in_float,
         avoid_slow_fusions,
         choose_weights_at_load,
     ),
     host=OnnxRuntimeHost(),
+    capabilities=dataclasses.replace(CAPABILITIES, gives_last_logits=True),
+    translations=TRANSLATIONS,
     has_shaped=lambda model: RUNTIME_DOMAIN in model.opset_imports,
-    gives_last_logits=True,
 )

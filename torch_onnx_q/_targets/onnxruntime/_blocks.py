@@ -143,9 +143,7 @@ def _in_blocks(weight: Weight, is_table: bool) -> _Blocks | None:
     if len(weight.sizes) != 2 or weight.code_type not in (torch.int8, torch.uint8) or not weight.stored.numel():
         return None
     (rows, width), (_, group) = weight.sizes, weight.block
-    # ONNX Runtime 1.24 misreads a table's 4-bit zero points unless each row has an even number of them.
-    in_pairs = is_table and (weight.code_type == torch.uint8 or weight.zero_point is not None)
-    block = next((size for size in BLOCK_SIZES if group % size == 0 and not (in_pairs and width // size % 2)), None)
+    block = next((size for size in BLOCK_SIZES if group % size == 0), None)
     if block is None:
         return None
 

@@ -32,7 +32,7 @@ from torch_onnx_q._graph._program import LABELS, Program
 from torch_onnx_q._ops._transformer import GAP_IN_A_WINDOW, MASK_OF_ANOTHER_WIDTH
 from torch_onnx_q._ops._views import Rotate, named_arguments
 from torch_onnx_q._targets.onnxruntime._matching import Mismatch, columns_of, joined_along, noting_mismatch, results_of
-from torch_onnx_q._targets.onnxruntime._probing import Angles, Probes
+from torch_onnx_q._targets.onnxruntime._probing import Inputs, Probes, RotaryTable
 
 _SDPA = aten.scaled_dot_product_attention.default
 _WHAT = "attention over a cache"
@@ -53,20 +53,21 @@ class _Cached:
 def fuse_cached_attention(context: Context) -> None:
     """attention(rotate(q), cat(past, rotate(k)), cat(past, v), mask)  ->  cached_attention, in all layers or none"""
     program, attentions = context.program, list(context.nodes(_ops.attention, _SDPA))
-    if context.context_length is None:
+    spec = context.spec
+    if spec is None or spec.context_length is None:
         for node in filter(_reads_a_cache, attentions):
             with noting_mismatch(context, _WHAT, node):
                 raise Mismatch("GroupQueryAttention lays the cache out its own way. export_pretrained() uses it")
         return
-    inputs, layers = program.inputs(), []
-    probes = Probes(program, inputs, context.context_length)
+    inputs, layers = Inputs.of(program, spec), []
+    probes = Probes(program, inputs, spec.context_length)
     for node in attentions:
         with noting_mismatch(context, _WHAT, node):
             layer = _match(node)
             probes.window(layer.visible)
             layers.append(layer)
     if len(layers) == len(attentions):
-        with noting_mismatch(context, _WHAT, inputs[0]):
+        with noting_mismatch(context, _WHAT, inputs.tokens):
             _check_the_rest(program, inputs, layers)
             _fuse(context, inputs, layers, probes)
 
@@ -99,8 +100,8 @@ def _match(node: fx.Node) -> _Cached:
     return _Cached(node, (query, key, value), (past_key, past_value), (keys, values), visible, scale)
 
 
-def _check_the_rest(program: Program, inputs: Sequence[fx.Node], layers: Sequence[_Cached]) -> None:
-    _, _, *past = inputs
+def _check_the_rest(program: Program, inputs: Inputs, layers: Sequence[_Cached]) -> None:
+    past = inputs.past
     logits, *present = program.outputs()
     if not layers:
         raise Mismatch(
@@ -125,8 +126,8 @@ def _needless_checks(program: Program) -> list[fx.Node]:
     return [node for node in checks if named_arguments(node)["message"] in (GAP_IN_A_WINDOW, MASK_OF_ANOTHER_WIDTH)]
 
 
-def _fuse(context: Context, inputs: Sequence[fx.Node], layers: Sequence[_Cached], probes: Probes) -> None:
-    program, (tokens, mask, past, *_) = context.program, inputs
+def _fuse(context: Context, inputs: Inputs, layers: Sequence[_Cached], probes: Probes) -> None:
+    program, (tokens, mask, (past, *_)) = context.program, inputs
     # Before the graph changes under the probes.
     windows, angles = (
         [probes.window(layer.visible) for layer in layers],
@@ -147,21 +148,21 @@ def _fuse(context: Context, inputs: Sequence[fx.Node], layers: Sequence[_Cached]
     for layer, window, own_angles in zip(layers, windows, angles):
         _replace(context, layer, sizes, lengths, window, own_angles)
     _put_logits_back(program, order)
-    context.findings.shares_cache = True
+    context.result.shares_cache = True
 
 
-def _angles(context: Context, probes: Probes, layer: _Cached) -> Angles | None:
+def _angles(context: Context, probes: Probes, layer: _Cached) -> RotaryTable | None:
     """Of a rotary embedding that the operator can apply itself."""
     query, key, _ = map(Rotate.match, layer.operands)
     if query is None or key is None:
         return None
     with noting_mismatch(context, "a rotary embedding with its attention", layer.node):
         if (query.cos, query.sin, query.interleaved) != (key.cos, key.sin, key.interleaved):
-            raise Mismatch("queries and keys have their own angles")
+            raise Mismatch("queries and keys have their own rotary tables")
         if shape_of(query.x)[3] % 16 or shape_of(query.cos)[3] % 8:
             raise Mismatch("the width of a head, or of its turned part, is no multiple of 16")
         if (angles := probes.angles(query.cos, query.sin, query.interleaved)) is None:
-            raise Mismatch("its angles do not follow from the position alone")
+            raise Mismatch("its rotary tables do not follow from the position alone")
         return angles
     return None
 
@@ -172,7 +173,7 @@ def _replace(
     sizes: Sequence[fx.Node | int],
     lengths: Sequence[fx.Node],
     window: int | None,
-    angles: Angles | None,
+    angles: RotaryTable | None,
 ) -> None:
     program, node, (query, key, value) = context.program, layer.node, layer.operands
     add, heads = functools.partial(program.call, node), shape_of(query)[1]
@@ -192,10 +193,10 @@ def _replace(
     program.replace(node, add(aten.transpose.int, split, 1, 2))
 
 
-def _tables(context: Context, anchor: fx.Node, angles: Angles) -> list[fx.Node]:
+def _tables(context: Context, anchor: fx.Node, angles: RotaryTable) -> list[fx.Node]:
     """The runtime computes them as it loads the file, where they would take up to 100 MB."""
     program, add = context.program, functools.partial(context.program.call, anchor)
-    positions = add(aten.arange.default, context.context_length, dtype=torch.float32)
+    positions = add(aten.arange.default, context.spec and context.spec.context_length, dtype=torch.float32)
     frequencies = program.constant(angles.frequencies, "rotary_frequencies")
     products = add(aten.mul.Tensor, add(aten.unsqueeze.default, positions, 1), frequencies)
     tables = [add(function, products) for function in (aten.cos.default, aten.sin.default)]

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._execution._position import Checkpoint
+from torch_onnx_q._calls._position import Checkpoint
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._graph._fx_nodes import (
     ancestry,

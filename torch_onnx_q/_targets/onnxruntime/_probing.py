@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from torch_onnx_q._arguments._graph_spec import PAST, GraphSpec, KeyValue, Role, names_of
 from torch_onnx_q._graph._fx_nodes import (
     SYMBOLS,
     ancestry,
@@ -26,17 +27,31 @@ from torch_onnx_q._graph._program import Program
 from torch_onnx_q._targets.onnxruntime._matching import Mismatch
 
 
-class Angles(NamedTuple):
+class RotaryTable(NamedTuple):
     """The table of a rotary embedding is `factor * cos(position * frequencies)`, and likewise with the sine."""
 
     frequencies: Tensor
     factor: float
 
 
+class Inputs(NamedTuple):
+    """These are a decoder's inputs, by their roles."""
+
+    tokens: fx.Node
+    mask: fx.Node
+    past: Sequence[fx.Node]  # The key and the value of each attention layer.
+
+    @classmethod
+    def of(cls, program: Program, spec: GraphSpec) -> Inputs:
+        nodes = dict(zip(spec.all_inputs(), program.inputs()))
+        past = names_of([state for state in spec.state if isinstance(state, KeyValue)], PAST)
+        return cls(nodes[spec.name_of(Role.TOKENS)], nodes[spec.name_of(Role.MASK)], [nodes[name] for name in past])
+
+
 class Probes:
-    def __init__(self, program: Program, inputs: Sequence[fx.Node], context_length: int) -> None:
+    def __init__(self, program: Program, inputs: Inputs, context_length: int) -> None:
         self._program, self._longest = program, context_length
-        self._tokens, self._mask, *self._past = inputs
+        self._tokens, self._mask, self._past = inputs
         self.window = functools.cache(self._window)
         self.angles = functools.cache(self._angles)
 
@@ -82,7 +97,7 @@ class Probes:
                 raise Mismatch("its mask is not causal, with padding and perhaps a sliding window")
         return None if window == self._longest else window
 
-    def _angles(self, cos: fx.Node, sin: fx.Node, interleaved: bool) -> Angles | None:
+    def _angles(self, cos: fx.Node, sin: fx.Node, interleaved: bool) -> RotaryTable | None:
         """None unless they follow from each token's position alone, with padding left out of the count."""
         steps = list(ancestry(cos, _is_a_size))
         cosines = [step for step in steps if calls(step, aten.cos.default)]
@@ -91,7 +106,7 @@ class Probes:
         two, pairs = torch.ones(1, 2, dtype=dtype_of(self._mask)), shape_of(cos)[-1]
         at_one = self._value(source_of(cosines[0]), two, 1).flatten()
         at_one = at_one[::2] if interleaved and torch.equal(at_one[:-1:2], at_one[1::2]) else at_one
-        found = Angles(at_one[:pairs].float(), float(self._value(cos, two, 2).flatten()[0]))
+        found = RotaryTable(at_one[:pairs].float(), float(self._value(cos, two, 2).flatten()[0]))
         for mask, length in self._calls() if len(found.frequencies) == pairs else ():
             angles = (mask.cumsum(1) - 1)[:, None, -length:, None] * found.frequencies
             for node, expected in ((cos, angles.cos()), (sin, angles.sin())):

@@ -65,7 +65,7 @@ def _replace(program: Program, node: fx.Node, straight: object, sin: object, x: 
     for angles in (cos, sin):
         fits = isinstance(angles.meta["val"], Tensor) and rank_of(angles) == 4 and dtype_of(angles) == dtype_of(x)
         if not fits or not same_sizes(shape_of(angles)[1:], (1, *shape_of(x)[2:])):
-            raise Mismatch("its angles are not one row for each token, of the input's type")
+            raise Mismatch("its rotary tables are not one row for each token, of the input's type")
         if not _is_equal_within_pairs(program, angles, interleaved):
             raise Mismatch("the two columns of a pair may have different angles")
     if not same_sizes(shape_of(cos), shape_of(sin)) or not same_sizes(shape_of(node), shape_of(x)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pathlib
 
 from torch_onnx_q import _fx_passes, _ops
 from torch_onnx_q._fx_passes import Context, Kernels
@@ -18,8 +19,8 @@ from torch_onnx_q._graph._weights import dynamic_weight, find_any_weight, store_
 from torch_onnx_q._ir_passes import pair_quantizers
 from torch_onnx_q._ir_passes._older_forms import gather_circular_padding
 from torch_onnx_q._ops._views import Dequantize, DynamicLinear
-from torch_onnx_q._targets._onnxruntime_host import StandIn
-from torch_onnx_q._targets._target import Compiler, Target
+from torch_onnx_q._targets._target import Capabilities, Driver, Target
+from torch_onnx_q._targets.onnxruntime._host import ReferenceHost
 from torch_onnx_q._targets.openvino._carried_codes import (
     clamp_before_quantizers,
     keep_codes_from_clamps_and_sums,
@@ -108,8 +109,7 @@ TARGET = Target(
         keep_codes_from_clamps_and_sums,
         keep_codes_from_float_layers,
     ),
-    host=StandIn(is_on_this_cpu=True),
-    stops_on_checks=False,
-    stops_on_reshapes=True,
-    compiler=Compiler("OpenVINO {}", "_openvino", "openvino"),
+    host=ReferenceHost(),
+    capabilities=Capabilities(stops_on_reshapes=True, runs_on_this_cpu=True),
+    driver=Driver("OpenVINO {}", pathlib.Path(__file__).with_name("_driver.py"), "openvino"),
 )

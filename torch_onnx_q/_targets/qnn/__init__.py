@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pathlib
 
 import onnx_ir as ir
 import torch
@@ -20,9 +21,10 @@ from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ir_passes import pair_quantizers
 from torch_onnx_q._ir_passes._older_forms import gather_circular_padding
 from torch_onnx_q._ops._views import DequantizeBlocks, Quantize, Recurrence
-from torch_onnx_q._targets._onnxruntime_host import StandIn
-from torch_onnx_q._targets._onnxruntime_rewrites import prevent_unfaithful_rewrites
-from torch_onnx_q._targets._target import Compiler, Rules, Target, Violation, violations_of
+from torch_onnx_q._targets._target import Capabilities as Capabilities
+from torch_onnx_q._targets._target import Driver, Rules, Target, Violation, violations_of
+from torch_onnx_q._targets.onnxruntime._host import ReferenceHost
+from torch_onnx_q._targets.onnxruntime._rewrites import prevent_unfaithful_rewrites
 from torch_onnx_q._targets.qnn._rewrites import (
     clip_codes_by_min_and_max,
     count_uneven_padding,
@@ -39,8 +41,8 @@ _FIXED = "Give every axis a fixed size. Export one file for each size, or pad in
 _NARROWER = "Compute in float32 there, or keep that part of the model on the CPU in a file of its own."
 _INTEGERS = "Quantize activations to integers of 8 or 16 bits."
 _IN_FLOAT16 = (
-    "The NPU runs a layer on integers only between two fixed grids of one type, with weights that are symmetric per "
-    "channel or have one scale. It computes the others in float16."
+    "The NPU runs a layer on integers only between two static quantizers of one type, with weights that are "
+    "symmetric per channel or have one scale. It computes the others in float16."
 )
 
 
@@ -130,8 +132,7 @@ TARGET = Target(
         spell_out_float_gelus,
         keep_roundings_between_floats,
     ),
-    host=StandIn(),
+    host=ReferenceHost(),
     rules=RULES,
-    stops_on_checks=False,
-    compiler=Compiler("QNN {} (HTP)", "_qnn", "onnxruntime-qnn", noise=2**-11),
+    driver=Driver("QNN {} (HTP)", pathlib.Path(__file__).with_name("_driver.py"), "onnxruntime-qnn", noise=2**-11),
 )

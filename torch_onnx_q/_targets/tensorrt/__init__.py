@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import pathlib
+
 from torch_onnx_q import _fx_passes
 from torch_onnx_q._ir_passes import pair_quantizers, spell_out_16_bit_codes
-from torch_onnx_q._targets._onnxruntime_host import StandIn
-from torch_onnx_q._targets._target import Compiler, Target
+from torch_onnx_q._targets._target import Capabilities as Capabilities
+from torch_onnx_q._targets._target import Driver, Target
+from torch_onnx_q._targets.onnxruntime._host import ReferenceHost
 from torch_onnx_q._targets.tensorrt._activations import (
-    centre_narrow_grids,
+    centre_narrow_ranges,
     keep_kinds_apart,
     make_symmetric,
     quantize_in_place_of_casts,
-    use_float8_grids,
+    use_float8_quantizers,
     use_signed_codes,
 )
 from torch_onnx_q._targets.tensorrt._rules import RULES
@@ -25,12 +28,12 @@ from torch_onnx_q._targets.tensorrt._weights import (
 TARGET = Target(
     fx_passes=(
         *_fx_passes.TIDYING,
-        centre_narrow_grids,
+        centre_narrow_ranges,
         *_fx_passes.FINDING_LAYERS,
         _fx_passes.use_native_recurrences,
         _fx_passes.lower_dynamic_linear,
         _fx_passes.lower_dynamic_recurrence,
-        use_float8_grids,
+        use_float8_quantizers,
         dequantize_weights_by_channel,
         _fx_passes.keep_float16,
         use_native_weights,
@@ -49,8 +52,7 @@ TARGET = Target(
         keep_kinds_apart,
         dequantize_shared_weights_outside_branches,
     ),
-    host=StandIn(),
+    host=ReferenceHost(),
     rules=RULES,
-    stops_on_checks=False,
-    compiler=Compiler("TensorRT {}", "_tensorrt", "tensorrt-rtx"),
+    driver=Driver("TensorRT {}", pathlib.Path(__file__).with_name("_driver.py"), "tensorrt-rtx"),
 )

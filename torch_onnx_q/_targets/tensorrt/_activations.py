@@ -11,6 +11,10 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
+from torch_onnx_q._custom_quantizers._precision import compute_in_float32
+from torch_onnx_q._custom_quantizers._qparams import QParams, find_qparams
+from torch_onnx_q._custom_quantizers._regions import Region
+from torch_onnx_q._custom_quantizers._static import is_elementwise
 from torch_onnx_q._fx_passes import Context
 from torch_onnx_q._fx_passes._codes import shift_codes
 from torch_onnx_q._graph._aten_views import WeightedLayer
@@ -30,10 +34,6 @@ from torch_onnx_q._graph._onnx_graph import (
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ops._views import Quantize
-from torch_onnx_q._recognition._grids import Grid, find_grid
-from torch_onnx_q._recognition._precision import compute_in_float32
-from torch_onnx_q._recognition._regions import Region
-from torch_onnx_q._recognition._static import is_elementwise
 
 QDQ = ("QuantizeLinear", "DequantizeLinear")
 FLOAT, INT8, UINT8, FLOAT8 = ir.DataType.FLOAT, ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT8E4M3FN
@@ -41,14 +41,14 @@ _E4M3, _LARGEST = torch.float8_e4m3fn, 448
 _LONGEST = 64  # Calls in a quantizer that simulates float8.
 
 
-def centre_narrow_grids(context: Context) -> None:
+def centre_narrow_ranges(context: Context) -> None:
     """quantize(x, z, low, high) -> dequantize(z)  ->  the same around 0, if `low - z` and `high - z` fit in int8"""
     for quantizer in context.views(Quantize):
         if quantizer.zero_point or quantizer.dtype == torch.uint8:
             shift_codes(context.program, quantizer, -quantizer.zero_point, torch.int8)
 
 
-def use_float8_grids(context: Context) -> None:
+def use_float8_quantizers(context: Context) -> None:
     """arithmetic that rounds a layer's input to float8 times a fixed scale  ->  dequantize(quantize(x, float8))"""
     program, constant = context.program, constant_nodes(context.program)
     for layer in context.views(WeightedLayer):
@@ -56,7 +56,7 @@ def use_float8_grids(context: Context) -> None:
         if weight is None or not is_float8(weight.code_type):
             continue
         for region in _regions_behind(program, x, constant):
-            if (grid := find_grid(region.result)) is not None and _is_all_of_float8(grid):
+            if (grid := find_qparams(region.result)) is not None and _is_all_of_float8(grid):
                 source, scale = program.cast(x, region.root, torch.float32), float(grid.scale)
                 codes = program.call(x, _ops.quantize, source, scale, 0, -_LARGEST, _LARGEST, _E4M3)
                 program.replace(x, program.cast(x, program.call(x, _ops.dequantize, codes, scale, 0), dtype_of(x)))
@@ -74,7 +74,7 @@ def _regions_behind(program: Program, x: fx.Node, constant: Collection[fx.Node])
             yield Region(program, constant, root, list(steps))
 
 
-def _is_all_of_float8(grid: Grid) -> bool:
+def _is_all_of_float8(grid: QParams) -> bool:
     return (grid.dtype, grid.low, grid.high, grid.scale.numel()) == (_E4M3, -_LARGEST, _LARGEST, 1)
 
 

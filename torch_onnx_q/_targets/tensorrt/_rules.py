@@ -24,11 +24,11 @@ def _check(node: ir.Node) -> tuple[str, str] | None:
     for dtype in (value.dtype for value in (*operands(node), *node.outputs)):
         if dtype is not None and dtype.name.startswith("FLOAT8") and dtype != FLOAT8:
             return f"the type {dtype.name.lower()}", _E4M3
-    problem = _problem_of_grid(node) if node.op_type in QDQ else _problem_with_bytes(node)
+    problem = _problem_of_qparams(node) if node.op_type in QDQ else _problem_with_bytes(node)
     return None if problem is None else (problem, _STATIC)
 
 
-def _problem_of_grid(node: ir.Node) -> str | None:
+def _problem_of_qparams(node: ir.Node) -> str | None:
     zero_point, codes = zero_point_of(node), codes_of(node)
     if zero_point is None:
         return "a zero point that is computed at run time"

@@ -100,7 +100,7 @@ def dequantize_other_codes(context: Context) -> None:
         if program.value(blocks.codes) is not None:
             blocks.update(codes=as_numbers(blocks.node, blocks.codes), zero_point=zero_points_of(blocks))
     for sparse in context.views(SparseLinear):
-        program.replace(sparse.node, _as_dense_product(program, sparse, as_numbers(sparse.node, sparse.weight)))
+        program.replace(sparse.node, _as_dense_matmul(program, sparse, as_numbers(sparse.node, sparse.weight)))
     # All are read first, because a weight can no longer be read once its quantized scales have changed.
     weights = [(view, find_any_weight(program, view.node, view.node)) for view in context.views(DecodeWeight)]
     for decoded, weight in weights:
@@ -109,7 +109,7 @@ def dequantize_other_codes(context: Context) -> None:
             decoded.update(codes=codes, zero_point=zero_points_of(decoded), packed_width=None)
 
 
-def _as_dense_product(program: Program, sparse: SparseLinear, codes: fx.Node) -> fx.Node:
+def _as_dense_matmul(program: Program, sparse: SparseLinear, codes: fx.Node) -> fx.Node:
     """With zeros for the other inputs, since TensorRT for RTX has no sizes that depend on values."""
     add = functools.partial(program.call, sparse.node)
     codes = add(aten.t.default, codes) if sparse.axis else codes

@@ -1,0 +1,93 @@
+"""A `GraphSpec` describes one graph of a pretrained model: what its inputs mean, and which state it carries."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+BATCH, LENGTH = "batch_size", "sequence_length"
+PAST_LENGTH, ENCODED_LENGTH = "past_sequence_length", "encoder_sequence_length"
+PAST, PRESENT = "past_key_values", "present"  # The names of state start with these, as an input and as an output.
+Feeds = dict[str, Tensor]  # By their names in the file, and in its order.
+
+
+class Role(enum.Enum):
+    """A role says what an input means, where a pass or a layout needs to know."""
+
+    TOKENS = enum.auto()  # The new ones.
+    MASK = enum.auto()  # It covers the past and the new tokens.
+    DATA = enum.auto()
+
+
+class Stage(enum.Enum):
+    """A stage says when a graph runs."""
+
+    ENCODER = enum.auto()
+    DECODER = enum.auto()  # For the prompt, and for each token after it.
+    FIRST_STEP = enum.auto()
+    LATER_STEP = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    example: Tensor
+    axes: Mapping[int, str]  # The dynamic ones.
+    role: Role = Role.DATA
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerState:
+    """One layer keeps this between calls. A new kind of state is a subclass."""
+
+    PARTS: ClassVar[Sequence[str]]
+    AXES: ClassVar[Mapping[int, str]]
+
+    scope: str  # The layer's number, and more if the layer has several states.
+    examples: Sequence[Tensor]  # One for each part.
+
+    def names(self, prefix: str) -> list[str]:
+        return [f"{prefix}.{self.scope}.{part}" for part in self.PARTS]
+
+
+class KeyValue(LayerState):
+    """Self-attention adds each new token to these."""
+
+    PARTS, AXES = ("key", "value"), {0: BATCH, 2: PAST_LENGTH}
+
+
+class CrossAttention(LayerState):
+    """The first step computes these from the encoding, and later steps only read them."""
+
+    PARTS, AXES = ("key", "value"), {0: BATCH, 2: ENCODED_LENGTH}
+
+
+def names_of(state: Sequence[LayerState], prefix: str) -> list[str]:
+    return [name for each in state for name in each.names(prefix)]
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphSpec:
+    stage: Stage
+    module: nn.Module  # It takes the inputs and then the state, by position.
+    inputs: Mapping[str, Input]
+    outputs: Sequence[str]
+    state: Sequence[LayerState] = ()
+    # One of each kind of call, where sizes depend on each other. Without any, `verify` varies the example.
+    samples: Sequence[Feeds] = ()
+    # The most tokens that it will see, if it is only ever given state that its own file has made.
+    context_length: int | None = None
+
+    def all_inputs(self) -> dict[str, Input]:
+        """Return the inputs and the state, in the file's order."""
+        pairs = ((each, zip(each.names(PAST), each.examples)) for each in self.state)
+        return {**self.inputs, **{name: Input(x, each.AXES) for each, named in pairs for name, x in named}}
+
+    def example(self) -> Feeds:
+        return {name: each.example for name, each in self.all_inputs().items()}
+
+    def name_of(self, role: Role) -> str:
+        return next(name for name, each in self.inputs.items() if each.role is role)

@@ -1,0 +1,18 @@
+"""Each layout arranges a model's graphs as the folder that one consumer reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch_onnx_q._arguments._graph_spec import GraphSpec
+from torch_onnx_q._pretrained._layouts._genai import Genai
+from torch_onnx_q._pretrained._layouts._layout import Layout
+from torch_onnx_q._pretrained._layouts._optimum import Optimum
+from torch_onnx_q._targets import Capabilities
+
+LAYOUTS: tuple[type[Layout], ...] = (Genai, Optimum)
+
+
+def layout_for(graphs: Sequence[GraphSpec], capabilities: Capabilities) -> Layout:
+    """Return the first layout that applies."""
+    return next(layout for kind in LAYOUTS if (layout := kind(graphs, capabilities)).applies())

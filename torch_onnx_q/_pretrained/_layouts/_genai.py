@@ -1,0 +1,115 @@
+"""This is the layout that onnxruntime-genai reads: one decoder, and its settings."""
+
+from __future__ import annotations
+
+import json
+import pathlib
+from collections.abc import Sequence
+
+from transformers import GenerationConfig, PreTrainedModel
+
+from torch_onnx_q._arguments._graph_spec import Role, Stage
+from torch_onnx_q._findings import Findings
+from torch_onnx_q._graph._onnx_graph import sizes_of
+from torch_onnx_q._pretrained._configs import length_of_long_rope
+from torch_onnx_q._pretrained._layouts._layout import Layout, OnnxFile, Written
+
+# Those that mean the same to both libraries.
+_SEARCH = (
+    *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size", "min_length"),
+    *("num_beams", "num_return_sequences", "length_penalty", "early_stopping", "diversity_penalty"),
+)
+# Those that change the tokens and that it lacks, with the values that switch them off.
+_LACKING = {
+    **dict.fromkeys(("min_new_tokens", "min_p", "top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
+    **dict.fromkeys(("typical_p", "guidance_scale", "num_beam_groups"), 1),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+}
+_DEFAULTS = {"top_k": 50, "top_p": 1.0, "early_stopping": False}  # Those of transformers, where its own differ.
+_NO_TOKEN = -1
+_UNEVEN_CACHE = (
+    "The tensors of this model's cache differ in shape, which onnxruntime-genai cannot run, so the folder has no "
+    "genai_config.json. Call the file in ONNX Runtime."
+)
+_NOT_IN_GENAI = "onnxruntime-genai has no place for these settings of generation_config.json, and runs without: {}."
+
+
+class Genai(Layout):
+    def applies(self) -> bool:
+        return [graph.stage for graph in self.graphs] == [Stage.DECODER]
+
+    def files(self) -> list[OnnxFile]:
+        return [OnnxFile("model.onnx", self.graphs, external_data=True)]
+
+    def write_configs(
+        self, folder: pathlib.Path, model: PreTrainedModel, written: Sequence[Written], findings: Findings
+    ) -> None:
+        if len({tensor.shape for state in self.graphs[0].state for tensor in state.examples}) > 1:
+            findings.warn(_UNEVEN_CACHE)
+            return
+        (folder / "genai_config.json").write_text(json.dumps(_settings(model, written[0]), indent=2), encoding="utf-8")
+        if lacking := _lacking_settings(model):
+            findings.warn(_NOT_IN_GENAI.format(", ".join(lacking)))
+
+
+def _lacking_settings(model: PreTrainedModel) -> list[str]:
+    """Return the model's settings for generation that onnxruntime-genai has no place for."""
+    values = {name: getattr(model.generation_config, name, None) for name in _LACKING}
+    return [name for name, value in values.items() if value not in (None, [], _LACKING[name])]
+
+
+def _settings(model: PreTrainedModel, written: Written) -> dict[str, object]:
+    config, generation = model.config.get_text_config(decoder=True), model.generation_config or GenerationConfig()
+    (graph,) = written.file.graphs
+    _, heads, _, width = graph.state[0].examples[0].shape
+    decoder = {
+        "filename": written.file.name,
+        "session_options": {"log_id": "onnxruntime-genai", "provider_options": []},
+        "head_size": width,
+        "hidden_size": config.hidden_size,
+        "num_attention_heads": getattr(config, "num_attention_heads", heads),
+        "num_key_value_heads": heads,
+        "num_hidden_layers": len(graph.state),
+        "inputs": {
+            "input_ids": graph.name_of(Role.TOKENS),
+            "attention_mask": graph.name_of(Role.MASK),
+            "past_key_names": "past_key_values.%d.key",
+            "past_value_names": "past_key_values.%d.value",
+        },
+        "outputs": {
+            "logits": "logits",
+            "present_key_names": "present.%d.key",
+            "present_value_names": "present.%d.value",
+        },
+    }
+    search = {name: value for name in _SEARCH if (value := getattr(generation, name, None)) is not None}
+    search |= {"early_stopping": False} if search.get("early_stopping") == "never" else {}
+    return {
+        "model": {
+            # Under that name it runs a text again as it passes this length.
+            "type": "phi3" if length_of_long_rope(config) == 4096 else "decoder",
+            "vocab_size": sizes_of(written.model.graph.outputs[0])[2],
+            "context_length": graph.context_length,
+            **_special_tokens(generation, config),
+            "decoder": decoder,
+        },
+        "search": {
+            **_DEFAULTS,
+            **search,
+            "max_length": graph.context_length,
+            "past_present_share_buffer": written.shares_cache,
+        },
+    }
+
+
+def _special_tokens(*owners: object) -> dict[str, int | list[int]]:
+    found: dict[str, int | list[int]] = {}
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        for owner in owners:
+            if (value := getattr(owner, name, None)) is not None:
+                found.setdefault(name, value)
+    ends = found.get("eos_token_id", [])
+    if found.get("pad_token_id") in (None, *(ends if isinstance(ends, list) else [ends])):
+        found["pad_token_id"] = _NO_TOKEN  # It skips the padding at a prompt's end, and would skip an end token.
+    return found

@@ -1,0 +1,48 @@
+"""A layout names a folder's files and writes its configs. It knows the graphs by their specs, and no task."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import pathlib
+from collections.abc import Sequence
+
+import onnx_ir as ir
+from transformers import PreTrainedModel
+
+from torch_onnx_q._arguments._graph_spec import GraphSpec
+from torch_onnx_q._findings import Findings
+from torch_onnx_q._targets import Capabilities
+
+
+@dataclasses.dataclass(frozen=True)
+class OnnxFile:
+    name: str  # Within the folder.
+    graphs: Sequence[GraphSpec]  # One, or two as the sides of an If.
+    switch: str = ""  # The input that runs the first of two graphs if it is true.
+    external_data: bool = False  # Even below 2 GB.
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    file: OnnxFile
+    model: ir.Model
+    shares_cache: bool  # A past and its present may be one buffer, longer than needed.
+
+
+@dataclasses.dataclass
+class Layout(abc.ABC):
+    graphs: Sequence[GraphSpec]
+    capabilities: Capabilities  # Of the target.
+
+    @abc.abstractmethod
+    def applies(self) -> bool: ...
+
+    @abc.abstractmethod
+    def files(self) -> list[OnnxFile]: ...
+
+    def write_configs(
+        self, folder: pathlib.Path, model: PreTrainedModel, written: Sequence[Written], findings: Findings
+    ) -> None:
+        """Write what its consumer needs beside the files and the configs of transformers."""
+        return None

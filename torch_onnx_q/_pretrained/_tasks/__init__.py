@@ -1,0 +1,22 @@
+"""Each task turns one kind of model into the specs of its graphs."""
+
+from __future__ import annotations
+
+from transformers import PreTrainedModel
+
+from torch_onnx_q._errors import UnusableCheckpoint
+from torch_onnx_q._pretrained._tasks._decoder import Decoder
+from torch_onnx_q._pretrained._tasks._encoder import Encoder
+from torch_onnx_q._pretrained._tasks._encoder_decoder import EncoderDecoder
+from torch_onnx_q._pretrained._tasks._task import Task
+
+TASKS: tuple[type[Task], ...] = (Encoder, EncoderDecoder, Decoder)
+
+
+def task_for(model: PreTrainedModel) -> type[Task]:
+    if (task := next((task for task in TASKS if task.takes(model)), None)) is None:
+        raise UnusableCheckpoint(
+            f"The task of {type(model).__name__} is unknown: it generates from more than text. "
+            "Export its language model alone, or pass example inputs to export()."
+        )
+    return task

@@ -1,0 +1,52 @@
+"""These functions make example inputs for a pretrained model, and run it on them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from torch_onnx_q._arguments._graph_spec import (
+    Feeds,
+)
+from torch_onnx_q._errors import ModelFailure, UnusableCheckpoint, summarize
+from torch_onnx_q._runner import Runner
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Result = TypeVar("Result")
+
+
+def random_tokens(model: PreTrainedModel, *shape: int) -> Tensor:
+    """The same for each call. The lowest numbers are often special tokens."""
+    config = model.config.get_text_config(decoder=True)
+    count = getattr(config, "vocab_size", None) or 100
+    return torch.randint(min(4, count // 2), count, shape, generator=_generator()).to(model.device)
+
+
+def random_floats(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=_generator(seed)).to(like)
+
+
+def _generator(seed: int = 0) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)
+
+
+def outputs_of(module: Callable[..., Result], inputs: Feeds) -> Result:
+    """From a run that leaves the model as it is."""
+    try:
+        return cast(Result, Runner(module, evaluate=True).run((tuple(inputs.values()), {})))
+    except ModelFailure as failure:
+        error = failure.__cause__ or failure
+        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
+        raise UnusableCheckpoint(
+            f"The model fails on the usual inputs of its task ({shapes}). Pass your own to export(). {summarize(error)}"
+        ) from error
+
+
+def takes(module: nn.Module, parameter: str) -> bool:
+    return parameter in inspect.signature(type(module).forward).parameters

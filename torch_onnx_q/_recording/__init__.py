@@ -1,0 +1,1 @@
+"""An operator's handler uses these modules to record primitives in the running trace."""

@@ -1,0 +1,144 @@
+"""Notes each place where the model reads a dynamic size, since a trace keeps only the example's answer."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+import functools
+import inspect
+import linecache
+import re
+import threading
+import types
+from collections.abc import Callable, Iterator
+
+import sympy
+import torch
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+
+from torch_onnx_q._graph._guards import Cause, Guard, size_at
+from torch_onnx_q._graph._input_sizes import InputSizes
+from torch_onnx_q._graph._source_lines import innermost_line, is_users, user_frame
+from torch_onnx_q._process._patches import evaluating_sizes_by, switched
+from torch_onnx_q._text._log import tolerated
+
+_READERS = ("__bool__", "__int__", "__index__", "__float__")
+_EXITS = (ast.Return, ast.Break, ast.Continue, ast.Yield)
+_MENTIONS_0_OR_1 = re.compile(r"[=<>]\s*[01]\b|\b[01]\s*[=!<>]")
+
+
+class SizeDecisions:
+    """The guards of one trace. `where` gives the running module, and its source if that is not Python."""
+
+    def __init__(self, where: Callable[[], tuple[str, str]] = lambda: ("", "")) -> None:
+        self._where = where
+        self._noted: list[Guard] = []  # In the trace's own symbols.
+        self._test_for_0: Guard | None = None
+        self._reads_are_the_models = False
+        # It sees each of the model's reads first, and may answer a test in the place of the example.
+        self.on_read: Callable[[SymNode, types.FrameType | None], bool | None] = lambda node, frame: None
+
+    def guards(self, sizes: InputSizes) -> list[Guard]:
+        found = [
+            dataclasses.replace(guard, condition=sizes.with_fixed_sizes(sizes.in_places(guard.condition)))
+            for guard in self._noted
+            if sizes.knows(guard.condition)
+        ]
+        if self._test_for_0 is not None:
+            found += [dataclasses.replace(self._test_for_0, condition=size_at(at) > 0) for at in sizes.free_places()]
+        return [guard for guard in dict.fromkeys(found) if guard.places]
+
+    def note(self, condition: sympy.Basic, cause: Cause, is_implied: bool = False) -> None:
+        self._noted.append(self._guard(condition, cause, is_implied))
+
+    def _guard(self, condition: sympy.Basic, cause: Cause, is_implied: bool = False) -> Guard:
+        module, source = self._where()
+        return Guard(condition, cause, module, innermost_line(source or user_frame()), is_implied)
+
+    def made_for_the_model(self) -> contextlib.AbstractContextManager[None]:
+        """Count the reads that this package makes in a block, as it interprets TorchScript, as the model's own."""
+        return switched(self, "_reads_are_the_models", True)
+
+    @contextlib.contextmanager
+    def watching(self, with_operators: bool = False) -> Iterator[None]:
+        """Listen to this thread's reads. `with_operators` adds the numbers that PyTorch's own operators keep."""
+        evaluate, thread = ShapeEnv.evaluate_sym_node, threading.get_ident()
+
+        def listen(environment: ShapeEnv, node: SymNode, *args: bool, **kwargs: bool) -> object:
+            frame = _reading_frame() if threading.get_ident() == thread else None
+            if frame is None and not self._reads_are_the_models:
+                if with_operators and node.pytype is not bool and node.hint is not None:
+                    self.note(condition_of(node), Cause.CALL)
+            elif frame is None or not _checks_an_argument(frame) or node.hint is None:
+                if (answer := self.on_read(node, frame)) is not None:
+                    return answer
+                self._note_read(node, frame)
+            return evaluate(environment, node, *args, **kwargs)
+
+        with evaluating_sizes_by(listen):
+            yield
+
+    def _note_read(self, node: SymNode, frame: types.FrameType | None) -> None:
+        if node.hint is None:
+            return
+        if node.pytype is not bool:
+            self.note(condition_of(node), Cause.NUMBER)
+        elif node.expr.free_symbols:
+            taken = torch.SymBool(node) if node.hint else torch.sym_not(torch.SymBool(node))
+            self.note(condition_of(node), Cause.BRANCH, is_implied=statically_known_true(taken))
+        elif self._test_for_0 is None and (frame is None or _may_test_for_0(frame)):
+            # sympy takes each size for positive, so such a test arrives here answered, and without its size.
+            self._test_for_0 = self._guard(sympy.true, Cause.BRANCH)
+
+
+def condition_of(node: SymNode) -> sympy.Basic:
+    """Return the condition under which a symbol has the value that it has for the example."""
+    if node.pytype is not bool:
+        return sympy.Eq(node.expr, node.hint)
+    return node.expr if node.hint else sympy.Not(node.expr)
+
+
+def _reading_frame() -> types.FrameType | None:
+    """Return the user's frame, if it is what turns a symbol into a Python value. Kernels do that all the time."""
+    frame = inspect.currentframe()
+    for _ in range(8):
+        if frame is None or frame.f_back is None:
+            break
+        if is_users(frame.f_back.f_code.co_filename):
+            return frame.f_back if frame.f_code.co_name in _READERS else None
+        frame = frame.f_back
+    return None
+
+
+def _may_test_for_0(frame: types.FrameType) -> bool:
+    """Tell by its line. One without a comparison tests the truth of a size, or of an earlier comparison."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
+    return bool(_MENTIONS_0_OR_1.search(line)) or not re.search(r"[=!]=|[<>]", line)
+
+
+def _checks_an_argument(frame: types.FrameType) -> bool:
+    return frame.f_lineno in _argument_checks("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+
+
+@functools.lru_cache(maxsize=16)
+def _argument_checks(source: str) -> set[int]:
+    """Return the lines of each `assert`, and of each `if` with a side that raises. That side has no result."""
+    lines: set[int] = set()
+    with tolerated("a source file cannot be parsed for its argument checks", SyntaxError):
+        statements = list(ast.walk(ast.parse(source)))
+        tried = (node for outer in statements if isinstance(outer, ast.Try) and outer.handlers for node in outer.body)
+        caught = {inner for node in tried for inner in ast.walk(node)}
+        for statement in (statement for statement in statements if statement not in caught):
+            if isinstance(statement, ast.Assert) or (isinstance(statement, ast.If) and _has_raising_side(statement)):
+                lines.update(range(statement.lineno, (statement.test.end_lineno or 0) + 1))
+    return lines
+
+
+def _has_raising_side(statement: ast.If) -> bool:
+    def always_raises(side: list[ast.stmt]) -> bool:
+        exits = (node for each in side for node in ast.walk(each) if isinstance(node, _EXITS))
+        return bool(side) and isinstance(side[-1], ast.Raise) and not any(exits)
+
+    return always_raises(statement.body) or always_raises(statement.orelse)

@@ -1,0 +1,62 @@
+"""The closing summary fits one screen: what was written, how large it is, whether it is right, and one next step."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from torch_onnx_q._findings import Findings
+from torch_onnx_q._inventory._layers import Layer
+from torch_onnx_q._verification import Verification
+
+_MOST_MESSAGES = 4
+
+
+def summary(written: str, layers: Sequence[Layer], findings: Findings, verification: Verification | None) -> list[str]:
+    """Return its lines. `written` is the first, with the size."""
+    messages = [
+        (kind, *_fact_and_advice(message), {module for module in modules if module})
+        for kind, table in (("Warning", findings.warnings), ("Note", findings.notes))
+        for message, modules in table.items()
+    ]
+    lines = [written, *_of_layers(layers, verification), _of_verification(verification)]
+    for kind, fact, _, modules in messages[:_MOST_MESSAGES]:
+        lines.append(f"{kind}: {fact}" + (f" That concerns {_counted(len(modules), 'module')}." if modules else ""))
+    if len(messages) > _MOST_MESSAGES:
+        lines.append(f"The report has {_counted(len(messages) - _MOST_MESSAGES, 'more message')}.")
+    steps = [advice for kind, _, advice, _ in messages if kind == "Warning"]
+    steps += ["Check the file with verify=True."] if verification is None else []
+    steps += verification.timing.advice if verification is not None and verification.timing else []
+    steps += [advice for kind, _, advice, _ in messages if kind == "Note"]
+    return [*lines, *(f"Next: {step}" for step in list(filter(None, steps))[:1])]
+
+
+def _fact_and_advice(message: str) -> tuple[str, str]:
+    """Split a message after its first sentence. Its further lines are details for the report."""
+    fact, *advice = re.split(r"(?<=\.) ", message.splitlines()[0], maxsplit=1)
+    return fact, "".join(advice)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _of_layers(layers: Sequence[Layer], verification: Verification | None) -> list[str]:
+    """Count each layer once, although several graphs of a folder may hold it."""
+    distinct = {(layer.module, layer.kind, layer.parameters): layer.is_quantized for layer in layers}
+    sentence = f"{sum(distinct.values())} of {_counted(len(distinct), 'layer')} quantized."
+    if verification is not None and (total := verification.quantized_kernels):
+        share = {0: "None", total: "All"}.get(
+            verification.integer_kernels, f"{verification.integer_kernels / total:.0%}"
+        )
+        sentence += f" {share} of their matmuls and convolutions run on integer kernels."
+    return [sentence] if distinct else []
+
+
+def _of_verification(verification: Verification | None) -> str:
+    if verification is None or not verification.ok:
+        return "It is not verified."
+    sentences = [f"Verification passed in {' and in '.join(dict.fromkeys(verification.runtimes))}."]
+    sentences += [f"{name} built its engine." for name in dict.fromkeys(verification.built_by)]
+    sentences += [note for note in verification.notes if "greedy tokens" in note or "own runtime" in note][-1:]
+    return " ".join([*sentences, *([verification.timing.duration()] if verification.timing else [])])

@@ -1,0 +1,1 @@
+"""These tools classify, flatten and compare the values that a model takes and returns."""

@@ -1,0 +1,74 @@
+"""Work that torch.export can leave out for a decoder, whose program is large and never reaches the user."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from torch_onnx_q import _upstream
+from torch_onnx_q._calls._operators import Keywords
+from torch_onnx_q._graph._fx_nodes import SYMBOLS, aten
+from torch_onnx_q._recording._trace import is_traced
+from torch_onnx_q._tensor_tools._nesting import leaves
+
+
+def write_code_on_demand(program: torch.export.ExportedProgram) -> None:
+    """Or each stage that edits the graph would write its Python code again."""
+    lazy = _upstream.LazyGraphModule.from_graphmodule(program.graph_module)
+    lazy.meta.update(program.graph_module.meta)
+    _upstream.replace_graph_module(program, lazy)
+
+
+def remember_layouts(traced: Tensor) -> None:
+    """Each block repeats the calls of the first, so the symbolic sizes and strides of a result are worked out once.
+
+    This takes the place of PyTorch's own cache, which saves nothing with a symbol in nearly every size.
+    """
+    mode = cast(Any, traced).fake_mode
+    mode.cache_enabled = False
+    dispatch = mode.dispatch
+    layouts: dict[Hashable, tuple[torch.Size, Sequence[int], torch.dtype, torch.device]] = {}
+
+    def remembering(
+        func: _upstream.OpOverload, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
+    ) -> object:
+        if not _makes_a_new_tensor(func) or not all(map(_has_no_values, leaves((args, kwargs)))):
+            return dispatch(func, types, args, kwargs)
+        key = (func, _key(args), _key(list((kwargs or {}).items())))
+        if key in layouts:
+            shape, strides, dtype, device = layouts[key]
+            with _upstream.on_meta_tensors(mode):
+                meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            return _upstream.FakeTensor(mode, meta, device)
+        result = dispatch(func, types, args, kwargs)
+        if isinstance(result, Tensor):
+            layouts[key] = result.shape, result.stride(), result.dtype, result.device
+        return result
+
+    mode.dispatch = remembering
+
+
+@functools.cache
+def _makes_a_new_tensor(func: _upstream.OpOverload) -> bool:
+    """And one whose layout follows from the layouts of the arguments."""
+    is_pointwise = torch.Tag.pointwise in func.tags and all(
+        part.alias_info is None for part in _upstream.schema_of(func).arguments
+    )
+    return is_pointwise or func in (aten.empty.memory_format, aten.cat.default, aten.mean.dim, aten.mm.default)
+
+
+def _has_no_values(argument: object) -> bool:
+    """PyTorch computes with the values of small constants, even in a trace."""
+    return cast(Any, argument).constant is None if is_traced(argument) else not isinstance(argument, Tensor)
+
+
+def _key(argument: object) -> Hashable:
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.device, _key(argument.shape), _key(argument.stride())
+    if isinstance(argument, (list, tuple)):
+        return tuple(map(_key, argument))
+    return type(argument), argument.node.expr if isinstance(argument, SYMBOLS) else argument
