@@ -1,4 +1,4 @@
-"""`export()` and `analyze()`: the signature of `torch.onnx.export`, and the handling of its arguments."""
+"""`export()` and `analyze()` take the arguments of `torch.onnx.export`, and turn them into a request."""
 
 from __future__ import annotations
 
@@ -152,7 +152,7 @@ def _quantizes_by_hand(request: Request, evidence: Evidence) -> bool:
 
 
 def _refuse_what_only_the_old_exporter_does(given: dict[str, Any]) -> None:
-    """The other export types say what to do with an unsupported operator, so a file without one honours them."""
+    """Refuse such arguments. The other export types concern unsupported operators, which our file never has."""
     modes = torch.onnx.TrainingMode
     modules = given["model"].modules() if isinstance(given["model"], torch.nn.Module) else ()
     is_training = given["training"] in (modes.TRAINING, True) or (
@@ -168,7 +168,7 @@ def _refuse_what_only_the_old_exporter_does(given: dict[str, Any]) -> None:
 
 
 def _by_old_exporter(given: dict[str, Any]) -> None:
-    """Left alone, it would overwrite the file in place, update observers, and fail beside another thread."""
+    """Run the old exporter, but keep it from overwriting in place, updating observers or meeting another thread."""
     file = given["f"]
     with isolated(), restored(given["model"]), contextlib.ExitStack() as stack:
         if _saving.is_replaceable(file):
@@ -178,7 +178,7 @@ def _by_old_exporter(given: dict[str, Any]) -> None:
 
 
 def _request_for(given: dict[str, Any], legacy: bool) -> Request:
-    """`given` has every parameter of `export`."""
+    """Build the request. `given` has every parameter of `export`."""
     translations = given["custom_translation_table"] or {}
     if legacy:
         _refuse_what_only_the_old_exporter_does(given)

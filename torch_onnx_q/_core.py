@@ -1,4 +1,4 @@
-"""The pipeline, top to bottom."""
+"""This module runs the steps of an export, from capture to saving."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Outcome:
 
 
 def export(request: Request, destination: Destination, reporting: Reporting, samples: list[Sample] | None) -> Outcome:
-    """`samples` are the `(args, kwargs)` to verify with. None skips verification."""
+    """Convert, verify and save a model. `samples` are the `(args, kwargs)` to verify with. None skips verification."""
     conversion = Conversion(request)
     with isolated(), Reporter(conversion, reporting, destination.file) as reporter:
         with reporter.step("save", quietly=True):

@@ -45,7 +45,8 @@ class Evidence:
         """Say what shows for certain, and without a run, that the model is quantized. It is empty if nothing does."""
         if self.in_attributes:
             return "the model holds quantized layers"
-        return "an input is a quantized tensor" if self.in_inputs else ""
+        inputs = tensors_in((self._request.args, self._request.kwargs))
+        return "an input is a quantized tensor" if any(map(is_quantized_tensor, inputs)) else ""
 
     @functools.cached_property
     def in_attributes(self) -> bool:
@@ -58,10 +59,6 @@ class Evidence:
         sources = _sources.of_model(model)
         modules = (each for each in _sources.python_modules(model) if isinstance(each, nn.Module) or is_script(each))
         return any(_is_quantized(cast(nn.Module, module), sources) for module in modules)
-
-    @property
-    def in_inputs(self) -> bool:
-        return any(map(is_quantized_tensor, tensors_in((self._request.args, self._request.kwargs))))
 
     @functools.cached_property
     def in_calls(self) -> ObservedCalls:
@@ -114,7 +111,7 @@ def _is_quantized(module: nn.Module, sources: Sequence[Source]) -> bool:
 
 
 def own_tensors(module: nn.Module) -> Iterator[object]:
-    """Plain tensors, with subclasses taken apart, and packed weights."""
+    """Yield a module's plain tensors, with subclasses taken apart, and its packed weights."""
     pending = _upstream.pytree.tree_leaves([value for name, value in vars(module).items() if name != "_modules"])
     while pending:
         value = pending.pop()
@@ -125,7 +122,7 @@ def own_tensors(module: nn.Module) -> Iterator[object]:
 
 
 def _is_packed_weight(tensor: object) -> bool:
-    """Not a mask, and not a list of positions."""
+    """Tell whether a tensor looks like packed codes, and not like a mask or a list of positions."""
     if not isinstance(tensor, Tensor) or tensor.dtype in (torch.bool, torch.int64):
         return False
     is_large = holds_codes(tensor) and tensor.dim() > 1 and tensor.numel() >= 256
@@ -134,7 +131,7 @@ def _is_packed_weight(tensor: object) -> bool:
 
 @dataclasses.dataclass
 class ObservedCalls:
-    """What a model called as it ran."""
+    """These flags say what a model called as it ran."""
 
     source: bool = False  # An operator of a source.
     conversion: bool = False  # Another library's operator, between floats and 8-bit codes.
@@ -142,7 +139,7 @@ class ObservedCalls:
 
 
 class _Listener(_upstream.TorchDispatchMode):  # type: ignore[name-defined]
-    """At the dispatcher, which the calls inside a scripted function pass too."""
+    """This mode notes calls at the dispatcher, which those inside a scripted function pass too."""
 
     def __init__(self, model: object) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The error and the warning that users see."""
+"""These are the errors and the warning that users see."""
 
 from __future__ import annotations
 
@@ -51,11 +51,11 @@ class ExportWarning(UserWarning):
 
 
 class Unsupported(Exception):
-    """Raised by an operator's handler for a call that it cannot export. The message is the reason."""
+    """An operator's handler raises this for a call that it cannot export. The message is the reason."""
 
 
 def warn(message: str) -> None:
-    """An ExportWarning at the line that called into this package."""
+    """Issue an ExportWarning at the line that called into this package."""
     frame: Any = inspect.currentframe()
     level = 1
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("torch_onnx_q.", "contextlib")):
@@ -68,7 +68,7 @@ def module_label(path: str) -> str:
 
 
 def summarize(error: BaseException, *, innermost: bool = False) -> str:
-    """One line for an exception, whose own text may run to pages."""
+    """Return one line for an exception, whose own text may run to pages."""
     while innermost and error.__cause__ is not None:
         error = error.__cause__
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]

@@ -1,4 +1,4 @@
-"""What the stages learn about one export and want its user to know."""
+"""`Findings` hold what the stages learn about one export and want its user to know."""
 
 from __future__ import annotations
 

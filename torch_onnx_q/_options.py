@@ -1,4 +1,4 @@
-"""Settings that travel beside `export()`, whose signature belongs to PyTorch."""
+"""Options are settings that travel beside `export()`, whose signature belongs to PyTorch."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def options(**settings: str | bool | None) -> contextlib.AbstractContextManager[
 
 
 def defaults(settings: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
-    """Like `options`, but an enclosing block wins."""
+    """Apply settings as `options` does, but let an enclosing block win."""
     return _choose({**settings, **_chosen.get({})})
 
 

@@ -1,4 +1,4 @@
-"""`patch()`: makes `torch.onnx.export` ours."""
+"""`patch()` replaces `torch.onnx.export` with our `export`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _patched(*args: Any, **kwargs: Any) -> Any:
 
 
 def _apply(settings: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Patch with these settings, or unpatch with None. Gives the settings that applied before."""
+    """Patch with these settings, or unpatch with None. Return the settings that applied before."""
     with _lock:
         before, _State.settings = _State.settings, settings
         if settings is not None and torch.onnx.export is not _patched:

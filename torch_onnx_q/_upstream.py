@@ -153,7 +153,7 @@ def __getattr__(name: str) -> Any:
 
 @functools.cache
 def classes(*names: str) -> tuple[type, ...]:
-    """For `isinstance`: those of these classes that this torch still has."""
+    """Return those of the named classes that this torch still has, for `isinstance`."""
     return tuple(kind for name in names if (kind := _if_present(NAMES[name])) is not None)
 
 

@@ -1,1 +1,1 @@
-"""What the user passed to `export`, in the forms that the stages need."""
+"""These modules hold what the user passed to `export`, in the forms that the stages need."""

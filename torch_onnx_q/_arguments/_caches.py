@@ -1,4 +1,4 @@
-"""Lets a cache of transformers stand among a model's inputs, as the list of its tensors."""
+"""This module lets a cache of transformers stand among a model's inputs, as the list of its tensors."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _ADVICE = "Pass a DynamicCache() without a config, which keeps each layer's keys
 
 
 def cache_of(tensors: Iterable[Tensor]) -> DynamicCache:
-    """From key, value, key, value. No layer drops what has left its window: the mask hides that."""
+    """Build a cache from key, value, key, value. No layer drops what has left its window: the mask hides that."""
     from transformers.cache_utils import DynamicCache, DynamicLayer
 
     cache, parts = DynamicCache(), iter(tensors)
@@ -38,7 +38,7 @@ def tensors_of(cache: DynamicCache) -> list[Tensor]:
 
 
 def mask_with_length(args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Tensor, int] | None:
-    """Of a decoder's call with a cache: the attention mask, and the length that it should have."""
+    """Return the attention mask of a decoder's call with a cache, and the length that it should have."""
     library = sys.modules.get("transformers.cache_utils")
     named = dict(zip(("input_ids", "attention_mask"), args)) | dict(kwargs)
     new, mask = named.get("input_ids", named.get("inputs_embeds")), named.get("attention_mask")
@@ -67,7 +67,7 @@ def _refuse_if_unusual(cache: Cache, library: types.ModuleType) -> None:
 
 @contextlib.contextmanager
 def caches_as_lists(inputs: object) -> Iterator[None]:
-    """PyTorch's registry of containers is global, so it is put back afterwards. A user's own entries stay."""
+    """Register caches as lists for a block only, since PyTorch's registry is global. A user's own entries stay."""
     pytree, library = _upstream.pytree, sys.modules.get("transformers.cache_utils")
     caches = [leaf for leaf in pytree.tree_leaves(inputs) if library is not None and isinstance(leaf, library.Cache)]
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""The three ways to say that an axis is dynamic, and the names that axes and inputs get."""
+"""This module reads the three ways to say that an axis is dynamic, and the names that axes and inputs get."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def from_dynamic_axes(
     dynamic_axes: DynamicAxes,
     input_names: Sequence[str],
 ) -> tuple[Any, dict[int, dict[int, str]], set[str]]:
-    """`dynamic_shapes`, the axis names by position of the file's input, and the keys that matched no input."""
+    """Return `dynamic_shapes`, the axis names by position of the file's input, and the keys that matched no input."""
     bound = signature_of(model).bind(*args, **kwargs)
     extra = next((p.name for p in bound.signature.parameters.values() if p.kind == p.VAR_KEYWORD), "")
     names: dict[int, dict[int, str]] = {}
@@ -51,7 +51,7 @@ def from_dynamic_axes(
 
 
 def _mirror(value: object, convert: Callable[[object], object]) -> Any:
-    """`value` with converted leaves. torch.export wants a custom container as the list of its children."""
+    """Return `value` with converted leaves. torch.export wants a custom container as the list of its children."""
     pytree = _upstream.pytree
     if pytree.tree_is_leaf(value):
         return convert(value)
@@ -61,7 +61,7 @@ def _mirror(value: object, convert: Callable[[object], object]) -> Any:
 
 
 def dynamic_axes_of(program: torch.export.ExportedProgram) -> list[list[int]]:
-    """For each tensor input, the axes that the program leaves open."""
+    """Return the dynamic axes of each tensor input."""
     return [
         [
             axis
@@ -90,7 +90,7 @@ def example_inputs(program: torch.export.ExportedProgram) -> tuple[tuple[Any, ..
 
 
 def dynamic_shapes_of(program: torch.export.ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """`dynamic_shapes` that trace the program's module again with the same axes open."""
+    """Return `dynamic_shapes` that trace the program's module again with the same dynamic axes."""
     axes = iter(dynamic_axes_of(program))
     return with_dynamic_places(args, kwargs, lambda tensor: next(axes), torch.export.Dim.DYNAMIC)
 
@@ -98,12 +98,12 @@ def dynamic_shapes_of(program: torch.export.ExportedProgram, args: Sequence[Any]
 def with_dynamic_places(
     args: Sequence[object], kwargs: Mapping[str, object], axes_of: Callable[[torch.Tensor], Sequence[int]], dim: object
 ) -> tuple[object, ...]:
-    """`dynamic_shapes` that give these axes `dim`."""
+    """Return `dynamic_shapes` that give these axes `dim`."""
     return from_axes_by_tensor([dict.fromkeys(axes_of(each), dim) for each in tensors_in((args, kwargs))], args, kwargs)
 
 
 def by_parameter(model: object, shapes: Sequence[object], keywords: Sequence[str]) -> dict[str, object]:
-    """One entry for each argument  ->  one for each parameter, since torch.export takes `*args` as one."""
+    """Turn one entry for each argument into one for each parameter, since torch.export takes `*args` as one."""
     count = len(shapes) - len(keywords)
     return dict(signature_of(model).bind(*shapes[:count], **dict(zip(keywords, shapes[count:]))).arguments)
 
@@ -122,7 +122,7 @@ def from_axes_by_tensor(
 def axes_by_tensor(
     dynamic_shapes: Collection[object] | None, args: Sequence[object], kwargs: Mapping[str, object], model: object
 ) -> list[dict[int, object]]:
-    """What `dynamic_shapes` says of each axis, counted from the front."""
+    """Return what `dynamic_shapes` says of each axis, counted from the front."""
     tensors = tensors_in((args, kwargs))
     declared = [{}] * len(tensors) if dynamic_shapes is None else _by_place(dynamic_shapes, args, kwargs, model)
     if len(declared) != len(tensors):
@@ -133,7 +133,7 @@ def axes_by_tensor(
 def _by_place(
     dynamic_shapes: Collection[object], args: Sequence[object], kwargs: Mapping[str, object], model: object
 ) -> list[dict[int, object]]:
-    """What `dynamic_shapes` says of each axis, for each of the file's inputs."""
+    """Return what `dynamic_shapes` says of each axis, for each of the file's inputs."""
     if isinstance(dynamic_shapes, dict) and model is None:
         dynamic_shapes = list(dynamic_shapes.values())
     elif isinstance(dynamic_shapes, dict):
@@ -155,7 +155,7 @@ def _by_place(
 def axis_names(
     dynamic_shapes: Collection[object], args: Sequence[Any], kwargs: Mapping[str, Any], model: object
 ) -> dict[int, dict[int, str]]:
-    """The names that `dynamic_shapes` gives to axes, by position of the file's input."""
+    """Return the names that `dynamic_shapes` gives to axes, by position of the file's input."""
     names = {}
     for position, axes in enumerate(_by_place(dynamic_shapes, args, kwargs, model)):
         named = {axis: dim.__name__ if isinstance(dim, torch.export.Dim) else dim for axis, dim in axes.items()}
@@ -172,8 +172,8 @@ class AxisKind(enum.Enum):
 def dynamic_places(
     dynamic_shapes: Collection[object], args: Sequence[object], kwargs: Mapping[str, object], model: object
 ) -> dict[tuple[int, int], AxisKind]:
-    """By an input's position among the tensors, and its axis."""
-    tensors = [leaf for leaf in _upstream.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    """Return the kind of each dynamic axis, by the input's position among the tensors and the axis."""
+    tensors = tensors_in((args, kwargs))
     declared = [] if dynamic_shapes is None else _by_place(dynamic_shapes, args, kwargs, model)
     return {
         (position, axis % tensor.dim()): axis_kind

@@ -1,4 +1,4 @@
-"""One export's arguments, brought from the many forms that they can take into one."""
+"""This module brings one export's arguments from the many forms that they can take into one."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Call = tuple[tuple[object, ...], dict[str, object]]  # The `args` and `kwargs` o
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What to convert, and how."""
+    """A `Request` says what to convert, and how."""
 
     model: Any
     args: tuple[Any, ...] = ()
@@ -81,7 +81,6 @@ def make_request(
     legacy: bool = False,
     **settings: Any,
 ) -> Request:
-    """Bring the many forms that the arguments can take into one."""
     args = _as_tuple(args, legacy)
     if isinstance(model, torch.onnx.ExportableModule) and not args and not kwargs:
         args, kwargs = model.example_arguments()
@@ -122,7 +121,7 @@ def make_request(
 
 
 def _without_repeats(inputs: tuple[tuple[Any, ...], dict[str, Any]]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A trace would take one tensor that is given twice for one input."""
+    """Copy each tensor that is given twice, which a trace would take for one input."""
     tensors, seen = tensors_in(inputs), set()
 
     def distinct(tensor: torch.Tensor) -> torch.Tensor:
@@ -143,7 +142,7 @@ def _following_keywords(names: Sequence[str], args: Sequence[object], kwargs: Ma
 
 
 def _as_tuple(args: object, legacy: bool) -> tuple[object, ...]:
-    """To the old exporter, a list is one argument."""
+    """Return the arguments as a tuple. To the old exporter, a list is one argument."""
     if isinstance(args, tuple) or (isinstance(args, list) and not legacy):
         return tuple(args)
     return () if args is None else (args,)

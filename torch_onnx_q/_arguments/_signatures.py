@@ -1,4 +1,4 @@
-"""Matches arguments with a model's parameters, in Python or TorchScript."""
+"""This module matches arguments with a model's parameters, in Python or TorchScript."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def signature_of(model: object) -> inspect.Signature:
 
 
 def split_keywords(model: object, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """PyTorch reads a last dict as keyword arguments. One that cannot be that is an ordinary argument."""
+    """Split off a last dict as keyword arguments, as PyTorch does. One that cannot be that is an ordinary argument."""
     if not args or not isinstance(args[-1], Mapping):
         return args, {}
     try:
@@ -51,7 +51,7 @@ def in_signature_order(model: object, kwargs: Mapping[str, Any]) -> dict[str, An
 
 
 def signature_for(model: object, args: Sequence[object], keywords: Iterable[str]) -> inspect.Signature:
-    """Of exactly this call, in its order, with the names that torch.export would give the inputs."""
+    """Return the signature of exactly this call, in its order, with the input names that torch.export would give."""
     names = []
     for name, value in signature_of(model).bind_partial(*args).arguments.items():
         is_rest = signature_of(model).parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
@@ -61,7 +61,7 @@ def signature_for(model: object, args: Sequence[object], keywords: Iterable[str]
 
 
 def runnable(model: object) -> Any:
-    """An ExportedProgram cannot be called."""
+    """Return the model in a form that can be called, which an ExportedProgram is not."""
     return model.module() if isinstance(model, torch.export.ExportedProgram) else model
 
 

@@ -1,4 +1,4 @@
-"""State that a model keeps in attributes, and that its file takes and gives."""
+"""These classes describe the state that a model keeps in attributes, and that its file takes and gives."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ KEYWORD = "exposed_state"  # A call with this keyword argument, a list, brings i
 
 @dataclasses.dataclass(frozen=True)
 class SizeOf:
-    """An axis of one of the model's own inputs, which is counted among the tensors."""
+    """A `SizeOf` is an axis of one of the model's own inputs, which is counted among the tensors."""
 
     position: int
     axis: int

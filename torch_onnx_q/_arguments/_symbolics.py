@@ -1,4 +1,4 @@
-"""Runs the `symbolic` functions of PyTorch's old exporter as translations."""
+"""This module runs the `symbolic` functions of PyTorch's old exporter as translations."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ATTRIBUTE_TYPES: dict[str, Callable[..., object]] = {
 
 
 class _Value:
-    """What a `symbolic` takes and gives. The trace has set each type already, so it stands for its own."""
+    """A `symbolic` takes and gives these values. The trace has set each type already, so a value is its own type."""
 
     def __init__(self, value: ir.Value) -> None:
         self.value = value
@@ -61,7 +61,7 @@ class _Value:
 
 
 class _Graph:
-    """The `g` of a `symbolic`. One that needs more than this fails."""
+    """This is the `g` of a `symbolic`. One that needs more than this fails."""
 
     def __init__(self, builder: Builder, opset: int) -> None:
         self._builder, self.opset = builder, opset
@@ -96,7 +96,7 @@ def _call(symbolic: Callable[..., object], graph: _Graph, arguments: Sequence[ob
 
 
 def run_once(symbolic: Callable[..., object], arguments: Sequence[object], opset: int) -> None:
-    """Raises what the translation would, while the trace can still take another way."""
+    """Run a `symbolic` to raise what its translation would, while the trace can still take another way."""
 
     def as_value(tensor: torch.Tensor) -> ir.Value:
         shape = ir.Shape([size if isinstance(size, int) else None for size in tensor.shape])
@@ -108,7 +108,7 @@ def run_once(symbolic: Callable[..., object], arguments: Sequence[object], opset
 
 
 def once(symbolic: Callable[..., object], opset: int) -> Callable[..., ir.Value]:
-    """`translate(index, *arguments)` gives one output of one call, whose nodes are added the first time."""
+    """Return `translate(index, *arguments)`, which gives one output of one call and adds its nodes the first time."""
     outputs: list[ir.Value] = []
 
     def translate(index: int, *arguments: object) -> ir.Value:
@@ -119,21 +119,17 @@ def once(symbolic: Callable[..., object], opset: int) -> Callable[..., ir.Value]
 
 
 def registered(opset: int) -> dict[object, Callable[..., object]]:
-    """What `register_custom_op_symbolic` was given, as a translation table."""
+    """Return what `register_custom_op_symbolic` was given, as a translation table."""
     table = {}
     for name, symbolic in _upstream.custom_symbolics(opset):
         # torchvision registers its operators on import. PyTorch's new translations have them too.
-        if _home(symbolic) in ("torch", "torchvision"):
+        if str(getattr(symbolic, "__module__", "")).partition(".")[0] in ("torch", "torchvision"):
             continue
         namespace, _, short = name.partition("::")
         packet = getattr(getattr(torch.ops, namespace), short, None)
         for overload in [getattr(packet, each) for each in packet.overloads()] if packet is not None else ():
             table[overload] = _translation(symbolic, overload, opset)
     return table
-
-
-def _home(function: object) -> str:
-    return str(getattr(function, "__module__", "")).partition(".")[0]
 
 
 def _translation(symbolic: Callable[..., object], overload: _upstream.OpOverload, opset: int) -> Callable[..., object]:

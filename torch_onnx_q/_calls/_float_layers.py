@@ -1,4 +1,4 @@
-"""The float operators that are layers or roundings. Capture and verification count their calls alike."""
+"""Capture and verification count the calls of float layers and roundings alike, through this module."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Lists the calls that a model makes, so that the path of a trace can be compared with that of a real run."""
+"""A log lists the calls that a model makes, so that the path of a trace can be compared with that of a real run."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class CallLog:
 
 
 class Logging(TorchFunctionMode):
-    """Fills a log from a real run."""
+    """This mode fills a log from a real run."""
 
     def __init__(self, log: CallLog) -> None:
         super().__init__()

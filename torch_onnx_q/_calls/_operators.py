@@ -1,4 +1,4 @@
-"""Reads an intercepted call: its operator's name and its arguments."""
+"""This module reads an intercepted call: its operator's name and its arguments."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _name_of(func: object) -> str:
 
 
 def operator_name(func: object) -> str:
-    """One name for a function, a method, a property and an overload: all four `relu`s are 'aten::relu'."""
+    """Return one name for a function, a method, a property and an overload: all four `relu`s are 'aten::relu'."""
     return _name_of(func) if isinstance(func, Hashable) else _name_of.__wrapped__(func)
 
 
@@ -55,7 +55,7 @@ class Bound(NamedTuple):
 
 
 def bind(func: Function, args: Sequence[object], kwargs: Keywords) -> Bound | None:
-    """The overload that takes this call, if one does."""
+    """Return the overload that takes this call, if one does."""
     if isinstance(func, _upstream.OpOverload):
         overloads = [func]
     else:
@@ -69,7 +69,7 @@ def bind(func: Function, args: Sequence[object], kwargs: Keywords) -> Bound | No
 
 
 def ordered_arguments(func: Function, args: Sequence[object], kwargs: Keywords) -> list[Any]:
-    """Of a call that PyTorch has accepted."""
+    """Return the arguments of a call that PyTorch has accepted, in the schema's order."""
     bound = bind(func, args, kwargs)
     if bound is None:
         raise TypeError(f"No overload of {operator_name(func)} takes these arguments")
@@ -91,7 +91,7 @@ def _bind_schema(
 
 
 def from_number(parameter: torch.Argument, value: object) -> Any:
-    """Schemas and TorchScript hold these three types as numbers."""
+    """Decode a dtype, a memory format or a layout, which schemas and TorchScript hold as numbers."""
     if type(value) is not int:
         return value
     kind: Any = parameter.real_type
@@ -105,7 +105,7 @@ def from_number(parameter: torch.Argument, value: object) -> Any:
 
 
 def _accepts(kind: str, value: object) -> bool:
-    """Only as strict as it takes to tell overloads apart."""
+    """Tell whether a value fits a schema's type, only as strictly as it takes to tell overloads apart."""
     if kind == "Tensor":
         return isinstance(value, Tensor) or value is None
     if kind.startswith("List[") and kind != "List[int]":
@@ -114,5 +114,5 @@ def _accepts(kind: str, value: object) -> bool:
 
 
 def is_in_place(name: str, kwargs: Keywords) -> bool:
-    """PyTorch spells that with one trailing underscore, or with a flag."""
+    """Tell whether a call is in place. PyTorch spells that with one trailing underscore, or with a flag."""
     return (name.endswith("_") and not name.endswith("__")) or bool(kwargs.get("inplace"))

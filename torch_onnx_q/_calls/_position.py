@@ -1,4 +1,4 @@
-"""Where a running model is, and the labels that let capture and verification name the same value."""
+"""A `Position` tracks where a running model is, and labels values alike for capture and verification."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def too_long(module: str | None = None) -> ExportError:
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """One input or output of one call of a quantized operator. Files hold these as JSON: only add fields."""
+    """A `Checkpoint` is one input or output of a quantized operator's call. Files hold it as JSON: only add fields."""
 
     module: str
     operator: str
@@ -47,7 +47,7 @@ class Checkpoint:
 
     @property
     def side(self) -> str:
-        """The role without its number."""
+        """Return the role without its number."""
         return self.role.rstrip(string.digits)
 
     def label(self) -> str:
@@ -79,7 +79,7 @@ class Position:
 
     @property
     def source(self) -> str:
-        """A stack trace, for code that is interpreted and so has no Python frames."""
+        """Return a stack trace, for code that is interpreted and so has no Python frames."""
         return self._stack[-1][1]
 
     @contextlib.contextmanager
@@ -95,7 +95,7 @@ class Position:
 
     @contextlib.contextmanager
     def in_control_flow(self) -> Iterator[None]:
-        """For a side of a branch or the body of a loop, which is traced whether or not it will run."""
+        """Mark a block as a side of a branch or the body of a loop, which is traced whether or not it will run."""
         before, self._is_in_control_flow = self._is_in_control_flow, True
         try:
             yield
@@ -103,7 +103,7 @@ class Position:
             self._is_in_control_flow = before
 
     def note_failure(self, error: BaseException, operator: str = "") -> None:
-        """The innermost place that an error passes is the one that counts."""
+        """Note where an error happened. The innermost place that it passes is the one that counts."""
         if self._failure[0] is not error:
             self._failure = error, Place(self.module, operator, self.source)
 

@@ -70,7 +70,7 @@ def _enlarge_example(search: Search) -> None:
 
 
 class WithSymbolicBuiltins(Attempt):
-    """It repeats for each further Python module that needs it."""
+    """This attempt repeats for each further Python module that needs symbolic built-ins."""
 
     name = "a trace with symbolic len(), int() and float()"
 

@@ -1,4 +1,4 @@
-"""Compares a captured program with the model itself, on the example and on other inputs."""
+"""This module compares a captured program with the model itself, on the example and on other inputs."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ from torch_onnx_q._text._log import log_fallback
 from torch_onnx_q._tracer import Captured
 
 _CLOSE, _MARGIN = 60, 10  # dB. Less than close still passes within this margin of the program's own noise floor.
-_FINE_NOISE, _COARSE_NOISE = 1e-4, 1e-2  # The second stands for roundings to a fixed grid or to 16 bits.
+_FINE_NOISE, _COARSE_NOISE = 1e-4, 1e-2  # The second stands for roundings by a static quantizer or to 16 bits.
 _LARGEST_INPUT = 2**22  # Elements, unless the example has more.
-_NEAREST_BREACHES, _MOST_BREACHES = 3, 16
+_NEAREST_VIOLATIONS, _MOST_VIOLATIONS = 3, 16
 
 
 class OtherPath(ExportError):
@@ -51,7 +51,7 @@ class Verdict(enum.Enum):
 
 
 class Comparison:
-    """`dry_run` is the model's run on the example that was traced."""
+    """A `Comparison` judges one captured program. `dry_run` is the model's run on the example that was traced."""
 
     def __init__(self, request: Request, captured: Captured, dry_run: DryRun) -> None:
         self._request, self._captured, self._dry_run = request, captured, dry_run
@@ -72,7 +72,10 @@ class Comparison:
         return None if log is None else log.first_difference(self._dry_run.log, self._captured.adapted)
 
     def is_the_model(self) -> bool:
-        """The same calls with the same numbers prove that. Libraries often take another path to the same result."""
+        """Tell whether the program computes what the model does.
+
+        The same calls with the same numbers prove that. Libraries often take another path to the same result.
+        """
         if self._captured.log is not None and self.parting_call() is None:
             return True
         example = self._dry_run.call
@@ -102,7 +105,7 @@ class Comparison:
             return False
         if guard.cause is Cause.SQUEEZE and not all(map(_needs_no_rank, run_time_squeezes(self._captured.program))):
             return False
-        verdicts = [verdict for verdict, _ in self._nearest_breaches(guard)]
+        verdicts = [verdict for verdict, _ in self._nearest_violations(guard)]
         is_about_1 = guard.cause is not Cause.CALL and not guard.only_rules_out_0
         if is_about_1 and self._at(self._all_ones) is Verdict.DIFFERENT:
             return False
@@ -112,18 +115,18 @@ class Comparison:
 
     def is_right_beyond(self, guard: Guard) -> bool:
         """Tell whether the program is right on the nearest inputs that break the guard of an earlier trace."""
-        tried = self._nearest_breaches(guard)
+        tried = self._nearest_violations(guard)
         return bool(tried) and all(each is Verdict.SAME and self.sizes.keeps_equations(sizes) for each, sizes in tried)
 
     def is_wrong_beyond(self, guard: Guard) -> bool:
         """Tell whether the program is wrong on one of the nearest inputs that break the guard of another trace."""
-        return any(verdict is Verdict.DIFFERENT for verdict, _ in self._nearest_breaches(guard))
+        return any(verdict is Verdict.DIFFERENT for verdict, _ in self._nearest_violations(guard))
 
-    def _nearest_breaches(self, guard: Guard) -> list[tuple[Verdict, Sizes]]:
+    def _nearest_violations(self, guard: Guard) -> list[tuple[Verdict, Sizes]]:
         """Return the verdicts on the first few inputs that break a guard, and that the model takes."""
-        changes = itertools.islice(guard.breaches(self.sizes.example), _MOST_BREACHES)
+        changes = itertools.islice(guard.breaches(self.sizes.example), _MOST_VIOLATIONS)
         results = (result for change in changes if (result := self._beyond(guard, change))[0] is not Verdict.NO_RESULT)
-        return list(itertools.islice(results, _NEAREST_BREACHES))
+        return list(itertools.islice(results, _NEAREST_VIOLATIONS))
 
     def _beyond(self, guard: Guard, change: Sizes) -> tuple[Verdict, Sizes]:
         for sizes in self._ways_to_make(change, guard):
@@ -132,14 +135,14 @@ class Comparison:
         return Verdict.NO_RESULT, change
 
     def _ways_to_make(self, change: Sizes, guard: Guard) -> Iterator[Sizes]:
-        """Other axes may have to follow: those that mean the same, and those that the trace has tied to it."""
+        """Yield ways to make a change. Axes that mean the same, or that the trace equates, may have to follow."""
         example = self.sizes.example
         by_meaning = {self._meaning(place): size for place, size in change.items()}
         alike = {place: by_meaning[meaning] for place in example if (meaning := self._meaning(place)) in by_meaning}
         yield self.sizes.following(alike | dict(change))
         if 0 not in change.values():  # Some models take an empty mask beside real tokens, and nobody gives them one.
-            tied = self.sizes.following(change)
-            yield {**example, **change} if guard.holds(tied) else tied  # The guard itself may be the tie.
+            followed = self.sizes.following(change)
+            yield {**example, **change} if guard.holds(followed) else followed  # This guard may be what equates them.
             by_size = {example[place]: size for place, size in change.items()}
             yield {place: by_size.get(size, size) for place, size in example.items()}
 
@@ -214,7 +217,7 @@ def _needs_no_rank(node: fx.Node) -> bool:
 
 
 def _is_only_tagged_random(target: object) -> bool:
-    """These have the tag of a random operator for the sake of dropout, which eval mode switches off."""
+    """Tell whether an operator is tagged as random only for its dropout, which eval mode switches off."""
     return any(part in str(target) for part in ("dropout", "attention", "lstm", "gru", "rnn"))
 
 
@@ -230,7 +233,7 @@ def _agreement(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
 
 
 def _with_sizes(call: Call, sizes: Sizes) -> Call | None:
-    """Return None if an input would be too large to try, or cannot be made."""
+    """Return the call at these sizes, or None if an input would be too large to try or cannot be made."""
     tensors = tensors_in(call)
     shapes = [[sizes.get((n, axis), size) for axis, size in enumerate(each.shape)] for n, each in enumerate(tensors)]
     for tensor, shape in zip(tensors, shapes):

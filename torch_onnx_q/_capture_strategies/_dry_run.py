@@ -1,4 +1,4 @@
-"""Runs the model before it is traced, and refuses one for which a single call cannot stand."""
+"""A dry run calls the model before it is traced, and refuses one for which a single call cannot stand."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _TOSSES = 16  # Of a model that draws from a global generator. A fair coin shows
 
 @dataclasses.dataclass(frozen=True)
 class DryRun:
-    """What one real call did. A trace computes no values, so it would accept inputs that the kernels reject."""
+    """A `DryRun` records one real call. A trace computes no values, so it would accept inputs that kernels reject."""
 
     call: Call
     outputs: object
@@ -82,7 +82,7 @@ def _repeats(stand_in: StandIn, call: Call, outputs: object) -> bool:
 
 
 def run_example(request: Request) -> DryRun:
-    """Rehearse the user's example. Refuse a model whose result also depends on chance or on earlier calls."""
+    """Dry-run the user's example. Refuse a model whose result also depends on chance or on earlier calls."""
     before, seeks_state = state_of_python_and_numpy(), request.options.expose_state is None
     first = run_once(request, (request.args, request.kwargs), twice=seeks_state)
     may_draw = state_of_python_and_numpy() != before or _holds(request.model, _GENERATORS)
@@ -113,7 +113,7 @@ def _holds(model: object, kinds: tuple[type, ...]) -> bool:
 
 
 def _is_repeatable(request: Request, call: Call, times: int) -> bool:
-    """PyTorch's own random operators do not count, since the file has them too."""
+    """Tell whether calls agree. PyTorch's own random operators do not count, since the file has them too."""
 
     def run() -> Sequence[object]:
         with Runner.of(request).standing_in() as stand_in:
@@ -161,7 +161,7 @@ def refuse_stale_reads(request: Request, dry_run: DryRun) -> None:
 
 
 class _Stale:
-    """Stands for an old value. Whatever computes with it fails."""
+    """This stands for an old value. Whatever computes with it fails."""
 
 
 def _set_elsewhere(name: str) -> ExportError:

@@ -1,4 +1,4 @@
-"""Traces a float model as PyTorch's exporter does, and keeps that trace unless ours is more faithful."""
+"""This module traces a float model as PyTorch's exporter does, and keeps that trace unless ours is more faithful."""
 
 from __future__ import annotations
 
@@ -153,12 +153,12 @@ def trace_as_pytorch_does(request: Request, dry_run: DryRun | None) -> PytorchTr
 
 
 def _has_lost_values(program: torch.export.ExportedProgram) -> bool:
-    """As after a write to a parameter's `.data`. Our own trace tells the user where."""
+    """Tell whether the program holds fake tensors, as after a write to `.data`. Our own trace tells the user where."""
     return any(map(is_traced, (*program.state_dict.values(), *program.constants.values())))
 
 
 def _may_fix_an_axis(program: torch.export.ExportedProgram, request: Request) -> bool:
-    """PyTorch unrolls a recurrent layer, which fixes its length, as it traces or as it decomposes."""
+    """Tell whether an axis may end up fixed. PyTorch unrolls a recurrent layer as it traces or as it decomposes."""
     inputs = tensor_inputs(program)
     wanted = [place for place, axis_kind in request.dynamic_places().items() if axis_kind is not AxisKind.IF_POSSIBLE]
     sizes = [inputs[position].shape[axis] for position, axis in wanted]
@@ -181,5 +181,5 @@ def _squeezes_a_dynamic_axis(program: torch.export.ExportedProgram) -> bool:
 
 
 def _keeps_a_squeezed_axis(program: torch.export.ExportedProgram) -> bool:
-    """A trace keeps one whose size is computed, as that of `x[1:2]` is, although PyTorch drops it."""
+    """Tell whether the trace keeps an axis that PyTorch drops: one whose size is computed, as that of `x[1:2]` is."""
     return any(is_computed_as_one(size) for node in _squeezes(program) for size in shape_of(node))

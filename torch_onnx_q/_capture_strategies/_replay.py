@@ -1,4 +1,4 @@
-"""Runs a captured program on real tensors, as its file would run."""
+"""This module runs a captured program on real tensors, as its file would run."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LAYERS = {
 
 @dataclasses.dataclass(frozen=True)
 class _Failed:
-    """Stands for the value of a node that has raised. That is no fault on the side of a branch that is not taken."""
+    """This stands for the value of a node that has raised. That is no fault on the untaken side of a branch."""
 
     error: Exception
 

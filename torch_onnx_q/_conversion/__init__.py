@@ -1,4 +1,4 @@
-"""The steps from a model to an ONNX program. Export runs them all, and analysis the first two."""
+"""A `Conversion` has the steps from a model to an ONNX program. Export runs them all, and analysis the first two."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ from torch_onnx_q._conversion._pipelines import Pipeline
 from torch_onnx_q._dispatching._missing import MissingTranslation
 from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._findings import sentences as sentences
 from torch_onnx_q._graph._fx_nodes import module_path, writes_in_place
 from torch_onnx_q._graph._guards import Place
 from torch_onnx_q._graph._program import Program
@@ -53,7 +52,7 @@ class Conversion:
 
     @property
     def pipeline(self) -> Pipeline:
-        """Known once the model is captured."""
+        """Return the pipeline, which is known once the model is captured."""
         assert self._pipeline is not None
         return self._pipeline
 
@@ -104,20 +103,20 @@ class Conversion:
             pipeline.on_fixed_axis(error)
         if has_fallbacks or has_writes:
             self._add_suspicions(find_layers(program, captured.decomposed_layers))
-        self._warn_of_float_layers(self.layers)
+        self._warn_of_float_layers()
 
     def _add_suspicions(self, decomposed: list[Layer]) -> None:
-        """What a custom operator's body computes, and what is written into a tensor, shows only after decomposition."""
+        """Add the suspicions that show only after decomposition: in a custom operator's body, or in a write."""
         explained = {layer.module for layer in self.layers if layer.is_quantized or layer.suspicion}
         suspects = {layer.module: layer for layer in decomposed if layer.suspicion and layer.module not in explained}
         self.layers = [suspects.pop(layer.module, layer) for layer in self.layers] + list(suspects.values())
 
-    def _warn_of_float_layers(self, layers: list[Layer]) -> None:
-        suspicions = {layer.module: layer.suspicion for layer in reversed(layers) if layer.suspicion}
+    def _warn_of_float_layers(self) -> None:
+        suspicions = {layer.module: layer.suspicion for layer in reversed(self.layers) if layer.suspicion}
         for module, suspicion in reversed(suspicions.items()):
             self.findings.warn(suspicion.value, module or "(root)")
-        if not suspicions and not any(layer.is_quantized for layer in layers):
-            modules = [layer.module or "(root)" for layer in layers]
+        if not suspicions and not any(layer.is_quantized for layer in self.layers):
+            modules = [layer.module or "(root)" for layer in self.layers]
             _float_warnings.warn_of_configuration(self.request.model, modules, self.findings)
 
     def translate(self) -> None:
@@ -147,7 +146,7 @@ class Conversion:
         return dataclasses.replace(self.pipeline.contents(self.exported), coarsened=self.lowered.coarsened_weights)
 
     def release_weights(self, saved: ir.Model) -> None:
-        """From here on the program reads them from the file that it was saved to."""
+        """Drop the weights, so that the program reads them from the file that it was saved to."""
         assert self.exported is not None and self.program is not None
         for name, value in self.program.model.graph.initializers.items():
             value.const_value = saved.graph.initializers[name].const_value
@@ -231,7 +230,7 @@ class Conversion:
 
 
 def _node_in_traceback(error: BaseException, graph: fx.Graph) -> fx.Node | None:
-    """The node that PyTorch's exporter was translating, which its frames still hold."""
+    """Return the node that PyTorch's exporter was translating, which its frames still hold."""
     variables = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
     return next((value for value in variables if isinstance(value, fx.Node) and value.graph is graph), None)
 

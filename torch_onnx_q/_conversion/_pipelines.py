@@ -1,4 +1,4 @@
-"""The two ways from a captured program to a file. An export chooses one, once, after capture."""
+"""A pipeline leads from a captured program to a file. An export chooses one of two, once, after capture."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from torch_onnx_q._torchlib import TRANSLATIONS
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    """What the file should hold, for verification to compare."""
+    """`Contents` say what the file should hold, for verification to compare."""
 
     tensors: Mapping[str, Tensor]  # In the file's layout, by name.
     grids: frozenset[tuple[float, int]] | None = None  # Each static activation's scale and zero point, if known.
@@ -82,7 +82,7 @@ class Pipeline:
 
 
 class Quantized(Pipeline):
-    """Our own passes, and the target's."""
+    """A quantized model gets our own passes, and the target's."""
 
     def translations(self) -> Translations:
         opaque = _dispatching.translate_opaque(self.captured.opaque_calls, self.request.translations)

@@ -1,4 +1,4 @@
-"""`expose_state`: finds the tensors that keep changing between calls, and adds them to a request's inputs."""
+"""`expose_state` finds the tensors that keep changing between calls, and adds them to a request's inputs."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _label(request: Request, size: SizeOf) -> str | None:
 
 
 def find_state(request: Request) -> State:
-    """It counts only if calls that are given it do what the model's own calls in a row do."""
+    """Find the model's state. It counts only if calls that are given it do what the model's own calls in a row do."""
     search = _Search(request)
     if search.counters:
         raise ExportError(f"'{search.counters[0]}' keeps changing between calls, and is no tensor. Keep it in one.")
@@ -71,7 +71,7 @@ def find_state(request: Request) -> State:
 
 @dataclasses.dataclass(frozen=True)
 class _Resized:
-    """A stream in which some dynamic axes have another size."""
+    """This is a stream in which some dynamic axes have another size."""
 
     axis: SizeOf
     calls: list[Call]
@@ -79,7 +79,7 @@ class _Resized:
 
 
 def _leaves(snapshot: Snapshot) -> dict[str, object]:
-    """By name: `hidden.0` is the first item of the attribute `hidden`."""
+    """Return the leaves by name: `hidden.0` is the first item of the attribute `hidden`."""
     return {
         ".".join([attribute, *(str(*dataclasses.astuple(key)) for key in keys)]): leaf
         for attribute, value in snapshot.items()
@@ -119,7 +119,7 @@ class _Search:
                     break
 
     def candidates(self) -> Iterator[State]:
-        """A later call may also need what the first one has left: flags, sizes and caches."""
+        """Yield the states to try. A later call may also need what the first one has left: flags, sizes and caches."""
         for names in (self._lasting, _tensor_names(self._settled)):
             tensors = {name: self._describe(name) for name in names}
             for kept in ((), (int, float, str), (int, float, str, Tensor)):
@@ -133,7 +133,7 @@ class _Search:
                 yield attribute, pytree.tree_unflatten(parts, pytree.tree_structure(value))
 
     def _size_in(self, name: str) -> SizeOf | None:
-        """Of an attribute such as the size of the last batch."""
+        """Return the input axis whose size an attribute holds, such as the size of the last batch."""
         return self._followed(name, None) if type(self._steps[-1][name]) is int else None
 
     def _followed(self, name: str, axis: int | None) -> SizeOf | None:
@@ -179,7 +179,7 @@ class _Search:
 
 
 def _first_value(initial: object, shape: list[int], later: Tensor, followed: dict[int, SizeOf]) -> Tensor:
-    """Zeros stand in for nothing at all. That guess is tried before it is used."""
+    """Return a state's first value. Zeros stand in for nothing at all, a guess that is tried before it is used."""
     if isinstance(initial, (int, float)):
         return later.new_full(shape, initial)
     if not isinstance(initial, Tensor) or initial.dim() > later.dim():

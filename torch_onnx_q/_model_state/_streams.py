@@ -1,4 +1,4 @@
-"""Calls a model several times in a row, to see what it remembers."""
+"""A stream calls a model several times in a row, to see what it remembers."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Step:
 
 
 def varied(call: Call, number: int) -> Call:
-    """With other floats, and louder for a higher number. Equal inputs would make some state look like a cache."""
+    """Return the call with other floats, louder for a higher number. Equal inputs make state look like a cache."""
     generator = torch.Generator().manual_seed(number)
 
     def vary(x: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def varied(call: Call, number: int) -> Call:
 
 
 def _with_other_integers(call: Call, kept_share: float = 0.0) -> Call:
-    """The nearest ones, which are most likely to be valid tokens and lengths. The start of each row may be kept."""
+    """Use the nearest other integers, the likeliest to be valid tokens and lengths. A row's start may be kept."""
 
     def vary(x: Tensor) -> Tensor:
         if x.is_floating_point() or x.is_complex() or is_quantized_tensor(x):
@@ -94,7 +94,7 @@ def changed_between(before: Snapshot, after: Snapshot) -> list[str]:
 
 
 class Streams:
-    """Each starts from the model as it is. `long` is one of several calls, and `short` the last of them alone."""
+    """Each stream starts from the model as it is. `long` has several calls, and `short` the last of them alone."""
 
     def __init__(self, request: Request, is_wanted: Callable[[object], bool]) -> None:
         self._request, self._is_wanted = request, is_wanted
@@ -134,7 +134,7 @@ class Streams:
             return [self._step(stand_in, call) for call in calls]
 
     def run_with(self, state: State, calls: Sequence[Call]) -> list[list[Tensor]]:
-        """As a file would: each call sees nothing of the last one but `state`. Gives outputs and next state."""
+        """Return each call's outputs and next state. As in a file, a call sees nothing of the last one but `state`."""
         results, carried = [], state.first_for(tensors_in(calls[0]))
         for args, kwargs in calls:
             with self._standing_in(state) as stand_in:
@@ -143,12 +143,12 @@ class Streams:
         return results
 
     def _keeps_changing(self, name: str) -> bool:
-        """What the first call takes from its input counts too."""
+        """Tell whether an attribute never settles. What the first call takes from its input counts too."""
         first, *later = (step.attributes.get(name) for step in self.long)
         return not same(first, self.short.attributes.get(name)) or not all(map(same, later, later[1:]))
 
     def lasting(self) -> list[str]:
-        """The attributes that do not settle."""
+        """Return the attributes that do not settle."""
         return list(filter(self._keeps_changing, self.changed))
 
     def remembered(self) -> list[str]:
@@ -200,7 +200,7 @@ def _filled(number: int, leaf: object) -> object:
 
 
 def outputs_with_same_noise(stand_in: StandIn, call: Call) -> list[Tensor]:
-    """Noise is no memory."""
+    """Return a call's outputs under fixed random numbers, so that noise does not pass for state."""
     inputs = copy_inputs(call)
     with SameNoise():
         outputs = stand_in.run(*inputs)

@@ -1,1 +1,1 @@
-"""What an export does to the process around it: the lock, memory and the debug log."""
+"""These modules manage what an export does to the process: the lock, patches, random numbers and memory."""

@@ -1,4 +1,4 @@
-"""Keeps an export from meeting another, and from leaving traces in the process."""
+"""This module keeps an export from meeting another, and from leaving traces in the process."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ export_lock = threading.RLock()
 
 
 def _remove_buffer_hooks(earlier: set[int]) -> None:
-    """A failed trace of torch 2.12 leaves one, which holds the model and runs for each buffer in the process."""
+    """Remove the hook that a failed trace of torch 2.12 leaves. It holds the model, and runs for every buffer."""
     for key, hook in list(_upstream.buffer_hooks.items()):
         if key not in earlier and getattr(hook, "__module__", "").startswith("torch."):
             del _upstream.buffer_hooks[key]

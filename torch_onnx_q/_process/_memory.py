@@ -1,4 +1,4 @@
-"""Keeps a process that exports many times from growing."""
+"""This module keeps a process that exports many times from growing."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _WORTH_TRIMMING = 2**22  # Elements.
 
 
 class _Pending:
-    """Guarded by the export lock."""
+    """The export lock guards this record of what is yet to be released."""
 
     environments: ClassVar[list[ShapeEnv]] = []
     garbage = 0
 
 
 def count_garbage(weight_bytes: int) -> None:
-    """Graphs hold weights in reference cycles. Python's collector counts objects, and so lets gigabytes wait."""
+    """Count weights that graphs hold in cycles. Python's collector counts objects, and so lets gigabytes wait."""
     _Pending.garbage += weight_bytes
 
 
@@ -39,7 +39,7 @@ def collect_now(weight_bytes: int) -> None:
 
 
 def trim_after(elements: int) -> None:
-    """Call it after work on a weight. glibc keeps the temporaries' pages, between the codes that stay."""
+    """Free pages after work on a weight. glibc keeps those of the temporaries, between the codes that stay."""
     if elements >= _WORTH_TRIMMING and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -1,4 +1,4 @@
-"""Keeps an export's random numbers apart from those of the user's program."""
+"""This module keeps an export's random numbers apart from those of the user's program."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def state_of_python_and_numpy() -> bytes:
 
 
 class SameNoise(_upstream.TorchDispatchMode):  # type: ignore[name-defined]
-    """Gives PyTorch's random operators a generator of their own, which starts alike in each such block."""
+    """This mode gives PyTorch's random operators a generator of their own, which starts alike in each such block."""
 
     supports_higher_order_operators = True
 

@@ -1,4 +1,4 @@
-"""What a library may change about the stand-ins of its modules."""
+"""An `Adapter` lets a library change the stand-ins of its modules."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch_onnx_q._findings import Findings
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """How one stand-in will be run."""
+    """A `Run` says how one stand-in will be run."""
 
     position: Position
     findings: Findings
@@ -38,16 +38,16 @@ class ModuleCopy:
 
 class Adapter:
     def stand_in_for(self, module: object, path: str, run: Run) -> nn.Module | None:
-        """A module to run instead, where a shallow copy will not do."""
+        """Return a module to run instead, where a shallow copy will not do."""
         return None
 
     def adapt(self, copy: ModuleCopy, run: Run) -> None:
         """Change a shallow copy, before its children are copied. Its tensors are still the user's."""
 
     def holds_settings(self, module: nn.Module) -> bool:
-        """Whether its tensors are settings. A run gets copies, and a trace computes on them at once."""
+        """Tell whether a module's tensors are settings. A run gets copies, and a trace computes on them at once."""
         return False
 
     def reads(self, module: nn.Module) -> bool:
-        """Whether `adapt` gives it a `forward` that reads the user's module. Its tensors are not copied or traced."""
+        """Tell whether its adapted `forward` reads the user's module. Its tensors are then not copied or traced."""
         return False

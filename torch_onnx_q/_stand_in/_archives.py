@@ -1,4 +1,4 @@
-"""Reads the attributes of a TorchScript module, whose Python source may be gone."""
+"""This module reads the attributes of a TorchScript module, whose Python source may be gone."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def children_of(module: ArchiveModule) -> list[tuple[str, ArchiveModule]]:
 
 
 def plain_attributes(module: ArchiveModule) -> dict[str, object]:
-    """Those that hold tensors and plain values."""
+    """Return the attributes that hold tensors and plain values."""
     kinds = _upstream.ConcreteModuleType.from_jit_type(module._type()).get_attributes()
     values = {name: module.getattr(name) for name in sorted(kinds) if not _holds_instances(kinds[name][0])}
     plain = (Tensor, int, float, str, type(None))
@@ -37,7 +37,7 @@ def plain_attributes(module: ArchiveModule) -> dict[str, object]:
 
 
 def attribute_of(owner: ArchiveModule | Instance, name: str, kind: ScriptType | None = None) -> object:
-    """Without its type, it must hold no instance."""
+    """Return an attribute. Without `kind`, it must hold no instance."""
     if isinstance(owner, Instance):
         assert kind is not None
         return _read(owner.then("prim::GetAttr", kind, attribute=name))
@@ -56,7 +56,7 @@ class _Step:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Instance:
-    """An object of a scripted class, as the way to it from its module.
+    """An `Instance` stands for an object of a scripted class, as the way to it from its module.
 
     PyTorch hands such an object to Python only where its class is defined. So a small graph fetches each member.
     """
@@ -101,7 +101,7 @@ def _read(place: Instance) -> object:
 
 
 def is_scripted_class(kind: ScriptType) -> bool:
-    """As opposed to a class of C++, such as that of packed weights."""
+    """Tell a scripted class from a class of C++, such as that of packed weights."""
     return ".torch.classes." not in kind.qualified_name()
 
 

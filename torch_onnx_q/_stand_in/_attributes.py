@@ -1,4 +1,4 @@
-"""Reads and sets the attributes of a stand-in by their paths, to find its state and to feed it."""
+"""This module reads and sets the attributes of a stand-in by their paths, to find its state and to feed it."""
 
 from __future__ import annotations
 
@@ -32,21 +32,19 @@ class Attributes:
     def __init__(
         self, modules: Mapping[nn.Module, str], others: Mapping[str, Table], variables: Mapping[str, Table]
     ) -> None:
-        """`others` are, by path, the attributes that no Python object holds. `variables` lie outside the model."""
+        """Take the tables. `others` has, by path, what no Python object holds. `variables` lie outside the model."""
         self._modules, self._others, self._variables = modules, others, variables
 
     def _tables(self) -> dict[str, Table]:
-        """Those of modules, and of the helper objects that they hold."""
+        """Return the attribute tables of the modules, and of the helper objects that they hold."""
         tables: dict[str, Table] = {path: vars(module) for module, path in self._modules.items()}
         seen: set[int] = set()
         for path, table in list(tables.items()):
             own = {name: value for name, value in table.items() if name not in _MODULE_INTERNALS}
             tables.update((name, vars(helper)) for name, helper in helpers_in(own, path, seen))
-        return {**tables, **self._others, **self._variables, **self._outside_helpers(seen)}
-
-    def _outside_helpers(self, seen: set[int]) -> dict[str, Table]:
         found = (helpers_in(table, path, seen, depth=1) for path, table in self._variables.items())
-        return {name: vars(helper) for helpers in found for name, helper in helpers}
+        outside = {name: vars(helper) for helpers in found for name, helper in helpers}
+        return {**tables, **self._others, **self._variables, **outside}
 
     def _data(self) -> Iterator[tuple[str, object]]:
         buffers = [(path, cast(Table, _upstream.own_buffers(module))) for module, path in self._modules.items()]
@@ -60,7 +58,7 @@ class Attributes:
 
     @contextlib.contextmanager
     def noting_writes(self) -> Iterator[list[str]]:
-        """Afterwards the list names each attribute whose tensors were replaced or written to, even by equal values."""
+        """List each attribute whose tensors the block replaces or writes to, even with equal values."""
 
         def parameters() -> Iterator[tuple[str, object]]:
             for module, path in self._modules.items():
@@ -81,7 +79,7 @@ class Attributes:
 
     @contextlib.contextmanager
     def holding(self, state: State, tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> Iterator[None]:
-        """Afterwards they are as before, or torch.export would take the change for one of its own to export."""
+        """Set the state for a block only, or torch.export would take the change for one of its own to export."""
         given = dict(zip(state.tensors, tensors, strict=True))
         for tensor, value in given.items():
             for axis, size in tensor.followed_axes.items():
@@ -93,10 +91,8 @@ class Attributes:
             leaf = given[leaf] if isinstance(leaf, StateTensor) else leaf
             return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
-        tables, buffers = (
-            self._tables(),
-            {path: _upstream.own_buffers(module) for module, path in self._modules.items()},
-        )
+        tables = self._tables()
+        buffers = {path: _upstream.own_buffers(module) for module, path in self._modules.items()}
         with contextlib.ExitStack() as stack:
             for attribute, template in state.attributes.items():
                 path, _, name = attribute.rpartition(".")
@@ -180,7 +176,7 @@ def _copied(value: object) -> object:
 
 
 def same(a: object, b: object) -> bool:
-    """By value, in any nesting. Objects that are no data count as equal."""
+    """Compare by value, in any nesting. Objects that are no data count as equal."""
     (left, structure), (right, other) = pytree.tree_flatten(a), pytree.tree_flatten(b)
     return structure == other and all(map(_same_leaf, left, right))
 

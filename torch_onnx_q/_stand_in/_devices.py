@@ -9,7 +9,7 @@ from torch_onnx_q._tensor_tools._nesting import Values, map_leaves
 
 
 def on_cpu(values: Values) -> Values:
-    """Each tensor or device among them."""
+    """Move each tensor or device among the values to the CPU."""
 
     def move(value: object) -> object:
         if isinstance(value, torch.device) and value.type != "meta":

@@ -1,4 +1,4 @@
-"""Runs an FX graph node by node, so that each call keeps the module path and source line it came from."""
+"""This module runs an FX graph node by node, so that each call keeps its module path and source line."""
 
 from __future__ import annotations
 

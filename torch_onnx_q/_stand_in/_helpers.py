@@ -1,4 +1,4 @@
-"""Helper objects: what a module holds that is no module, and has attributes of its own."""
+"""A helper is an object that a module holds, that is no module, and that has attributes of its own."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DEEPEST = 2  # A helper's helper. Beyond it may lie a whole trainer, with its d
 
 
 def _is_helper(value: object, depth: int) -> bool:
-    """`depth` counts the helpers around it. Inside one, loggers, optimizers and the like are left alone."""
+    """Tell whether a value inside `depth` helpers is one too. Inside one, loggers, optimizers and the like are not."""
     if depth >= _DEEPEST or isinstance(value, (type, types.ModuleType)):
         return False
     package = str(type(value).__module__).partition(".")[0]
@@ -31,7 +31,7 @@ def _is_helper(value: object, depth: int) -> bool:
 def _walk(
     items: Iterable[tuple[object, object]], keys: tuple[object, ...], seen: set[int], depth: int
 ) -> Iterator[tuple[tuple[object, ...], object, int]]:
-    """Each container and helper, once, with the keys that lead to it and its depth."""
+    """Yield each container and helper, once, with the keys that lead to it and its depth."""
     for key, value in items:
         if value is None or isinstance(value, (str, int, float, Tensor, nn.Module)) or id(value) in seen:
             continue
@@ -47,14 +47,14 @@ def _walk(
 
 
 def helpers_in(table: Mapping[str, object], path: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, object]]:
-    """By path, also from inside containers. Each comes once."""
+    """Yield each helper once, with its path, also from inside containers."""
     for keys, value, _ in _walk(table.items(), (), seen, depth):
         if not isinstance(value, _CONTAINERS):
             yield qualified(path, ".".join(map(str, keys))), value
 
 
 def containers_of(owners: Iterable[object]) -> Iterator[tuple[Container, bool]]:
-    """Each that can change, tables of attributes included, and whether it belongs to a helper."""
+    """Yield each mutable container, tables of attributes included, and whether it belongs to a helper."""
     for _, value, depth in _walk(enumerate(map(vars, owners)), (), set(), 0):
         if not isinstance(value, _CONTAINERS):
             yield cast(Container, vars(value)), True

@@ -1,4 +1,4 @@
-"""A shallow copy of the module tree, which is run and traced so that the user's model never is."""
+"""A `StandIn` is a shallow copy of the module tree, which is run and traced so that the user's model never is."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _MODULE_TABLES = {name for name, value in vars(nn.Module()).items() if isinstanc
 
 @dataclasses.dataclass(frozen=True)
 class Hidden:
-    """An attribute that torch.export must not find."""
+    """This is an attribute that torch.export must not find."""
 
     owner: nn.Module
     name: str
@@ -50,7 +50,7 @@ class Hidden:
 
 
 class StandIn:
-    """Shares the model's tensors and containers. Each module reports its path as it runs.
+    """A stand-in shares the model's tensors and containers. Each module reports its path as it runs.
 
     With `tracing`, what torch.export must not find is kept in `hidden`. Without, buffers are copies.
     Run it inside `restored`.
@@ -91,13 +91,13 @@ class StandIn:
                 vars(module)["_call_impl"] = types.MethodType(self._call, module)
 
     def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        """Without gradients or warnings. Give it inputs that it may write to."""
+        """Call the stand-in without gradients or warnings. Give it inputs that it may write to."""
         with torch.no_grad(), warnings.catch_warnings(), self.position.at(""):
             warnings.simplefilter("ignore")
             return self.with_state(self.root, args, kwargs)
 
     def with_state(self, call: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        """A call that brings its state gets the next one after its outputs."""
+        """Make a call. One that brings its state gets the next state after its outputs."""
         if self._state is None or KEYWORD not in kwargs:
             return call(*args, **kwargs)
         own = dict(kwargs)
@@ -168,7 +168,10 @@ class StandIn:
 
 
 def _may_be_copied(tensor: Tensor) -> bool:
-    """Not a packed weight, nor a view of an array, which must see its changes. `WriteGuard` undoes writes to those."""
+    """Tell whether a tensor is neither a packed weight nor a view of an array, which must see its changes.
+
+    `WriteGuard` undoes writes to those.
+    """
     is_packed_weight = holds_codes(tensor) and tensor.nbytes > _LARGEST_COPIED_CODES
     is_borrowed = has_own_storage(tensor) and not tensor.untyped_storage().resizable()
     return not (is_packed_weight or is_borrowed)
@@ -184,5 +187,5 @@ def shallow_copy(module: nn.Module) -> nn.Module:
 
 
 def _plain_class(module: fx.GraphModule) -> type:
-    """torch.export would run a GraphModule without calling it, and so without our mode."""
+    """Return a plain class of the same name. torch.export runs a GraphModule without a call, so without our mode."""
     return type(type(module).__name__, (nn.Module,), {})

@@ -1,4 +1,4 @@
-"""Finds the variables outside a model that its own code can change: class attributes, globals and closures."""
+"""This module finds the outside variables that a model's own code can change: class attributes, globals, closures."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MISSING = object()
 
 
 class Variables(MutableMapping[str, object]):
-    """Some of a class's attributes, a module's globals or a function's cells, as one table."""
+    """This table joins some of a class's attributes, a module's globals or a function's cells."""
 
     def __init__(self) -> None:
         self.homes: dict[str, type | dict[str, object] | types.CellType] = {}
@@ -49,7 +49,7 @@ class Variables(MutableMapping[str, object]):
 
 
 class _Search:
-    """Follows the names in a model's own code to functions, classes and objects. Installed libraries are left out."""
+    """This search follows the names in a model's own code to functions, classes and objects, but not into libraries."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.tables: dict[str, Variables] = {}
@@ -91,7 +91,7 @@ class _Search:
 
 
 def variables_of(modules: Iterable[nn.Module]) -> dict[str, Variables]:
-    """Return them by the name of their class, module or function."""
+    """Return the variables that the modules' code names, by the name of their class, module or function."""
     return _Search(modules).tables
 
 

@@ -1,4 +1,4 @@
-"""Points references to the user's modules at their stand-ins, so that hooks and helpers run those."""
+"""This module points references to the user's modules at their stand-ins, so that hooks and helpers run those."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Rebinder:
     """Whatever refers to no module stays shared, so that all who write and read it still meet."""
 
     def __init__(self, twins: Mapping[int, nn.Module]) -> None:
-        """`twins` are by the id of their originals."""
+        """Take the stand-ins, keyed by the ids of their originals."""
         self._twins = twins
         self._done: ByIdentity[object] = ByIdentity()
 

@@ -1,4 +1,4 @@
-"""Undoes what a run leaves in the user's model: through a shared container, a global, or the old exporter."""
+"""This module undoes what a run leaves in the model: through a shared container, a global, or the old exporter."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def is_small_array(value: object) -> TypeGuard[np.ndarray]:
 
 
 def unshare_arrays(program: torch.export.ExportedProgram, model: object) -> None:
-    """Call it inside `restored`. A tensor that shares the memory of one of the model's arrays would be put back too."""
+    """Copy tensors that share memory with the model's arrays. Call it inside `restored`, which would reset them."""
     containers = containers_of(model.modules() if isinstance(model, nn.Module) else ())
     if not any(is_small_array(item) for container, _ in containers for item in _contents(container)):
         return
@@ -99,7 +99,7 @@ def _restore_array(array: np.ndarray, before: np.ndarray) -> None:
 
 @contextlib.contextmanager
 def _restored_archive(module: nn.Module) -> Iterator[None]:
-    """TorchScript keeps its attributes outside Python."""
+    """Put back the attributes that TorchScript keeps outside Python."""
     real = cast(ArchiveModule, _upstream.script_object(module))
     attributes = plain_attributes(real)
     with contextlib.ExitStack() as stack:
@@ -127,7 +127,7 @@ def _holds_tensors(values: list[Any]) -> bool:
 
 
 def _restore_contents(container: Container, before: list[Any], is_helpers: bool) -> None:
-    """A helper, such as a logger, may change for reasons of its own. It only must keep the tensors that it had."""
+    """Put the items back. A helper, such as a logger, may change by itself, and must only keep its tensors."""
     now = _contents(container)
     if len(now) == len(before) and all(map(operator.is_, now, before)):
         return
@@ -161,7 +161,7 @@ def _restore_data(tensor: Tensor, before: Tensor) -> None:
 
 
 def _restore_values(buffer: Tensor, before: Tensor) -> None:
-    """Bytes are compared, so that NaN equals itself."""
+    """Put a buffer's values back if they differ. Bytes are compared, so that NaN equals itself."""
     old, new = (before.new_empty(t.numel()).copy_(t.detach().flatten()).view(torch.uint8) for t in (before, buffer))
     if not torch.equal(old, new):
         buffer.data.copy_(before)

@@ -1,14 +1,14 @@
-"""Undoes writes to the values of a model's parameters, which are too large to copy in advance."""
+"""This module undoes writes to the values of a model's parameters, which are too large to copy in advance."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torch_onnx_q._calls._operators import Function, is_in_place, operator_name
+from torch_onnx_q._calls._operators import Function, Keywords, is_in_place, operator_name
 from torch_onnx_q._graph._fx_nodes import storage_of
 from torch_onnx_q._stand_in._restoring import has_own_storage
 from torch_onnx_q._tensor_tools._nesting import leaves
@@ -18,7 +18,7 @@ _WRITING_METHODS = {"aten::__setitem__", *(f"aten::__i{name}__" for name in _AUG
 
 
 class WriteGuard(TorchFunctionMode):
-    """Copies a parameter just before the first write to it."""
+    """This mode copies a parameter just before the first write to it."""
 
     def __init__(self, model: object) -> None:
         super().__init__()
@@ -31,11 +31,7 @@ class WriteGuard(TorchFunctionMode):
             self._storages[key].copy_(copy)
 
     def __torch_function__(
-        self,
-        func: Function,
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        self, func: Function, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
     ) -> object:
         if torch.compiler.is_dynamo_compiling():  # The model compiles a part of itself, and this method with it.
             return func(*args, **(kwargs or {}))

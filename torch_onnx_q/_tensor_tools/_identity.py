@@ -1,4 +1,4 @@
-"""A map whose keys are compared by identity, as tensors must be."""
+"""`ByIdentity` is a map whose keys are compared by identity, as tensors must be."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ Value = TypeVar("Value")
 
 
 class ByIdentity(Generic[Value]):
-    """It holds its keys, so that no other object can come to have their ids."""
+    """This map holds its keys, so that no other object can come to have their ids."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[object, Value]] = {}
@@ -27,6 +27,5 @@ class ByIdentity(Generic[Value]):
         return self[key] if key in self else None  # noqa: SIM401
 
     def setdefault(self, key: object, value: Value) -> Value:
-        if key not in self:
-            self[key] = value
-        return self[key]
+        _, value = self._entries.setdefault(id(key), (key, value))
+        return value

@@ -1,4 +1,4 @@
-"""Tells kinds of values apart. PyTorch plans to remove some of them, so no test here needs its class to exist."""
+"""These tests tell kinds of values apart. PyTorch plans to remove some kinds, so no test needs its class to exist."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def is_script(model: object) -> bool:
 
 
 def is_script_object(value: object) -> bool:
-    """A module as TorchScript's own code sees it."""
+    """Tell whether a value is a module as TorchScript's own code sees it."""
     return isinstance(value, _upstream.classes("ModuleObject"))
 
 
@@ -28,7 +28,7 @@ def is_quantized_tensor(value: object) -> bool:
 
 
 def is_tensor_subclass(value: object) -> bool:
-    """A tensor with a representation of its own, as torchao's weights have."""
+    """Tell whether a value is a tensor with a representation of its own, as torchao's weights have."""
     return (
         isinstance(value, Tensor)
         and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -37,27 +37,30 @@ def is_tensor_subclass(value: object) -> bool:
 
 
 def wraps_tensors(types: Iterable[type]) -> bool:
-    """As Brevitas's QuantTensor does. A mode that declines such a call sees the calls that the wrapper then makes."""
+    """Tell whether a type wraps tensors, as Brevitas's QuantTensor does.
+
+    A mode that declines such a call sees the calls that the wrapper then makes.
+    """
     return not all(issubclass(kind, Tensor) for kind in types)
 
 
 def is_untraceable(value: object) -> bool:
-    """torch.export cannot make a fake copy of these, so it must not find them."""
+    """Tell whether a value holds what torch.export cannot make a fake copy of, and so must not find."""
     return any(
         is_packed_object(leaf) or is_tensor_subclass(leaf) or is_quantized_tensor(leaf) for leaf in leaves([value])
     )
 
 
 def is_float_input(value: object) -> bool:
-    """Whether an argument of a dynamic layer is an activation or a state, and not a quantized weight or a bias."""
+    """Tell whether a dynamic layer's argument is an activation or a state, and not a quantized weight or a bias."""
     return isinstance(value, Tensor) and not is_tensor_subclass(value) and value.is_floating_point() and value.dim() > 1
 
 
 def is_from(kind: type, *packages: str) -> bool:
-    """Whether one of these packages defines this very class."""
+    """Tell whether one of these packages defines this very class."""
     return f"{kind.__module__}.".startswith(tuple(f"{package}." for package in packages))
 
 
 def derives_from(kind: type, package: str, *names: str) -> bool:
-    """`issubclass`, without importing the library. Without `names`, any class of the package counts."""
+    """Test `issubclass` without importing the library. Without `names`, any class of the package counts."""
     return any(is_from(base, package) and (not names or base.__name__ in names) for base in kind.__mro__)

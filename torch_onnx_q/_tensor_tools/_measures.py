@@ -1,4 +1,4 @@
-"""How close two arrays are."""
+"""These functions measure how close two arrays are."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SMALLEST_MASK, _MASK_GAP = 1e3, 100  # A mask's values are that large, and that
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
-    """A quantized tensor as its codes, and a complex one as pairs, as files have them."""
+    """Return an array as files have it: a quantized tensor as its codes, and a complex one as pairs."""
     with torch.DisableTorchFunction():
         return _to_array(tensor.dequantize() if is_tensor_subclass(tensor) else tensor)
 
@@ -53,7 +53,7 @@ def _finite_part(expected: np.ndarray) -> np.ndarray:
 
 
 def signal_of(expected: np.ndarray) -> np.ndarray:
-    """Infinities, NaNs and the lowest number of a type are no signal. Other masks count as ordinary values do."""
+    """Return the values without infinities, NaNs and a type's lowest number. Other masks count as ordinary values."""
     values = _finite_part(expected)
     return values * _weights_of(values)
 
@@ -64,7 +64,10 @@ def error_of(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
 
 
 def _difference(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """Matching infinities and NaNs agree, and any other is a huge error. Masks that both hide a value agree too."""
+    """Return the error of each value.
+
+    Matching infinities and NaNs agree, and any other is a huge error. Masks that both hide a value agree too.
+    """
     expected, actual = expected.astype(np.float64), actual.astype(np.float64)
     same = (expected == actual) | (np.isnan(expected) & np.isnan(actual)) | (np.maximum(expected, actual) < -1e30)
     with np.errstate(invalid="ignore"):
@@ -81,7 +84,7 @@ def sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
 
 
 def typical_sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
-    """With the median error for each value's. A few flipped codes do not move it, and a lost rounding does."""
+    """Return the SQNR of the median error. A few flipped codes do not move it, and a lost rounding does."""
     errors = np.square(error_of(expected, actual))
     return float(decibels(np.square(signal_of(expected)).sum(), np.median(errors if errors.size else 0) * errors.size))
 
@@ -97,15 +100,15 @@ def top1_agreement(expected: np.ndarray, actual: np.ndarray) -> float | None:
 
 
 def unsigned(array: np.ndarray) -> np.ndarray:
-    """Signed codes moved up by 128, as files may store them."""
+    """Move signed codes up by 128, as files may store them."""
     return (array.astype(np.int16) + 128).astype(np.uint8) if array.dtype == np.int8 else array
 
 
 def fingerprint(codes: np.ndarray) -> bytes:
-    """Of the codes in their order, whether or not they were shifted to unsigned."""
+    """Hash the codes in their order, whether or not they were shifted to unsigned."""
     return hashlib.sha256(unsigned(codes).tobytes()).digest()
 
 
 def comparable(outputs: list[Any], count: int) -> list[np.ndarray]:
-    """The model's outputs that a file with `count` outputs has. It may or may not have those that are numbers."""
+    """Return the model's outputs that a file with `count` outputs has. It may or may not have the plain numbers."""
     return [np.asarray(leaf) for leaf in outputs if isinstance(leaf, np.ndarray) or len(outputs) == count]

@@ -1,4 +1,4 @@
-"""A model's inputs and outputs."""
+"""These functions copy, flatten and resize a model's inputs and outputs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def flatten_outputs(outputs: object) -> Any:
 
 
 def copy_inputs(inputs: object) -> Any:
-    """A model may write to its inputs, and add to a cache object among them."""
+    """Copy the inputs. A model may write to them, and add to a cache object among them."""
 
     def duplicate(leaf: object) -> Any:
         return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)

@@ -1,4 +1,4 @@
-"""Lists, tuples and dicts of values. Much cheaper than pytree, which matters on every call of a trace."""
+"""These functions walk lists, tuples and dicts. They cost much less than pytree, and run on every call of a trace."""
 
 from __future__ import annotations
 

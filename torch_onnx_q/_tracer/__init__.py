@@ -1,4 +1,4 @@
-"""Traces a stand-in with torch.export, under our mode."""
+"""The tracer traces a stand-in with torch.export, under our mode."""
 
 from __future__ import annotations
 
@@ -28,8 +28,6 @@ from torch_onnx_q._graph._sizes import Axes, FixedSize, fixed_axis, fixed_size
 from torch_onnx_q._graph._source_lines import failing_frame, failing_line, innermost_line
 from torch_onnx_q._ops._opaque_call import OpaqueCall
 from torch_onnx_q._process import _memory, _patches
-from torch_onnx_q._process._patches import as_if_not_traced
-from torch_onnx_q._process._patches import switched as switched
 from torch_onnx_q._recording import _values
 from torch_onnx_q._recording._packed import Packed, weight_name
 from torch_onnx_q._recording._trace import Trace, current
@@ -73,7 +71,7 @@ class Captured:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """How to trace."""
+    """`Settings` say how to trace."""
 
     builtins: Sequence[tuple[Namespace, Namespace]] = ()  # Stand-ins for `len`, `int` and `float`.
     assumes: bool = False  # Whether the example decides branches on integer inputs, with a check in the file.
@@ -88,7 +86,7 @@ def depends_on_values(error: Exception) -> bool:
 
 
 class _Escape(BaseException):
-    """Carries a failure past torch.export, which would print the whole unfinished graph, even if we then recover."""
+    """This carries a failure past torch.export, which would print the whole unfinished graph, even if we recover."""
 
 
 class Tracer:
@@ -123,9 +121,7 @@ class Tracer:
         self._assumable = integers if self._settings.assumes else None
         self._quantized_inputs = {n: t for n, t in enumerate(tensors_in((args, kwargs))) if is_quantized_tensor(t)}
         if self._quantized_inputs:
-            args, kwargs = pytree.tree_map_only(
-                Tensor, lambda t: t.int_repr() if is_quantized_tensor(t) else t, (args, kwargs)
-            )
+            args, kwargs = pytree.tree_map_only(is_quantized_tensor, lambda t: t.int_repr(), (args, kwargs))
         self._replace_methods()
         root = self._stand_in.root
         vars(root)["_call_impl"] = self._run
@@ -163,7 +159,7 @@ class Tracer:
         )
 
     def explain(self, error: Exception) -> ExportError:
-        """For an error of `trace`."""
+        """Turn an error of `trace` into one for the user."""
         if self.mode is not None and self.mode.trace.first_refusal is not None:
             return self.mode.trace.first_refusal
         advice = ""
@@ -241,7 +237,7 @@ class Tracer:
                     vars(hidden.owner)[hidden.name] = _reveal(trace, hidden)
                 opset = self._request.opset or _upstream.DEFAULT_OPSET
                 functions = _autograd_functions.intercepted(opset if self._request.uses_symbolics else None)
-                flags = as_if_not_traced() if self._settings.hides_tracing else contextlib.nullcontext()
+                flags = _patches.as_if_not_traced() if self._settings.hides_tracing else contextlib.nullcontext()
                 call = functools.partial(stand_in.call_module, _upstream.call_module, stand_in.root)
                 with self.mode, stand_in.position.at(""), trace.size_decisions.watching(), functions, flags:
                     outputs = stand_in.with_state(call, args, kwargs)
@@ -295,7 +291,7 @@ class Tracer:
 
 
 def _assume_mask_covers_cache(args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-    """transformers would pad a shorter mask, in a branch on its size."""
+    """Assume that the mask covers the cache. transformers would pad a shorter one, in a branch on its size."""
     if (found := mask_with_length(args, kwargs)) is not None:
         mask, length = found
         if example_size(mask.shape[1]) == example_size(length):

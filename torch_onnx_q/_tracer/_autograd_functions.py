@@ -1,4 +1,4 @@
-"""An `autograd.Function` with a `symbolic` method, whose `forward` may be no more than a placeholder."""
+"""This module traces an `autograd.Function` with a `symbolic` method, whose `forward` may be only a placeholder."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Placeholder(ExportError):
 
 
 def intercepted(symbolic_opset: int | None) -> Patch:
-    """Record their calls in a trace. Without `symbolic_opset`, `forward` is traced."""
+    """Record the calls of such functions in a trace. Without `symbolic_opset`, `forward` is traced."""
     return _replaced(lambda function: _wrapped(function, symbolic_opset))
 
 
@@ -93,7 +93,7 @@ def _reads_values(output: Tensor, arguments: list[object]) -> bool:
 
 
 def _as_operand(value: object) -> object:
-    """The old exporter hands a dynamic size on as a tensor."""
+    """Return a value as the old exporter hands it on: a dynamic size becomes a tensor."""
     if isinstance(value, SYMBOLS):
         dtypes = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
         return torch.full((), value, dtype=dtypes[type(value)])  # type: ignore[call-overload]

@@ -54,7 +54,7 @@ class _Float(float, metaclass=_Like):
 
 
 def stand_ins_for(frame: types.FrameType) -> Namespace:
-    """For the built-ins that the frame's function names."""
+    """Return stand-ins for the built-ins that the frame's function names."""
     wanted = {"len": _len, "int": _Int, "float": _Float}
     source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
     for name in set(re.findall(r"\bis (?:not )?(int|float)\b", source)):

@@ -18,7 +18,7 @@ from torch_onnx_q._graph._guards import Place
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """What is traced."""
+    """An `Example` holds the inputs that are traced."""
 
     args: tuple[object, ...]
     kwargs: dict[str, object]

@@ -1,4 +1,4 @@
-"""Turns what a trace leaves into a program that stands on its own."""
+"""This module turns what a trace leaves into a program that stands on its own."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def finish(exported: torch.export.ExportedProgram, trace: Trace, stand_in: Stand
 
 
 def _inline_no_op_autocasts(program: Program) -> None:
-    """A block that switches autocast off became a subgraph, where later passes would not look."""
+    """Inline each block that switches autocast off. It became a subgraph, where later passes would not look."""
     root = program.exported.graph_module
     for node in program.nodes(torch.ops.higher_order.wrap_with_autocast):
         device, _, enabled, _, body, *inputs = node.args

@@ -1,4 +1,4 @@
-"""Traces both sides of a branch on a size, by calling the module that holds it once for each."""
+"""This module traces both sides of a branch on a size, by calling the module that holds it once for each."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Answers = Mapping[sympy.Basic, bool]
 
 
 class _Result:
-    """What a module has returned, and whether that has been written to since."""
+    """A `_Result` holds what a module has returned, and knows whether that has been written to since."""
 
     def __init__(self, value: object) -> None:
         self.value, self._versions = value, self._versions_of(value)
@@ -53,7 +53,7 @@ class _Branch:
 
 @dataclasses.dataclass
 class _Side:
-    """One run through a module's `forward`."""
+    """A `_Side` is one run through a module's `forward`."""
 
     answers: dict[sympy.Basic, bool]
     shared: collections.deque[_Result]
@@ -63,7 +63,7 @@ class _Side:
 
 
 class Forks:
-    """`is_chosen` says which guards to replace by both sides. Python's own side effects are not undone."""
+    """`Forks` replaces each guard that `is_chosen` by both sides. Python's own side effects are not undone."""
 
     def __init__(self, position: Position, sizes: InputSizes, is_chosen: Callable[[Guard], bool]) -> None:
         self._position, self._sizes, self._is_chosen = position, sizes, is_chosen
@@ -148,6 +148,6 @@ def _is_the_same(a: object, b: object) -> bool:
 
 def _axes_equal_by(tests: Sequence[sympy.Basic], a: Tensor, b: Tensor) -> int:
     """Return a bit for each axis whose sizes are two that a test compares, as in `if h != w: resize(w)`."""
-    gaps = [test.lhs - test.rhs for test in tests if isinstance(test, (sympy.Eq, sympy.Ne))]
+    differences = [test.lhs - test.rhs for test in tests if isinstance(test, (sympy.Eq, sympy.Ne))]
     sizes = ([size.node.expr if isinstance(size, torch.SymInt) else size for size in x.shape] for x in (a, b))
-    return sum(1 << axis for axis, (m, n) in enumerate(zip(*sizes)) if m - n in gaps or n - m in gaps)
+    return sum(1 << axis for axis, (m, n) in enumerate(zip(*sizes)) if m - n in differences or n - m in differences)

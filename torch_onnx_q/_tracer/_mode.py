@@ -1,4 +1,4 @@
-"""Intercepts quantized calls during a trace, and records primitives in their place."""
+"""This mode intercepts quantized calls during a trace, and records primitives in their place."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ class CaptureMode(TorchFunctionMode):
         return self._without_row(func, args, kwargs)
 
     def _without_row(self, func: Function, args: Sequence[object], kwargs: Keywords) -> object:
-        """A call on quantized tensors or packed weights."""
+        """Handle a call on quantized tensors or packed weights."""
         bound = _operators.bind(func, args, kwargs)
         if bound is not None and bound.overload in self.trace.user_operators:
             return _opaque.leave_to_user(bound, func, args, kwargs, None)
@@ -120,7 +120,11 @@ class CaptureMode(TorchFunctionMode):
         if name in ("aten::__bool__", "aten::item") and (assumed := self.trace.assume(args[0])) is not None:
             return assumed
         if real and all(value in self.trace.settings for value in values if isinstance(value, Tensor)):
-            return self._on_settings(func, args, kwargs)
+            with untraced():
+                result = func(*args, **kwargs)
+            if isinstance(result, Tensor):
+                self.trace.settings[result] = True
+            return result
         if real or any(isinstance(value, torch.device) for value in values):
             args, kwargs = map_leaves(self.enter, (args, kwargs))
         position = self.trace.position
@@ -130,13 +134,6 @@ class CaptureMode(TorchFunctionMode):
             self.trace.note_call(result)
         for follower in self.trace.after_calls:
             result = follower(func, args, kwargs, result)
-        return result
-
-    def _on_settings(self, func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
-        with untraced():
-            result = func(*args, **kwargs)
-        if isinstance(result, Tensor):
-            self.trace.settings[result] = True
         return result
 
     def enter(self, value: object) -> Any:

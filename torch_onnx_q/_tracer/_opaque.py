@@ -1,4 +1,4 @@
-"""Calls that are recorded by name only: the user's to translate, or gaps to report."""
+"""An opaque call is recorded by name only, for the user to translate or to report as a missing translation."""
 
 from __future__ import annotations
 
@@ -58,13 +58,11 @@ def _described(arguments: Sequence[object]) -> list[object]:
 
 
 def leave_to_user(bound: Bound, func: Function, args: Sequence[Any], kwargs: Keywords, row: Operator | None) -> Any:
-    """The user's function gets real values: quantized tensors dequantized, a packed weight as `(weight, bias)`."""
+    """Record a call for the user's function, which gets dequantized tensors and packed weights as `(weight, bias)`."""
     overload, ordered = bound
     takes_quantized = any(isinstance(value, Packed) or _values.params_of(value) for value in leaves(ordered))
-    if (
-        not takes_quantized and _operators.operator_name(overload) not in _MAKE_QUANTIZED_TENSORS
-    ):  # An ordinary node will do.
-        return func(*args, **kwargs)
+    if not takes_quantized and _operators.operator_name(overload) not in _MAKE_QUANTIZED_TENSORS:
+        return func(*args, **kwargs)  # An ordinary node will do.
     tensors: list[Tensor] = []
 
     def hole(value: object) -> Any:

@@ -1,4 +1,4 @@
-"""Quantized inputs and outputs, which become codes with recorded parameters."""
+"""Quantized inputs and outputs become codes with recorded quantization parameters."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Work that torch.export can leave out for a decoder, whose program is large and never reaches the user."""
+"""These shortcuts spare torch.export work for a decoder, whose program is large and never reaches the user."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from torch_onnx_q._tensor_tools._nesting import leaves
 
 
 def write_code_on_demand(program: torch.export.ExportedProgram) -> None:
-    """Or each stage that edits the graph would write its Python code again."""
+    """Make the graph's Python code lazy. Otherwise each stage that edits the graph would write it again."""
     lazy = _upstream.LazyGraphModule.from_graphmodule(program.graph_module)
     lazy.meta.update(program.graph_module.meta)
     _upstream.replace_graph_module(program, lazy)
 
 
 def remember_layouts(traced: Tensor) -> None:
-    """Each block repeats the calls of the first, so the symbolic sizes and strides of a result are worked out once.
+    """Work out the symbolic sizes and strides of each result once, since each block repeats the calls of the first.
 
     This takes the place of PyTorch's own cache, which saves nothing with a symbol in nearly every size.
     """
@@ -54,7 +54,7 @@ def remember_layouts(traced: Tensor) -> None:
 
 @functools.cache
 def _makes_a_new_tensor(func: _upstream.OpOverload) -> bool:
-    """And one whose layout follows from the layouts of the arguments."""
+    """Tell whether an operator makes a new tensor, whose layout follows from the layouts of the arguments."""
     is_pointwise = torch.Tag.pointwise in func.tags and all(
         part.alias_info is None for part in _upstream.schema_of(func).arguments
     )
@@ -62,7 +62,7 @@ def _makes_a_new_tensor(func: _upstream.OpOverload) -> bool:
 
 
 def _has_no_values(argument: object) -> bool:
-    """PyTorch computes with the values of small constants, even in a trace."""
+    """Tell whether an argument has no tensor values. PyTorch computes with small constants, even in a trace."""
     return cast(Any, argument).constant is None if is_traced(argument) else not isinstance(argument, Tensor)
 
 
