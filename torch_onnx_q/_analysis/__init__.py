@@ -1,4 +1,4 @@
-"""What is in a model, and what stands between it and ONNX."""
+"""An analysis says what is in a model, and what stands between it and ONNX."""
 
 from __future__ import annotations
 

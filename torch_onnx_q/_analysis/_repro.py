@@ -1,4 +1,4 @@
-"""A standalone script that fails on one operator the way the user's model does."""
+"""This module writes a standalone script that fails on one operator the way the user's model does."""
 
 from __future__ import annotations
 
@@ -61,21 +61,21 @@ def _source(value: object, tensor: Callable[[TensorSpec], str]) -> str:
     return f"torch.{value!r}" if isinstance(value, torch.device) else repr(value)
 
 
-def repro_script(gap: MissingTranslation) -> str:
+def repro_script(call: MissingTranslation) -> str:
     inputs: list[str] = []
 
     def as_input(spec: TensorSpec) -> str:
         inputs.append(_tensor(spec))
         return f"x{len(inputs) - 1}"
 
-    arguments = [_source(value, as_input) for value in gap.args]
-    arguments += [f"{name}={_source(value, as_input)}" for name, value in gap.kwargs.items()]
+    arguments = [_source(value, as_input) for value in call.args]
+    arguments += [f"{name}={_source(value, as_input)}" for name, value in call.kwargs.items()]
     definition = ""
-    if gap.schema and gap.operator.split(".")[0] not in _PYTORCH_NAMESPACES:
-        name, parenthesis, rest = gap.schema.partition("(")
-        definition = _DEFINITION.format(name=name, signature=parenthesis + rest, result=_source(gap.result, _tensor))
+    if call.schema and call.operator.split(".")[0] not in _PYTORCH_NAMESPACES:
+        name, parenthesis, rest = call.schema.partition("(")
+        definition = _DEFINITION.format(name=name, signature=parenthesis + rest, result=_source(call.result, _tensor))
     return _SCRIPT.format(
-        operator=gap.operator,
+        operator=call.operator,
         definition=definition,
         parameters="".join(f", x{index}" for index in range(len(inputs))),
         arguments=", ".join(arguments),

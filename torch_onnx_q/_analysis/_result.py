@@ -1,4 +1,4 @@
-"""The result of an analysis, and its three renderings."""
+"""An `Analysis` holds the result, and renders it as text, Markdown or JSON."""
 
 from __future__ import annotations
 
@@ -71,8 +71,8 @@ class Analysis:
         ]
 
     def _tables(self) -> Iterator[tuple[str, list[str], list[Any]]]:
-        gaps = [[e.operator, e.reason, len(e.nodes), e.example.node] for e in self.unsupported]
-        yield "Unsupported operators", ["Operator", "Reason", "Nodes", "Example"], gaps
+        missing = [[e.operator, e.reason, len(e.nodes), e.example.node] for e in self.unsupported]
+        yield "Unsupported operators", ["Operator", "Reason", "Nodes", "Example"], missing
         places = dict.fromkeys((e.operator, n.module or "(root)", n.source) for e in self.unsupported for n in e.nodes)
         yield "Where they are", ["Operator", "Module", "Source"], list(places)
         yield (
@@ -110,8 +110,8 @@ class Analysis:
         return "\n\n".join([_markdown.text(self._verdict()), _markdown.bullets(self._summary()), *tables])
 
     def to_json(self) -> str:
-        def place(gap: MissingTranslation) -> dict[str, str]:
-            return {"module": gap.module, "source": gap.source, "node": gap.node}
+        def place(call: MissingTranslation) -> dict[str, str]:
+            return {"module": call.module, "source": call.source, "node": call.node}
 
         unsupported = [
             {**vars(e), "example": place(e.example), "nodes": list(map(place, e.nodes))} for e in self.unsupported
@@ -130,10 +130,10 @@ class Analysis:
 
 
 def from_conversion(conversion: Conversion, error: BaseException | None) -> Analysis:
-    findings, gaps = conversion.findings, list(conversion.missing)
-    if isinstance(error, ExportError) and error.operator and not gaps:
+    findings, missing = conversion.findings, list(conversion.missing)
+    if isinstance(error, ExportError) and error.operator and not missing:
         name = error.operator.replace("::", ".")
-        gaps.append(conversion.failed_call or MissingTranslation(name, error.reason, error.module or "", "", name))
+        missing.append(conversion.failed_call or MissingTranslation(name, error.reason, error.module or "", "", name))
     counts: dict[bool, collections.Counter[str]] = {False: collections.Counter(), True: collections.Counter()}
     for tensor in conversion.tensors:
         counts[tensor.is_buffer][tensor.dtype] += tensor.elements
@@ -148,7 +148,7 @@ def from_conversion(conversion: Conversion, error: BaseException | None) -> Anal
         operators_before=dict(conversion.operators_before),
         operators_after=dict(conversion.operators_after),
         layers=conversion.layers,
-        unsupported=[UnsupportedOperator(name, nodes[0].reason, nodes) for name, nodes in by_operator(gaps).items()],
+        unsupported=[UnsupportedOperator(name, nodes[0].reason, nodes) for name, nodes in by_operator(missing).items()],
         fallbacks=dict(findings.fallbacks),
         warnings=sentences(findings.warnings, most=50),
         notes=sentences(findings.notes, most=200),
@@ -166,18 +166,18 @@ def _boundary(conversion: Conversion) -> tuple[list[str], list[str]]:
 
     if conversion.program is not None:
         graph = conversion.program.model.graph
-        ends: Any = (graph.inputs, graph.outputs)
-        inputs, outputs = ([describe(v.name, v.dtype and v.dtype.numpy(), v.shape or ()) for v in end] for end in ends)
+        io: Any = (graph.inputs, graph.outputs)
+        inputs, outputs = ([describe(v.name, v.dtype and v.dtype.numpy(), v.shape or ()) for v in side] for side in io)
     elif conversion.exported is not None:
         signature = conversion.exported.graph_signature
         values: Any = {node.name: node.meta.get("val") for node in conversion.exported.graph.nodes}
         inputs, outputs = (
             [
                 describe(name, values[name].dtype, values[name].shape)
-                for name in end
+                for name in side
                 if hasattr(values.get(name), "shape")
             ]
-            for end in (signature.user_inputs, signature.user_outputs)
+            for side in (signature.user_inputs, signature.user_outputs)
         )
     else:
         inputs, outputs = [], []

@@ -1,4 +1,4 @@
-"""The command line. Nothing here imports torch, so that `--help` and usage errors answer at once."""
+"""This package is the command line. This module imports no torch, so `--help` and usage errors answer at once."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`export`, `analyze` and `verify`."""
+"""These functions run the commands `export`, `analyze` and `verify`."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _names_a_checkpoint(source: str) -> bool:
-    """What does not exist was meant as one unless it has the suffix of a model's file, or names a function."""
+    """Tell whether it names a checkpoint. A missing path does, unless it has a model's suffix or names a function."""
     is_missing = not os.path.exists(source) and ":" not in source and not source.endswith(_SUFFIXES)
     return source.startswith(HUB) or os.path.isdir(source) or is_missing
 
@@ -161,7 +161,7 @@ def _ending(
 
 
 def _refuse_to_overwrite(output: pathlib.Path, read: dict[str, list[str]]) -> None:
-    """A large model gets a second file, for its data."""
+    """Raise if the output, or the data file that a large model gets, is one of the files that were read."""
     for written in filter(os.path.isfile, [str(output), f"{output}.data"]):
         for role, files in read.items():
             if any(os.path.isfile(file) and os.path.samefile(file, written) for file in files):

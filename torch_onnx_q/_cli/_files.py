@@ -1,4 +1,4 @@
-"""What can be wrong with any file that the user names."""
+"""These checks apply to any file that the user names."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _PACKED = {b"PK": "zip", b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz"
 
 
 def read_start(path: pathlib.Path) -> bytes:
-    """The first bytes of a file, after the checks that every kind of file needs."""
+    """Return the first bytes of a file, after the checks that every kind of file needs."""
     try:
         with path.open("rb") as file:
             start = file.read(256)
@@ -29,7 +29,7 @@ def read_start(path: pathlib.Path) -> bytes:
 
 
 def refuse_if_packed(path: pathlib.Path, start: bytes) -> None:
-    """For a file that has none of our formats."""
+    """Raise if a file that has none of our formats is an ordinary compressed one."""
     for magic, kind in _PACKED.items():
         if start.startswith(magic):
             raise Failure(f"{path}: this is an ordinary {kind} file. Unpack it, and give the file that it holds.")

@@ -1,4 +1,4 @@
-"""A model that the user's own function builds."""
+"""These functions load a model that the user's own function builds."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from torch_onnx_q._tensor_tools._kinds import is_script
 
 
 def import_from_here() -> None:
-    """`python -m` finds modules in the current folder, and the installed command should too."""
+    """Let the installed command import modules from the current folder, as `python -m` does."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
 
 
 def source_files(source: str) -> list[str]:
-    """The files that a model comes from, once it is loaded. A function may import further ones."""
+    """Return the files that a model comes from, once it is loaded. A function may import further ones."""
     if os.path.exists(source):
         return [source]
     files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
@@ -33,7 +33,7 @@ def source_files(source: str) -> list[str]:
 
 
 def _import_file(file: str) -> types.ModuleType:
-    """Its neighbours can be imported, as when it is run. It is not `__main__`."""
+    """Import a file so that it can import its neighbours, as when it is run. It is not `__main__`."""
     path = pathlib.Path(file).resolve()
     sys.path.insert(0, str(path.parent))
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_from_file"

@@ -1,4 +1,4 @@
-"""Reads `--input NAME:DIMS[:DTYPE]`."""
+"""This module parses `--input NAME:DIMS[:DTYPE]`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Loads a model from whatever the user names. Files are told apart by their content."""
+"""These functions load a model from whatever the user names. Files are told apart by their content."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def load_model(source: str, allow_pickle: bool) -> Any:
 
 
 def _register(path: pathlib.Path, operators: Iterable[str]) -> None:
-    """Imports the libraries that define them. Only those that we know: the file must not choose what runs."""
+    """Import the libraries that define the operators, but only known ones: the file must not choose what runs."""
     for operator in sorted(operator for operator in operators if packet_of(operator) is None):
         try:
             for source in _sources.of_operator(operator):
@@ -106,7 +106,7 @@ def _operators_in(texts: Iterable[bytes]) -> set[str]:
 
 
 def _from_exported_program(path: pathlib.Path, allow_pickle: bool) -> Any:
-    """A .pt2 file may hold pickles and compiled code too, and PyTorch loads them without asking."""
+    """Load a .pt2 file. It may hold pickles and compiled code too, which PyTorch loads without asking."""
     with zipfile.ZipFile(path) as archive:
         texts = {name: archive.read(name) for name in archive.namelist() if name.endswith(".json")}
         if not allow_pickle and (member := first_unsafe_member(archive)) is not None:

@@ -1,4 +1,4 @@
-"""Tells whether a saved file is plain data, without running what it holds."""
+"""These functions tell whether a saved file is plain data, without running what it holds."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import torch
 
-from torch_onnx_q._text._log import log_fallback
+from torch_onnx_q._text._log import tolerated
 
 _RAW_TENSOR = r"(weight|tensor)_\d+"
 _RAW_MEMBERS = re.compile(
@@ -23,7 +23,7 @@ _RAW_MEMBERS = re.compile(
 
 
 def first_unsafe_member(archive: zipfile.ZipFile) -> str | None:
-    """Allows only what is known to be read as data."""
+    """Return the first member that is not known to be read as data."""
     seen = set()
     for member in archive.infolist():
         name = member.filename.partition("/")[2]
@@ -41,25 +41,21 @@ def _is_safe(name: str, read: Callable[[], bytes]) -> bool:
         return not read() or is_plain_data(io.BytesIO(read()))
     if not re.fullmatch(r"data/(weights|constants)/[^/]+_config\.json", name):
         return False
-    try:
+    with tolerated(f"{name} is not the usual list of tensors", ValueError, LookupError, TypeError, AttributeError):
         entries = json.loads(read())["config"].values()
         return all(entry["use_pickle"] is False and re.fullmatch(_RAW_TENSOR, entry["path_name"]) for entry in entries)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        log_fallback(f"{name} is not the usual list of tensors")
-        return False
+    return False
 
 
 def is_plain_data(file: pathlib.Path | io.BytesIO) -> bool:
-    try:
+    with tolerated("a file is not plain data", Exception):
         torch.load(file, map_location="cpu", weights_only=True)
-    except Exception:
-        log_fallback("a file is not plain data")
-        return False
-    return True
+        return True
+    return False
 
 
 def starts_with_a_dict(path: pathlib.Path) -> bool:
-    """Read from the pickle's instructions, without running them."""
+    """Tell whether a pickle starts with a dict, from its instructions and without running them."""
     if not zipfile.is_zipfile(path):
         return False
     with (

@@ -1,4 +1,4 @@
-"""Example inputs, from `--input` and `--inputs`."""
+"""These functions make example inputs from `--input` and `--inputs`."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _random(spec: InputSpec, generator: torch.Generator) -> torch.Tensor | float
 
 
 def _number_types(model: object) -> dict[str, type]:
-    """Of the parameters that take a plain number, by their annotation or their default."""
+    """Return the type of each parameter that takes a plain number, by its annotation or its default."""
     kinds = {}
     for name, parameter in _signatures.signature_of(model).parameters.items():
         annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
@@ -47,7 +47,7 @@ def _number_types(model: object) -> dict[str, type]:
 
 
 def _with_numbers(model: object, spec: InputSpec, position: int) -> InputSpec:
-    """`rate=16000` is a number if that names a parameter, and no parameter is left for an axis of that name."""
+    """Read `rate=16000` as a number if it names a parameter, and no parameter is left for an axis of that name."""
     label, parameters = spec.axis_names.get(0), _signatures.signature_of(model).parameters
     is_parameter = label in _number_types(model) or label in list(parameters)[1:]
     is_bare = spec.name is None and spec.dtype is None and len(spec.shape) == 1
@@ -58,7 +58,7 @@ def _with_numbers(model: object, spec: InputSpec, position: int) -> InputSpec:
 
 
 def _as_numbers(model: object, sample: Named) -> Named:
-    """NumPy and safetensors store a number as an array."""
+    """Unwrap the numbers that the model takes, which NumPy and safetensors store as arrays."""
     kinds, parameters = _number_types(model), list(_signatures.signature_of(model).parameters)
     result = []
     for position, (name, value) in enumerate(sample):
@@ -124,7 +124,7 @@ def _in_model_order(model: object, named: Named) -> Named:
 
 
 def _misplaced(model: object, named: Named) -> str | None:
-    """A name of the model's own at another position, among inputs that go by position because one name is not."""
+    """Return a parameter's name that is at the wrong position, where an unknown name makes inputs go by position."""
     parameters = list(_signatures.signature_of(model).parameters)
     if all(name in parameters for name, _ in named):
         return None
@@ -132,7 +132,7 @@ def _misplaced(model: object, named: Named) -> str | None:
 
 
 def _matched(file: str, model: object, sample: Named, specs: Sequence[InputSpec]) -> Named:
-    """Samples in the model's order. Their order in the file counts only where it cannot swap two inputs."""
+    """Put a sample in the model's order. Its order in the file counts only where it cannot swap two inputs."""
     parameters = _signatures.signature_of(model).parameters
     names, given = [name for name, _ in sample], [spec.name for spec in specs]
     if len(sample) < 2 or all(name is None for name in names) or all(name in parameters for name in names):
@@ -153,7 +153,7 @@ def _matched(file: str, model: object, sample: Named, specs: Sequence[InputSpec]
 
 
 def _as_call(model: object, named: Named) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """By position, except that names of the model's own parameters may skip some."""
+    """Return `(args, kwargs)`. Inputs go by position, except that names of the model's parameters may skip some."""
     parameters = list(_signatures.signature_of(model).parameters)
     if not all(name in parameters for name, _ in named):
         return tuple(value for _, value in named), {}
@@ -164,7 +164,7 @@ def _as_call(model: object, named: Named) -> tuple[tuple[Any, ...], dict[str, An
 def examples(
     source: str, model: object, specs: Sequence[InputSpec], file: str | None, allow_pickle: bool
 ) -> tuple[list[Any], list[str], dict[str, Any]]:
-    """The `(args, kwargs)` samples, the input names, and `dynamic_axes`."""
+    """Return the `(args, kwargs)` samples, the input names, and `dynamic_axes`."""
     if isinstance(model, torch.export.ExportedProgram) and not specs and file is None:
         return [_dynamic_shapes.example_inputs(model)], [], {}
     runnable = _signatures.runnable(model)
@@ -198,7 +198,7 @@ def examples(
 
 
 def _beside(file: str, sample: Named, described: Named) -> Named:
-    """One description for each input of the sample, or none. A number needs none."""
+    """Return one description for each input of the sample, or none. The user need not describe a number."""
     tensors = sum(not isinstance(value, (int, float)) for _, value in sample)
     if len(described) in (0, len(sample)):
         return described
@@ -211,7 +211,7 @@ def _beside(file: str, sample: Named, described: Named) -> Named:
 
 
 def _typed(sample: Named, specs: Sequence[InputSpec]) -> Named:
-    """`--input` may set the type of real samples. NumPy's default, float64, is otherwise taken for float32."""
+    """Cast a sample to the types that `--input` sets. NumPy's default, float64, otherwise becomes float32."""
     result = []
     for index, (name, value) in enumerate(sample):
         wanted = specs[index].dtype if index < len(specs) else None

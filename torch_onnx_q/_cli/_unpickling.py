@@ -1,4 +1,4 @@
-"""`pickle`, for `torch.load`, with a class that cannot be found as an ImportError."""
+"""This module stands in for `pickle` in `torch.load`, and raises ImportError for a class that cannot be found."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`export_pretrained()`: a model of transformers, to a folder that runtimes take as it is."""
+"""`export_pretrained()` turns a model of transformers into a folder that runtimes take as it is."""
 
 from __future__ import annotations
 

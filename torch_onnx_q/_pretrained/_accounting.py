@@ -1,4 +1,4 @@
-"""Accounts for each tensor and each quantization setting of a checkpoint, since its loader drops some without a word.
+"""These checks account for each tensor and quantization setting of a checkpoint, as its loader drops some silently.
 
 Each reaches the model, is known to change nothing, or is refused by name.
 """
@@ -87,11 +87,11 @@ def _stored_in(files: Sequence[str]) -> Iterator[_Stored]:
 
 
 def refuse_lost_tensors(place: str, model: nn.Module, unexpected: Collection[str], files: Sequence[str]) -> None:
-    """`unexpected` are the tensors that the loader had no use for, and `files` the checkpoint's safetensors."""
+    """Raise if the loader expanded codes in the safetensors `files`, or left `unexpected` tensors that matter."""
     stored = {tensor.name: tensor for tensor in _stored_in(files)}
     _refuse_expanded_codes(place, model, list(stored.values()))
-    idle = {name for name in unexpected if _NO_OP_IF_ZERO.search(name) and name in stored and stored[name].is_zero()}
-    unread = sorted(set(unexpected) - idle)
+    no_ops = {name for name in unexpected if _NO_OP_IF_ZERO.search(name) and name in stored and stored[name].is_zero()}
+    unread = sorted(set(unexpected) - no_ops)
     if unread:
         raise UnusableCheckpoint(
             f"'{place}' has {len(unread)} tensors that the model does not read, such as '{unread[0]}', so the file "
@@ -101,7 +101,7 @@ def refuse_lost_tensors(place: str, model: nn.Module, unexpected: Collection[str
 
 
 def _refuse_expanded_codes(place: str, model: nn.Module, stored: Sequence[_Stored]) -> None:
-    """Loaders rename and stack tensors, so this counts: fewer layers hold codes, and there are more floats."""
+    """Raise if fewer layers hold codes than on disk, and there are more floats. Loaders rename and stack tensors."""
     weights = [tensor for tensor in stored if tensor.is_weight]
     with_codes = {tensor.name.rpartition(".")[0] for tensor in weights if tensor.dtype not in _FLOATS}
     layers = {

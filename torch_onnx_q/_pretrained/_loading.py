@@ -1,4 +1,4 @@
-"""From a folder or a name on the Hugging Face Hub to a model, and to the files that belong beside it."""
+"""A `Checkpoint` loads a model, and the files that belong beside it, from a folder or the Hugging Face Hub."""
 
 from __future__ import annotations
 
@@ -166,7 +166,7 @@ class Checkpoint:
         )
 
     def _has_code(self, reference: str) -> bool:
-        """A reference is `module.Class`, perhaps after `organisation/name--`."""
+        """Tell whether there is code for a reference, which is `module.Class`, perhaps after `organisation/name--`."""
         return "--" in reference or self._file(f"{reference.rpartition('.')[0]}.py") is not None
 
     def _file(self, name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Makes one file of two graphs that share their weights."""
+"""These functions merge two graphs that share their weights into one file, and take it apart again."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from torch_onnx_q._targets.onnxruntime._packing import PACKING_PASSES
 
 
 def either(switch: str, then: ir.Model, otherwise: ir.Model) -> ir.Model:
-    """`then` has all the inputs, and `otherwise` all the outputs. Those that `then` lacks are empty on its side."""
+    """Merge two models as the branches of an If on the input `switch`.
+
+    `then` has all the inputs, and `otherwise` all the outputs. Those that `then` lacks are empty on its side.
+    """
     inputs = {value.name: _like(value) for value in then.graph.inputs}
     outputs = list(map(_like, otherwise.graph.outputs))
     stored: dict[str | None, ir.Value] = {}
@@ -90,7 +93,7 @@ def _empty(op: Builder, like: ir.Value) -> ir.Value:
 
 
 def _shared(value: ir.Value, stored: dict[str | None, ir.Value]) -> ir.Value:
-    """A weight has one name in both graphs. A literal's name may stand for another number in the other."""
+    """Return the initializer that both graphs share. A weight has one name, but literals of one name may differ."""
     copy, known = _like(value), stored.get(value.name)
     if known is not None:
         left, right = constant_array(known), constant_array(value)

@@ -1,4 +1,4 @@
-"""Names a library that is missing, with the command that installs it."""
+"""`require` names a library that is missing, with the command that installs it."""
 
 from __future__ import annotations
 

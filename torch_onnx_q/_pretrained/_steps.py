@@ -1,4 +1,4 @@
-"""From a checkpoint or a model to a folder."""
+"""These functions write a folder from a checkpoint or a model, and verify one that was written."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ def verify_folder(source: str, folder: pathlib.Path, trust_remote_code: bool, re
 def _tokenizer_on_disk(
     checkpoint: Checkpoint, model: PreTrainedModel, findings: Findings
 ) -> PreTrainedTokenizerBase | None:
-    """Where a model in memory came from may have changed since, and the user has not named that place."""
+    """Load the tokenizer of a model in memory, if it still fits. The user has not named its place, which may change."""
     with tolerated("the tokenizer cannot be loaded", UnusableCheckpoint):
         tokenizer = checkpoint.tokenizer()
         if tokenizer is None or checkpoint.has_vocabulary_of(model):

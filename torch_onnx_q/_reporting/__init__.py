@@ -1,4 +1,4 @@
-"""Tells the user how an export goes: on the terminal while it runs, and in a report at its end."""
+"""This package tells the user how an export goes: on the terminal while it runs, and in a report at its end."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ import torch
 
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import ExportError, VerificationFailure, summarize
-from torch_onnx_q._findings import sentences as sentences
 from torch_onnx_q._inventory._tensors import float_bytes
 from torch_onnx_q._reporting._report import STEPS, build_report
 from torch_onnx_q._reporting._summary import summary
@@ -36,7 +35,7 @@ class Reporting:
 
 
 class Reporter:
-    """Wraps the whole export, so that the report is written in one place however the export ends."""
+    """A `Reporter` wraps the whole export, so that the report is written in one place however the export ends."""
 
     def __init__(self, conversion: Conversion, settings: Reporting, file: object) -> None:
         self._conversion, self._settings, self._file = conversion, settings, file
@@ -82,7 +81,7 @@ class Reporter:
 
     @contextlib.contextmanager
     def _best_effort(self, complaint: str) -> Iterator[None]:
-        """A failure here must not take the place of the export's own outcome."""
+        """Turn an error into a warning, so that it does not take the place of the export's own outcome."""
         try:
             yield
         except Exception as error:
@@ -92,7 +91,7 @@ class Reporter:
 
     @contextlib.contextmanager
     def step(self, name: str, *, quietly: bool = False) -> Iterator[None]:
-        """Any error leaves as an ExportError that names the step."""
+        """Show and time one step. Any error leaves as an ExportError that names the step."""
         start = time.perf_counter()
         self._passed[name] = True
         try:

@@ -1,4 +1,4 @@
-"""The Markdown report."""
+"""This module builds the Markdown report."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ def build_report(
     profile: str | None,
 ) -> str:
     marks = {True: "✅", False: "❌", None: "⚪"}
-    idle = {"save": passed.get("save") is not False, STEPS[-2]: STEPS[-2] not in passed}
-    shown = [step for step in STEPS if not idle.get(step)]
+    hidden = {"save": passed.get("save") is not False, STEPS[-2]: STEPS[-2] not in passed}
+    shown = [step for step in STEPS if not hidden.get(step)]
     parts = ["# Export report", "\n".join(f"- {marks[passed.get(step)]} {step}" for step in shown)]
     if error is not None:
         cause = str(error).splitlines()[0] if isinstance(error, ExportError) else summarize(error)

@@ -13,7 +13,7 @@ _MOST_MESSAGES = 4
 
 
 def summary(written: str, layers: Sequence[Layer], findings: Findings, verification: Verification | None) -> list[str]:
-    """Return its lines. `written` is the first, with the size."""
+    """Return the summary's lines. `written` is the first, with the size."""
     messages = [
         (kind, *_fact_and_advice(message), {module for module in modules if module})
         for kind, table in (("Warning", findings.warnings), ("Note", findings.notes))

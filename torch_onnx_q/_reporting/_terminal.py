@@ -1,4 +1,4 @@
-"""Progress on a terminal, plain lines in a pipe, or silence."""
+"""A `Terminal` shows progress on a terminal, plain lines in a pipe, or nothing."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Terminal:
 
     @contextlib.contextmanager
     def following(self, step: str, done: float = 0.0) -> Iterator[None]:
-        """The bar stands at `done`, until the step runs the model. Then it follows the layers."""
+        """Show a step. The bar stands at `done` until the step runs the model, and then follows the layers."""
         self._show(description=step, completed=done, layer="")
 
         def show_layer(layer: str, number: int, count: int) -> None:

@@ -1,4 +1,4 @@
-"""Writes a file so that, whenever the process stops, its path holds a whole model: the old one or the new."""
+"""This package writes a file so that, whenever the process stops, its path holds a whole model, old or new."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ import torch
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._saving._transaction import explained, move, transaction
-from torch_onnx_q._text._log import tolerated as tolerated
 
 PathLike = str | os.PathLike[str]
 FileLike = PathLike | BinaryIO | None
@@ -26,7 +25,7 @@ _PROTOBUF_LIMIT = 2**31
 
 
 def check_destination(destination: FileLike) -> None:
-    """Fail before the work, not after it."""
+    """Raise if the destination cannot be written, so that an export fails before the work."""
     if destination is None or hasattr(destination, "write"):
         return
     if not isinstance(destination, (str, os.PathLike)):
@@ -52,20 +51,20 @@ def save(
 
 
 def is_replaceable(file: FileLike) -> TypeGuard[PathLike]:
-    """A path to an ordinary file or to none. Not a file object, a pipe, a device, or a descriptor without a name."""
+    """Tell whether it is a path to an ordinary file or to none, and no file object, pipe, device or bare descriptor."""
     if not isinstance(file, (str, os.PathLike)):
         return False
     return os.path.isfile(os.path.realpath(file)) or not os.path.exists(file)
 
 
 def _links_elsewhere(file: PathLike) -> bool:
-    """Runtimes look for data beside the path that they are given, and a link gives the model two."""
+    """Tell whether the path links to another folder. Runtimes look for data beside whichever path they are given."""
     return pathlib.Path(file).parent.resolve() != pathlib.Path(file).resolve().parent
 
 
 @contextlib.contextmanager
 def drafted(file: PathLike) -> Iterator[pathlib.Path]:
-    """A path to write to instead. Once the block succeeds, that model and its data take the place of `file`."""
+    """Give a path to write to instead. Once the block succeeds, that model and its data take the place of `file`."""
     path = pathlib.Path(file).resolve()
 
     def commit(folder: pathlib.Path) -> None:
@@ -97,7 +96,7 @@ def _save_to_stream(program: torch.onnx.ONNXProgram, destination: FileLike, sett
 
 
 def _fill(draft: pathlib.Path, data: list[pathlib.Path], path: pathlib.Path) -> None:
-    """An empty file has nothing to lose, and is often a temporary one that the caller holds open to read."""
+    """Write into an empty file in place. It has nothing to lose, and its caller often holds it open to read."""
     for file in data:
         move(file, path.with_name(file.name))
     try:
@@ -108,7 +107,7 @@ def _fill(draft: pathlib.Path, data: list[pathlib.Path], path: pathlib.Path) -> 
 
 
 def _publish(draft: pathlib.Path, data: list[pathlib.Path], path: pathlib.Path) -> None:
-    """Several files cannot be replaced at once. So the new model first reads its data under spare names."""
+    """Move a model and its data into place. That takes several steps, so it first reads its data under spare names."""
     contested = [file for file in data if path.exists() and path.with_name(file.name).exists()]
     spares = {file.name: f"{file.stem}{draft.parent.name}{file.suffix}" for file in contested}
     bridge = draft.with_name(f"{draft.parent.name}{draft.suffix}")

@@ -1,4 +1,4 @@
-"""Writes a folder whole or not at all, and replaces only what an earlier export wrote there."""
+"""These functions write a folder whole or not at all, and replace only what an earlier export wrote there."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ def _digest(file: pathlib.Path, *version: int) -> str:
 
 
 def _is_unchanged(file: pathlib.Path, mark: str, manifest: pathlib.Path) -> bool:
-    """Release 0.3.0 left the marks of ONNX files empty. It wrote them before the manifest, and moved all at once."""
+    """Tell whether a file is as the export wrote it.
+
+    Release 0.3.0 left the marks of ONNX files empty. It wrote them before the manifest, and moved all at once.
+    """
     if mark:
         return _mark(file) == mark
     own, listed = file.stat(), manifest.stat()
@@ -68,7 +71,7 @@ def refuse_to_replace(folder: pathlib.Path, names: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def drafted_folder(folder: pathlib.Path) -> Iterator[pathlib.Path]:
-    """An empty folder to write to instead. Once the block succeeds, its files are in `folder`."""
+    """Give an empty folder to write to instead. Once the block succeeds, its files are in `folder`."""
     folder = folder.resolve()
     nearest = next(place for place in (folder, *folder.parents) if place.exists())
 

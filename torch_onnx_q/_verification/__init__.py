@@ -1,4 +1,4 @@
-"""`verify()`: is this file the model that the user quantized?"""
+"""`verify()` tells whether a file is the model that the user quantized."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Gives a file to its target's own runtime: whole, and then layer by layer."""
+"""These functions give a file to its target's own runtime: whole, and then layer by layer."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Compiled:
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """One value of the cut file, as it was found to agree with PyTorch."""
+    """A `Piece` is one value of the cut file, as it was found to agree with PyTorch."""
 
     layer: LayerResult
     name: str
@@ -52,7 +52,7 @@ class Piece:
 
 @dataclasses.dataclass(frozen=True)
 class CutFile:
-    """The file with each layer apart, and PyTorch's inputs for them."""
+    """A `CutFile` is the file with each layer apart, and PyTorch's inputs for them."""
 
     path: pathlib.Path
     feeds: dict[str, np.ndarray]
@@ -65,7 +65,7 @@ class CutFile:
         return None
 
     def has_equal_codes(self, outputs: dict[str, np.ndarray]) -> bool:
-        """Whether some pieces give codes, and hardly any code differs."""
+        """Tell whether some pieces give codes, and hardly any code differs."""
         coded = [piece for piece in self.pieces if piece.values.dtype.kind in "iu" and piece.name in outputs]
         counts = ((np.count_nonzero(outputs[piece.name] != piece.values), piece.values.size) for piece in coded)
         return bool(coded) and all(differing <= 1 + size * _SHARE_BEYOND for differing, size in counts)

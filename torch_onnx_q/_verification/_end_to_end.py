@@ -1,4 +1,4 @@
-"""End to end: the outputs, beside how far PyTorch is from itself under noise."""
+"""This module compares the outputs end to end, and allows for how far noise moves PyTorch's own."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class EndToEnd:
         measure: Measure = _measures.sqnr,
         groups: Sequence[Group] = (),
     ) -> None:
-        """`groups` are the outputs that count as sets."""
+        """Compare the runs. `groups` are the outputs that count as sets."""
         self._groups, self._in_sets = groups, {position for group in groups for position in group.axes}
         matched = [_sets.aligned(groups, run.expected, run.actual, _sets.ROUGH) for run in runs]
         self.matchings = [matching for _, _, matchings in matched for matching in matchings]
@@ -75,7 +75,7 @@ class EndToEnd:
         return list(map(self._arrays, runs))
 
     def floors(self, times: int) -> list[float]:
-        """Per output, the worst agreement of PyTorch with itself under so many times the noise of a right file."""
+        """Return each output's worst agreement of PyTorch with itself, under `times` the noise of a right file."""
         figures = [[_measures.IDENTICAL] * len(self._names)]
         for outputs in self._noisy(times):
             as_read, noisy, _ = _sets.aligned(self._groups, self._as_read, outputs, _sets.ROUGH)
@@ -97,7 +97,10 @@ class EndToEnd:
         return results
 
     def misreading(self, wanted: float) -> str:
-        """Layers are checked against our reading of the model, which for TorchScript is our own interpreter."""
+        """Say how our run of the model differs from PyTorch's.
+
+        Layers are checked against our run, which for TorchScript is by our own interpreter.
+        """
         expected, as_read, matchings = _sets.aligned(self._groups, self._worst.expected, self._as_read, _sets.ROUGH)
         is_unlike = any(self.is_too_few(matching.share, 0.9, (1, 10)) for matching in matchings)
         if is_unlike or [array.shape for array in as_read] != [array.shape for array in expected]:
@@ -111,7 +114,7 @@ class EndToEnd:
         )
 
     def is_too_few(self, share: float, wanted: float, multiples: tuple[int, ...]) -> bool:
-        """Of the detections that match. It is enough if PyTorch, under noise, keeps about as few of its own."""
+        """Tell whether too few detections match. It is enough if PyTorch keeps about as few under noise."""
         for times in multiples if share < wanted else ():
             compared = (_sets.aligned(self._groups, self._as_read, noisy, _sets.ROUGH) for noisy in self._noisy(times))
             floor = min((each.share for _, _, matchings in compared for each in matchings), default=1)
@@ -142,7 +145,7 @@ class EndToEnd:
         return ""
 
     def _first_below(self, figures: list[float], wanted: float, multiples: tuple[int, ...]) -> int | None:
-        """Whether noise flips a code is a matter of chance, so it gets more than one chance before an output fails."""
+        """Return the first output far below the noise floor. Noise flips codes by chance, so it gets several tries."""
         below = [index for index, figure in enumerate(figures) if figure < wanted and index not in self._in_sets]
         for times in multiples:
             below = below and [index for index in below if figures[index] < self.floors(times)[index] - _MARGIN]

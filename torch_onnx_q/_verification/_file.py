@@ -1,4 +1,4 @@
-"""What verification reads from a file without running it."""
+"""A `File` holds what verification reads from a file without running it."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class File:
         return self.rounds_activations(segment) or any(map(self._weights.is_quantized_layer, segment.all_nodes()))
 
     def channel_axis(self, segment: Segment) -> int | None:
-        """Of a piece with a quantized layer, and with no average, whose results lie on ties."""
+        """Return the channel axis of a piece with a quantized layer and no average, whose results lie on ties."""
         if not any(map(self._weights.is_quantized_layer, segment.nodes)) or segment.has(*_AVERAGES):
             return None
         return 1 if segment.has("Conv", "ConvTranspose") else -1
@@ -88,7 +88,7 @@ class File:
         return is_packed or segment.has("MatMulNBits", "DynamicQuantizeLinear") or segment.hides_checkpoints()
 
     def rounding_of(self, segment: Segment) -> Tolerance:
-        """What PyTorch's own rounding to 16 bits allows a piece. The file does not round at each step."""
+        """Return the tolerance for PyTorch's own rounding to 16 bits. The file does not round at each step."""
         if _onnx_graph.WIDENED in self.model.metadata_props:
             return _tolerances.BFLOAT16
         values = (value for node in segment.all_nodes() for value in (*node.inputs, *node.outputs) if value is not None)
@@ -97,7 +97,7 @@ class File:
         return _tolerances.QUANTIZED_LAYER
 
     def noise(self) -> float:
-        """The relative error that its layers have when they are right."""
+        """Return the relative error that the file's layers have when they are right."""
         if not self.options.exact:
             return 0.02
         roundings = {self.rounding_of(segment) for segment in self.segments}

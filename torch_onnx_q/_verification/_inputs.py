@@ -1,4 +1,4 @@
-"""A file's inputs: how a sample feeds them, and samples of other sizes."""
+"""These functions feed a sample to a file's inputs, and make samples of other sizes."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def feeds(inputs: list[ir.Value], sample: Sample) -> dict[str, np.ndarray]:
 
 
 def dynamic_places(inputs: list[ir.Value], sample: Sample) -> list[tuple[torch.Tensor, int, str]]:
-    """Each tensor and axis that the file leaves dynamic, with the axis's name."""
+    """Return each tensor and axis that the file leaves dynamic, with the axis's name."""
     return [
         (leaf, axis, str(dim.value or f"{value.name}[{axis}]"))
         for value, leaf in zip(inputs, _leaves_in_order(inputs, sample))
@@ -65,7 +65,7 @@ def dynamic_places(inputs: list[ir.Value], sample: Sample) -> list[tuple[torch.T
 
 
 def second_sizes(inputs: list[ir.Value], sample: Sample) -> Iterator[tuple[str, list[Sample], list[Sample]]]:
-    """For each dynamic axis, samples with another size there alone, and there and on the axes of equal size."""
+    """Yield each dynamic axis with samples that resize it alone, and with the axes of equal size."""
     axes = dynamic_places(inputs, sample)
     sizes = {name: leaf.shape[axis] for leaf, axis, name in axes if not re.search(r"[-+*/(]", name)}
 
@@ -110,8 +110,9 @@ def _with_fitting_mask(sample: Sample) -> Sample:
 
 
 def _extras(size: int) -> list[int]:
-    """Amounts to add, best first. A size that shares no factor with the example's fits no window that was kept from it.
+    """Return the amounts to add to a size, best first.
 
+    A size that shares no factor with the example's fits no window that was kept from it.
     Models that need a multiple of some stride get the smallest step that they take, and twice the size last.
     """
     coprime = next(extra for extra in itertools.count(max(size // 4, 1)) if math.gcd(size, extra) == 1)

@@ -1,4 +1,4 @@
-"""Layer by layer: each piece of the file gets PyTorch's input, so that no error is inherited."""
+"""This module compares layer by layer. Each piece of the file gets PyTorch's input, so that no error is inherited."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from torch_onnx_q._recording._table import Trait
 from torch_onnx_q._runtime import Runtime, Session
 from torch_onnx_q._tensor_tools import _measures
 from torch_onnx_q._tensor_tools._kinds import is_float_input
-from torch_onnx_q._text._log import log_fallback
+from torch_onnx_q._text._log import tolerated
 from torch_onnx_q._verification import _inputs, _sets, _tolerances, _watchers
 from torch_onnx_q._verification._compiling import CutFile, Piece
 from torch_onnx_q._verification._end_to_end import EndToEnd
@@ -47,7 +47,7 @@ _PYTORCH_SATURATES = (
 
 @dataclasses.dataclass(frozen=True)
 class _Run:
-    """PyTorch's values, and what the pieces make of them."""
+    """A `_Run` holds PyTorch's values, and what the pieces make of them."""
 
     feeds: dict[str, np.ndarray]
     recording: Recording
@@ -63,12 +63,12 @@ class LayerChecker:
         reference: Reference,
         kernels: Kernels | None,
         tensors: TensorComparison,
-        ends: EndToEnd,
+        end_to_end: EndToEnd,
     ) -> None:
-        """It cuts `file.model`."""
+        """Cut `file.model` in place, and open it in the runtime."""
         self._file, self._runtime, self._reference, self._kernels = file, runtime, reference, kernels
         self._wrong_tensors, self._shares, self._coarsened = tensors.problems, tensors.shares, tensors.coarsened
-        self._ends = ends
+        self._end_to_end = end_to_end
         self._wanted = {point for segment in file.segments for point in segment.checkpoints}
         self._results: dict[_Key, LayerResult] = {}
         self._quantized: set[_Key] = set()
@@ -87,7 +87,7 @@ class LayerChecker:
         self._session: Session = file.host.open(runtime, self._path)
 
     def results(self) -> list[LayerResult]:
-        """Every quantized layer, and the float stretches between them that disagree."""
+        """Return a result for every quantized layer, and for each float subgraph between them that disagrees."""
         return [result for key, result in self._results.items() if not result.ok or key in self._quantized]
 
     def check(self, sample: Sample) -> None:
@@ -131,14 +131,14 @@ class LayerChecker:
         return is_narrow or self._file.rounds_activations(segment)
 
     def _check_for_skipped_steps(self, sample: Sample, recording: Recording) -> None:
-        """What is one value in the file must be one in PyTorch, or else PyTorch computes something in between."""
+        """Check that one value in the file is one in PyTorch too. Otherwise PyTorch computes something in between."""
         file = self._file
         outputs = _measures.comparable(recording.outputs, len(file.outputs))
-        ends = [*zip(file.inputs, _inputs.feeds(file.inputs, sample).values()), *zip(file.outputs, outputs)]
+        boundary = [*zip(file.inputs, _inputs.feeds(file.inputs, sample).values()), *zip(file.outputs, outputs)]
         for segment in file.segments:
             singles = (dataclasses.replace(segment, checkpoints=[point]) for point in segment.checkpoints)
             found = [pair for single in singles if (pair := as_in_file(single, recording.values, "out"))]
-            arrays = [array for _, array in found] + [array for value, array in ends if value is segment.value]
+            arrays = [array for _, array in found] + [array for value, array in boundary if value is segment.value]
             for other in arrays[1:] if found else ():
                 agreement = _measures.sqnr(other, arrays[0]) if other.shape == arrays[0].shape else 0.0
                 if agreement < file.rounding_of(segment).or_looser(_tolerances.FLOAT_OPERATORS).decibels:
@@ -157,16 +157,14 @@ class LayerChecker:
         return _Run(feeds, recording, self._session.run(feeds))
 
     def _retries(self, sample: Sample, at_layers: bool, nudge: float) -> list[_Run]:
-        """Runs on slightly other inputs. With `at_layers` each layer's are changed too, which spoils other pieces."""
+        """Run on slightly other inputs. `at_layers` changes each layer's too, which spoils other pieces."""
         runs = []
         for seed in range(_RETRIES):
             shake = _watchers.shaking(_RETRY_NOISE, seed)
             other = _upstream.pytree.tree_map_only(is_float_input, shake, sample)
             changes = (shake if at_layers else None, _watchers.shaking(nudge, seed + _RETRIES) if nudge else None)
-            try:
+            with tolerated("a retry on other inputs fails", Exception):  # The model took another path, or refuses them.
                 runs.append(self._run(other, self._reference.record(other, self._wanted, *changes)))
-            except Exception:  # The model took another path, or does not take this input.
-                log_fallback("a retry on other inputs fails")
         return runs
 
     def _expected(self, segment: Segment, recording: Recording) -> np.ndarray:
@@ -175,7 +173,7 @@ class LayerChecker:
         return _measures.comparable(recording.outputs, len(self._file.outputs))[self._file.outputs.index(segment.value)]
 
     def _describe(self, segment: Segment, recording: Recording) -> tuple[Checkpoint | None, LayerResult]:
-        """The call that a piece ends with, if it ends with one, and a result without figures."""
+        """Return the call that a piece ends with, if any, and a result without figures."""
         point = (as_in_file(segment, recording.values, "out") or (None,))[0]
         call = dataclasses.replace(point, role="") if point and point.side == "out" else None
         module = call.module if call and (call.columns or recording.calls.get(call)) else segment.module()
@@ -232,8 +230,8 @@ class LayerChecker:
         if segment.checkpoints and actual.dtype.kind in "iu" and actual.itemsize == 1:
             centre = expected.mean() if expected.size else 0
             result.sqnr = _measures.sqnr(expected - centre, actual - centre)
-            if segment.leeway and not self._file.options.exact:
-                result.steps, problem = _tolerances.compare_codes_loosely(expected, actual, segment.leeway)
+            if segment.tolerance and not self._file.options.exact:
+                result.steps, problem = _tolerances.compare_codes_loosely(expected, actual, segment.tolerance)
             else:
                 axis = self._file.channel_axis(segment)
                 result.steps, problem = _tolerances.compare_codes(expected, actual, traits, axis)
@@ -251,11 +249,11 @@ class LayerChecker:
         # A single step has no Scan.
         is_recurrent = call is not None and (segment.has(*_RECURRENT) or call.operator.endswith(("_gru", "_lstm")))
         if is_inexact and not is_recurrent:
-            problem = _tolerances.INEXACT.breach(expected, error)
-            return problem or (self._breach_on_probe(segment, probe(), rounding) if is_call else "")
+            problem = _tolerances.INEXACT.violation(expected, error)
+            return problem or (self._violation_on_probe(segment, probe(), rounding) if is_call else "")
         strict = _tolerances.QUANTIZED_LAYER if is_call and segment.heavy_nodes() else _tolerances.FLOAT_OPERATORS
         tolerance = strict.or_looser(rounding)
-        if not (problem := tolerance.breach(expected, error)):
+        if not (problem := tolerance.violation(expected, error)):
             return ""
         if is_recurrent:
             runs = retries(True, _RETRY_NOISE if is_inexact else 1e-6)
@@ -264,7 +262,7 @@ class LayerChecker:
             runs = retries(is_call, 0)
             if not is_call and self._file.rounds_activations(segment):
                 tolerance = tolerance.or_looser(
-                    Tolerance(max(min(self._ends.floors(10)) - 10, _tolerances.INEXACT.decibels))
+                    Tolerance(max(min(self._end_to_end.floors(10)) - 10, _tolerances.INEXACT.decibels))
                 )
         # A code that flipped on a tie does not flip again on other inputs, while a fault stays where it is.
         errors = [
@@ -274,10 +272,12 @@ class LayerChecker:
         ]
         if len(errors) <= _RETRIES // 2:
             return problem
-        return _tolerances.INEXACT.breach(expected, error) or tolerance.breach(expected, np.median(errors, axis=0))
+        return _tolerances.INEXACT.violation(expected, error) or tolerance.violation(
+            expected, np.median(errors, axis=0)
+        )
 
     def _compare_as_sets(self, segment: Segment, result: LayerResult, run: _Run) -> str:
-        """Together with the other outputs that describe the same detections."""
+        """Compare a piece as a set, together with the other outputs that describe the same detections."""
         file = self._file
         position = file.outputs.index(segment.value) if segment.value in file.outputs else None
         if group := next((group for group in file.detections if position in group.axes), None):
@@ -289,10 +289,10 @@ class LayerChecker:
         found = _sets.match(expected, actual, _sets.ROUGH if is_rough else _sets.CLOSE)
         pairs = [(e[found.expected], a[found.actual]) for e, a in zip(expected, actual) if found.actual]
         result.sqnr = min(itertools.starmap(_measures.sqnr, pairs), default=0 if found.total else _measures.IDENTICAL)
-        return f"only {found}" if self._ends.is_too_few(found.share, 0.9, (1,)) else ""
+        return f"only {found}" if self._end_to_end.is_too_few(found.share, 0.9, (1,)) else ""
 
     def _rounding_of(self, segment: Segment, module: str, recording: Recording) -> Tolerance:
-        """A layer of a float32 model may still compute its weight, or its product, in 16 bits."""
+        """Return the tolerance for rounding. A float32 model may still compute a weight or a matmul in 16 bits."""
         rounding = self._file.rounding_of(segment)
         for dtype in recording.narrow_types.get(module, ()):
             rounding = rounding.or_looser(_tolerances.BY_TYPE[dtype])
@@ -301,13 +301,15 @@ class LayerChecker:
     def _pair(self, segment: Segment, run: _Run) -> tuple[np.ndarray, np.ndarray]:
         return self._expected(segment, run.recording), segment.own_part(run.results[str(segment.value.name)])
 
-    def _breach_on_probe(self, segment: Segment, probe: _Run, rounding: Tolerance) -> str:
+    def _violation_on_probe(self, segment: Segment, probe: _Run, rounding: Tolerance) -> str:
         expected, actual = self._pair(segment, probe)
-        problem = _tolerances.ON_TWO_LEVELS.or_looser(rounding).breach(expected, _measures.error_of(expected, actual))
+        problem = _tolerances.ON_TWO_LEVELS.or_looser(rounding).violation(
+            expected, _measures.error_of(expected, actual)
+        )
         return problem and f"on an input of zeros and ones, {problem}"
 
     def _sensitivity(self, segment: Segment, runs: list[_Run], margin: float) -> Tolerance:
-        """Over a long recurrence some code always flips. There the measure is how far PyTorch is from itself."""
+        """Derive a tolerance from how far PyTorch is from itself. Over a long recurrence some code always flips."""
         worst = _measures.IDENTICAL
         for run in runs:
             point, expected = as_in_file(segment, run.recording.values, "out") or (None, None)
@@ -324,7 +326,7 @@ class LayerChecker:
         old.steps = max((steps for steps in (old.steps, new.steps) if steps is not None), default=None)
 
     def saturation_hint(self) -> str:
-        """For the first layer that differs, if its tensors are right and its sums overflow on this CPU."""
+        """Explain the first layer that differs, if its tensors are right and its sums overflow on this CPU."""
         if self._first_failure is None or self._wrong_tensors or not self._file.host.saturates():
             return ""
         segment, run = self._first_failure
@@ -346,5 +348,5 @@ class LayerChecker:
 
 
 def _least_change(values: np.ndarray) -> float:
-    """More than two kernels differ by in rounding."""
+    """Return a change that is larger than two kernels differ by in rounding."""
     return 1.0 if values.dtype.kind in "iu" else 1e-4 * float(np.abs(values).max(initial=0))

@@ -1,4 +1,4 @@
-"""Runs the user's model: as it is, recorded, or with noise."""
+"""This module runs the user's model: as it is, recorded, or with noise."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _as_arrays(outputs: object) -> list[np.ndarray]:
 
 
 class Reference:
-    """Each run uses a fresh stand-in, so observers, buffers and caches of the user's model stay as they are."""
+    """A `Reference` runs the model on a fresh stand-in each time, so its observers, buffers and caches stay intact."""
 
     def __init__(self, model: Model, evaluate: bool, state: State | None = None) -> None:
         self._runner, self._state = Runner(runnable(model), evaluate, state), state
@@ -51,7 +51,7 @@ class Reference:
             return _as_arrays(outputs)
 
     def stream(self, samples: list[Sample]) -> list[tuple[list[np.ndarray], list[Tensor]]]:
-        """The model's own calls in a row, as the file has their outputs, each with the state that it leaves."""
+        """Call the model on the samples in a row. Return each call's outputs, as the file has them, and its state."""
         assert self._state is not None
         results = []
         with self._runner.standing_in(interpret=False) as stand_in:
@@ -62,7 +62,7 @@ class Reference:
         return results
 
     def outputs(self, sample: Sample) -> list[Any]:
-        """Of the model itself: nothing is intercepted, and TorchScript runs in PyTorch's own interpreter."""
+        """Return the model's own outputs. Nothing is intercepted, and TorchScript runs in PyTorch's interpreter."""
         if not self._has_run:  # The run that watches for writes does not take PyTorch's fast paths.
             self._run(sample, None)
         return self._run(sample, None)

@@ -1,4 +1,4 @@
-"""What verification found."""
+"""These classes hold what verification found."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _BAR_WIDTH, _FULL_BAR_DB = 20, 140
 
 @dataclasses.dataclass
 class LayerResult:
-    """One ONNX layer, given the input that PyTorch's layer received. Figures are the worst over all inputs."""
+    """A `LayerResult` compares one ONNX layer on PyTorch's input to it. Figures are the worst over all inputs."""
 
     module: str
     operator: str
@@ -31,7 +31,7 @@ class LayerResult:
 
 @dataclasses.dataclass
 class OutputResult:
-    """One output, end to end."""
+    """An `OutputResult` compares one output, end to end."""
 
     name: str
     sqnr: float
@@ -42,7 +42,7 @@ class OutputResult:
 
 @dataclasses.dataclass
 class Verification:
-    """`ok` is the verdict, and `problems` says why not."""
+    """A `Verification` holds the verdict in `ok`, and the reasons for a failure in `problems`."""
 
     layers: list[LayerResult] = dataclasses.field(default_factory=list)
     outputs: list[OutputResult] = dataclasses.field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Cuts a graph at its checkpoints, so that each piece can be given PyTorch's values."""
+"""These functions cut a graph at its checkpoints, so that each piece can be given PyTorch's values."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _READS_CODES = ("MatMulInteger", "DequantizeLinear", "QLinearConv")
 
 @dataclasses.dataclass
 class Segment:
-    """The nodes that compute one checkpoint, or one output, from earlier checkpoints."""
+    """A `Segment` holds the nodes that compute one checkpoint, or one output, from earlier checkpoints."""
 
     value: ir.Value
     checkpoints: list[Checkpoint]  # Empty for an output that is no checkpoint.
@@ -39,16 +39,16 @@ class Segment:
 
     @property
     def columns(self) -> slice:
-        """Its part of the value's last axis. Joined layers share a value."""
+        """Return its part of the value's last axis. Joined layers share a value."""
         bounds = self.checkpoints[0].columns if self.checkpoints else None
         return slice(*bounds) if bounds else slice(None)
 
     @property
-    def leeway(self) -> int:
+    def tolerance(self) -> int:
         return max((point.leeway or 0 for point in self.checkpoints), default=0)
 
     def has_share(self, share: float) -> bool:
-        """Whether the column that lies this far along the value is its own."""
+        """Tell whether the column that lies this far along the value is its own."""
         return self.columns == slice(None) or self.columns.start <= share * sizes_of(self.value)[-1] < self.columns.stop
 
     def own_part(self, array: np.ndarray) -> np.ndarray:
@@ -61,7 +61,7 @@ class Segment:
         return any(node.op_type in op_types for node in self.all_nodes())
 
     def hides_checkpoints(self) -> bool:
-        """Whether it has labelled layers that no cut reaches: those inside an If or a Loop, and conditional calls."""
+        """Tell whether it has labelled layers that no cut reaches: in an If or a Loop, or in conditional calls."""
         return any(
             node.graph is not self.value.graph or (point.is_conditional and point.side == "out")
             for node in self.all_nodes()
@@ -73,14 +73,14 @@ class Segment:
         return list(filter(is_heavy, self.all_nodes()))
 
     def weights(self) -> list[ir.Value]:
-        """The 8-bit weights that its integer operators read as they are stored."""
+        """Return the 8-bit weights that its integer operators read as they are stored."""
         read = (value for node in self.all_nodes() if node.op_type in _READS_CODES for value in node.inputs)
         read = (_before_moving_up(value) for value in read)
         stored = (value for value in read if value is not None and value.is_initializer() and value.shape is not None)
         return [v for v in stored if v.dtype in (ir.DataType.INT8, ir.DataType.UINT8) and len(sizes_of(v)) > 1]
 
     def module(self) -> str | None:
-        """The last module in it that has stored tensors, which is where a wrong one would be."""
+        """Return its last module that has stored tensors, which is where a wrong one would be."""
         owners = [
             node
             for node in self.nodes
@@ -121,9 +121,9 @@ def find_segments(model: ir.Model) -> list[Segment]:
                 pending += [] if node.op_type == "Shape" else [v for v in values_read(node) if v not in marked]
         return sorted(found, key=order.__getitem__)
 
-    ends = [*marked, *(value for value in graph.outputs if value not in marked)]
+    results = [*marked, *(value for value in graph.outputs if value not in marked)]
     return [
-        Segment(value, points, nodes_behind(value)) for value in ends for points in _by_layer(marked.get(value, []))
+        Segment(value, points, nodes_behind(value)) for value in results for points in _by_layer(marked.get(value, []))
     ]
 
 
@@ -168,7 +168,7 @@ def _through_float32(value: ir.Value) -> ir.Value:
 def as_in_file(
     segment: Segment, values: Mapping[Checkpoint, np.ndarray], side: str
 ) -> tuple[Checkpoint, np.ndarray] | None:
-    """PyTorch's value for a segment, in the file's type. Where it is both an output and an input, `side` chooses."""
+    """Return PyTorch's value for a segment, in the file's type. `side` chooses if it is both an output and an input."""
     recorded = [point for point in segment.checkpoints if point in values]
     if not recorded:
         return None

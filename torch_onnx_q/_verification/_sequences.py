@@ -32,7 +32,7 @@ class Turn:
 
 
 def state_of(model: Model, file: File, sample: Sample, evaluate: bool) -> State:
-    """As the export that wrote `file` found it."""
+    """Return the model's state as the export that wrote `file` found it."""
     axes = _inputs.dynamic_places(file.inputs[: -len(_recorded(file))], sample)
     labels = [{axis: name for leaf, axis, name in axes if leaf is tensor} for tensor in tensors_in(sample)]
     dims = [dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in labels]
@@ -57,7 +57,7 @@ def problem_of_first_values(file: File, state: State) -> str:
 
 
 def turns(reference: Reference, state: State, samples: list[Sample]) -> list[Turn]:
-    """The stream starts again where an axis that the state follows, such as the batch, changes its size."""
+    """Return the calls of a stream. It restarts where an axis that the state follows, such as the batch, is resized."""
     samples = [*samples, *(varied(samples[-1], number) for number in range(len(samples), CALLS))]
     followed = [size for tensor in state.tensors for size in tensor.followed_axes.values()]
     result = []

@@ -18,7 +18,7 @@ _LARGEST_KEY = 64  # Elements. A box, a score and a label tell detections apart,
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Outputs that have one entry for each detection."""
+    """A `Group` holds the outputs that have one entry for each detection."""
 
     axes: dict[int, int]  # By an output's position.
 
@@ -27,7 +27,7 @@ class Group:
 
 
 def find_groups(graph: ir.Graph, sources: Collection[str]) -> list[Group]:
-    """Of the outputs behind one of these operators. A selection counts only where it has left a size open."""
+    """Group the outputs behind one of these operators. A selection counts only where it has left a dynamic axis."""
     behind: dict[ir.Value, set[str]] = {}
     for node in graph:
         found = {inner.op_type for inner in with_inner_nodes([node])} & set(sources)
@@ -53,7 +53,7 @@ class Matching:
 
     @property
     def share(self) -> float:
-        """One detection at a threshold may come or go."""
+        """Return the share of detections that match. One detection at a threshold may come or go."""
         return 1.0 if len(self.actual) >= self.total - 1 > 0 or not self.total else len(self.actual) / self.total
 
     def __str__(self) -> str:
@@ -61,7 +61,7 @@ class Matching:
 
 
 def match(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], tolerance: float) -> Matching:
-    """Each array has one row for each detection. Labels must be equal, and masks count only if they must be close."""
+    """Pair the detections, one in each row. Labels must be equal, and masks count only if they must be close."""
     total, pairs = max(len(expected[0]), len(actual[0])), dict[int, int]()
     counts = [{len(array) for array in side} for side in (expected, actual)]
     if any(len(each) > 1 or 0 in each for each in counts) or any(
@@ -94,7 +94,7 @@ def _in_tolerances(expected: np.ndarray, actual: np.ndarray, tolerance: float) -
 def aligned(
     groups: Sequence[Group], expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], tolerance: float
 ) -> tuple[list[np.ndarray], list[np.ndarray], list[Matching]]:
-    """The outputs with only the detections that match, in one order."""
+    """Return the outputs with only the detections that match, in one order."""
     expected, actual, matchings = list(expected), list(actual), []
     for group in groups if [array.ndim for array in expected] == [array.ndim for array in actual] else ():
         matchings.append(found := match(group.rows_of(expected), group.rows_of(actual), tolerance))

@@ -1,4 +1,4 @@
-"""Compares what a file stores with what the model has, value by value."""
+"""This module compares what a file stores with what the model has, value by value."""
 
 from __future__ import annotations
 
@@ -41,8 +41,8 @@ def request_for(model: Model, file: File, sample: Sample, evaluate: bool, state:
 
 
 def read_model_again(request: Request, file: File) -> Contents:
-    """Read it as the export that wrote `file` did."""
-    made = provenance_of(file.model, any(segment.leeway for segment in file.segments))
+    """Read the model as the export that wrote `file` did."""
+    made = provenance_of(file.model, any(segment.tolerance for segment in file.segments))
     options = dataclasses.replace(made.options, expose_state=False)
     conversion = Conversion(
         dataclasses.replace(request, options=options, opset=made.opset, keeps_roundings=made.keeps_roundings)
@@ -53,11 +53,11 @@ def read_model_again(request: Request, file: File) -> Contents:
 
 
 def parameters_of(model: Model) -> Contents:
-    """For a file that our passes did not write, in which only parameters can be recognised."""
+    """Return the model's parameters. Nothing else can be recognised in a file that our passes did not write."""
     return Contents(dict(model.named_parameters()) if hasattr(model, "named_parameters") else {})
 
 
-def _grid(scale: float, zero_point: int) -> tuple[float, int]:
+def _comparable_qparams(scale: float, zero_point: int) -> tuple[float, int]:
     return float(np.float32(scale)), int(zero_point) % 128  # A file may have its codes signed or not.
 
 
@@ -81,7 +81,7 @@ class TensorComparison:
             if isinstance(value.const_value, ir.ExternalTensor):
                 value.const_value.release()  # Or all of the file would stay in memory.
         if expected.grids is not None:
-            self._compare_qparams(file, set(itertools.starmap(_grid, expected.grids)))
+            self._compare_qparams(file, set(itertools.starmap(_comparable_qparams, expected.grids)))
 
     def _note(self, name: str, differs: np.ndarray, readers: Sequence[ir.Node]) -> None:
         first = [int(index) for index in np.unravel_index(differs.argmax(), differs.shape)]
@@ -91,16 +91,19 @@ class TensorComparison:
             axis = -1 if node.op_type == "MatMulInteger" else 0
             self.shares[node] = (first[axis] + 0.5) / differs.shape[axis] if first else 0.0
 
-    def _compare_qparams(self, file: ir.Model, grids: set[tuple[float, int]]) -> None:
+    def _compare_qparams(self, file: ir.Model, known: set[tuple[float, int]]) -> None:
         for node, (scale, zero_point) in _static_qparams(file):
-            if _grid(scale, zero_point) not in grids:
+            if _comparable_qparams(scale, zero_point) not in known:
                 self.problems[node] = (
                     f"no activation of the model has the scale {scale:.6g} with zero point {zero_point}"
                 )
 
 
 def _counterpart(value: ir.Value, expected: Contents) -> Tensor | None:
-    """A constant without a name is numbered by the trace, in another way once the model has filled its caches."""
+    """Return the model's tensor for a stored value.
+
+    The trace numbers a constant without a name, and does so differently once the model has filled its caches.
+    """
     unnamed = (tensor for name, tensor in expected.tensors.items() if _UNNAMED in name)
     for tensor in unnamed if _UNNAMED in str(value.name) else ():
         if (own := _arrays(value, tensor)) is not None and not _differences(*own).any():

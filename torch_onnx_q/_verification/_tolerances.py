@@ -1,4 +1,4 @@
-"""How far a piece of the file may be from PyTorch, and where it is further."""
+"""Tolerances say how far a piece of the file may be from PyTorch, and where it is further."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ class Tolerance:
             max(self.rounding, other.rounding),
         )
 
-    def breach(self, expected: np.ndarray, error: np.ndarray) -> str:
-        """What is out of tolerance: the whole, the worst row or channel, or one value. Empty if nothing is."""
+    def violation(self, expected: np.ndarray, error: np.ndarray) -> str:
+        """Say what is out of tolerance, if anything: the whole, the worst row or channel, or one value."""
         if not error.any():
             return ""
         signal = _measures.signal_of(expected)
@@ -83,7 +83,7 @@ def wrong_quiet_part(expected: np.ndarray, error: np.ndarray) -> str:
 
 
 def _slices(rank: int) -> list[tuple[str, tuple[int, ...]]]:
-    """The axes to average over. Channels are the last axis of a linear layer, and the second of a convolution."""
+    """Return the axes to average over. Channels are the last axis of a linear layer, and axis 1 of a convolution."""
     if rank < 2:
         return []
     channels = [("channel", tuple(axis for axis in range(rank) if axis != kept)) for kept in sorted({1, rank - 1})]
@@ -95,7 +95,7 @@ def _place(flat_index: np.intp, array: np.ndarray) -> list[int]:
 
 
 def compare_codes(expected: np.ndarray, actual: np.ndarray, traits: Trait, channel_axis: int | None) -> tuple[int, str]:
-    """The largest difference in steps, and what is wrong. Only a layer with weights has a `channel_axis`."""
+    """Return the largest difference in steps, and what is wrong. Only a layer with weights has a `channel_axis`."""
     off = actual.astype(np.int32) - expected
     steps, count = int(np.abs(off).max(initial=0)), int(np.count_nonzero(off))
     if steps > 1:
@@ -118,24 +118,24 @@ def compare_codes(expected: np.ndarray, actual: np.ndarray, traits: Trait, chann
     return steps, ""
 
 
-def compare_codes_loosely(expected: np.ndarray, actual: np.ndarray, leeway: int) -> tuple[int, str]:
-    """Where `exact=False` has changed a rounding. The few values that PyTorch clips there may be further off."""
+def compare_codes_loosely(expected: np.ndarray, actual: np.ndarray, tolerance: int) -> tuple[int, str]:
+    """Compare codes whose rounding `exact=False` has changed. The few that PyTorch clips there may be further off."""
     off = np.abs(actual.astype(np.int32) - expected)
-    steps, beyond = int(off.max(initial=0)), int(np.count_nonzero(off > leeway))
+    steps, beyond = int(off.max(initial=0)), int(np.count_nonzero(off > tolerance))
     if beyond <= 1 + off.size * _SHARE_CLIPPED:
         return steps, ""
-    return steps, f"{beyond / off.size:.0%} of its outputs are over {leeway} steps off. Calibrate on such inputs"
+    return steps, f"{beyond / off.size:.0%} of its outputs are over {tolerance} steps off. Calibrate on such inputs"
 
 
 def compare_codes_in_16_bits(expected: np.ndarray, actual: np.ndarray, rounding: Tolerance) -> tuple[int, str]:
-    """bfloat16 has no more digits than a code. So a step is free, and the rest is judged as floats are."""
+    """Allow one step, and judge the rest as floats. bfloat16 has no more digits than a code."""
     off = actual.astype(np.float64) - expected
     centred = expected - np.median(expected) if expected.size else expected
-    return int(np.abs(off).max(initial=0)), rounding.breach(centred, off - off.clip(-1, 1))
+    return int(np.abs(off).max(initial=0)), rounding.violation(centred, off - off.clip(-1, 1))
 
 
 def _share_of_distinct_results(expected: np.ndarray, off: np.ndarray, channel_axis: int) -> float:
-    """Each code of each channel counts once, so that a flat region does not repeat one flip. A few flips are free."""
+    """Return the share of flipped codes, less a few. Each counts once per channel, as a flat region repeats a flip."""
     codes, flips = (np.moveaxis(array, channel_axis, -1) for array in (expected, off))
     keys = np.arange(codes.shape[-1]) * 256 + _measures.unsigned(codes)
     counts, flipped = np.bincount(keys.ravel()), np.bincount(keys.ravel(), flips.ravel() != 0)

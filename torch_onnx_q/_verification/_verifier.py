@@ -1,4 +1,4 @@
-"""The steps of verification."""
+"""This module runs the steps of verification."""
 
 from __future__ import annotations
 
@@ -48,13 +48,13 @@ from torch_onnx_q._verification._tensors import (
 
 OnnxSource = str | os.PathLike[str] | onnx.ModelProto | torch.onnx.ONNXProgram
 
-_GROSS_ERROR = 20.0  # dB. Once each layer agrees, the end need only be above this: deep quantized networks are chaotic.
+_GROSS_ERROR = 20.0  # dB. Once each layer agrees, outputs need only exceed this: deep quantized networks are chaotic.
 _TYPICAL_ERROR = 40.0  # dB. A compiler may drop a rounding in the whole file that it keeps in each layer apart.
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 class Verifier:
-    """Each of its steps says whether it passed.
+    """A `Verifier` checks one file against its model, in steps that each say whether they passed.
 
     `conversion` is the export that made `source`, if at hand. Otherwise `request` may say what that was asked for.
     """
@@ -91,7 +91,7 @@ class Verifier:
         self._resources.close()
 
     def steps(self) -> Iterator[tuple[str, Callable[[], bool]]]:
-        """The caller runs each before it asks for the next, and stops at one that fails."""
+        """Yield the steps by name. The caller runs each before it asks for the next, and stops at one that fails."""
         steps = {"ONNX checker": self._check_file, "ONNX Runtime": self._run, "accuracy": self._compare}
         for name, step in steps.items():
             yield name, functools.partial(self._unless_out_of_room, step)
@@ -144,7 +144,7 @@ class Verifier:
         return dataclasses.replace(expected, tensors={}), TensorComparison(self._file.model, expected)
 
     def _run(self) -> bool:
-        """ONNX Runtime must take every input that the model takes, also at a second size of each dynamic axis."""
+        """Run the file on every input that the model takes, also at a second size of each dynamic axis."""
         if STATE in self._file.model.metadata_props and (problem := self._adopt_state()):
             return self._fail(problem)
         start, turns = time.perf_counter(), self._turns()
@@ -195,7 +195,7 @@ class Verifier:
             self.result.shapes_tried.append(self._shapes)
 
     def _adopt_state(self) -> str:
-        """Says what is wrong with the file's."""
+        """Give the reference the model's state, and say what is wrong with the file's."""
         if self._conversion is not None and self._conversion.request.state is not None:
             self._state = self._conversion.request.state
         else:
@@ -230,7 +230,7 @@ class Verifier:
         return None
 
     def _run_at_second_size(self, name: str, alone: list[Sample], together: list[Sample]) -> None:
-        """A model may overlook that a mask no longer fits its input. So axes of equal size get a try together."""
+        """Resize an axis alone, or else with its equals. A model may overlook that a mask no longer fits its input."""
         if found := self._first_valid(alone):
             try:
                 return self._run_file(*found)
@@ -258,12 +258,12 @@ class Verifier:
         # Once each layer is checked in order, whatever the model selects may differ by a flipped code.
         self._groups = file.selections if file.has_labels else file.detections
         names = [str(value.name) for value in file.outputs]
-        ends = EndToEnd(self._reference, names, self._runs, self._noise, groups=self._groups)
-        self.result.outputs = [] if ends.problem_of_shapes else ends.results()
-        if ends.matchings and not any(matching.total for matching in ends.matchings):
+        overall = EndToEnd(self._reference, names, self._runs, self._noise, groups=self._groups)
+        self.result.outputs = [] if overall.problem_of_shapes else overall.results()
+        if overall.matchings and not any(matching.total for matching in overall.matchings):
             self.result.notes.append("No sample has a detection, so none was compared. Verify on one that has some.")
-        elif ends.matchings:
-            worst = min(ends.matchings, key=lambda matching: matching.share)
+        elif overall.matchings:
+            worst = min(overall.matchings, key=lambda matching: matching.share)
             self.result.notes.append(f"Outputs of varying length were compared as sets: {worst}, at worst.")
         expected, tensors = self._tensors
         if expected.grids is not None and tensors.unknown:
@@ -271,37 +271,37 @@ class Verifier:
         self._note_limits()
         is_layered = file.has_labels or (file.is_ours and not expected.has_labels)
         if is_layered:
-            self._compare_layers(tensors, ends)
+            self._compare_layers(tensors, overall)
         elif tensors.problems:
             self._fail(f"The tensor {next(iter(tensors.problems.values()))}.")
-        if ends.problem_of_shapes:
-            return self._fail(ends.problem_of_shapes)
+        if overall.problem_of_shapes:
+            return self._fail(overall.problem_of_shapes)
         if not self.result.layers and self.result.ok:
             self._fail_if_quantized(expected)
         tolerance = _tolerances.FLOAT_OPERATORS
         for segment in file.segments:
             tolerance = tolerance.or_looser(file.rounding_of(segment))
-        if self.result.ok and (problem := ends.misreading(tolerance.decibels)):
+        if self.result.ok and (problem := overall.misreading(tolerance.decibels)):
             self._fail(problem)
         wanted, multiples = (_GROSS_ERROR, (1, 10, 100)) if is_layered else (tolerance.decibels, (1, 10))
-        if self.result.ok and (problem := ends.problem(wanted, multiples, 0.5 if is_layered else 0.9)):
+        if self.result.ok and (problem := overall.problem(wanted, multiples, 0.5 if is_layered else 0.9)):
             self._fail(problem)
         if self.result.ok and not is_layered and tolerance == _tolerances.FLOAT_OPERATORS:
-            self.result.problems += filter(None, [ends.quiet_problem()])
+            self.result.problems += filter(None, [overall.quiet_problem()])
         if self.result.ok and not self._has_evidence():
             self.result.is_complete = False
             self._fail("The outputs have no finite value on these inputs, so nothing was compared. Give other inputs.")
         return self.result.ok
 
     def _has_evidence(self) -> bool:
-        """A detector that finds nothing has still had its layers compared."""
+        """Tell whether anything was compared. A detector that finds nothing has still had its layers compared."""
         selects = self._file.detections or (self._file.selections and self.result.layers)
         if selects and any(tensor.numel() for tensor in tensors_in(self._samples)):
             return True
         return any(np.isfinite(array).any() for run in self._runs for array in run.expected)
 
     def _problem_of_keys(self) -> str:
-        """The values of a dict are matched by their order, so their keys must be in the file's order."""
+        """Name a dict key that is out of the file's order, since the values are matched by their order."""
         own = self._reference.output_keys
         recorded = [value.metadata_props.get(OUTPUT_KEY) for value in self._file.outputs]
         if not any(recorded) and len(own) > 1 and {value.name for value in self._file.outputs} == set(own):
@@ -333,10 +333,10 @@ class Verifier:
         actual = ([results[name] for name in names] for results in outputs)
         runs = [dataclasses.replace(run, actual=arrays) for run, arrays in zip(self._runs, actual)]
         noise = max(self._noise, driver.noise)
-        ends = EndToEnd(self._reference, names, runs, noise, groups=self._groups)
-        if ends.problem_of_shapes:
-            return ends.problem_of_shapes
-        self.result.outputs = ends.results()
+        overall = EndToEnd(self._reference, names, runs, noise, groups=self._groups)
+        if overall.problem_of_shapes:
+            return overall.problem_of_shapes
+        self.result.outputs = overall.results()
         has_equal_codes = False
         if self._cut is not None:
             layers = compile_and_run(driver, self._cut.path, [self._cut.feeds])
@@ -348,9 +348,9 @@ class Verifier:
             else:
                 has_equal_codes = self._cut.has_equal_codes(layers.outputs[0])
         if driver.noise and not has_equal_codes:  # Its layers are a step off, and so may most values at the end be.
-            return ends.problem(_GROSS_ERROR, (1, 10))
+            return overall.problem(_GROSS_ERROR, (1, 10))
         typical = EndToEnd(self._reference, names, runs, noise, _measures.typical_sqnr, self._groups)
-        return ends.problem(_GROSS_ERROR, (1, 10)) or typical.problem(_TYPICAL_ERROR, (1, 10))
+        return overall.problem(_GROSS_ERROR, (1, 10)) or typical.problem(_TYPICAL_ERROR, (1, 10))
 
     def _expected_tensors(self) -> Contents:
         if self._conversion is not None:
@@ -385,10 +385,10 @@ class Verifier:
         result.integer_kernels = min(kernels.integer_layers, file.quantized_layers)
         return kernels
 
-    def _compare_layers(self, tensors: TensorComparison, ends: EndToEnd) -> None:
+    def _compare_layers(self, tensors: TensorComparison, overall: EndToEnd) -> None:
         kernels = self._read_kernels()
         try:
-            checker = LayerChecker(self._file, self._runtime, self._folder, self._reference, kernels, tensors, ends)
+            checker = LayerChecker(self._file, self._runtime, self._folder, self._reference, kernels, tensors, overall)
             for run in self._runs:
                 checker.check(run.sample)
         except Exception as error:

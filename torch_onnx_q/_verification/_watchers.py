@@ -1,4 +1,4 @@
-"""Modes that watch a model's quantized calls, to record them or to add noise."""
+"""These modes watch a model's quantized calls, to record them or to add noise."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Recording:
 
 
 def shaking(amount: float, seed: int) -> Change:
-    """Adds relative noise. Equal tensors stay equal."""
+    """Return a function that adds relative noise. Equal tensors stay equal."""
 
     def shake(value: Tensor) -> Tensor:
         noise = torch.randn(value.shape, generator=torch.Generator().manual_seed(seed)).to(value.device)
@@ -56,7 +56,7 @@ def shaking(amount: float, seed: int) -> Change:
 
 
 def to_two_levels(value: Tensor) -> Tensor:
-    """0 and 1 lie on the grid of every quantizer that goes by the range, whatever its number of levels."""
+    """Return random zeros and ones. Every quantizer that goes by the range keeps them, whatever its levels."""
     return (torch.rand(value.shape, generator=torch.Generator().manual_seed(0)) < 0.5).to(value)
 
 
@@ -68,7 +68,7 @@ def _changed(values: Values, change: Change) -> Values:
 
 
 def _is_activation(value: object) -> bool:
-    """quanto hands activations on as a subclass. Any other subclass among a call's arguments is a weight."""
+    """Tell whether an argument is an activation. Of tensor subclasses only quanto's are, and the rest are weights."""
     is_subclass = isinstance(value, Tensor) and is_tensor_subclass(value)
     return _sources.is_activation(cast(Tensor, value)) if is_subclass else is_float_input(value)
 
@@ -96,12 +96,12 @@ class Watcher(TorchFunctionMode):
         return self.call(name, None, func, args, kwargs)
 
     def module_call(self, forward: Function, /, *args: object, **kwargs: object) -> object:
-        """Makes the call of a module that quantizes in float operators, or that a source has read."""
+        """Call a module that quantizes in float operators, or that a source has read."""
         return forward(*args, **kwargs)
 
 
 class Recorder(Watcher):
-    """Keeps the values that a file has labels for. `change` alters the float inputs of its layers first."""
+    """A `Recorder` keeps the values that a file has labels for. `change` first alters its layers' float inputs."""
 
     def __init__(self, wanted: Collection[Checkpoint], change: Change | None, nudge: Change | None) -> None:
         super().__init__()
@@ -171,7 +171,7 @@ def packed_codes(packed: torch.ScriptObject) -> Iterator[np.ndarray]:
 
 
 class Noise(Watcher):
-    """Does to PyTorch what another runtime does: changes last bits, and now and then a code by one."""
+    """`Noise` does to PyTorch what another runtime does: it changes last bits, and now and then a code by one."""
 
     def __init__(self, amount: float, flipped_share: float, seed: int) -> None:
         super().__init__()
@@ -193,7 +193,7 @@ class Noise(Watcher):
         return forward(*_changed(args, shaking(self._amount, self._seed)), **kwargs)
 
     def _untied(self, scores: Tensor) -> Tensor:
-        """Another runtime puts equal scores in another order."""
+        """Break ties between scores at random, since another runtime puts equal scores in another order."""
         if not scores.is_floating_point() or not scores.numel():
             return scores
         noise = torch.rand(scores.shape, generator=torch.Generator().manual_seed(self._seed)).to(scores)

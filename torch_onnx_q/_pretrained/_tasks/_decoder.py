@@ -1,4 +1,4 @@
-"""Causal language models: one file for the prompt and for each token after it."""
+"""A causal language model gets one file, for the prompt and for each token after it."""
 
 from __future__ import annotations
 
@@ -43,12 +43,12 @@ _DEFAULT_CONTEXT = 4096
 
 
 def cache_name(model: PreTrainedModel) -> str:
-    """Among its arguments and its outputs. Releases of transformers differ."""
+    """Return the cache's name among the model's arguments and outputs. Releases of transformers differ."""
     return "cache" if takes(model, "cache") else "past_key_values"
 
 
 def _positions(mask: Tensor, length: int) -> Tensor:
-    """Of the last tokens, with padding left out of the count."""
+    """Return the positions of the last tokens, with padding left out of the count."""
     return (mask.cumsum(1) - 1).clamp(min=0).narrow(1, mask.shape[1] - length, length)
 
 
@@ -60,7 +60,7 @@ def _call(model: PreTrainedModel, tokens: Tensor, mask: Tensor, cache: object) -
 
 
 class _WithCache(nn.Module):
-    """The cache as plain tensors: key, value, key, value, by layer."""
+    """This wrapper takes and returns the cache as plain tensors: key, value, key, value, by layer."""
 
     def __init__(self, model: PreTrainedModel, all_logits: bool, limits: Limits) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class _WithCache(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
         cache, length = cache_of(past), input_ids.shape[1]
-        constrain_range(cast(torch.SymInt, length), min=1)  # Or sizes that are 1 for any token would stay open.
+        constrain_range(cast(torch.SymInt, length), min=1)  # Or sizes that are 1 for any token would stay dynamic.
         for tensor in past:  # With one symbol for each size, a trace takes half the time.
             _upstream.assume(tensor.shape[0] == input_ids.shape[0])
             _upstream.assume(tensor.shape[2] == past[0].shape[2])
@@ -91,7 +91,7 @@ class _WithCache(nn.Module):
 
 
 class _Greedy(nn.Module):
-    """As `generate` would run, with the model's own cache."""
+    """This wrapper decodes greedily as `generate` would, with the model's own cache."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()

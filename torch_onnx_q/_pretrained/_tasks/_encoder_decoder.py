@@ -1,4 +1,4 @@
-"""Models that generate from an encoding, such as T5 and Whisper: an encoder, and a decoder with a cache."""
+"""A model that generates from an encoding, such as T5 or Whisper, gets an encoder and a decoder with a cache."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class _Encoding(_WithNames):
 
 
 class _Decoding(_WithNames):
-    """Without a past, it also gives the keys and values of the encoding. They stay the same from then on."""
+    """This wrapper runs one step. Without a past, it also gives the encoding's keys and values, which then stay."""
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = dict(zip(self.names, inputs))
@@ -77,7 +77,7 @@ class _Decoding(_WithNames):
 
 
 class _Greedy(_WithNames):
-    """As `generate` would run, with the model's own cache."""
+    """This wrapper decodes greedily as `generate` would, with the model's own cache."""
 
     def forward(self, tokens: Tensor, *inputs: Tensor) -> Tensor:
         given, cache, logits = _beside_tokens(dict(zip(self.names, inputs)), self.encode(inputs)), None, []
@@ -89,7 +89,7 @@ class _Greedy(_WithNames):
 
 
 def _beside_tokens(inputs: Mapping[str, Array], states: Array) -> dict[str, Array]:
-    """What the decoder takes from the encoder."""
+    """Return what the decoder takes from the encoder."""
     return {_STATES: states, **({_MASK: inputs["attention_mask"]} if "attention_mask" in inputs else {})}
 
 

@@ -1,4 +1,4 @@
-"""Makes the inputs of a model that runs once, from its signature and from the settings of its processor."""
+"""These functions make the inputs of a model that runs once, from its signature and its processor's settings."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._pretrained._tasks._examples import random_floats, random_tokens, takes
 from torch_onnx_q._tensor_tools._measures import sqnr, to_array
-from torch_onnx_q._text._log import log_fallback
+from torch_onnx_q._text._log import tolerated
 
 Axes = dict[str, dict[int, str]]
 Run = Callable[[Feeds], object]  # It raises UnusableCheckpoint on inputs that the model does not take.
@@ -32,7 +32,7 @@ _SAME = 100  # dB
 
 @dataclasses.dataclass(frozen=True)
 class Processor:
-    """What the user's tokenizer or preprocessor hands the model, as far as that is known."""
+    """A `Processor` says what the user's tokenizer or preprocessor hands the model, as far as that is known."""
 
     input_names: Collection[str] = ()
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
@@ -48,7 +48,7 @@ class Processor:
 
 @dataclasses.dataclass(frozen=True)
 class _Optional:
-    """An input that a model runs without, and that a processor makes."""
+    """An `_Optional` is an input that a model runs without, and that a processor makes."""
 
     beside: str  # The input whose axes it has.
     make: Callable[[Tensor], Tensor]
@@ -98,7 +98,7 @@ def usual_inputs(model: PreTrainedModel, encoder: nn.Module, run: Run, processor
 
 
 def _is_needed(name: str, example: Tensor, neutral: int, inputs: Feeds, run: Run, processor: Processor) -> bool:
-    """It is if it changes the result, and the processor makes it or a neutral value can stand in for it."""
+    """Tell whether an input changes the result, and the processor makes it or a neutral value can stand in for it."""
     if name == "attention_mask" and processor.settings.get("return_attention_mask") is False:
         return False
     if (given := _outputs(run, inputs | {name: example})) is None:
@@ -109,11 +109,9 @@ def _is_needed(name: str, example: Tensor, neutral: int, inputs: Feeds, run: Run
 
 
 def _outputs(run: Run, inputs: Feeds) -> list[Tensor] | None:
-    try:
+    with tolerated(f"the model does not take the inputs {list(inputs)}", UnusableCheckpoint):
         return tensors_in(run(inputs))
-    except UnusableCheckpoint:
-        log_fallback(f"the model does not take the inputs {list(inputs)}")
-        return None
+    return None
 
 
 def _agree(a: Sequence[Tensor] | None, b: Sequence[Tensor]) -> bool:
@@ -123,7 +121,7 @@ def _agree(a: Sequence[Tensor] | None, b: Sequence[Tensor]) -> bool:
 
 
 def _make_image_size_dynamic(inputs: Feeds, axes: Axes, run: Run, processor: Processor) -> None:
-    """The config's size may only be the one that the model was trained at. A model that pads keeps one size."""
+    """Make height and width dynamic, unless the model pads. The config's size may only be the one of training."""
     image, made = inputs["pixel_values"], processor.image_size
     height, width = image.shape[2:]
     if made == (height, width):
@@ -174,7 +172,7 @@ def _main_inputs(model: PreTrainedModel, encoder: nn.Module) -> tuple[Feeds, Axe
 
 
 def _text(model: PreTrainedModel) -> Feeds:
-    """The second example is padded. Some heads read the token that ends a text, or the last before the padding."""
+    """Return two texts, the second padded. Some heads read the end token, or the last before the padding."""
     tokens = random_tokens(model, 2, 8)
     config, mask = model.config.get_text_config(), torch.ones_like(tokens)
     mask[1, 6:] = 0

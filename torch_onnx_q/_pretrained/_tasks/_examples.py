@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from torch_onnx_q._arguments._graph_spec import (
-    Feeds,
-)
+from torch_onnx_q._arguments._graph_spec import Feeds
 from torch_onnx_q._errors import ModelFailure, UnusableCheckpoint, summarize
 from torch_onnx_q._runner import Runner
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 Result = TypeVar("Result")
 
 
 def random_tokens(model: PreTrainedModel, *shape: int) -> Tensor:
-    """The same for each call. The lowest numbers are often special tokens."""
+    """Return the same random tokens at each call. The lowest numbers are left out, as they are often special."""
     config = model.config.get_text_config(decoder=True)
     count = getattr(config, "vocab_size", None) or 100
     return torch.randint(min(4, count // 2), count, shape, generator=_generator()).to(model.device)
@@ -37,7 +33,7 @@ def _generator(seed: int = 0) -> torch.Generator:
 
 
 def outputs_of(module: Callable[..., Result], inputs: Feeds) -> Result:
-    """From a run that leaves the model as it is."""
+    """Return the outputs of a run that leaves the model as it is."""
     try:
         return cast(Result, Runner(module, evaluate=True).run((tuple(inputs.values()), {})))
     except ModelFailure as failure:

@@ -1,4 +1,4 @@
-"""Finds the calls that a decoder's file would get wrong, and makes it stop on them.
+"""This module finds the calls that a decoder's file would get wrong, and makes it stop on them.
 
 A row of a padded batch must give what it gives alone. Many models count padding in their positions or their windows.
 """
@@ -33,7 +33,7 @@ class Limits:
     takes_padding_first: bool = True
     takes_gaps: bool = True
     window: int | None = None  # Once the text is longer, it counts padding between tokens.
-    switch: int | None = None  # The length beyond which all positions get other angles.
+    switch: int | None = None  # The length beyond which all positions get other rotary tables.
     checks_width: bool = False
 
     def checked(self, tokens: Tensor, mask: Tensor, past: Sequence[Tensor]) -> Tensor:
@@ -43,7 +43,7 @@ class Limits:
         return tokens
 
     def _violations(self, tokens: Tensor, mask: Tensor, past: Sequence[Tensor]) -> Iterator[tuple[Tensor, str]]:
-        """Those that fused attention does without come first."""
+        """Yield the condition and the message of each check. Those that fused attention does without come first."""
         if self.checks_width and past:
             rows = mask, tokens, past[0][..., 0][:, 0]
             width, new, earlier = (torch.ones_like(each, dtype=torch.int64).sum(1) for each in rows)
@@ -84,9 +84,9 @@ def _window_of(config: PreTrainedConfig, context_length: int) -> int | None:
 
 
 def limits_of(model: PreTrainedModel, run: Callable[[Tensor, Tensor], Sequence[Tensor]], longest: int) -> Limits:
-    """`run` takes tokens and their mask, and gives the logits of each row's last token and the cache.
+    """Find a model's limits by running one text with padding after it, before it, and before its last token.
 
-    One text stands in one batch with padding after it, before it, and before its last token.
+    `run` takes tokens and their mask, and gives the logits of each row's last token and the cache.
     """
     window, switch = _window_of(model.config, longest), length_of_long_rope(model.config)
     padding = min(_PADDING, longest - _TOKENS)
