@@ -1,4 +1,4 @@
-"""IR passes: from the translated graph to the one that is saved. A target's own run between ours."""
+"""These passes turn the translated graph into the one that is saved. A target's own run between them."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ TIDYING: tuple[IrPass, ...] = (
 
 
 def before_target(findings: Findings, optimize: bool) -> list[IrPass]:
-    """These take the place of PyTorch's optimizer, which is slow and folds small integer weights into float."""
+    """Return the passes that replace PyTorch's optimizer, which is slow and folds small integer weights into float."""
     return [
         keep_checkpoints,  # First, while each node still knows its FX node.
         store_four_bit_tensors,

@@ -1,4 +1,4 @@
-"""Makes a file stop on an input that it cannot serve.
+"""These checks make a file stop on an input that it cannot serve.
 
 ONNX has no assertion, so a check reads row 1 of a tensor with one row. The node's name is the message, which the
 runtime puts in its error.
@@ -132,7 +132,7 @@ def _zero_unless(op: Builder, is_violated: ir.Value, message: str) -> ir.Value:
 
 
 def _passed_through(op: Builder, x: ir.Value, zeros: Sequence[ir.Value]) -> ir.Value:
-    """Runtimes drop a node that no output needs."""
+    """Make `x` depend on the checks, because runtimes drop a node that no output needs."""
     return op.Gather(op.Unsqueeze(x, [0]), functools.reduce(op.Add, zeros))
 
 

@@ -1,4 +1,4 @@
-"""One sweep that folds shape arithmetic, drops idle nodes, and shares what is computed or stored twice.
+"""One sweep folds shape arithmetic, drops no-op nodes, and shares what is computed or stored twice.
 
 Each step says why upstream's pass does not do. `tools/cleanup_trials.py` measures that.
 """
@@ -46,8 +46,8 @@ def simplify(model: ir.Model, *, thorough: bool) -> None:
 
 
 def _import_used_domains(model: ir.Model) -> None:
-    """RemoveUnusedOpsetsPass would drop the standard domain from a file that is one GatherBlockQuantized."""
-    domains = {node.domain for node in all_nodes(model)} | {""}
+    """Import the domains in use, and always the standard one, which RemoveUnusedOpsetsPass may drop."""
+    domains = {node.domain for node in all_nodes(model)} | {""}  # A file may be one GatherBlockQuantized.
     for domain in sorted(domains | set(model.opset_imports)):
         if domain in domains:
             model.opset_imports.setdefault(domain, 1)
@@ -56,7 +56,7 @@ def _import_used_domains(model: ir.Model) -> None:
 
 
 def _share_tied_weights(graph: ir.Graph) -> None:
-    """DeduplicateHashedInitializersPass would also merge small tensors that happen to be equal.
+    """Store equal weights once. DeduplicateHashedInitializersPass would also merge equal small tensors.
 
     Those must keep their own modules' names, by which verification finds them in the model.
     """
@@ -90,7 +90,7 @@ class _Sweep:
         return tensor.dtype, tuple(tensor.shape), tensor.tobytes()
 
     def _literal(self, tensor: ir.TensorProtocol) -> ir.Value:
-        """LiftConstantsToInitializersPass would keep each copy, and so hide equal nodes from `_earlier_twin`."""
+        """Return a constant's one initializer. LiftConstantsToInitializersPass's copies would hide equal nodes."""
         key = self._key(tensor)
         if key not in self._literals:
             name = free_name("const", self._main.initializers, len(self._literals))
@@ -135,7 +135,7 @@ class _Sweep:
 
 
 def _earlier_twin(node: ir.Node, seen: dict[tuple[object, ...], ir.Node]) -> Sequence[ir.Value] | None:
-    """The outputs of an equal node before this one. CommonSubexpressionEliminationPass would drop this one's labels."""
+    """Return the outputs of an equal earlier node. CommonSubexpressionEliminationPass would drop this one's labels."""
     kinds = {attribute.type for attribute in node.attributes.values()}
     if node.op_type in _RANDOM or kinds & {ir.AttributeType.GRAPH, ir.AttributeType.TENSOR}:
         return None
@@ -157,7 +157,7 @@ def _infer_type(node: ir.Node) -> None:
 
 
 def _is_no_op(node: ir.Node) -> bool:
-    """IdentityEliminationPass and onnxscript's no-op rules would leave idle Reshapes and Concats, and take longer."""
+    """Tell whether a node returns its input. Upstream's rules would miss Reshapes and Concats, and take longer."""
     source, output = node.inputs[0] if node.inputs else None, node.outputs[0]
     if source is None:
         return False

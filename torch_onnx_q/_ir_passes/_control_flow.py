@@ -1,4 +1,4 @@
-"""Moves what capture traced between markers into the subgraphs of If and Loop nodes."""
+"""This pass moves what capture traced between markers into the subgraphs of If and Loop nodes."""
 
 from __future__ import annotations
 
@@ -64,14 +64,14 @@ def _subgraph(
 
 
 def _declare_sizes(resize: ir.Node) -> None:
-    """In a subgraph, ONNX's inference reads no constant from outside, and then takes this input for empty."""
+    """Declare the shape of `sizes`. In a subgraph, ONNX's inference takes a constant from outside for empty."""
     x, sizes = resize.inputs[0], resize.inputs[3] if len(resize.inputs) > 3 else None
     if x is not None and x.shape is not None and sizes is not None and "axes" not in resize.attributes:
         sizes.dtype, sizes.shape = ir.DataType.INT64, ir.Shape([len(x.shape)])
 
 
 def _readers_by_value(graph: ir.Graph) -> dict[ir.Value, set[ir.Node]]:
-    """For each value, the nodes of this graph that read it, themselves or in their subgraphs."""
+    """Map each value to the nodes of this graph that read it, themselves or in their subgraphs."""
     readers: dict[ir.Value, set[ir.Node]] = {}
     for node in graph:
         for value in values_read(node):

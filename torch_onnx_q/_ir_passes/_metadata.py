@@ -1,4 +1,4 @@
-"""What a file says about itself, and what it must not say about the machine that wrote it."""
+"""These passes write what a file says about itself, and remove what it says about the machine that wrote it."""
 
 from __future__ import annotations
 
@@ -37,10 +37,8 @@ def keep_checkpoints(model: ir.Model) -> None:
 
 
 def remove_source(model: ir.Model) -> None:
-    """Stack traces hold local paths and source text. A printed FX node can hold a memory address."""
-    functions = (
-        node for function in model.functions.values() for node in ir.traversal.RecursiveGraphIterator(function)
-    )
+    """Remove stack traces, which hold local paths and source text, and memory addresses in printed FX nodes."""
+    functions = (node for function in model.functions.values() for node in function.all_nodes())
     for node in (*all_nodes(model), *functions):
         node.metadata_props.pop(_STACK_TRACE, None)
         for key, text in node.metadata_props.items():

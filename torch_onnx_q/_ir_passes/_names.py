@@ -1,4 +1,4 @@
-"""Names: unique ones for all values, and those that the user gave to inputs, outputs and axes."""
+"""These passes give every value a unique name, and give inputs, outputs and axes the names that the user chose."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def rename(model: ir.Model, names: Mapping[ir.Value, str]) -> None:
 
 
 def _make_room(model: ir.Model, wanted: set[str], renamed: set[ir.Value]) -> None:
-    """A name like "linear" may belong to a value inside the graph already."""
+    """Rename the other values that have a wanted name, as an inner one may have "linear"."""
     graph = model.graph
     others = [*graph.inputs, *graph.initializers.values(), *(v for node in all_nodes(model) for v in node.outputs)]
     taken = wanted | {value.name for value in others}
@@ -56,7 +56,7 @@ def _make_room(model: ir.Model, wanted: set[str], renamed: set[ir.Value]) -> Non
 
 
 def declare_fixed_axes(sizes: Mapping[Place, int], inputs: Mapping[int, ir.Value]) -> None:
-    """A size that the trace fixed keeps its name, and so the file would accept inputs that it gets wrong."""
+    """Declare the sizes that the trace fixed. Under a name, the file would accept inputs that it gets wrong."""
     for (position, axis), size in sizes.items():
         dims = sizes_of(inputs[position])
         inputs[position].shape = ir.Shape([size if index == axis else dim for index, dim in enumerate(dims)])
@@ -90,7 +90,7 @@ def name_axes(
 
 
 def make_names_unique(model: ir.Model) -> None:
-    """Across all subgraphs too, which NameFixPass does not do.
+    """Make names unique across all subgraphs too, which NameFixPass does not do.
 
     Shape inference confuses a subgraph's value with a later one of the same name, and the checker then fails.
     """

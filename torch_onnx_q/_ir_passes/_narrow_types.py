@@ -1,4 +1,4 @@
-"""Types that PyTorch's exporter cannot write, or that a runtime lacks."""
+"""These passes handle types that PyTorch's exporter cannot write, or that a runtime lacks."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FLOAT = ir.DataType.FLOAT
 
 
 def store_four_bit_tensors(model: ir.Model) -> None:
-    """Nibbles(bytes)  ->  an initializer of a 4-bit type, with the same name and the same bytes"""
+    """Store 4-bit tensors: Nibbles(bytes)  ->  an initializer of a 4-bit type, with the same name and the same bytes"""
     for node in [node for node in model.graph if (node.domain, node.op_type) == (MARKER_DOMAIN, "Nibbles")]:
         (stored,), (typed,) = operands(node), node.outputs
         if stored.dtype == ir.DataType.UINT8:
@@ -36,7 +36,7 @@ def store_four_bit_tensors(model: ir.Model) -> None:
 
 
 def spell_out_16_bit_codes(model: ir.Model) -> None:
-    """QuantizeLinear and DequantizeLinear on 16 bits  ->  Mul, Round, Clip and Cast, and Cast, Sub and Mul"""
+    """Replace a 16-bit QuantizeLinear with Mul, Round, Clip and Cast, and a DequantizeLinear with Cast, Sub and Mul."""
     for node in list(all_nodes(model)):
         spell = {"QuantizeLinear": _quantized, "DequantizeLinear": _dequantized}.get(node.op_type)
         if spell is not None and len(node.inputs) == 3 and operands(node)[2].dtype in SIXTEEN_BITS:
@@ -44,7 +44,7 @@ def spell_out_16_bit_codes(model: ir.Model) -> None:
 
 
 def _quantized(node: ir.Node, op: Builder) -> ir.Value:
-    """The codes are int32 unless anything but a dequantizer sees them."""
+    """Quantize in plain operators. The codes are int32 unless anything but a dequantizer sees them."""
     x, (scale, zero_point) = node.inputs[0], map(constant_array, node.inputs[1:])
     limits, (old,) = np.iinfo(zero_point.dtype), node.outputs
     steps = op.Add(op.Round(op.Mul(x, np.float32(1) / scale)), zero_point.astype(np.float32))

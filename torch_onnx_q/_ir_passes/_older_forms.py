@@ -1,4 +1,4 @@
-"""How to say an operator at an opset that lacks its present form."""
+"""These rules express an operator at an opset that lacks its present form."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def _circular_pad(op: Builder, node: ir.Node) -> Any:
 
 
 def gather_circular_padding(model: ir.Model) -> None:
-    """Pad in the mode "wrap"  ->  Gather, at any opset, for a runtime that lacks that mode"""
+    """Replace a Pad in the mode "wrap" with Gather, at any opset, for a runtime that lacks that mode."""
     for node in [node for node in all_nodes(model) if node.op_type == "Pad"]:
         rewrite(node, functools.partial(_circular_pad, node=node))
 

@@ -1,4 +1,4 @@
-"""Gives the file the opset that was asked for, or says which operator stands in the way."""
+"""These passes give the file the opset that was asked for, or say which operator stands in the way."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def check_requested(opset: int | None) -> None:
 
 
 def convert_opset(model: ir.Model, requested: int | None) -> None:
-    """Without a request: PyTorch's default, or more if the model needs it."""
+    """Convert to the requested opset. Without a request, use PyTorch's default, or more if the model needs it."""
     target, written = requested or _upstream.DEFAULT_OPSET, model.opset_imports[""]
     if requested is not None and requested < _16_BIT_CODES:
         spell_out_16_bit_codes(model)
@@ -78,7 +78,7 @@ def convert_opset(model: ir.Model, requested: int | None) -> None:
 
 
 def lower_ir_version(model: ir.Model) -> None:
-    """To the lowest that the opset and the types allow, because a runtime rejects any that is newer than itself."""
+    """Set the lowest IR version that the opset and the types allow. A runtime rejects any newer than itself."""
     stored = (value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values()))
     types = {value.dtype for value in (*stored, *(value for node in all_nodes(model) for value in node.outputs))}
     for_opset = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset_imports[""])])
@@ -133,10 +133,10 @@ def _default(attribute: onnx.defs.OpSchema.Attribute) -> Any:
 
 
 def _is_harmless(node: ir.Node, name: str, value: object) -> bool:
-    """torchlib sets `allowzero` on every Reshape. It matters only to a size of 0, and so only to empty tensors."""
+    """Tell whether a setting can be dropped. torchlib always sets `allowzero`, which matters only to a size of 0."""
     if name == "allowzero":
         shape = constant_array(node.inputs[1])
         return shape is None or bool(shape.all())
-    return (
-        name == "dilations" and set(cast(Sequence[int], value)) == {1}
-    ) or value == "output_half_pixel"  # What RoiAlign did before.
+    if name == "dilations":
+        return set(cast(Sequence[int], value)) == {1}
+    return value == "output_half_pixel"  # What RoiAlign did before.

@@ -1,4 +1,4 @@
-"""For runtimes that read QuantizeLinear and DequantizeLinear only as a pair."""
+"""This pass serves runtimes that read QuantizeLinear and DequantizeLinear only as a pair."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _OF_SEVERAL = ("Concat", "Min", "Max")
 
 
 def pair_quantizers(model: ir.Model) -> None:
-    """Q -> op -> DQ  ->  Q -> DQ -> op -> Q -> DQ, for each operator that works on codes. No value changes."""
+    """Wrap each operator on codes, which changes no value: Q -> op -> DQ  ->  Q -> DQ -> op -> Q -> DQ"""
     for node in list(all_nodes(model)):
         if node.op_type not in _ON_CODES or not node.inputs:
             continue
@@ -38,9 +38,9 @@ def pair_quantizers(model: ir.Model) -> None:
             rewrite(node, functools.partial(_on_values, node, len(data), quantizers[0].inputs[1:]))
 
 
-def _on_values(node: ir.Node, count: int, grid: Sequence[ir.Value], op: Builder) -> list[ir.Value]:
-    scale, zero_point = map(constant_array, grid)
-    inputs = [op.DequantizeLinear(value, *grid) for value in node.inputs[:count]] + list(node.inputs[count:])
+def _on_values(node: ir.Node, count: int, qparams: Sequence[ir.Value], op: Builder) -> list[ir.Value]:
+    scale, zero_point = map(constant_array, qparams)
+    inputs = [op.DequantizeLinear(value, *qparams) for value in node.inputs[:count]] + list(node.inputs[count:])
     is_filled = node.attributes.get_string("mode", "constant") == "constant"
     for position in {"Clip": (1, 2), "Pad": (2,) * is_filled}.get(node.op_type, ()):  # Codes among the other inputs.
         inputs += [None] * (position + 1 - len(inputs))
@@ -49,4 +49,4 @@ def _on_values(node: ir.Node, count: int, grid: Sequence[ir.Value], op: Builder)
             inputs[position] = value_of_code(code or 0, scale, zero_point)
     outputs = 1 if node.op_type == "MaxPool" else len(node.outputs)
     results = getattr(op, node.op_type)(*inputs, outputs=outputs, **settings_of(node))
-    return [op.QuantizeLinear(result, *grid) for result in ([results] if outputs == 1 else results)]
+    return [op.QuantizeLinear(result, *qparams) for result in ([results] if outputs == 1 else results)]

@@ -1,4 +1,4 @@
-"""`ceil_mode`: before opset 22, ONNX's shape inference counts a window that starts in the padding. PyTorch does not."""
+"""This pass avoids `ceil_mode`: before opset 22, ONNX counts a window that starts in the padding, unlike PyTorch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, operands, rewrit
 
 
 def pad_instead_of_ceil_mode(model: ir.Model) -> None:
-    """Pool(ceil_mode=1)  ->  Pool with just enough padding at the end, where sizes are known"""
+    """Replace `ceil_mode` with just enough padding at the end, where sizes are known."""
     for node in list(all_nodes(model)):
         if node.op_type in ("MaxPool", "AveragePool") and node.attributes.get_int("ceil_mode"):
             rewrite(node, functools.partial(_padded, node))

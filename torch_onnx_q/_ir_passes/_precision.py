@@ -1,4 +1,4 @@
-"""Widens bfloat16, for which ONNX Runtime's CPU provider has almost no kernels."""
+"""This pass widens bfloat16, for which ONNX Runtime's CPU provider has almost no kernels."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ BFLOAT16, FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
 
 def widen_bfloat16(model: ir.Model, findings: Findings) -> None:
-    """Arithmetic, inputs and outputs become float32. Stored tensors stay 16-bit, each behind a Cast."""
+    """Widen arithmetic, inputs and outputs to float32. Stored tensors stay 16-bit, each behind a Cast."""
     graph = model.graph
     values = [*graph.inputs, *(value for node in all_nodes(model) for value in node.outputs)]
     stored = [value for value in graph.initializers.values() if value.dtype == BFLOAT16]
@@ -43,5 +43,5 @@ def widen_bfloat16(model: ir.Model, findings: Findings) -> None:
                 insert_before(user, op)
     if narrow:
         model.metadata_props[WIDENED] = "bfloat16"
-        ends = f" These inputs and outputs are float32 too: {', '.join(boundary)}." if boundary else ""
-        findings.note(f"bfloat16 arithmetic was widened to float32. Stored tensors stay 16-bit.{ends}")
+        also = f" These inputs and outputs are float32 too: {', '.join(boundary)}." if boundary else ""
+        findings.note(f"bfloat16 arithmetic was widened to float32. Stored tensors stay 16-bit.{also}")

@@ -1,4 +1,4 @@
-"""Computes small operators on literals, as shapes and scalars need.
+"""These functions compute small operators on literals, as shapes and scalars need.
 
 onnxscript's `fold_constants` would also fold small quantized weights into floats.
 """
@@ -19,7 +19,7 @@ SMALL = 1024  # Elements. Shapes and scalars are folded, and weights never.
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> Any:
-    """Integers truncate, and must not pass through a float: the end of a slice can be 2**63 - 1."""
+    """Divide as ONNX does. Integers truncate, and never pass through a float: a slice can end at 2**63 - 1."""
     return a / b if a.dtype.kind not in "iu" else np.sign(a) * np.sign(b) * (np.abs(a) // np.abs(b))
 
 

@@ -1,11 +1,10 @@
-"""Names exposed state, and records its first value."""
+"""This pass names exposed state, and records its first value."""
 
 from __future__ import annotations
 
 import json
 
 import onnx_ir as ir
-import torch
 from torch import Tensor
 
 from torch_onnx_q._arguments._state import State, StateTensor
@@ -15,7 +14,7 @@ from torch_onnx_q._ir_passes._names import rename
 
 
 def describe_state(model: ir.Model, state: State) -> None:
-    """It is in the last inputs and outputs."""
+    """Name the state, which is in the last inputs and outputs, and describe it in the metadata."""
     graph, count = model.graph, len(state.tensors)
     inputs, outputs = graph.inputs[-count:], graph.outputs[-count:]
     names = [*(tensor.name for tensor in state.tensors), *(tensor.next_name for tensor in state.tensors)]
@@ -42,8 +41,8 @@ def _entry(tensor: StateTensor, value: ir.Value) -> dict[str, object]:
 
 
 def _in_brief(first: Tensor) -> object:
-    """One number, if that is all. JSON has no infinity, so that is text."""
+    """Return the values for JSON, as one number if all are equal. JSON has no infinity, so that is text."""
     if not first.numel():
         return 0
     values = first.flatten()[0] if (first == first.flatten()[0]).all() else first
-    return json.loads(json.dumps(values.to(torch.device("cpu")).tolist()), parse_constant=str)
+    return json.loads(json.dumps(values.tolist()), parse_constant=str)

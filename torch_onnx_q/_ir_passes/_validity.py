@@ -1,4 +1,4 @@
-"""An export that succeeds is valid ONNX."""
+"""This check ensures that an export that succeeds is valid ONNX."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch_onnx_q._graph._onnx_graph import MODULE, all_nodes
 
 
 def check(model: ir.Model) -> None:
-    """ONNX's checker, with its type and shape inference. The pass leaves the weights out of what it hands over."""
+    """Run ONNX's checker, with its type and shape inference. The weights are not handed over to it."""
     try:
         common.CheckerPass(full_check=True)(model)
     except Exception as error:

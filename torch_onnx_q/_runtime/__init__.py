@@ -1,4 +1,4 @@
-"""Runtimes, in a child process: a crash must not end the user's program, nor telemetry start there."""
+"""Runtimes run in a child process: a crash must not end the user's program, nor telemetry start there."""
 
 from __future__ import annotations
 
@@ -40,20 +40,20 @@ class Session:
     number: int
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Every output, by name."""
+        """Return every output, by name."""
         return self.runtime.ask("run", self.number, dict(feeds))
 
     def time(self, feeds: Mapping[str, np.ndarray]) -> float:
-        """The seconds of the fastest of a few calls."""
+        """Return the seconds that the fastest of a few calls takes."""
         return float(self.runtime.ask("time", self.number, dict(feeds)))
 
     def close(self) -> str:
-        """Return the path of its profile, if it made one."""
+        """Close the session, and return the path of its profile, if it made one."""
         return str(self.runtime.ask("close", self.number))
 
 
 class Runtime:
-    """A context manager that owns the process. `logs` keeps what it prints, for `first_error`."""
+    """A `Runtime` is a context manager that owns the process. `logs` keeps what it prints, for `first_error`."""
 
     def __init__(self, logs: bool = False, seconds: float = _SECONDS) -> None:
         self._logs, self._resources, self._seconds = logs, contextlib.ExitStack(), seconds
@@ -77,19 +77,15 @@ class Runtime:
 
     def __exit__(self, *exception: object) -> None:
         self._process.kill()
-        with (
-            self._resources,
-            tolerated("the runtime's process has gone already", BrokenPipeError),
-            self._process,
-        ):  # Closes the pipes, and waits.
-            pass
+        with self._resources, tolerated("the runtime's process has gone already", BrokenPipeError), self._process:
+            pass  # Leaving the block closes the pipes, and waits.
 
     def new_folder(self) -> pathlib.Path:
-        """It is removed with the process."""
+        """Make a temporary folder, which is removed with the process."""
         return pathlib.Path(self._resources.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
 
     def first_error(self) -> str:
-        """As ONNX Runtime and TensorRT log them. Empty if there is none."""
+        """Return the first error in the log, in the format of ONNX Runtime and TensorRT, or an empty string."""
         found = re.search(r"\[E(?::[^]]*)?\] ([^\n\x1b]*)", self._log.read_text("utf-8", "replace"))
         return found[1] if found else ""
 

@@ -1,4 +1,4 @@
-"""Targets: each is one module that owns its passes, its rules and how to open its files."""
+"""Each target is one module that owns its passes, its rules and how to open its files."""
 
 from __future__ import annotations
 
@@ -8,5 +8,5 @@ from torch_onnx_q._targets._target import Capabilities, Driver, Host, Target
 
 
 def load(name: str) -> Target:
-    """`name` is one of `_options.TARGETS`."""
+    """Return the target of a name in `_options.TARGETS`."""
     return importlib.import_module(f"{__name__}.{name}").TARGET

@@ -1,4 +1,4 @@
-"""What a target's module provides."""
+"""These classes describe what a target's module provides."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class Violation:
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """What a runtime cannot take."""
+    """`Rules` find and refuse what a runtime cannot take."""
 
     violations: Callable[[ir.Model], list[Violation]]
     summary: str
@@ -102,7 +102,7 @@ class Rules:
 
 
 def violations_of(model: ir.Model, check: Callable[[ir.Node], tuple[str, str] | None]) -> list[Violation]:
-    """`check` gives a node's problem, and the advice for it. A node in a loop counts as the loop's module."""
+    """Collect the problem and the advice that `check` gives for each node. One in a loop has the loop's module."""
     return [
         Violation(found[0], outer.metadata_props.get(MODULE, ""), found[1])
         for outer in model.graph

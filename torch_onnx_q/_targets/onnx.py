@@ -1,4 +1,4 @@
-"""The default: standard operators only, in forms that ONNX Runtime runs faithfully and on integer kernels."""
+"""The default target writes standard operators only, which ONNX Runtime runs faithfully and on integer kernels."""
 
 from __future__ import annotations
 
@@ -32,19 +32,19 @@ _PACKED = " target='onnxruntime' keeps most narrow weights packed, and so does e
 
 
 def use_standard_form_if_inexact(context: Context) -> None:
-    """ONNX Runtime keeps such a weight packed, and quantizes the layer's input unless the session forbids it."""
+    """Use the form that ONNX Runtime keeps packed. It then quantizes the input, unless the session forbids it."""
     if not context.options.exact:
         for layer in _fx_passes.use_standard_form(context, Kernels(_has_a_packed_kernel, BLOCK_SIZES)):
             context.note_inexact(layer, _INEXACT)
 
 
 def _has_a_packed_kernel(layer: WeightedLayer, weight: Weight) -> bool:
-    """It would dequantize float8 on each call, and cannot load float4. Static layers stay exact."""
+    """Accept integer weights, but keep static layers exact. It dequantizes float8 per call, and cannot load float4."""
     return is_integer(weight) and Dequantize.match(behind_casts(layer.x)) is None
 
 
 def note_expanded_weights(context: Context) -> None:
-    """Changes nothing. It names the layers that are left with a float kernel."""
+    """Note the layers that are left with a float kernel."""
     for layer in context.views(WeightedLayer):
         if find_any_weight(context.program, layer.weight, layer.node) is not None:
             has_remedy = layer.is_linear and context.options.exact
@@ -52,7 +52,7 @@ def note_expanded_weights(context: Context) -> None:
 
 
 def keep_biases_from_opencv(model: ir.Model) -> None:
-    """Gemm(x, DequantizeLinear(w), DequantizeLinear(b))  ->  the same, with an Identity after the weight
+    """Put an Identity after the weight of Gemm(x, DequantizeLinear(w), DequantizeLinear(b)).
 
     OpenCV fails as it fuses such a layer. ONNX Runtime removes the Identity first, and so still fuses it.
     """

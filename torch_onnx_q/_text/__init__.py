@@ -1,1 +1,1 @@
-"""Text for people. Nothing here imports torch."""
+"""These modules make text for people. Nothing here imports torch."""

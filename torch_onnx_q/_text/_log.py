@@ -1,4 +1,4 @@
-"""The debug log: what each pass did, and each error that a fallback took over from."""
+"""The debug log says what each pass did, and gives each error that a fallback took over from."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ log = logging.getLogger("torch_onnx_q")
 
 
 def log_fallback(what: str) -> None:
-    """Call it in the `except` block."""
+    """Log the error that is being handled. Call it in the `except` block."""
     log.debug("Fallback: %s", what, exc_info=True)
 
 
 @contextlib.contextmanager
 def tolerated(what: str, *kinds: type[Exception]) -> Iterator[None]:
-    """`contextlib.suppress`, with a line in the log."""
+    """Suppress errors of these kinds, with a line in the log."""
     try:
         yield
     except kinds:
@@ -27,7 +27,7 @@ def tolerated(what: str, *kinds: type[Exception]) -> Iterator[None]:
 
 
 def function_of(step: Callable[..., object]) -> Callable[..., object]:
-    """A pass without the settings that a target gave it."""
+    """Return a pass without the settings that a target gave it."""
     return step.func if isinstance(step, functools.partial) else step
 
 
@@ -37,7 +37,7 @@ def name_of_pass(step: Callable[..., object]) -> str:
 
 @contextlib.contextmanager
 def logged_pass(name: str, operators: Callable[[], Iterable[str]]) -> Iterator[None]:
-    """Logs the time that a block takes, and how it changes the count of each operator."""
+    """Log the time that a block takes, and how it changes the count of each operator."""
     if not log.isEnabledFor(logging.DEBUG):
         yield
         return

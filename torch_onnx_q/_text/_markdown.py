@@ -1,4 +1,4 @@
-"""Markdown and terminal text, in which users' text stays text."""
+"""These functions write Markdown and terminal text, in which users' text stays text."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _ENTITIES = {character: f"&#{ord(character)};" for character in "\\`*[]|#~$"} | 
 
 
 def printable(text: str) -> str:
-    """Users' names may hold escape codes, which a terminal would obey."""
+    """Escape unprintable characters. Users' names may hold escape codes, which a terminal would obey."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
@@ -49,7 +49,7 @@ def folded(title: str, content: str) -> str:
 
 
 def plain_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    """The same table for a terminal."""
+    """Format a table for a terminal."""
     plain = Table(*header, box=None, header_style=None, padding=(0, 0, 0, 2))
     for row in rows:
         plain.add_row(*(Text(_one_line(cell)) for cell in row))

@@ -1,4 +1,4 @@
-"""Paths of modules and tensors in a model."""
+"""These functions build the paths of modules and tensors in a model."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Lets a progress bar follow a model's layers, in whichever stage runs the model."""
+"""A listener lets a progress bar follow a model's layers, in whichever stage runs the model."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime, with its own operators: packed weights, fused attention and an integer LSTM."""
+"""This target uses ONNX Runtime's own operators for packed weights, fused attention and an integer LSTM."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def as_multi_head_attention(program: Program, call: BiasedAttention) -> fx.Node 
 
 
 def _fits_multi_head_attention(call: BiasedAttention) -> bool:
-    """It broadcasts only the batch and head axes of a bias, and takes a scale of 0 for none."""
+    """Tell whether the operator fits. It broadcasts only a bias's batch and heads, and takes a scale of 0 for none."""
     query, key = shape_of(call.query), shape_of(call.key)
     fits_bias = call.bias is None or same_sizes(shape_of(call.bias)[2:], (query[2], key[2]))
     return call.scale != 0 and fits_bias and same_sizes(query[:2], key[:2])
@@ -57,7 +57,7 @@ def _fits_multi_head_attention(call: BiasedAttention) -> bool:
 def as_integer_lstm(
     context: Context, layer: Recurrence, from_input: Weight, from_hidden: Weight
 ) -> NativeWeights | None:
-    """DynamicQuantizeLSTM, which takes symmetric weights only."""
+    """Store the weights for DynamicQuantizeLSTM, which takes symmetric ones only."""
     if layer.cell != "lstm" or from_input.zero_point is not None or from_hidden.zero_point is not None:
         return None
     program, codes, parameters = context.program, [], []

@@ -1,4 +1,4 @@
-"""ONNX Runtime's kernels that keep a narrow weight packed in memory."""
+"""This pass uses ONNX Runtime's kernels that keep a narrow weight packed in memory."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _SLOW_IF_EXACT = (
 
 
 class _Blocks(NamedTuple):
-    """A weight in the layout of the block operators."""
+    """`_Blocks` holds a weight in the layout of the block operators."""
 
     bits: int
     packed: Tensor
@@ -39,7 +39,7 @@ class _Blocks(NamedTuple):
 
     @property
     def by_block(self) -> Tensor:
-        """The codes as a matmul takes them."""
+        """Return the codes as a matmul takes them."""
         return self.packed.reshape(*self.scale.shape, -1)
 
     def parameters(self, program: Program, weight: Weight) -> tuple[fx.Node, fx.Node | None]:
@@ -50,13 +50,13 @@ class _Blocks(NamedTuple):
 
 
 def _arithmetic_for(layer: fx.Node, scale: Tensor) -> torch.dtype:
-    """float16 stays float16, unless the scales would lose more than a last bit. The operators give them that type."""
+    """Choose the type to compute in. Scales get it too, so float16 stays only if they lose at most a last bit."""
     is_kept = dtype_of(layer) == torch.float16 and torch.allclose(scale.half().float(), scale.float(), 2**-10, 0)
     return torch.float16 if is_kept else torch.float32
 
 
 def use_block_kernels(context: Context) -> None:
-    """linear(x, dequantize(w))  ->  block_matmul(x, packed w) or table_matmul, and the same for embeddings"""
+    """Keep weights packed: linear(x, dequantize(w))  ->  block_matmul or table_matmul, and likewise for embeddings"""
     program, expanded = context.program, list[Tensor]()
     for node in (*context.nodes(*WeightedLayer.operators), *context.nodes(*Embedding.operators)):
         layer = Embedding.match(node) or WeightedLayer.of(node)
@@ -81,7 +81,7 @@ def use_block_kernels(context: Context) -> None:
 
 
 def _is_slow_if_exact(layer: fx.Node, weight: Weight) -> bool:
-    """The CPU's 8-bit kernel dequantizes the whole weight on each call. float16 is for providers that do not."""
+    """Tell whether the CPU's 8-bit kernel would dequantize the weight on each call. float16 is for other providers."""
     if weight.code_type not in (torch.int8, torch.uint8) or weight.packed_width or weight.element.levels is not None:
         return False
     return narrowest_bits(weight.stored) == 8 and _arithmetic_for(layer, weight.scales) == torch.float32
@@ -114,8 +114,8 @@ def _as_block_matmul(context: Context, layer: WeightedLayer, weight: Weight) -> 
     if bias is None or tuple(shape_of(bias)) == weight.shape[:1]:
         return program.call(node, _ops.block_matmul, x, *stored, bias, blocks.bits, exact)
     # Layers are joined by their biases too, so those must be vectors.
-    product = program.call(node, _ops.block_matmul, x, *stored, None, blocks.bits, exact)
-    return program.call(node, aten.add.Tensor, product, bias)
+    matmul = program.call(node, _ops.block_matmul, x, *stored, None, blocks.bits, exact)
+    return program.call(node, aten.add.Tensor, matmul, bias)
 
 
 def _as_table_matmul(program: Program, layer: WeightedLayer, weight: Weight) -> fx.Node | None:

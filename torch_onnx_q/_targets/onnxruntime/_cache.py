@@ -1,4 +1,4 @@
-"""Attention over a cache of keys and values, as GroupQueryAttention.
+"""This pass fuses attention over a cache of keys and values into GroupQueryAttention.
 
 That operator takes a count of tokens and no mask. So padding is moved behind each row's new tokens, where causality
 hides it and the next call overwrites it. A decoder allows that, because its tokens meet in attention only.
@@ -40,7 +40,7 @@ _WHAT = "attention over a cache"
 
 @dataclasses.dataclass(frozen=True)
 class _Cached:
-    """attention(query, cat(past key, key), cat(past value, value), visible)"""
+    """A `_Cached` is a call attention(query, cat(past key, key), cat(past value, value), visible)."""
 
     node: fx.Node
     operands: tuple[fx.Node, fx.Node, fx.Node]  # The query, and the new keys and values.
@@ -51,7 +51,7 @@ class _Cached:
 
 
 def fuse_cached_attention(context: Context) -> None:
-    """attention(rotate(q), cat(past, rotate(k)), cat(past, v), mask)  ->  cached_attention, in all layers or none"""
+    """Fuse all layers or none: attention(rotate(q), cat(past, rotate(k)), cat(past, v), mask)  ->  cached_attention"""
     program, attentions = context.program, list(context.nodes(_ops.attention, _SDPA))
     spec = context.spec
     if spec is None or spec.context_length is None:
@@ -112,16 +112,16 @@ def _check_the_rest(program: Program, inputs: Inputs, layers: Sequence[_Cached])
     ]:
         raise Mismatch("the cache is not read once in each layer, and returned as it is then")
     fused = {layer.node for layer in layers}
-    ends = [logits, *(operand for layer in layers for operand in layer.operands)]
+    outputs = [logits, *(operand for layer in layers for operand in layer.operands)]
     left_out = {*fused, *_needless_checks(program)}
-    kept = {step for end in ends for step in ancestry(end, left_out.__contains__)}
+    kept = {step for output in outputs for step in ancestry(output, left_out.__contains__)}
     for reader in (user for node in past for user in node.users if user in kept):
         if not calls(reader, aten.sym_size.int) or named_arguments(reader)["dim"] != 0:
             raise Mismatch("the model also reads its cache elsewhere, as for positions that count padding")
 
 
 def _needless_checks(program: Program) -> list[fx.Node]:
-    """The operator's window does not count padding, and it takes a mask of any width."""
+    """Return the checks to drop: the operator's window does not count padding, and it takes a mask of any width."""
     checks = program.nodes(_ops.stop_if)
     return [node for node in checks if named_arguments(node)["message"] in (GAP_IN_A_WINDOW, MASK_OF_ANOTHER_WIDTH)]
 
@@ -129,10 +129,8 @@ def _needless_checks(program: Program) -> list[fx.Node]:
 def _fuse(context: Context, inputs: Inputs, layers: Sequence[_Cached], probes: Probes) -> None:
     program, (tokens, mask, (past, *_)) = context.program, inputs
     # Before the graph changes under the probes.
-    windows, angles = (
-        [probes.window(layer.visible) for layer in layers],
-        [_angles(context, probes, layer) for layer in layers],
-    )
+    windows = [probes.window(layer.visible) for layer in layers]
+    rotaries = [_rotary_table(context, probes, layer) for layer in layers]
     for check in _needless_checks(program):
         program.replace(check, source_of(check))
     readers = {
@@ -145,14 +143,14 @@ def _fuse(context: Context, inputs: Inputs, layers: Sequence[_Cached], probes: P
         for reader in readers[old]:
             reader.replace_input_with(old, new)
     sizes = [program.size(moved, tokens, axis) for axis in (0, 1)]
-    for layer, window, own_angles in zip(layers, windows, angles):
-        _replace(context, layer, sizes, lengths, window, own_angles)
+    for layer, window, rotary in zip(layers, windows, rotaries):
+        _replace(context, layer, sizes, lengths, window, rotary)
     _put_logits_back(program, order)
     context.result.shares_cache = True
 
 
-def _angles(context: Context, probes: Probes, layer: _Cached) -> RotaryTable | None:
-    """Of a rotary embedding that the operator can apply itself."""
+def _rotary_table(context: Context, probes: Probes, layer: _Cached) -> RotaryTable | None:
+    """Return the table of a rotary embedding that the operator can apply itself."""
     query, key, _ = map(Rotate.match, layer.operands)
     if query is None or key is None:
         return None
@@ -161,9 +159,9 @@ def _angles(context: Context, probes: Probes, layer: _Cached) -> RotaryTable | N
             raise Mismatch("queries and keys have their own rotary tables")
         if shape_of(query.x)[3] % 16 or shape_of(query.cos)[3] % 8:
             raise Mismatch("the width of a head, or of its turned part, is no multiple of 16")
-        if (angles := probes.angles(query.cos, query.sin, query.interleaved)) is None:
+        if (rotary := probes.rotary_table(query.cos, query.sin, query.interleaved)) is None:
             raise Mismatch("its rotary tables do not follow from the position alone")
-        return angles
+        return rotary
     return None
 
 
@@ -173,14 +171,14 @@ def _replace(
     sizes: Sequence[fx.Node | int],
     lengths: Sequence[fx.Node],
     window: int | None,
-    angles: RotaryTable | None,
+    rotary: RotaryTable | None,
 ) -> None:
     program, node, (query, key, value) = context.program, layer.node, layer.operands
     add, heads = functools.partial(program.call, node), shape_of(query)[1]
     tables: Sequence[fx.Node | None] = (None, None)
     interleaved = False
-    if angles is not None:
-        tables, interleaved = _tables(context, node, angles), Rotate.of(query).interleaved
+    if rotary is not None:
+        tables, interleaved = _tables(context, node, rotary), Rotate.of(query).interleaved
         query, key = Rotate.of(query).x, Rotate.of(key).x
     operands = [_heads_joined(program, node, operand, sizes) for operand in (query, key, value)]
     packed = _before_splitting(operands)
@@ -193,14 +191,14 @@ def _replace(
     program.replace(node, add(aten.transpose.int, split, 1, 2))
 
 
-def _tables(context: Context, anchor: fx.Node, angles: RotaryTable) -> list[fx.Node]:
-    """The runtime computes them as it loads the file, where they would take up to 100 MB."""
+def _tables(context: Context, anchor: fx.Node, rotary: RotaryTable) -> list[fx.Node]:
+    """Add calls that compute the rotary tables as the file loads. Stored, they would take up to 100 MB."""
     program, add = context.program, functools.partial(context.program.call, anchor)
     positions = add(aten.arange.default, context.spec and context.spec.context_length, dtype=torch.float32)
-    frequencies = program.constant(angles.frequencies, "rotary_frequencies")
-    products = add(aten.mul.Tensor, add(aten.unsqueeze.default, positions, 1), frequencies)
-    tables = [add(function, products) for function in (aten.cos.default, aten.sin.default)]
-    scaled = tables if angles.factor == 1 else [add(aten.mul.Tensor, table, angles.factor) for table in tables]
+    frequencies = program.constant(rotary.frequencies, "rotary_frequencies")
+    angles = add(aten.mul.Tensor, add(aten.unsqueeze.default, positions, 1), frequencies)
+    tables = [add(function, angles) for function in (aten.cos.default, aten.sin.default)]
+    scaled = tables if rotary.factor == 1 else [add(aten.mul.Tensor, table, rotary.factor) for table in tables]
     return [program.cast(anchor, table, dtype_of(anchor)) for table in scaled]
 
 
@@ -212,14 +210,14 @@ def _heads_joined(program: Program, anchor: fx.Node, x: fx.Node, sizes: Sequence
 
 
 def _heads_third(program: Program, anchor: fx.Node, x: fx.Node) -> fx.Node:
-    """A norm of each head is the same on either side of the transposition."""
+    """Move the heads to the third axis. A norm of each head is the same on either side of the transposition."""
     if calls(x, _ops.rms_norm) and (swapped := before_swapping_heads(source_of(x))) is not None:
         return program.call_on(anchor, x, swapped)
     return before_swapping_heads(x) or program.call(anchor, aten.transpose.int, x, 1, 2)
 
 
 def _before_splitting(parts: Sequence[fx.Node]) -> fx.Node | None:
-    """The tensor whose columns these are, all of them and in order."""
+    """Return the tensor whose columns these are, all of them and in order."""
     if any(part.meta.get(LABELS) for part in parts):
         return None
     if all(calls(part, operator.getitem) and calls(source_of(part), _ops.split_columns) for part in parts):

@@ -1,4 +1,4 @@
-"""Keeps ONNX Runtime's default optimizations from ending the process, or from writing out of bounds."""
+"""These passes keep ONNX Runtime's default optimizations from ending the process, or from writing out of bounds."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from torch_onnx_q._targets.onnxruntime._rewrites import NEUTRAL_OPERANDS, set_ap
 
 
 def keep_shared_scalings(model: ir.Model) -> None:
-    """ONNX Runtime folds two scalings in a row into a MatMul and removes both, while a Transpose reads the first."""
+    """Separate two scalings in a row. ONNX Runtime folds both into a MatMul, even if a Transpose reads the first."""
     for second in list(filter(_is_scaling, all_nodes(model))):
         for position, value in enumerate(second.inputs):
             first = producer(value, "Mul", "Div")
@@ -32,7 +32,7 @@ def _is_scaling(node: ir.Node) -> bool:
 
 
 def hide_sizes_from_transforms(model: ir.Model) -> None:
-    """ONNX infers that an inverse DFT of computed length keeps its size, so the runtime reuses the input's buffer."""
+    """Hide the input shape of an inverse DFT of computed length. ONNX infers the same size, so its buffer is reused."""
     for node in [node for node in all_nodes(model) if is_inverse_real_transform(node) and len(node.inputs) > 1]:
         source, length = node.inputs[:2]
         if length is None or constant_array(length) is not None:
@@ -49,7 +49,7 @@ def hide_sizes_from_transforms(model: ir.Model) -> None:
 
 
 def keep_casts_from_matmuls(model: ir.Model) -> None:
-    """Transpose -> Cast -> MatMul  ->  Transpose -> Cast -> Concat -> MatMul, if the batch axis moves
+    """Put a Concat before the MatMul of Transpose -> Cast -> MatMul, if the batch axis moves.
 
     ONNX Runtime ends the process as it fuses the three. It sees through scalings between them.
     """
@@ -61,7 +61,7 @@ def keep_casts_from_matmuls(model: ir.Model) -> None:
 
 
 def _steps_back(value: ir.Value | None) -> Iterator[ir.Node]:
-    """The nodes behind a value that ONNX Runtime may remove, merge or fold into a MatMul."""
+    """Yield the nodes behind a value that ONNX Runtime may remove, merge or fold into a MatMul."""
     while (
         node := producer(value, "Cast", "Transpose", "Identity", "Dropout", "Expand", *NEUTRAL_OPERANDS)
     ) is not None:

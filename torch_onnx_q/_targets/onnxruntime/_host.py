@@ -36,7 +36,7 @@ probe (uint8[2, 4] x, int8[4, 2] weight) => (int32[2, 2] y) { y = MatMulInteger(
 
 @dataclasses.dataclass(frozen=True)
 class OnnxRuntimeHost:
-    """It has the default settings, with which the file's users will run it."""
+    """This host has the default settings, with which the file's users will run it."""
 
     provider: str = "CPUExecutionProvider"
     is_the_target: bool = True
@@ -82,7 +82,7 @@ class OnnxRuntimeHost:
 
 @dataclasses.dataclass(frozen=True)
 class ReferenceHost(OnnxRuntimeHost):
-    """It stands in for another runtime, so it computes each node just as ONNX defines it, and fuses none."""
+    """This host stands in for another runtime, so it computes each node just as ONNX defines it, and fuses none."""
 
     is_the_target: bool = False
     workarounds: Sequence[IrPass] = _AGAINST_CRASHES
@@ -108,7 +108,7 @@ def _saturates(provider: str) -> bool:
 
 
 def _without_float4(runtime: Runtime, path: pathlib.Path) -> pathlib.Path:
-    """ONNX Runtime has no kernel for it, and float8 holds each of its values."""
+    """Return the file with float4 widened to float8, which is exact. ONNX Runtime has no kernel for float4."""
     model, wider = ir.load(path), ir.DataType.FLOAT8E4M3FN
     narrow = [value for value in model.graph.initializers.values() if value.dtype == ir.DataType.FLOAT4E2M1]
     if not narrow:

@@ -1,4 +1,4 @@
-"""Layers that read one input, such as Q, K and V, as one wider layer."""
+"""This pass joins layers that read one input, such as Q, K and V, into one wider layer."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _WORTH_FREEING = 4_000_000  # Bytes. Each time takes a walk over the graph.
 
 
 def join_layers(context: Context) -> None:
-    """matmul(x, a), matmul(x, b)  ->  split(matmul(x, cat(a, b)))"""
+    """Join layers that share an input: matmul(x, a), matmul(x, b)  ->  split(matmul(x, cat(a, b)))"""
     program = context.program
     if any(program.nodes(_ops.branch, _ops.loop_exit)):
         return  # It could pull a layer out of the branch that guards it.
@@ -80,7 +80,7 @@ def _check(program: Program, layers: Sequence[fx.Node]) -> None:
         raise Mismatch("another layer shares one of their weights, which would be stored twice")
     if layers[0].target is _ops.table_matmul and shape_of(source_of(layers[0]))[-1] % given[0]["block"]:
         raise Mismatch("their groups run across rows")
-    if layers[0].target is _ops.integer_matmul and not all(_label_of_output(_end(layer)) for layer in layers):
+    if layers[0].target is _ops.integer_matmul and not all(_label_of_output(_last_call(layer)) for layer in layers):
         raise Mismatch("verification could no longer tell their weights apart")
 
 
@@ -92,8 +92,8 @@ def _across(node: fx.Node, axis: int) -> tuple[int, ...]:
     return tuple(size for index, size in enumerate(shape_of(node)) if index != axis)
 
 
-def _end(layer: fx.Node) -> fx.Node:
-    """A kernel may give float32, which a 16-bit model casts."""
+def _last_call(layer: fx.Node) -> fx.Node:
+    """Return the layer's last call. A kernel may give float32, which a 16-bit model casts."""
     user = only_user(layer)
     return user if is_float_cast(user) and not layer.meta.get(LABELS) else layer
 
@@ -111,13 +111,13 @@ def _join(program: Program, layers: Sequence[fx.Node]) -> None:
             arguments[name] = _joined(program, first, [named_arguments(layer)[name] for layer in layers], widths, axis)
     if _COUNT_OF_OUTPUTS in arguments:
         arguments[_COUNT_OF_OUTPUTS] = sum(widths)
-    joined, ends = program.call(first, first.target, *arguments.values()), list(map(_end, layers))
-    if len(set(map(dtype_of, ends))) > 1:
-        ends = list(layers)
-    joined = program.cast(first, joined, dtype_of(ends[0]))
-    _move_labels(ends, joined, widths)
-    for end, part in zip(ends, results_of(program, program.call(first, _ops.split_columns, joined, widths))):
-        program.replace(end, part)
+    joined, outputs = program.call(first, first.target, *arguments.values()), list(map(_last_call, layers))
+    if len(set(map(dtype_of, outputs))) > 1:
+        outputs = list(layers)
+    joined = program.cast(first, joined, dtype_of(outputs[0]))
+    _move_labels(outputs, joined, widths)
+    for output, part in zip(outputs, results_of(program, program.call(first, _ops.split_columns, joined, widths))):
+        program.replace(output, part)
     if sum(tensor.nbytes for tensor in map(program.value, parts) if tensor is not None) > _WORTH_FREEING:
         program.drop_unused()  # Or all weights would be held twice.
 
@@ -136,18 +136,19 @@ def _joined(program: Program, anchor: fx.Node, parts: Sequence[fx.Node], widths:
 
 
 def _joined_name(names: Sequence[str]) -> str:
-    """Such as 'mlp.gate+up.weight'."""
+    """Return one name for the parts, such as 'mlp.gate+up.weight'."""
     paths = [name.split(".") for name in names]
     if len(set(map(len, paths))) > 1:
         return "+".join(names)
     return ".".join("+".join(dict.fromkeys(level)) for level in zip(*paths))
 
 
-def _move_labels(ends: Sequence[fx.Node], joined: fx.Node, widths: Sequence[int]) -> None:
-    """So that a later fusion need not keep the parts."""
-    points = list(map(_label_of_output, ends))
+def _move_labels(outputs: Sequence[fx.Node], joined: fx.Node, widths: Sequence[int]) -> None:
+    """Move the output checkpoints to the joined layer, so that a later fusion need not keep the parts."""
+    points = list(map(_label_of_output, outputs))
     if not all(points):
         return
-    for end, point, columns in zip(ends, filter(None, points), itertools.pairwise([0, *itertools.accumulate(widths)])):
-        end.meta[LABELS] = [label for label in end.meta[LABELS] if Checkpoint.parse(json.loads(label)) != point]
+    spans = itertools.pairwise([0, *itertools.accumulate(widths)])
+    for output, point, columns in zip(outputs, filter(None, points), spans):
+        output.meta[LABELS] = [label for label in output.meta[LABELS] if Checkpoint.parse(json.loads(label)) != point]
         joined.meta.setdefault(LABELS, []).append(dataclasses.replace(point, columns=columns).label())

@@ -1,4 +1,4 @@
-"""What the fusions share: reading patterns, and saying why one does not hold."""
+"""The fusions share these helpers, which read patterns and say why one does not hold."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from torch_onnx_q._text._log import log_fallback
 
 
 class Mismatch(Exception):
-    """What began like a pattern is none. The message says why."""
+    """A subgraph began like a pattern, and does not match it. The message says why."""
 
 
 @contextlib.contextmanager
@@ -31,13 +31,13 @@ def noting_mismatch(context: Context, what: str, node: fx.Node) -> Iterator[None
 
 
 def operands_of(node: object, *targets: object) -> list[tuple[Any, Any]]:
-    """Of a sum or a product: both ways round. Nothing for another call."""
+    """Return the two operands of a call to one of `targets`, in both orders. Return nothing for another call."""
     call = Arithmetic.of(node) if calls(node, *targets) and not node.kwargs and len(node.args) == 2 else None
     return [] if call is None else [(call.left, call.right), (call.right, call.left)]
 
 
 def joined_along(node: object, axis: int) -> list[fx.Node]:
-    """The parts of a concatenation along that axis. Nothing for another call."""
+    """Return the parts of a concatenation along that axis, or nothing for another call."""
     if not calls(node, aten.cat.default):
         return []
     given = named_arguments(node)
@@ -45,7 +45,7 @@ def joined_along(node: object, axis: int) -> list[fx.Node]:
 
 
 def columns_of(node: fx.Node) -> tuple[fx.Node, range] | None:
-    """`x` and the range, if `node` is `x[..., range]`."""
+    """Return `x` and the range, if `node` is `x[..., range]`."""
     piece = Slice.match(node)
     if piece is None or (piece.axis + 1) % rank_of(node):
         return None

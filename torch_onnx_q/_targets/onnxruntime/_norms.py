@@ -1,4 +1,4 @@
-"""RMSNorm, with the residual sum before it."""
+"""This pass fuses RMSNorm, with the residual sum before it."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _Norm(NamedTuple):
 
 
 def fuse_rms_norms(context: Context) -> None:
-    """x * rsqrt(mean(x ** 2) + eps) * gain  ->  rms_norm(x, gain), or add_and_rms_norm where x is a sum"""
+    """Fuse RMSNorm: x * rsqrt(mean(x ** 2) + eps) * gain  ->  rms_norm(x, gain), or add_and_rms_norm if x is a sum"""
     for mean in context.views(Mean):
         if (x := _squared(mean.x)) is not None and _is_under_a_root(mean.node):
             with noting_mismatch(context, "an RMSNorm", mean.node):
@@ -79,7 +79,7 @@ def _match(mean: Mean, squared: fx.Node) -> _Norm:
 
 
 def _gain_after(program: Program, norm: _Norm) -> tuple[fx.Node, fx.Node]:
-    """The gain as a stored tensor, and the norm's last call."""
+    """Return the gain as a stored tensor, and the norm's last call."""
     last = norm.normalized
     while is_float_cast(user := only_user(last)):
         last = user

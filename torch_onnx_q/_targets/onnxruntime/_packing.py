@@ -1,4 +1,4 @@
-"""What ONNX Runtime needs in order to pack a weight for MatMulNBits, and to pack it right."""
+"""These passes let ONNX Runtime pack a weight for MatMulNBits, and pack it right."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _ON_INT8_INPUTS = 4  # An accuracy level.
 
 
 def keep_matmuls_packed(model: ir.Model) -> None:
-    """DequantizeLinear -> MatMul -> Relu, Clip or QuantizeLinear  ->  the same, with a Concat after the MatMul
+    """Put a Concat after the MatMul of DequantizeLinear -> MatMul -> Relu, Clip or QuantizeLinear.
 
     ONNX Runtime would take them for a static layer, fuse nothing, and dequantize the weight on each call.
     """
@@ -34,39 +34,39 @@ def keep_matmuls_packed(model: ir.Model) -> None:
 
 
 def give_matmuls_their_own_weights(model: ir.Model) -> None:
-    """DequantizeLinear(w) -> MatMul  ->  the same after idle Transposes, for a w that is shared or in an outer graph
+    """Put no-op Transposes before DequantizeLinear(w) -> MatMul, if w is shared or in an outer graph.
 
     ONNX Runtime would not pack the first, and fails on the second. It folds the Transposes first, each into a copy.
     """
     latest: dict[tuple[ir.Graph | None, ir.Value], ir.Value] = {}
 
     def copy(op: Builder, graph: ir.Graph | None, value: ir.Value) -> ir.Value:
-        """From the copy before, since it would merge two Transposes of one value."""
+        """Copy from the latest copy, since ONNX Runtime would merge two Transposes of one value."""
         order = [0, 1] if len(sizes_of(value)) == 2 else None
         copied = described(op.Transpose(latest.get((graph, value), value), perm=order), value.dtype, sizes_of(value))
         latest[graph, value] = copied
         return copied
 
-    for product in list(filter(_lacks_its_own_weight, all_nodes(model))):
-        graph, dequantizer, op = product.graph, producer(product.inputs[1], "DequantizeLinear"), Builder()
+    for matmul in list(filter(_lacks_its_own_weight, all_nodes(model))):
+        graph, dequantizer, op = matmul.graph, producer(matmul.inputs[1], "DequantizeLinear"), Builder()
         copies = [copy(op, graph, value) for value in operands(dequantizer)]
-        product.replace_input_with(1, op.DequantizeLinear(*copies, **settings_of(dequantizer)))
+        matmul.replace_input_with(1, op.DequantizeLinear(*copies, **settings_of(dequantizer)))
         for added in op.nodes:
             added.metadata_props.update(dequantizer.metadata_props)
-        insert_before(product, op)
+        insert_before(matmul, op)
 
 
-def _lacks_its_own_weight(product: ir.Node) -> bool:
-    if not is_packed_matmul(product):
+def _lacks_its_own_weight(matmul: ir.Node) -> bool:
+    if not is_packed_matmul(matmul):
         return False
-    parts = operands(producer(product.inputs[1], "DequantizeLinear"))
+    parts = operands(producer(matmul.inputs[1], "DequantizeLinear"))
     dequantizers = (node for node in parts[0].consumers() if node.op_type == "DequantizeLinear")
     is_shared = sum(len(node.outputs[0].uses()) for node in dequantizers) > 1
-    return is_shared or any(part.graph is not product.graph for part in parts)
+    return is_shared or any(part.graph is not matmul.graph for part in parts)
 
 
 def widen_unsafe_float16_matmuls(model: ir.Model) -> None:
-    """A product on int8 inputs in float16  ->  in float32, if it is in a subgraph or shares its scales
+    """Widen a float16 matmul on int8 inputs to float32, if it is in a subgraph or shares its scales.
 
     ONNX Runtime may widen it itself. It then fails to fold the cast of such scales, and packs the weight without them.
     """
@@ -93,10 +93,10 @@ def _widened_kernel(kernel: ir.Node, op: Builder) -> ir.Value:
     return op.Cast(_widened(op, kernel), to=int(ir.DataType.FLOAT16))
 
 
-def _widened_matmul(product: ir.Node, dequantizer: ir.Node, op: Builder) -> ir.Value:
-    y = op.MatMul(op.cast(operands(product)[0], ir.DataType.FLOAT), _widened(op, dequantizer))
+def _widened_matmul(matmul: ir.Node, dequantizer: ir.Node, op: Builder) -> ir.Value:
+    y = op.MatMul(op.cast(operands(matmul)[0], ir.DataType.FLOAT), _widened(op, dequantizer))
     return op.Cast(y, to=int(ir.DataType.FLOAT16))
 
 
-# They go by where a product stands, so a merged graph needs them again.
+# They go by where a matmul stands, so a merged graph needs them again.
 PACKING_PASSES = (widen_unsafe_float16_matmuls, give_matmuls_their_own_weights)

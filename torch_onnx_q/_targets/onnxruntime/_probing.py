@@ -1,4 +1,4 @@
-"""Finds out what a decoder computes from its attention mask, by running that part of it."""
+"""Probes find out what a decoder computes from its attention mask, by running that part of it."""
 
 from __future__ import annotations
 
@@ -53,10 +53,10 @@ class Probes:
         self._program, self._longest = program, context_length
         self._tokens, self._mask, self._past = inputs
         self.window = functools.cache(self._window)
-        self.angles = functools.cache(self._angles)
+        self.rotary_table = functools.cache(self._rotary_table)
 
     def _value(self, node: fx.Node, mask: Tensor, length: int) -> Tensor:
-        """In float32, for this mask and this many new tokens."""
+        """Compute a node in float32, for this mask and this many new tokens."""
         batch, total = mask.shape
         shapes: dict[fx.Node, Sequence[int]] = {self._tokens: (batch, length), self._mask: (batch, total)}
         shapes |= dict.fromkeys(self._past, (batch, 0, total - length))
@@ -75,7 +75,7 @@ class Probes:
         return values[node]
 
     def _calls(self, *pasts: int) -> Iterator[tuple[Tensor, int]]:
-        """Masks with and without padding, each with its number of new tokens."""
+        """Yield masks with and without padding, each with its number of new tokens."""
         for past in (0, 2, *pasts, self._longest // 2 + 1, self._longest):
             length = min(5, self._longest)
             mask = torch.ones(3, min(past + length, self._longest), dtype=dtype_of(self._mask))
@@ -83,7 +83,7 @@ class Probes:
             yield mask, length
 
     def _window(self, visible: fx.Node) -> int | None:
-        """How many tokens each one sees, itself included. None for all before it."""
+        """Return how many tokens each one sees, itself included, or None if it sees all before it."""
         if dtype_of(visible) != torch.bool:
             raise Mismatch("its mask adds a bias to the scores")
         everything = torch.ones(1, self._longest, dtype=dtype_of(self._mask))
@@ -97,8 +97,8 @@ class Probes:
                 raise Mismatch("its mask is not causal, with padding and perhaps a sliding window")
         return None if window == self._longest else window
 
-    def _angles(self, cos: fx.Node, sin: fx.Node, interleaved: bool) -> RotaryTable | None:
-        """None unless they follow from each token's position alone, with padding left out of the count."""
+    def _rotary_table(self, cos: fx.Node, sin: fx.Node, interleaved: bool) -> RotaryTable | None:
+        """Return the rotary table, if it follows from each token's position alone, not counting padding."""
         steps = list(ancestry(cos, _is_a_size))
         cosines = [step for step in steps if calls(step, aten.cos.default)]
         if len(cosines) != 1 or not {self._tokens, *self._past}.isdisjoint([*steps, *ancestry(sin, _is_a_size)]):

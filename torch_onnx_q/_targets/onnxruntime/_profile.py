@@ -1,4 +1,4 @@
-"""How long a call takes in ONNX Runtime, where it leaves the integer kernels, and what would help."""
+"""A profile says how long a call takes in ONNX Runtime, where it leaves the integer kernels, and what would help."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _BY_THE_RUNTIME = "target='onnxruntime' with exact=False lets the runtime quanti
 
 @dataclasses.dataclass
 class _Call:
-    """Of one kernel in the main graph."""
+    """A `_Call` is the run of one kernel in the main graph."""
 
     kernel: str
     module: str
@@ -78,7 +78,7 @@ class _Event(NamedTuple):
 
 
 def _events(profile: pathlib.Path) -> list[_Event]:
-    """Of the last run, each with its shortest time in any: the first allocates, and another may stall."""
+    """Return the last run's events, each with its shortest time in any run: the first allocates, and any may stall."""
     entries = sorted(json.loads(profile.read_bytes()), key=lambda entry: (entry["ts"], -entry["dur"]))
     runs: list[list[_Event]] = []
     for entry in entries:
@@ -92,7 +92,7 @@ def _events(profile: pathlib.Path) -> list[_Event]:
 
 
 def _calls(model: ir.Model, profile: pathlib.Path, seconds: float) -> list[_Call]:
-    """A node that the runtime has added counts for the module before it."""
+    """Group the events into calls. A node that the runtime has added counts for the module before it."""
     events, is_exact = _events(profile), recorded_options(model).exact
     modules = {
         str(name): _module_of(node)
@@ -123,7 +123,7 @@ def _is_on_integers(kernel: str, is_exact: bool) -> bool:
 
 
 def _remedies(model: ir.Model, calls: list[_Call]) -> collections.Counter[str]:
-    """The time that each could save at most."""
+    """Return the most time that each remedy could save."""
     weights = Weights(model)
     layers = filter(weights.is_layer, all_nodes(model))
     is_quantized = {_module_of(node): weights.is_quantized_layer(node) for node in layers}
@@ -162,7 +162,7 @@ def _is_a_norm(model: ir.Model, node: ir.Node) -> bool:
 
 
 def _follows_a_convolution(norm: ir.Node) -> bool:
-    """Directly. A grid that starts at zero stands for a ReLU between the two."""
+    """Tell whether a norm directly follows a convolution. A quantizer whose zero point is 0 stands for a ReLU."""
     value = norm.inputs[0]
     while (step := producer(value, "DequantizeLinear", "QuantizeLinear", "LeakyRelu")) is not None:
         if step.op_type == "QuantizeLinear" and not np.any(constant_array(step.inputs[-1])):

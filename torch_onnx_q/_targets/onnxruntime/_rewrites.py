@@ -1,4 +1,4 @@
-"""Keeps ONNX Runtime's default optimizations from changing the model."""
+"""These passes keep ONNX Runtime's default optimizations from changing the model."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def prevent_unfaithful_rewrites(model: ir.Model) -> None:
-    """DequantizeLinear  ->  DequantizeLinear, LeakyRelu with a slope of 1, where ONNX Runtime would otherwise
+    """Put a LeakyRelu with a slope of 1 after a DequantizeLinear, where ONNX Runtime would otherwise
 
     - merge it and the QuantizeLinear after it with the pair before, under new parameters,
     - quantize the float weight of the layer that it feeds, or round that layer's float bias,
     - choose QLinearAveragePool, which miscounts under `ceil_mode`, or
     - take it for a weight and quantize the other operand of a MatMul.
 
-    Add  ->  Sum, where it would make a bias of an operand that is none.
+    Replace Add with Sum, where it would make a bias of an operand that is none.
     """
     for node in list(all_nodes(model)):
         is_miscounted = node.op_type == "AveragePool" and node.attributes.get_int("ceil_mode")
@@ -47,19 +47,19 @@ def prevent_unfaithful_rewrites(model: ir.Model) -> None:
             node.op_type = "Sum"
 
 
-def _takes_for_bias(product: ir.Value, addend: ir.Value) -> bool:
-    """After a QDQ MatMul it would round the addend. After a scaled MatMulInteger it would not broadcast to it."""
-    if matmul := producer(product, "MatMul"):
+def _takes_for_bias(result: ir.Value, addend: ir.Value) -> bool:
+    """Tell whether the addend would be fused: rounded after a QDQ MatMul, not broadcast to after a MatMulInteger."""
+    if matmul := producer(result, "MatMul"):
         return all(map(_dequantizer, matmul.inputs))
-    scaling = producer(product, "Mul")
+    scaling = producer(result, "Mul")
     cast = scaling and producer(scaling.inputs[0], "Cast")
-    if not (cast and producer(cast.inputs[0], "MatMulInteger")) or not product.shape or not addend.shape:
+    if not (cast and producer(cast.inputs[0], "MatMulInteger")) or not result.shape or not addend.shape:
         return False
-    return len(addend.shape) > len(product.shape) or product.shape[-1] == 1 != addend.shape[-1]
+    return len(addend.shape) > len(result.shape) or result.shape[-1] == 1 != addend.shape[-1]
 
 
 def set_apart(node: ir.Node, position: int) -> None:
-    """No fusion looks through a Concat, and one of a single tensor changes nothing."""
+    """Pass an input through a Concat of one tensor, which changes nothing, and which no fusion looks through."""
     op, source = Builder(), node.inputs[position]
     assert source is not None
     joined = op.Concat(source, axis=0)
@@ -69,7 +69,7 @@ def set_apart(node: ir.Node, position: int) -> None:
 
 
 def _passed_through(node: ir.Node) -> int | None:
-    """The input of a node that ONNX Runtime may see in its output."""
+    """Return the position of the input that ONNX Runtime may see in a node's output."""
     if node.op_type not in NEUTRAL_OPERANDS:
         return 0 if node.op_type in _SEEN_THROUGH else None
     for position in (0, 1):
@@ -80,7 +80,7 @@ def _passed_through(node: ir.Node) -> int | None:
 
 
 def _dequantizer(value: ir.Value) -> tuple[ir.Node, tuple[ir.Node, int] | None] | None:
-    """The DequantizeLinear behind a value, and the node in between that reads it, with the position."""
+    """Return the DequantizeLinear behind a value, and the node in between that reads it, with the position."""
     reader = None
     while (node := value.producer()) is not None and (position := _passed_through(node)) is not None:
         reader, value = (node, position), cast(ir.Value, node.inputs[position])
@@ -89,7 +89,7 @@ def _dequantizer(value: ir.Value) -> tuple[ir.Node, tuple[ir.Node, int] | None] 
 
 
 def _hide_dequantizer(user: ir.Node, position: int) -> None:
-    """Of all operators that change nothing, Qualcomm's NPU takes this one, and neither it nor the CPU removes it."""
+    """Hide it behind a LeakyRelu, the no-op that Qualcomm's NPU takes and that neither it nor the CPU removes."""
     value = user.inputs[position]
     if value is None or (found := _dequantizer(value)) is None:
         return

@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""This pass fuses rotary position embeddings."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from torch_onnx_q._targets.onnxruntime._matching import Mismatch, columns_of, jo
 
 
 def fuse_rotations(context: Context) -> None:
-    """x * cos + cat(-x2, x1) * sin  ->  rotate(x, cos, sin), also where x is only the first columns of each head"""
+    """Fuse rotations, also of a head's first columns only: x * cos + cat(-x2, x1) * sin  ->  rotate(x, cos, sin)"""
     program = context.program
     for node in context.nodes(aten.add.Tensor):
         for straight, crossed in operands_of(node, aten.add.Tensor):
@@ -37,7 +37,7 @@ def fuse_rotations(context: Context) -> None:
 
 
 def _before_swapping(node: object) -> tuple[fx.Node, bool] | None:
-    """x, if `node` is x with each pair swapped and its new first negated, and whether the pairs are neighbours."""
+    """Return x and whether its pairs are neighbours, if `node` swaps each pair of x and negates the new first."""
     is_stacked = calls(node, *RESHAPES) and calls(source_of(node), aten.stack.default)
     if calls(node, *RESHAPES) and is_stacked:
         given = named_arguments(source_of(node))
@@ -62,22 +62,22 @@ def _replace(program: Program, node: fx.Node, straight: object, sin: object, x: 
         raise Mismatch("its two terms turn different tensors")
     if rank_of(x) != 4 or not isinstance(shape_of(x)[1], int) or dtype_of(x) == torch.float64:
         raise Mismatch("its input is not [batch, heads, length, width] in 16 or 32 bits")
-    for angles in (cos, sin):
-        fits = isinstance(angles.meta["val"], Tensor) and rank_of(angles) == 4 and dtype_of(angles) == dtype_of(x)
-        if not fits or not same_sizes(shape_of(angles)[1:], (1, *shape_of(x)[2:])):
+    for table in (cos, sin):
+        fits = isinstance(table.meta["val"], Tensor) and rank_of(table) == 4 and dtype_of(table) == dtype_of(x)
+        if not fits or not same_sizes(shape_of(table)[1:], (1, *shape_of(x)[2:])):
             raise Mismatch("its rotary tables are not one row for each token, of the input's type")
-        if not _is_equal_within_pairs(program, angles, interleaved):
+        if not _is_equal_within_pairs(program, table, interleaved):
             raise Mismatch("the two columns of a pair may have different angles")
     if not same_sizes(shape_of(cos), shape_of(sin)) or not same_sizes(shape_of(node), shape_of(x)):
         raise Mismatch("its operands are broadcast over the batch")
     columns = (0, sys.maxsize, 2) if interleaved else (0, shape_of(x)[-1] // 2, 1)
-    halves = [program.call(node, aten.slice.Tensor, angles, 3, *columns) for angles in (cos, sin)]
+    halves = [program.call(node, aten.slice.Tensor, table, 3, *columns) for table in (cos, sin)]
     program.replace(node, rotated := program.call(node, _ops.rotate, x, *halves, interleaved))
     return rotated
 
 
 def _is_equal_within_pairs(program: Program, node: fx.Node, interleaved: bool) -> bool:
-    """Back through all that treats columns alike, to where the angles were doubled."""
+    """Tell whether both columns of each pair are equal, by walking back to where the table was doubled."""
     while True:
         if (table := program.value(node)) is not None:
             return torch.equal(*((table[..., ::2], table[..., 1::2]) if interleaved else table.chunk(2, -1)))
@@ -103,7 +103,7 @@ def _treats_columns_alike(node: fx.Node) -> bool:
 
 
 def _take_in_the_rest(program: Program, rotated: fx.Node) -> None:
-    """cat(rotate(x[..., :n]), x[..., n:])  ->  rotate(x)"""
+    """Absorb the columns that are not rotated: cat(rotate(x[..., :n]), x[..., n:])  ->  rotate(x)"""
     call, joined = Rotate.of(rotated), only_user(rotated)
     parts = joined_along(joined, -1)
     if joined is None or len(parts) != 2 or parts[0] is not rotated:

@@ -1,4 +1,4 @@
-"""Lets a file choose, as it loads, between int8 weights and the uint8 ones that x86 CPUs without VNNI need.
+"""This pass lets a file choose at load between int8 weights and the uint8 ones that x86 CPUs without VNNI need.
 
 ONNX Runtime computes the probe once, keeps one side of each If, and folds the casts. So a call costs nothing more,
 and each weight is stored once.
@@ -41,7 +41,7 @@ _RESULTS = dict.fromkeys(_WEIGHTS, ir.DataType.FLOAT) | {
 
 
 def choose_weights_at_load(model: ir.Model) -> None:
-    """kernel(x, w)  ->  If(sums are exact, kernel(x, w), kernel(x, w + 128)), for each layer that an FX pass marked"""
+    """Branch each layer that an FX pass marked: kernel(x, w)  ->  If(exact sums, kernel(x, w), kernel(x, w + 128))"""
     marked = list(_marked(model.graph, False))
     probe = functools.cache(functools.partial(_sums_are_exact, model.graph))
     for node in marked:
@@ -104,7 +104,7 @@ def _either_way(op: Builder, node: ir.Node, is_exact: ir.Value) -> list[ir.Value
 
 
 def _moved_up(op: Builder, codes: object) -> ir.Value:
-    """Both steps wrap around, and so need no wider copy."""
+    """Turn int8 codes into uint8 by adding 128. Both steps wrap around, and so need no wider copy."""
     assert isinstance(codes, ir.Value)
     moved = op.Add(op.cast(codes, ir.DataType.UINT8), np.uint8(128))
     return described(moved, ir.DataType.UINT8, None if codes.shape is None else list(codes.shape))

@@ -1,4 +1,4 @@
-"""Spellings that take less time or memory in ONNX Runtime, and change no value."""
+"""These passes choose forms that take less time or memory in ONNX Runtime, and change no value."""
 
 from __future__ import annotations
 
@@ -21,11 +21,10 @@ from torch_onnx_q._graph._onnx_graph import (
 
 
 def avoid_slow_fusions(model: ir.Model) -> None:
-    """Add -> LayerNormalization  ->  Sum -> LayerNormalization
+    """Replace Add with Sum before a LayerNormalization, and after a packed MatMul.
 
-    ONNX Runtime would fuse the two into SkipLayerNormalization, whose CPU kernel is several times slower than both.
-
-    DequantizeLinear -> MatMul -> Add  ->  the same with a Sum. It would make a float Gemm of what can stay packed.
+    ONNX Runtime would fuse the first pair into SkipLayerNormalization, whose CPU kernel is several times slower.
+    Of DequantizeLinear -> MatMul -> Add, which can stay packed, it would make a float Gemm.
     """
     for node in all_nodes(model):
         if node.op_type == "Add" and any(is_packed_matmul(value.producer()) for value in operands(node)):
@@ -36,13 +35,13 @@ def avoid_slow_fusions(model: ir.Model) -> None:
 
 
 def _needs_add(operand: ir.Value) -> bool:
-    """A bias fuses through Add only. And a Gemm without one would absorb a Sum, and then stay float."""
+    """Tell whether Add must stay. A bias fuses through Add only. A Gemm without one absorbs a Sum and stays float."""
     gemm = producer(operand, "Gemm")
     return operand.is_initializer() or (gemm is not None and len(gemm.inputs) < 3)
 
 
 def reshape_codes_before_casting(model: ir.Model) -> None:
-    """Reshape -> Cast -> Reshape  ->  Reshape -> Cast, on a weight that is unpacked at load
+    """Drop a Reshape from a weight that is unpacked at load: Reshape -> Cast -> Reshape  ->  Reshape -> Cast
 
     ONNX Runtime holds the result of each such node, of every layer, until it has folded them all.
     """
@@ -62,7 +61,7 @@ def _shaped(codes: ir.Value, shape: np.ndarray, to: int, op: Builder) -> ir.Valu
 
 
 def pool_in_place_of_means(model: ir.Model) -> None:
-    """ReduceMean over an image  ->  GlobalAveragePool, in a network on codes
+    """Replace a ReduceMean over an image with GlobalAveragePool, in a network on codes.
 
     That has an integer kernel. In float it is still faster there, because those networks have their channels last.
     """
@@ -80,14 +79,14 @@ def _pooled(x: ir.Value, op: Builder) -> ir.Value:
 
 
 def _follows_codes(value: ir.Value | None) -> bool:
-    """Directly, or through an activation."""
+    """Tell whether a value comes from DequantizeLinear, directly or through an activation."""
     while (node := producer(value, "HardSwish", "Mul", "Sigmoid", "Relu", "Clip")) is not None:
         value = node.inputs[0]
     return producer(value, "DequantizeLinear") is not None
 
 
 def _fits_the_integer_pool(mean: ir.Node) -> bool:
-    """It raises an error where one step of an input is 256 of the output's, and on an image of 2**24 pixels."""
+    """Tell whether the kernel works. It fails where an input step is 256 of the output's, and on 2**24 pixels."""
     source = producer(mean.inputs[0], "DequantizeLinear")
     after = [user for user in mean.successors() if user.op_type == "QuantizeLinear"]
     if source is None or not after:

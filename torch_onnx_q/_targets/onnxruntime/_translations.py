@@ -22,7 +22,7 @@ translates = TRANSLATIONS.translates
 
 @translates(_ops.rms_norm)
 def rms_norm(op: Builder, x: ir.Value, gain: ir.Value, eps: float) -> ir.Value:
-    """ONNX Runtime fuses this spelling as it loads. Its own operator for it would not pass the ONNX checker."""
+    """Write the form that ONNX Runtime fuses as it loads. Its own operator would not pass the ONNX checker."""
     wide = op.cast(x, FLOAT)
     root = op.Sqrt(op.Add(op.ReduceMean(op.Pow(wide, np.float32(2)), [-1]), np.float32(eps)))
     return op.cast(described(op.Mul(op.Div(wide, root), op.cast(gain, FLOAT)), FLOAT), type_of(x))
@@ -40,7 +40,7 @@ def add_and_rms_norm(op: Builder, x: ir.Value, skip: ir.Value, gain: ir.Value, e
 
 @translates(_ops.rotate)
 def rotate(op: Builder, x: ir.Value, cos: ir.Value, sin: ir.Value, interleaved: bool) -> ir.Value:
-    """The operator looks its angles up in a table. Here that has one row for each token."""
+    """Write RotaryEmbedding, with rotary tables that have one row for each token."""
     heads, pairs = sizes_of(x)[1], sizes_of(cos)[3]
     tables = [op.Reshape(part, [-1, pairs]) for part in (cos, sin)]
     length = op.Shape(cos, start=2, end=3)

@@ -1,4 +1,4 @@
-"""OpenVINO: QDQ throughout, in forms that its low-precision rewrites leave faithful."""
+"""This target writes QDQ throughout, in forms that OpenVINO's low-precision rewrites leave faithful."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _ROUNDS_INPUTS = (
 
 
 def dynamic_linear_on_floats(context: Context) -> None:
-    """dynamic_linear(x, w)  ->  linear(dequantize(quantize_dynamic(x)), dequantize(w)), or on x itself if inexact
+    """Replace dynamic_linear with linear(dequantize(quantize_dynamic(x)), dequantize(w)), on x itself if inexact.
 
     OpenVINO runs MatMulInteger in int32. Its kernel for compressed weights can quantize activations.
     """
@@ -58,7 +58,7 @@ def dynamic_linear_on_floats(context: Context) -> None:
 
 
 def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:
-    """OpenVINO fuses any static QDQ layer, whatever its bias and whatever follows it."""
+    """Put the weight in QDQ form. OpenVINO fuses any static QDQ layer, whatever its bias and whatever follows it."""
     if not isinstance(layer.input, Dequantize):
         return False
     weight = for_any_cpu(context, layer.weight, layer.node, layer.highest_code)
@@ -67,12 +67,12 @@ def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:
 
 
 def keep_weights_compressed(context: Context) -> None:
-    """It decompresses integers and float4 inside its kernel, if they have their native type. A lookup needs bytes."""
+    """Store integers and float4 in their native types, which OpenVINO's kernel decompresses. A lookup needs bytes."""
     program = context.program
     # Its VNNI kernel takes no signed codes with zero points.
     kernels = Kernels(lambda layer, weight: not is_float8(weight.code_type), zero_points_are_unsigned=True)
-    for product in _fx_passes.use_standard_form(context, kernels):
-        context.findings.note(_ROUNDS_INPUTS, module_path(product))
+    for matmul in _fx_passes.use_standard_form(context, kernels):
+        context.findings.note(_ROUNDS_INPUTS, module_path(matmul))
     for layer in context.views(WeightedLayer):
         weight = find_any_weight(program, layer.weight, layer.node)
         if weight is not None:

@@ -1,4 +1,4 @@
-"""OpenVINO runs the operators after a DequantizeLinear on the codes. This stops it where it would get them wrong."""
+"""These passes stop OpenVINO from running the operators after a DequantizeLinear on codes, where it would err."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def clamp_before_quantizers(model: ir.Model) -> None:
-    """Clip(QuantizeLinear(x))  ->  QuantizeLinear(Clip(x)), which gives the same codes
+    """Clip first: Clip(QuantizeLinear(x))  ->  QuantizeLinear(Clip(x)), which gives the same codes
 
     After a layer, the Clip then needs no guard, and runs in that layer's kernel.
     """
@@ -37,17 +37,17 @@ def clamp_before_quantizers(model: ir.Model) -> None:
 
 
 def _clamped_first(quantizer: ir.Node, clip: ir.Node, op: Builder) -> ir.Value:
-    x, *grid = quantizer.inputs
-    scale, zero_point = map(constant_array, grid)
+    x, *qparams = quantizer.inputs
+    scale, zero_point = map(constant_array, qparams)
     codes = map(constant_array, clip.inputs[1:])
     bounds = [None if code is None else value_of_code(code, scale, zero_point) for code in codes]
-    return op.QuantizeLinear(op.Clip(x, *bounds), *grid, **settings_of(quantizer))
+    return op.QuantizeLinear(op.Clip(x, *bounds), *qparams, **settings_of(quantizer))
 
 
 def keep_codes_from_clamps_and_sums(model: ir.Model) -> None:
-    """DequantizeLinear -> other operators -> Clip or ReduceSum  ->  the same, with Max(x, x) before the last
+    """Put Max(x, x) before the last node of DequantizeLinear -> other operators -> Clip or ReduceSum.
 
-    OpenVINO would cut a bound down to a whole code. For a sum, it would change the zero point of other grids too.
+    OpenVINO would cut a bound down to a whole code. For a sum, it would change the zero point of other quantizers too.
     """
     after_codes = _values_after_codes(model)
     for node in [node for node in all_nodes(model) if node.op_type in ("Clip", "ReduceSum")]:
@@ -56,7 +56,7 @@ def keep_codes_from_clamps_and_sums(model: ir.Model) -> None:
 
 
 def keep_codes_from_float_layers(model: ir.Model) -> None:
-    """DequantizeLinear -> other operators -> layer  ->  the same, with Max(x, x) before the layer
+    """Put Max(x, x) before the layer of DequantizeLinear -> other operators -> layer.
 
     OpenVINO would carry the codes on into an int8 kernel, whose weight nothing has made safe from saturation.
     """
@@ -68,7 +68,7 @@ def keep_codes_from_float_layers(model: ir.Model) -> None:
 
 
 def _values_after_codes(model: ir.Model) -> set[ir.Value]:
-    """Dequantized activations, and what is computed from them before the next layer or quantizer."""
+    """Return the dequantized activations, and what is computed from them before the next layer or quantizer."""
     found: set[ir.Value] = set()
     for node in all_nodes(model):
         is_source = node.op_type == "DequantizeLinear" and not codes_of(node).is_initializer()

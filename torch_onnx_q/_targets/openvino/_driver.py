@@ -1,4 +1,4 @@
-"""Drives OpenVINO's CPU plugin, in the child process."""
+"""This driver runs OpenVINO's CPU plugin in the child process."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keeps OpenVINO from changing the model, or failing on it."""
+"""These passes keep OpenVINO from changing the model, or failing on it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _SMALLEST_SCALE = 1e-4  # Of 8 bits. Observers give a value that was always zero
 
 
 def spell_out_tiny_scales(model: ir.Model) -> None:
-    """DequantizeLinear(QuantizeLinear(x))  ->  Clip(Round(x / scale)) * scale, for a tiny scale
+    """Spell out a pair with a tiny scale: DequantizeLinear(QuantizeLinear(x))  ->  Clip(Round(x / scale)) * scale
 
     OpenVINO would divide the biases around it by that scale, and then lose them or fail to compile.
     """
@@ -36,7 +36,7 @@ def spell_out_tiny_scales(model: ir.Model) -> None:
             continue
         quantizing, dequantizing = (list(map(constant_array, each.inputs[1:])) for each in (quantizer, node))
         is_static = all(
-            len(grid) == 2 and all(part is not None for part in grid) for grid in (quantizing, dequantizing)
+            len(qparams) == 2 and all(part is not None for part in qparams) for qparams in (quantizing, dequantizing)
         )
         if is_static and quantizing[0].max() * 256 ** (quantizing[1].itemsize - 1) < _SMALLEST_SCALE:
             rewrite(node, functools.partial(_in_floats, quantizer.inputs[0], quantizing, dequantizing))
@@ -51,7 +51,7 @@ def _in_floats(x: ir.Value, quantizing: list[np.ndarray], dequantizing: list[np.
 
 
 def keep_padding_out_of_averages(model: ir.Model) -> None:
-    """A pool that counts its padding  ->  one that does not, times the share of each window that is no padding
+    """Replace a pool that counts its padding with one that does not, times each window's share that is no padding.
 
     OpenVINO would pad the codes with 0, and not with the zero point. It does so with a Pad before the pool too.
     """
@@ -70,7 +70,7 @@ def _without_padding(pool: ir.Node, op: Builder) -> ir.Value:
 
 
 def hide_masks(model: ir.Model) -> None:
-    """Cast(mask, float)  ->  Abs(Cast(mask, float)), for a mask of booleans or bytes
+    """Hide a mask of booleans or bytes: Cast(mask, float)  ->  Abs(Cast(mask, float))
 
     OpenVINO would take a mask times a large number for dequantized codes, and divide what it is added to by that.
     """
@@ -80,7 +80,7 @@ def hide_masks(model: ir.Model) -> None:
 
 
 def _may_be_a_mask(value: ir.Value) -> bool:
-    """Bytes that are stored or quantized are codes."""
+    """Tell whether a value holds booleans, or bytes that are no codes. Stored or quantized bytes are codes."""
     if value.dtype != ir.DataType.UINT8:
         return value.dtype == ir.DataType.BOOL
     while (node := value.producer()) is not None and node.op_type != "QuantizeLinear" and node.inputs:
@@ -93,18 +93,18 @@ def _hidden(cast: ir.Node, op: Builder) -> ir.Value:
 
 
 def clip_before_16_bit_quantizers(model: ir.Model) -> None:
-    """QuantizeLinear(x)  ->  QuantizeLinear(Clip(x)), to 16 bits. OpenVINO's does not saturate."""
+    """Clip the input of each 16-bit QuantizeLinear, because OpenVINO's does not saturate."""
     for node in [node for node in all_nodes(model) if node.op_type == "QuantizeLinear" and len(node.inputs) == 3]:
         if operands(node)[2].dtype in SIXTEEN_BITS:
             op, (scale, zero_point) = Builder(), map(constant_array, node.inputs[1:])
             limits = np.iinfo(zero_point.dtype)
-            low, high = (value_of_code(end, scale, zero_point) for end in (limits.min, limits.max))
+            low, high = (value_of_code(code, scale, zero_point) for code in (limits.min, limits.max))
             node.replace_input_with(0, op.Clip(node.inputs[0], low, high))
             insert_before(node, op)
 
 
 def round_before_float8_casts(model: ir.Model) -> None:
-    """Cast(x, float8)  ->  Cast(Round(x / step) * step, float8), where the step follows the exponent of x
+    """Round first: Cast(x, float8)  ->  Cast(Round(x / step) * step, float8), where the step follows the exponent of x
 
     OpenVINO would round to float16 first, and so give another code to about one value in 200.
     """

@@ -1,4 +1,4 @@
-"""Qualcomm's NPU, through ONNX Runtime's QNN provider: QDQ at fixed sizes, and float16 for the rest."""
+"""This target writes QDQ at fixed sizes for Qualcomm's NPU (ONNX Runtime's QNN provider). The rest is float16."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ir_passes import pair_quantizers
 from torch_onnx_q._ir_passes._older_forms import gather_circular_padding
 from torch_onnx_q._ops._views import DequantizeBlocks, Quantize, Recurrence
-from torch_onnx_q._targets._target import Capabilities as Capabilities
 from torch_onnx_q._targets._target import Driver, Rules, Target, Violation, violations_of
 from torch_onnx_q._targets.onnxruntime._host import ReferenceHost
 from torch_onnx_q._targets.onnxruntime._rewrites import prevent_unfaithful_rewrites
@@ -61,14 +60,14 @@ def _has_its_own_range(values: DequantizeBlocks, constant: set[torch.fx.Node]) -
 
 
 def use_unsigned_16_bit_codes(context: Context) -> None:
-    """quantize(x, z, int16) -> dequantize(z)  ->  the same grid in uint16, which all of its operators take"""
+    """Shift int16 codes and their zero points to uint16, which all of the NPU's operators take."""
     for quantizer in context.views(Quantize):
         if quantizer.dtype == torch.int16:
             shift_codes(context.program, quantizer, 2**15, torch.uint16)
 
 
 def as_npu_layer(context: Context, layer: LayerOnCodes) -> bool:
-    """QDQ with an int32 bias, and with int8 weights around zero where each channel has its own scale."""
+    """Write QDQ with an int32 bias, and with int8 weights around zero where each channel has its own scale."""
     if layer.weight.scales.numel() > 1:
         layer = LayerOnCodes(layer.call, _native.signed(layer.weight), layer.input)
         if layer.weight.zero_point is not None:
@@ -87,8 +86,8 @@ def note_float_layers(context: Context) -> None:
 
 
 def _violations(model: ir.Model) -> list[Violation]:
-    is_open = [value for value in model.graph.inputs if value.shape is None or not value.shape.is_static()]
-    dynamic = [Violation("dynamic axes", None, _FIXED)] if is_open else []
+    with_dynamic_axes = [value for value in model.graph.inputs if value.shape is None or not value.shape.is_static()]
+    dynamic = [Violation("dynamic axes", None, _FIXED)] if with_dynamic_axes else []
     return dynamic + violations_of(model, _check)
 
 

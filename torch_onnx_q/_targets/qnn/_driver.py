@@ -1,4 +1,4 @@
-"""Drives Qualcomm's HTP back end, in the child process. On x86 that is its own simulator."""
+"""This driver runs Qualcomm's HTP back end in the child process. On x86 that is its own simulator."""
 
 from __future__ import annotations
 

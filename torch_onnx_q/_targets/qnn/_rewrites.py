@@ -1,4 +1,4 @@
-"""Keeps Qualcomm's compiler from changing the model, or failing on it."""
+"""These passes keep Qualcomm's compiler from changing the model, or failing on it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SHRINK = 16  # The square is divided by this, so that no coefficient is too sma
 
 
 def clip_codes_by_min_and_max(model: ir.Model) -> None:
-    """Clip(codes)  ->  Min(Max(codes)). It would drop some Clips between two equal grids."""
+    """Replace Clip(codes) with Min(Max(codes)). The compiler would drop some Clips between two equal quantizers."""
     for node in [node for node in all_nodes(model) if node.op_type == "Clip" and len(operands(node)) == 3]:
         if node.outputs[0].dtype == ir.DataType.UINT8:
             rewrite(node, functools.partial(_between, node))
@@ -40,7 +40,7 @@ def _between(clip: ir.Node, op: Builder) -> ir.Value:
 
 
 def count_uneven_padding(model: ir.Model) -> None:
-    """An average that leaves out uneven padding on both sides  ->  one that counts it, over each window's own share
+    """Make an average count its padding, if uneven and on both sides, and divide it by each window's own share.
 
     It would divide by other counts. `ceil_mode` gives such padding.
     """
@@ -59,7 +59,7 @@ def _counting_padding(pool: ir.Node, op: Builder) -> ir.Value:
 
 
 def _is_quantized(node: ir.Node | None) -> bool:
-    """Whether the compiler takes it together with its quantizers, as one operator on integers."""
+    """Tell whether the compiler takes a node together with its quantizers, as one operator on integers."""
     if node is None:
         return False
     floats = [value for value in operands(node) if value.dtype is None or value.dtype.is_floating_point()]
@@ -69,18 +69,18 @@ def _is_quantized(node: ir.Node | None) -> bool:
 
 
 def keep_roundings_between_floats(model: ir.Model) -> None:
-    """Q -> DQ  ->  Q -> DQ -> LeakyRelu with a slope of 1 -> Q -> DQ, between float operators
+    """Repeat a pair between float operators: Q -> DQ  ->  Q -> DQ -> LeakyRelu with a slope of 1 -> Q -> DQ
 
     The compiler would take such a pair for two casts, and only clip.
     """
     for node in [node for node in all_nodes(model) if node.op_type == "QuantizeLinear"]:
-        (x, *grid), (codes,) = operands(node), node.outputs
+        (x, *qparams), (codes,) = operands(node), node.outputs
         readers = [user for user in codes.consumers() if user.op_type == "DequantizeLinear"]
         is_kept = all(map(_is_read_as_codes, readers)) or _is_quantized(x.producer())
         if is_kept or codes.is_graph_output():
             continue
         op = Builder()
-        again = op.QuantizeLinear(op.LeakyRelu(op.DequantizeLinear(codes, *grid), alpha=1.0), *grid)
+        again = op.QuantizeLinear(op.LeakyRelu(op.DequantizeLinear(codes, *qparams), alpha=1.0), *qparams)
         again.type, again.shape = codes.type, codes.shape
         for added in op.nodes:
             added.metadata_props.update(node.metadata_props)
@@ -94,7 +94,7 @@ def _is_read_as_codes(dequantizer: ir.Node) -> bool:
 
 
 def spell_out_float_gelus(model: ir.Model) -> None:
-    """A GELU between floats  ->  x * Sigmoid(a polynomial). With default settings the compiler has none, nor an Erf."""
+    """Replace a float GELU with x * Sigmoid(a polynomial). By default the compiler has none, nor an Erf."""
     for node in [node for node in all_nodes(model) if node.op_type == "Gelu" and not _is_quantized(node)]:
         rewrite(node, functools.partial(_by_sigmoid, node))
 

@@ -1,4 +1,4 @@
-"""TensorRT's explicit quantization: symmetric int8 and float8 activations, and weights in their native types."""
+"""This target writes TensorRT's explicit quantization: symmetric int8 and float8 activations, and native weights."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import pathlib
 
 from torch_onnx_q import _fx_passes
 from torch_onnx_q._ir_passes import pair_quantizers, spell_out_16_bit_codes
-from torch_onnx_q._targets._target import Capabilities as Capabilities
 from torch_onnx_q._targets._target import Driver, Target
 from torch_onnx_q._targets.onnxruntime._host import ReferenceHost
 from torch_onnx_q._targets.tensorrt._activations import (

@@ -1,4 +1,4 @@
-"""TensorRT makes and reads 8-bit activations through QuantizeLinear and DequantizeLinear only, around zero."""
+"""These passes put 8-bit activations in the only form that TensorRT takes: QDQ with a zero point of 0."""
 
 from __future__ import annotations
 
@@ -42,22 +42,22 @@ _LONGEST = 64  # Calls in a quantizer that simulates float8.
 
 
 def centre_narrow_ranges(context: Context) -> None:
-    """quantize(x, z, low, high) -> dequantize(z)  ->  the same around 0, if `low - z` and `high - z` fit in int8"""
+    """Shift a quantizer's codes to a zero point of 0, if `low - zero_point` and `high - zero_point` fit in int8."""
     for quantizer in context.views(Quantize):
         if quantizer.zero_point or quantizer.dtype == torch.uint8:
             shift_codes(context.program, quantizer, -quantizer.zero_point, torch.int8)
 
 
 def use_float8_quantizers(context: Context) -> None:
-    """arithmetic that rounds a layer's input to float8 times a fixed scale  ->  dequantize(quantize(x, float8))"""
+    """Replace arithmetic that rounds a layer's input to float8 times a fixed scale with quantize and dequantize."""
     program, constant = context.program, constant_nodes(context.program)
     for layer in context.views(WeightedLayer):
         weight, x = find_any_weight(program, layer.weight, layer.node), behind_casts(layer.x)
         if weight is None or not is_float8(weight.code_type):
             continue
         for region in _regions_behind(program, x, constant):
-            if (grid := find_qparams(region.result)) is not None and _is_all_of_float8(grid):
-                source, scale = program.cast(x, region.root, torch.float32), float(grid.scale)
+            if (qparams := find_qparams(region.result)) is not None and _is_all_of_float8(qparams):
+                source, scale = program.cast(x, region.root, torch.float32), float(qparams.scale)
                 codes = program.call(x, _ops.quantize, source, scale, 0, -_LARGEST, _LARGEST, _E4M3)
                 program.replace(x, program.cast(x, program.call(x, _ops.dequantize, codes, scale, 0), dtype_of(x)))
                 break
@@ -65,7 +65,7 @@ def use_float8_quantizers(context: Context) -> None:
 
 
 def _regions_behind(program: Program, x: fx.Node, constant: Collection[fx.Node]) -> Iterator[Region]:
-    """Ever longer ones that treat each element alike."""
+    """Yield ever longer elementwise regions that end in `x`."""
     frontier, steps = {x}, list[fx.Node]()
     while frontier and len(steps) < _LONGEST and is_elementwise(node := max(frontier), constant):
         steps.insert(0, node)
@@ -74,12 +74,12 @@ def _regions_behind(program: Program, x: fx.Node, constant: Collection[fx.Node])
             yield Region(program, constant, root, list(steps))
 
 
-def _is_all_of_float8(grid: QParams) -> bool:
-    return (grid.dtype, grid.low, grid.high, grid.scale.numel()) == (_E4M3, -_LARGEST, _LARGEST, 1)
+def _is_all_of_float8(qparams: QParams) -> bool:
+    return (qparams.dtype, qparams.low, qparams.high, qparams.scale.numel()) == (_E4M3, -_LARGEST, _LARGEST, 1)
 
 
 def zero_point_of(node: ir.Node) -> np.ndarray | None:
-    """None if it is computed at run time."""
+    """Return the zero point, or None if it is computed at run time."""
     return constant_array(node.inputs[2]) if len(node.inputs) > 2 else np.zeros((), np.int8)
 
 
@@ -88,7 +88,7 @@ def codes_of(node: ir.Node) -> ir.Value:
 
 
 def make_symmetric(model: ir.Model) -> None:
-    """uint8 around 128  ->  int8 around 0, which is the same grid"""
+    """Replace uint8 around 128 with int8 around 0, which stands for the same values."""
     for node in [node for node in all_nodes(model) if node.op_type in QDQ]:
         op, codes, zero_point = Builder(), codes_of(node), zero_point_of(node)
         if zero_point is None or zero_point.dtype != np.uint8 or (zero_point != 128).any():
@@ -100,9 +100,9 @@ def make_symmetric(model: ir.Model) -> None:
 
 
 def use_signed_codes(model: ir.Model) -> None:
-    """Cast(QuantizeLinear(x, 1, z))  ->  Cast(QuantizeLinear(Round(x) + z - 128, 1, 0)) + 128, or without the 128
+    """Use int8 codes: Cast(QuantizeLinear(x, 1, z))  ->  Cast(QuantizeLinear(Round(x) + z - 128, 1, 0)) + 128
 
-    Such codes only round and clip what the model has scaled itself.
+    Such codes only round and clip what the model has scaled itself. If they are signed, the 128 is left out.
     """
     for node in [node for node in all_nodes(model) if node.op_type == "QuantizeLinear"]:
         (codes,), scale, zero_point = node.outputs, constant_array(node.inputs[1]), zero_point_of(node)
@@ -127,7 +127,7 @@ def _moved_up(cast: ir.Node, op: Builder) -> ir.Value:
 
 
 def quantize_in_place_of_casts(model: ir.Model) -> None:
-    """A Cast to or from float8, or from int8 codes  ->  QuantizeLinear or DequantizeLinear with a scale of 1"""
+    """Replace a Cast to or from float8, or from int8 codes, with QuantizeLinear or DequantizeLinear at scale 1."""
     for node in [node for node in all_nodes(model) if node.op_type == "Cast"]:
         (source,), wanted = operands(node), ir.DataType(node.attributes["to"].as_int())
         is_codes = source.is_initializer() or producer(source, "QuantizeLinear") is not None
@@ -146,7 +146,7 @@ def _as_numbers(codes: ir.Value, wanted: ir.DataType, op: Builder) -> ir.Value:
 
 
 def keep_kinds_apart(model: ir.Model) -> None:
-    """The builder fails as it fuses a product of float8 and integers. With a Max between, it uses floats."""
+    """Put a Max before a layer that mixes float8 and integers. The builder fails to fuse it, and now uses floats."""
     for node in [node for node in all_nodes(model) if node.op_type in ("MatMul", "Gemm", "Conv", "ConvTranspose")]:
         left, right = map(_kinds_behind, operands(node)[:2])
         if left and right and len(left | right) > 1:
@@ -157,7 +157,7 @@ def keep_kinds_apart(model: ir.Model) -> None:
 
 
 def _kinds_behind(value: ir.Value) -> set[str]:
-    """Of the codes that reach it through moves and scales."""
+    """Return the kinds of codes that reach a value through moves and scales."""
     if (node := producer(value, "DequantizeLinear")) is not None:
         return {"float8" if codes_of(node).dtype == FLOAT8 else "other"}
     if (node := producer(value, "Transpose", "Reshape", "Cast", "Mul", "Div")) is None:

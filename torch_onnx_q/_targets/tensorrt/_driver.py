@@ -1,4 +1,4 @@
-"""Drives TensorRT's builder, in the child process. That of TensorRT for RTX needs no GPU."""
+"""This driver runs TensorRT's builder in the child process. That of TensorRT for RTX needs no GPU."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Driver:
         self.version = f"for RTX {library.__version__}" if "rtx" in name else library.__version__
 
     def run(self, path: str, calls: Sequence[dict[str, np.ndarray]]) -> tuple[None, None]:
-        """It builds one engine for the sizes of all calls, and runs none."""
+        """Build one engine for the sizes of all calls, and run none."""
         library, builder = self._library, self._builder
         network = builder.create_network(1 << int(library.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = library.OnnxParser(network, self._logger)
@@ -40,5 +40,5 @@ class Driver:
 
 
 def _range_of(vectors: Sequence[np.ndarray]) -> list[list[int]]:
-    """The least, the usual and the most."""
+    """Return the minimum, optimum and maximum for an optimization profile."""
     return [np.min(vectors, 0).tolist(), vectors[0].tolist(), np.max(vectors, 0).tolist()]

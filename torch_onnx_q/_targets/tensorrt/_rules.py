@@ -1,4 +1,4 @@
-"""What TensorRT's builder rejects, or would read as another model."""
+"""These rules find what TensorRT's builder rejects, or would read as another model."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _problem_of_qparams(node: ir.Node) -> str | None:
 
 
 def _problem_with_bytes(node: ir.Node) -> str | None:
-    """It takes uint8 at the ends of the file only, and stored."""
+    """Find uint8 arithmetic. TensorRT takes that type only in inputs, outputs and stored tensors."""
     inner = (value for value in node.outputs if value.dtype == UINT8 and not value.is_graph_output())
     return "arithmetic on uint8" if any(value.uses() for value in inner) and node.op_type != "Constant" else None
 

@@ -1,4 +1,4 @@
-"""TensorRT reads stored codes through DequantizeLinear only, and with no zero point."""
+"""These passes put stored codes in the only form that TensorRT reads: DequantizeLinear with no zero point."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _IN_PLAIN_OPERATORS = "TensorRT has no kernel for {} here. It computes the weigh
 
 
 def _has_valid_scales(weight: Weight) -> bool:
-    """Only those of a block may be zero or negative."""
+    """Tell whether TensorRT takes the scales. Only those of a block may be zero or negative."""
     is_blocked = any(1 < step < size for step, size in zip(weight.block, weight.sizes))
     return is_blocked or bool((weight.scales > 0).all())
 
@@ -37,7 +37,7 @@ _KERNELS = Kernels(
 
 
 def _directly(weight: Weight | None) -> Weight | None:
-    """As DequantizeLinear alone can give it, if it can."""
+    """Return the weight in a form that DequantizeLinear alone can read, if there is one."""
     if weight is None or not _native.has_native_codes(weight) or not _has_valid_scales(weight):
         return None
     weight = _native.signed(weight)
@@ -45,7 +45,7 @@ def _directly(weight: Weight | None) -> Weight | None:
 
 
 def dequantize_weights_by_channel(context: Context) -> None:
-    """layer(dequantize(q), dequantize_blocks(w))  ->  layer(dequantize(q), dequantize_channels(w)), for int8 kernels"""
+    """Use int8 kernels: layer(dequantize(q), dequantize_blocks(w))  ->  layer(dequantize(q), dequantize_channels(w))"""
     program = context.program
     for layer in context.views(WeightedLayer):
         source = Dequantize.match(layer.x)
@@ -57,7 +57,7 @@ def dequantize_weights_by_channel(context: Context) -> None:
 
 
 def use_native_weights(context: Context) -> None:
-    """dequantize(w)  ->  dequantize_native(w), for linear layers, and for any other symmetric weight"""
+    """Replace dequantize(w) with dequantize_native(w), for linear layers and for any other symmetric weight."""
     program = context.program
     _fx_passes.use_standard_form(context, _KERNELS)
     for node in reversed(list(context.nodes(*DEQUANTIZERS))):  # A weight comes before its quantized scales.
@@ -69,7 +69,7 @@ def use_native_weights(context: Context) -> None:
 
 
 def _stored_for_its_readers(program: Program, node: fx.Node, weight: Weight) -> fx.Node:
-    """Where they cast it to float16, they get that from DequantizeLinear itself."""
+    """Store the weight natively. Where its readers cast it to float16, DequantizeLinear gives that itself."""
     casts = [user for user in node.users if user.target is aten._to_copy.default]
     if len(casts) == len(node.users) and {weight.scales.dtype, *map(dtype_of, casts)} == {torch.float16}:
         values = _native.store_natively(program, node, weight, torch.float16, block_of(weight, _KERNELS))
@@ -80,7 +80,7 @@ def _stored_for_its_readers(program: Program, node: fx.Node, weight: Weight) -> 
 
 
 def dequantize_other_codes(context: Context) -> None:
-    """Stored codes that plain operators read  ->  dequantize_native(codes) with a scale of 1"""
+    """Put dequantize_native, with a scale of 1, between stored codes and the plain operators that read them."""
     program = context.program
 
     def as_numbers(anchor: fx.Node, stored: fx.Node, codes: torch.Tensor | None = None) -> fx.Node:
@@ -110,7 +110,7 @@ def dequantize_other_codes(context: Context) -> None:
 
 
 def _as_dense_matmul(program: Program, sparse: SparseLinear, codes: fx.Node) -> fx.Node:
-    """With zeros for the other inputs, since TensorRT for RTX has no sizes that depend on values."""
+    """Write a dense matmul, with zeros for the other inputs. TensorRT for RTX has no sizes that depend on values."""
     add = functools.partial(program.call, sparse.node)
     codes = add(aten.t.default, codes) if sparse.axis else codes
     if sparse.zero_point is not None:
@@ -120,7 +120,7 @@ def _as_dense_matmul(program: Program, sparse: SparseLinear, codes: fx.Node) -> 
 
 
 def dequantize_shared_weights_outside_branches(model: ir.Model) -> None:
-    """DequantizeLinear(w) on several sides of an If  ->  before it. The builder lets no codes into a second side."""
+    """Hoist a DequantizeLinear(w) that is on several sides of an If. The builder lets no codes into a second side."""
     for stored in model.graph.initializers.values():
         readers = [
             node for node in stored.consumers() if node.op_type == "DequantizeLinear" and node.inputs[0] is stored
@@ -131,7 +131,7 @@ def dequantize_shared_weights_outside_branches(model: ir.Model) -> None:
 
 
 def _move_before(first: ir.Node, node: ir.Node) -> None:
-    """With the constant arithmetic that it reads."""
+    """Move a node before `first`, with the constant arithmetic that it reads."""
     if node is first or node.graph is None or first.graph is None:
         return
     node.graph.remove(node)
