@@ -1,4 +1,4 @@
-"""Recognises quantization by its arithmetic, whichever library or person wrote it, and reduces it to primitives."""
+"""These passes recognise quantization by its arithmetic, whoever wrote it, and reduce it to primitives."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from torch_onnx_q._text._log import logged_pass
 
 
 def may_hold_quantized_weights(exported: torch.export.ExportedProgram) -> bool:
-    """From a look at the graph, which it leaves as it is."""
+    """Tell whether a program may hold quantized weights, without changing its graph."""
     program = Program(exported)
     if any(looks_quantized(program, call) for call in layer_calls(program)):
         return True
@@ -38,7 +38,7 @@ def _is_narrow(tensor: torch.Tensor | None) -> bool:
 def recognise(
     exported: torch.export.ExportedProgram, has_read_modules: bool
 ) -> tuple[torch.export.ExportedProgram, int]:
-    """The program in primitives and with labels, and the number of layers whose weight the rule has found."""
+    """Return the program in primitives and with labels, and the number of layers whose weight the rule has found."""
     is_wanted = has_read_modules or may_hold_quantized_weights(exported)
     program, found = Program(exported), 0
     if is_wanted or _rounds_before_a_quantized_layer(program):
@@ -56,7 +56,7 @@ def recognise(
 
 
 def _rounds_before_a_quantized_layer(program: Program) -> bool:
-    """A model may round its activations by hand, and have weights that a source has read."""
+    """Tell whether a model rounds activations by hand before a layer whose weight a source has read."""
     layers = (layer for layer in program.views(WeightedLayer) if calls(behind_casts(layer.weight), *DEQUANTIZERS))
     return any(rounding_behind(program, layer.x) for layer in layers)
 

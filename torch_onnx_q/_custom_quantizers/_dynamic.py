@@ -1,4 +1,4 @@
-"""Finds layer inputs that are 8-bit codes times a scale, where the model's own arithmetic must make the codes.
+"""This pass finds layer inputs that are 8-bit codes times a scale, where the model's arithmetic must make the codes.
 
 That is so for a range chosen at run time, and for any rounding but ONNX's.
 """
@@ -51,7 +51,7 @@ _Operand = fx.Node | float
 
 @dataclasses.dataclass(frozen=True)
 class _Reading:
-    """`(codes - zero_point) * scale + offset`, or with `/ scale`."""
+    """A `_Reading` explains a tensor as `(codes - zero_point) * scale + offset`, or with `/ scale`."""
 
     codes: fx.Node
     dtype: torch.dtype
@@ -63,7 +63,7 @@ class _Reading:
 
 
 def recognise_dynamic_activations(program: Program) -> None:
-    """layer((codes - z) * s, w)  ->  layer(dequantize(cast(codes), s, z), w), for a quantized w"""
+    """Expose codes: layer((codes - z) * s, w)  ->  layer(dequantize(cast(codes), s, z), w), for a quantized w"""
     constant = constant_nodes(program)
     roundings = {node for node in program.nodes() if node not in constant and rounds(program, node)}
     for layer in list(layer_calls(program)) if roundings else ():
@@ -79,7 +79,7 @@ def recognise_dynamic_activations(program: Program) -> None:
 
 
 def _input_of(layer: LayerCall, constant: Collection[fx.Node]) -> fx.Node | None:
-    """As it is now, since a layer may share it with an earlier one."""
+    """Return a layer's input as it is now, since it may share it with an earlier one."""
     inputs = [source for source in layer.node.all_input_nodes if source not in constant]
     return behind_moves(inputs[0]) if inputs and layer.kind in ("linear", "convolution") else None
 
@@ -87,7 +87,7 @@ def _input_of(layer: LayerCall, constant: Collection[fx.Node]) -> fx.Node | None
 def _region_behind(
     program: Program, x: fx.Node, constant: Collection[fx.Node], roundings: Collection[fx.Node]
 ) -> Region | None:
-    """Back to the first tensor before a rounding that all of it is computed from."""
+    """Return the subgraph from `x` back to the first tensor before a rounding that all of it is computed from."""
     frontier = {x}
     steps: list[fx.Node] = []
     while frontier and len(steps) < _LONGEST:
@@ -105,7 +105,7 @@ def _region_behind(
 
 
 def _samples(shape: Sequence[int]) -> list[Tensor]:
-    """At several magnitudes, on either side of zero, nearly constant, and with one outlier."""
+    """Return samples at several magnitudes, on either side of zero, nearly constant, and with one outlier."""
     noise = torch.randn(tuple(shape), generator=torch.Generator().manual_seed(0))
     flat, spike = 1 + noise * 1e-3, noise.index_fill(-1, torch.tensor(0), 1e4)
     return [noise, noise * 1e-3, noise * 1e5, flat, -flat, spike, -spike]
@@ -142,7 +142,7 @@ def _is_smaller(value: object, whole: Tensor) -> bool:
 
 
 def _takes_its_range_from_extremes(region: Region) -> bool:
-    """Then the samples reach its largest codes, which they would not with a mean or a deviation."""
+    """Tell whether the range comes from extremes. Then the samples reach its largest codes, unlike with a mean."""
 
     def reduces(step: fx.Node) -> bool:
         sources = [source for source in step.all_input_nodes if isinstance(source.meta.get("val"), Tensor)]
@@ -156,7 +156,7 @@ def _takes_its_range_from_extremes(region: Region) -> bool:
 
 
 def _rounded_steps(region: Region, roundings: Collection[fx.Node]) -> list[fx.Node]:
-    """Those with the result's shape, from a rounding on."""
+    """Return the steps with the result's shape, from a rounding on."""
     found: list[fx.Node] = []
     for step in region.steps:
         is_whole = isinstance(step.meta.get("val"), Tensor) and same_sizes(shape_of(step), shape_of(region.steps[-1]))
@@ -166,7 +166,7 @@ def _rounded_steps(region: Region, roundings: Collection[fx.Node]) -> list[fx.No
 
 
 def _is_a_parameter(operand: object, x: fx.Node, rounded: Collection[fx.Node], values: _Values) -> bool:
-    """One number, or one for each row or column."""
+    """Tell whether an operand is one number, or one for each row or column."""
     if not isinstance(operand, fx.Node):
         return type(operand) in (int, float)
     if operand in rounded or not isinstance(values[operand], Tensor):

@@ -1,4 +1,4 @@
-"""Follows values through eager arithmetic, each as `(codes - zero points) * scale + offsets`."""
+"""A `Follower` follows values through eager arithmetic, each as `(codes - zero points) * scale + offsets`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _MOVES = (
 )
 _COPIES = (aten.clone, aten.alias, aten.detach, aten.lift_fresh, aten._to_copy)
 _SUMS = {aten.add: 1, aten.add_: 1, aten.sub: -1, aten.sub_: -1}
-_MATMULS, _QUOTIENTS = (aten.mul, aten.mul_), (aten.div, aten.div_)
+_TIMES, _QUOTIENTS = (aten.mul, aten.mul_), (aten.div, aten.div_)
 _FAKE_QUANTIZERS = (
     aten.fake_quantize_per_tensor_affine_cachemask,
     aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams,
@@ -37,7 +37,7 @@ _FAKE_QUANTIZERS = (
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """The parameters broadcast to the codes. Terms stay apart, so that a straight-through estimator's can cancel."""
+    """A `Form` is codes and parameters that broadcast to them. Terms stay apart, so straight-through ones cancel."""
 
     codes: Tensor
     element: Float | LookupTable | None = None  # What the codes stand for, if not for themselves.
@@ -48,7 +48,7 @@ class Form:
 
     @classmethod
     def of_codes(cls, values: Tensor) -> Form | None:
-        """If they are small whole numbers, or values that a narrow float can hold."""
+        """Read values as codes if they are small whole numbers, or values that a narrow float can hold."""
         if is_float8(values.dtype):
             return cls(values)
         if not values.numel() or not values.dim() or values.is_complex():
@@ -100,7 +100,7 @@ class Form:
 
     @property
     def parameters(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Scale, zero point and offset."""
+        """Return the scale, zero point and offset."""
         return torch.ones(()) if self.scale is None else self.scale, _total(self.zero_points), _total(self.offsets)
 
 
@@ -135,12 +135,12 @@ def _joined(forms: Sequence[Form], axis: int) -> Form | None:
 
 
 def _place(tensor: Tensor) -> tuple[object, ...]:
-    """Autograd may hand on a new object for the same values, so a tensor is known by where it lies."""
+    """Identify a tensor by where it lies, since autograd may hand on a new object for the same values."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 class Follower(_upstream.TorchDispatchMode):  # type: ignore[name-defined]
-    """At the dispatcher, where compiled extensions and the bodies of custom operators pass too."""
+    """It follows values at the dispatcher, where compiled extensions and the bodies of custom operators pass too."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -188,10 +188,10 @@ class Follower(_upstream.TorchDispatchMode):  # type: ignore[name-defined]
     def _of_arithmetic(self, func: _upstream.OpOverload, args: Sequence[Any], kwargs: Keywords) -> Form | None:
         operator = func.overloadpacket
         is_plain = len(args) == 2 and kwargs.get("alpha", 1) == 1 and kwargs.get("rounding_mode") is None
-        if not is_plain or operator not in (*_SUMS, *_MATMULS, *_QUOTIENTS):
+        if not is_plain or operator not in (*_SUMS, *_TIMES, *_QUOTIENTS):
             return None
         left, right = map(torch.as_tensor, args)
-        pairs = [(left, right), (right, left)] if operator in _MATMULS or _SUMS.get(operator) == 1 else [(left, right)]
+        pairs = [(left, right), (right, left)] if operator in _TIMES or _SUMS.get(operator) == 1 else [(left, right)]
         # The codes are the operand that varies per element. Of two such, the one that is followed already.
         pairs = [(codes, other) for codes, other in pairs if codes.numel() >= other.numel()]
         for codes, other in sorted(pairs, key=lambda pair: self._known(pair[0]) is None):
@@ -200,7 +200,7 @@ class Follower(_upstream.TorchDispatchMode):  # type: ignore[name-defined]
             if operator in _SUMS:
                 return form.plus(other.clone() if _upstream.schema_of(func).is_mutable else other, _SUMS[operator])
             factor = other if other.is_floating_point() else other.float()
-            return form.times(factor if operator in _MATMULS else 1 / factor.float())
+            return form.times(factor if operator in _TIMES else 1 / factor.float())
         return None
 
     def _of_result(

@@ -1,4 +1,4 @@
-"""Places the labels by which verification compares layers and quantizers with PyTorch's."""
+"""These passes place the labels by which verification compares layers and quantizers with PyTorch's."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from torch_onnx_q._tensor_tools._kinds import is_float_input
 
 
 def noted_call(node: fx.Node) -> Checkpoint | None:
-    """The call of the model that made this node, if the trace counted it."""
+    """Return the call of the model that made this node, if the trace counted it."""
     label = node.meta.get("custom", {}).get(NOTED_CALL)
     return label and Checkpoint.parse(json.loads(label))
 
@@ -30,7 +30,7 @@ def forget_noted_calls(program: Program) -> None:
 
 
 def on_codes(call: Checkpoint, role: str, scale: float, zero_point: int, quantizer: Quantize) -> Checkpoint:
-    """For codes that are PyTorch's value over `scale`, rounded, plus `zero_point`, within the quantizer's limits."""
+    """Return a label for codes that are `round(PyTorch's value / scale) + zero_point`, in the quantizer's limits."""
     grid = (scale, zero_point, quantizer.dtype != torch.uint8)
     return dataclasses.replace(call, role=role, grid=grid, limits=(quantizer.low, quantizer.high))
 
@@ -42,7 +42,8 @@ def _label_input(program: Program, node: fx.Node, x: fx.Node, call: Checkpoint) 
 
 
 def label_layers(program: Program, after_static_inputs: bool) -> None:
-    """A label between a quantizer and its layer would make verification run other kernels than the file does."""
+    """Label the inputs and outputs of quantized layers."""
+    # A label between a quantizer and its layer would make verification run other kernels than the file does.
     for layer in layer_calls(program):  # One at a time, since a label may have become the next layer's input.
         node, call = layer.node, noted_call(layer.node)
         if call is None or not isinstance(layer.x, fx.Node) or not any(map(holds_codes, layer.stored.values())):
@@ -60,7 +61,7 @@ def label_layers(program: Program, after_static_inputs: bool) -> None:
 
 
 def _last_dequantizer(node: fx.Node) -> object:
-    """The dequantizing primitive that a value comes from through operators of one tensor, or None."""
+    """Return the dequantizing primitive that a value comes from through operators of one tensor, or None."""
     while node.target not in (_ops.dequantize, _ops.dequantize_blocks):
         sources = [source for source in node.all_input_nodes if isinstance(source.meta.get("val"), Tensor)]
         if len(sources) != 1 or node.target is _ops.checkpoint:
@@ -70,7 +71,7 @@ def _last_dequantizer(node: fx.Node) -> object:
 
 
 def label_roundings(program: Program) -> None:
-    """A rounding that stays as the model spells it gets PyTorch's input, so that no code flips."""
+    """Label the input of each rounding that stays as written. It then gets PyTorch's input, and no code flips."""
     constant = constant_nodes(program)
     for node in program.nodes():
         call = noted_call(node)
@@ -79,7 +80,7 @@ def label_roundings(program: Program) -> None:
 
 
 def move_labels_onto_codes(program: Program) -> None:
-    """A module's input before a fixed grid, or its output after one  ->  the codes, which every pass keeps"""
+    """Move the label of a module's input or output onto the codes of its static quantizer, which every pass keeps."""
     for marker in program.views(Labelled):
         marker = Labelled.of(marker.node)
         call = Checkpoint.parse(json.loads(marker.label))

@@ -1,4 +1,4 @@
-"""Widens what runtimes have no kernels for in a narrow float type."""
+"""These passes widen what runtimes have no kernels for in a narrow float type."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _MOVES = (
 
 
 def compute_in_float32(program: Program) -> None:
-    """layer(cast(dequantize(q)), cast(dequantize(w)))  ->  cast(layer(dequantize(q), dequantize(w)))"""
+    """Widen layers: layer(cast(dequantize(q)), cast(dequantize(w)))  ->  cast(layer(dequantize(q), dequantize(w)))"""
     for layer in program.views(WeightedLayer):
         node, weight = layer.node, behind_casts(layer.weight)
         if not calls(weight, *DEQUANTIZERS) or (x := _dequantized_input(program, layer)) is None:
@@ -43,7 +43,7 @@ def compute_in_float32(program: Program) -> None:
 
 
 def multiply_in_float32(program: Program) -> None:
-    """The same for a matmul or an einsum, whose operands may be transposed after their casts."""
+    """Compute quantized matmuls and einsums in float32. Their operands may be transposed after their casts."""
     for node in program.nodes(*MatMul.operators, *AddMM.operators, *Einsum.operators):
         factors = node.all_input_nodes[-2:]
         if dtype_of(node) != torch.float32 and all(calls(behind_moves(each), *DEQUANTIZERS) for each in factors):
@@ -66,18 +66,18 @@ def _dequantized_input(program: Program, layer: WeightedLayer) -> fx.Node | None
     source = x
     while keeps_qparams(source) or is_float_cast(source):
         source = source_of(source)
-    grid = Dequantize.match(source)
-    if grid is None or dtype_of(x) == torch.float32 or dtype_of(grid.codes).itemsize > 1:
+    static = Dequantize.match(source)
+    if static is None or dtype_of(x) == torch.float32 or dtype_of(static.codes).itemsize > 1:
         return None
-    # The values are still on that grid, so quantizing them again changes nothing.
-    dtype, node = dtype_of(grid.codes), layer.node
+    # The values are still those of its codes, so quantizing them again changes nothing.
+    dtype, node = dtype_of(static.codes), layer.node
     limits, wide = torch.iinfo(dtype), program.cast(node, x, torch.float32)
-    codes = program.call(node, _ops.quantize, wide, grid.scale, grid.zero_point, limits.min, limits.max, dtype)
-    return program.call(node, _ops.dequantize, codes, grid.scale, grid.zero_point)
+    codes = program.call(node, _ops.quantize, wide, static.scale, static.zero_point, limits.min, limits.max, dtype)
+    return program.call(node, _ops.dequantize, codes, static.scale, static.zero_point)
 
 
 def move_float8_as_float32(program: Program) -> None:
-    """move(x)  ->  cast(move(cast(x))), for 8-bit floats, which ONNX Runtime can cast and little else"""
+    """Widen 8-bit floats, which ONNX Runtime can cast and little else: move(x)  ->  cast(move(cast(x)))"""
     for node in program.nodes(*_MOVES):
         if is_float8(dtype_of(node)):
             moved = program.call_on(node, node, program.cast(node, source_of(node), torch.float32))

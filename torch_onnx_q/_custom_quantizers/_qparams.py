@@ -1,4 +1,4 @@
-"""Learns the fixed grid of a function that fake-quantizes, by running it."""
+"""These helpers learn the fixed quantization parameters of a function that fake-quantizes, by running it."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ _FAR = 2**19  # Steps. Beyond any range, and still exact in float32.
 
 @dataclasses.dataclass(frozen=True)
 class QParams:
-    """`(clamp(round(x / scale) + zero_point, low, high) - zero_point) * scale`, or a cast in the place of `round`."""
+    """`QParams` define `(clamp(round(x / scale) + zero_point, low, high) - zero_point) * scale`."""
 
     scale: Tensor  # This and the next broadcast to `x`.
     zero_point: Tensor
     low: int
     high: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # For a float type, a cast takes the place of `round`.
 
     @property
     def is_per_tensor_integer(self) -> bool:
@@ -42,7 +42,7 @@ class QParams:
 
 
 def find_qparams(quantize: Quantizer, shape: Sequence[int] = ANY_SHAPE) -> QParams | None:
-    """None if it has no such grid, chooses one from its input, or fails on this shape."""
+    """Return a function's fixed qparams. Give None if it has none, chooses them by input, or fails on this shape."""
     with tolerated("a function cannot be tried as a quantizer", Exception), torch.no_grad():
         return _find_qparams(lambda x: quantize(x.clone()).float(), shape)
     return None
@@ -61,12 +61,12 @@ def _find_qparams(quantize: Quantizer, shape: Sequence[int]) -> QParams | None:
         return None
     ends = [(quantize((side * _FAR * scale).expand(tuple(shape))) / scale).round() for side in (-1, 1)]
     corner = tuple(slice(count) for count in scale.shape)
-    grid = _between(scale, ends[0][corner], ends[1][corner], found.code_type)
-    return grid if grid is not None and _agrees(grid, quantize, shape, generator) else None
+    qparams = _between(scale, ends[0][corner], ends[1][corner], found.code_type)
+    return qparams if qparams is not None and _agrees(qparams, quantize, shape, generator) else None
 
 
 def _between(scale: Tensor, lowest: Tensor, highest: Tensor, dtype: torch.dtype) -> QParams | None:
-    """`lowest` and `highest` are in steps from zero."""
+    """Return the qparams that span `lowest` to `highest`, which are in steps from zero."""
     low, high, span = int(lowest.max()), int(highest.max()), int((highest - lowest).max())
     if is_float8(dtype):
         return QParams(scale, torch.zeros(()), low, high, dtype)
@@ -77,22 +77,22 @@ def _between(scale: Tensor, lowest: Tensor, highest: Tensor, dtype: torch.dtype)
     return QParams(scale, -lowest, 0, span, code_type(0, span))
 
 
-def _agrees(grid: QParams, quantize: Quantizer, shape: Sequence[int], generator: torch.Generator) -> bool:
+def _agrees(qparams: QParams, quantize: Quantizer, shape: Sequence[int], generator: torch.Generator) -> bool:
     def between(low: float, high: float) -> Tensor:
         return low + (high - low) * torch.rand(tuple(shape), generator=generator)
 
-    count = grid.high - grid.low + 7  # Each level, and a few beyond the ends.
-    if tuple(shape) == ANY_SHAPE and grid.scale.numel() == 1:
+    count = qparams.high - qparams.low + 7  # Each level, and a few beyond the ends.
+    if tuple(shape) == ANY_SHAPE and qparams.scale.numel() == 1:
         shape = (math.ceil(count / shape[1]) + 2, shape[1])
     order = torch.randperm(max(count, math.prod(shape)), generator=generator)[: math.prod(shape)]
-    whole = (order % count + grid.low - 3).reshape(tuple(shape)) - grid.zero_point
-    if grid.dtype.is_floating_point:  # Each level, and a little off it.
-        levels = (whole * between(-8, 0).exp2()).clamp(grid.low, grid.high).to(grid.dtype).float()
+    whole = (order % count + qparams.low - 3).reshape(tuple(shape)) - qparams.zero_point
+    if qparams.dtype.is_floating_point:  # Each level, and a little off it.
+        levels = (whole * between(-8, 0).exp2()).clamp(qparams.low, qparams.high).to(qparams.dtype).float()
         trials = [levels * between(0.98, 1.02)]
     else:
         trials = [whole - 0.45, whole + 0.45]
-        if (grid.scale.log2() % 1 == 0).all():  # Such a scale divides exactly, so ties are common and must agree too.
+        if (qparams.scale.log2() % 1 == 0).all():  # Such a scale divides exactly, so ties are common and must agree.
             trials.append(whole + 0.5)
-    samples = (steps * grid.scale for steps in trials)
-    limit = 0.02 * float(grid.scale.min()) if not grid.dtype.is_floating_point else 0
-    return all(torch.allclose(quantize(x), grid.round_trip(x), rtol=1e-5, atol=limit) for x in samples)
+    samples = (steps * qparams.scale for steps in trials)
+    limit = 0.02 * float(qparams.scale.min()) if not qparams.dtype.is_floating_point else 0
+    return all(torch.allclose(quantize(x), qparams.round_trip(x), rtol=1e-5, atol=limit) for x in samples)

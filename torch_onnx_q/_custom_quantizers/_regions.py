@@ -1,4 +1,4 @@
-"""Runs a stretch of a graph on samples."""
+"""A `Region` runs a subgraph on samples."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SHORTEST_AXIS = 5  # Along a shorter one, nearly each value is an extreme, and 
 
 
 class Region:
-    """The calls that compute `steps[-1]` from `root` and constants. It computes in float32, whatever the model does."""
+    """A `Region` computes `steps[-1]` from `root` and constants, in float32 whatever the model does."""
 
     def __init__(
         self, program: Program, constant: Collection[fx.Node], root: fx.Node, steps: Sequence[fx.Node]
@@ -41,7 +41,7 @@ class Region:
         return [size_with(size, self._longer) for size in shape_of(self.root)]
 
     def run(self, sample: Tensor, fixed: Mapping[fx.Node, Tensor] | None = None) -> dict[fx.Node, Any]:
-        """The value of each node, operands included. The steps in `fixed` are not computed."""
+        """Return the value of each node, operands included. The steps in `fixed` are not computed."""
         values = {**self._given, **(fixed or {}), self.root: sample}
         for step in self.steps:
             if step not in values:

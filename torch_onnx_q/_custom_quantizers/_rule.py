@@ -19,7 +19,7 @@ _ROWS_TO_COMPARE = 1024
 
 
 def follow(compute: Callable[[], Tensor], name: str = "") -> Weight | None:
-    """Runs `compute`, and gives the codes and parameters behind its result if they reproduce it."""
+    """Run `compute`, and return the codes and parameters behind its result if they reproduce it."""
     with torch.no_grad():
         with Follower() as follower:
             values = compute()
@@ -32,7 +32,7 @@ def follow(compute: Callable[[], Tensor], name: str = "") -> Weight | None:
 
 
 def reproduces(weight: Weight, values: Tensor, precision: float) -> bool:
-    """Each row, to within the rounding of a type whose `eps` is `precision`."""
+    """Tell whether a weight gives each row of `values`, within the rounding of a type whose `eps` is `precision`."""
     floor = 1e-3 * max(abs(float(end)) for end in torch.aminmax(values))
 
     def agree(ours: Tensor, theirs: Tensor) -> bool:
@@ -57,7 +57,7 @@ def _best_reading(form: Form, name: str) -> Weight:
 
 
 def _readings(form: Form, name: str) -> Iterator[Weight]:
-    """The ways to divide it into blocks, the plainest first."""
+    """Yield the ways to divide a form into blocks, the plainest first."""
     plain = _in_blocks(form, name)
     yield plain
     if 8 * _parameter_count(plain) <= form.codes.numel():
@@ -70,13 +70,13 @@ def _readings(form: Form, name: str) -> Iterator[Weight]:
 
 
 def _without_repeats(parameter: Tensor, shape: Sequence[int]) -> Tensor:
-    """With the rank of the codes, and one value along each axis that it is only broadcast on."""
+    """Return a parameter with the rank of the codes, and one value along each axis that it is only broadcast on."""
     parameter = parameter.expand(tuple(shape))
     return parameter[tuple(slice(None) if stride else slice(1) for stride in parameter.stride())]
 
 
 def _run_length(parameter: Tensor, axis: int) -> int:
-    """The longest blocks on which it is constant, or 0 if it never changes."""
+    """Return the length of the longest blocks on which a parameter is constant, or 0 if it never changes."""
     lines = parameter.movedim(axis, 0)
     changes = lines[1:] != lines[:-1]
     places = changes.any(tuple(range(1, changes.dim()))) if changes.dim() > 1 else changes
@@ -99,7 +99,7 @@ def _in_blocks(form: Form, name: str) -> Weight:
 
 
 def _in_column_order(form: Form, name: str) -> Weight:
-    """GPTQ's activation order: columns with the same parameters are a group, wherever they stand."""
+    """Group the columns that have the same parameters, wherever they stand, as GPTQ's activation order does."""
     parameters = [_without_repeats(parameter, form.codes.shape) for parameter in form.parameters]
     varying = [parameter for parameter in parameters if parameter.shape[1] > 1]
     if not varying:
@@ -121,7 +121,7 @@ def _weight(form: Form, name: str, parameters: Sequence[Tensor], block: Sequence
 
 
 def _recentred(weight: Weight) -> Weight:
-    """Some libraries leave each block's zero point in its codes. Take it out, if that saves a bit."""
+    """Take each block's zero point out of its codes, where some libraries leave it, if that saves a bit."""
     if not weight.is_affine or weight.zero_point is not None or not isinstance(weight.element, Int):
         return weight
     if not weight.code_type.is_signed or (bits := bits_of(weight.stored)) not in (5, 9):

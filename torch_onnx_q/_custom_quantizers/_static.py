@@ -1,4 +1,4 @@
-"""Finds activations that plain arithmetic puts on one fixed grid."""
+"""This pass finds activations that plain arithmetic quantizes with one fixed scale and zero point."""
 
 from __future__ import annotations
 
@@ -39,20 +39,20 @@ _ALSO_ELEMENTWISE = (
 
 
 def recognise_static_activations(program: Program) -> None:
-    """arithmetic around a rounding  ->  dequantize(quantize(x))"""
+    """Make static quantizers explicit: arithmetic around a rounding  ->  dequantize(quantize(x))"""
     constant = constant_nodes(program)
     roundings = [node for node in program.nodes() if node not in constant and rounds(program, node)]
     search = _Search(program, constant, set(roundings))
     for rounding in filter(_may_round_as_onnx_does, roundings):
         for region in search.regions(rounding) if not _upstream.is_erased(rounding) else ():
-            grid = find_qparams(region.result)
-            if grid is not None and grid.is_per_tensor_integer and not _is_only_the_rounding(region, grid):
-                _replace(program, region, rounding, grid)
+            qparams = find_qparams(region.result)
+            if qparams is not None and qparams.is_per_tensor_integer and not _is_only_the_rounding(region, qparams):
+                _replace(program, region, rounding, qparams)
                 break
 
 
 def _may_round_as_onnx_does(node: fx.Node) -> bool:
-    """`floor(x + 0.5)` and its kin take ties another way, and those are common where `x` is on a grid already."""
+    """Tell whether ties may round to even, unlike in `floor(x + 0.5)`. They are common where `x` is quantized."""
     return schema_name(node) == "aten::round" or is_of_a_library(node)
 
 
@@ -61,7 +61,7 @@ class _Search:
         self._program, self._constant, self._roundings = program, constant, roundings
 
     def regions(self, rounding: fx.Node) -> Iterator[Region]:
-        """A late end comes first, to take in a straight-through estimator. Then a near start."""
+        """Yield subgraphs around a rounding: late ends first, for a straight-through estimator, then near starts."""
 
         def is_passed(node: fx.Node) -> bool:
             is_other_rounding = (
@@ -83,7 +83,7 @@ class _Search:
                     yield Region(self._program, self._constant, root, steps)
 
     def _only_casts(self, node: fx.Node, rounding: fx.Node) -> bool:
-        """A cast to integers after the rounding is a part of the same quantizer."""
+        """Tell whether a node is a cast after the rounding, and so a part of the same quantizer."""
         return node > rounding and calls(node, *CASTS, aten._to_copy.default)
 
     def _sources(self, node: fx.Node) -> list[fx.Node]:
@@ -91,7 +91,7 @@ class _Search:
 
 
 def is_elementwise(node: fx.Node, constant: Collection[fx.Node], roundings: Collection[fx.Node] = ()) -> bool:
-    """And the same for each element."""
+    """Tell whether a call is elementwise, and the same for each element."""
     if node in constant or is_random(node) or not isinstance(node.meta.get("val"), Tensor):
         return False
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or calls(node, *_ALSO_ELEMENTWISE)
@@ -102,9 +102,9 @@ def is_elementwise(node: fx.Node, constant: Collection[fx.Node], roundings: Coll
     return (is_pointwise or node in roundings) and are_numbers and not takes_sizes
 
 
-def _is_only_the_rounding(region: Region, grid: QParams) -> bool:
-    """Steps of 1 are the core of a larger quantizer, unless a layer takes them as they are."""
-    return float(grid.scale) == 1 and not any(map(WeightedLayer.match, region.steps[-1].users))
+def _is_only_the_rounding(region: Region, qparams: QParams) -> bool:
+    """Tell whether it is only the core of a larger quantizer: its steps are 1, and no layer takes them as they are."""
+    return float(qparams.scale) == 1 and not any(map(WeightedLayer.match, region.steps[-1].users))
 
 
 def _reached(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
@@ -121,12 +121,12 @@ def _has_one_way_out(steps: list[fx.Node], rounded: Collection[fx.Node]) -> bool
     return all(user in steps or user.target is aten.sym_size.int for step in inner for user in step.users)
 
 
-def _replace(program: Program, region: Region, rounding: fx.Node, grid: QParams) -> None:
-    end, scale, zero_point = region.steps[-1], float(grid.scale), int(grid.zero_point)
+def _replace(program: Program, region: Region, rounding: fx.Node, qparams: QParams) -> None:
+    end, scale, zero_point = region.steps[-1], float(qparams.scale), int(qparams.zero_point)
     x = program.cast(end, region.root, torch.float32)
-    codes = program.call(end, _ops.quantize, x, scale, zero_point, grid.low, grid.high, grid.dtype)
+    codes = program.call(end, _ops.quantize, x, scale, zero_point, qparams.low, qparams.high, qparams.dtype)
     if (call := noted_call(rounding)) is not None:
-        side = 1 if grid.high > zero_point else -1
+        side = 1 if qparams.high > zero_point else -1
         at_zero, a_step_on = region.run(torch.tensor([[0.0, side * scale]]))[rounding].flatten().tolist()
         if a_step_on - at_zero == side:
             point = on_codes(call, "out0", 1.0, zero_point - int(at_zero), Quantize.of(codes))

@@ -1,4 +1,4 @@
-"""Applies the rule to each weight that a graph computes from stored codes, or by rounding."""
+"""These passes apply the rule to each weight that a graph computes from stored codes, or by rounding."""
 
 from __future__ import annotations
 
@@ -28,42 +28,42 @@ from torch_onnx_q._text._paths import qualified
 
 
 def looks_quantized(program: Program, call: LayerCall) -> bool:
-    """Whether its weight is made from codes or rounded, and not by our primitives."""
+    """Tell whether a layer's weight is made from codes or rounded, and not by our primitives."""
     is_read = any(calls(step, *DEQUANTIZERS) for step in call.steps)
     return not is_read and (packed_source(call) is not None or rounds_its_weight(program, call))
 
 
 def recognise_weights(program: Program) -> int:
-    """layer(x, arithmetic on constants)  ->  layer(x, dequantize(codes)). Gives the number of layers."""
+    """Store weights as codes, and count those layers: layer(x, arithmetic)  ->  layer(x, dequantize(codes))"""
     read = functools.cache(functools.partial(_read, program))
     count = 0
     for call in list(layer_calls(program)):
         if not dtype_of(call.weight).is_floating_point or not looks_quantized(program, call):
             continue
-        product = _as_matmul(call)
-        weight = read(call.weight, product is not None, name_after_module(program.name(call.largest), call.node))
+        matmul = _as_matmul(call)
+        weight = read(call.weight, matmul is not None, name_after_module(program.name(call.largest), call.node))
         if weight is None:
             continue
         node = call.node
         trim_after(elements_of(call.weight))
         values = program.cast(node, store_weight(program, node, weight), dtype_of(call.weight))
-        if product is None:
+        if matmul is None:
             node.replace_input_with(call.weight, values)
             program.prune(call.weight)
-        else:  # Blocks and column orders run along a row, which for a product is the weight's other axis.
-            bias = product.bias if isinstance(product, AddMM) else None
-            program.replace(node, program.call(node, aten.linear.default, product.left, values, bias))
+        else:  # Blocks and column orders run along a row, which for a matmul is the weight's other axis.
+            bias = matmul.bias if isinstance(matmul, AddMM) else None
+            program.replace(node, program.call(node, aten.linear.default, matmul.left, values, bias))
         count += 1
     return count
 
 
 def _as_matmul(call: LayerCall) -> MatMul | AddMM | None:
-    """If it is `x @ weight`, perhaps plus a bias."""
-    product = AddMM.match(call.node) or MatMul.match(call.node)
-    if product is None or product.right is not call.weight or rank_of(call.weight) != 2:
+    """Return the call's view if it is `x @ weight`, perhaps plus a bias."""
+    matmul = AddMM.match(call.node) or MatMul.match(call.node)
+    if matmul is None or matmul.right is not call.weight or rank_of(call.weight) != 2:
         return None
-    is_plain = not isinstance(product, AddMM) or (rank_of(product.bias) == 1 and product.alpha == product.beta == 1)
-    return product if is_plain else None
+    is_plain = not isinstance(matmul, AddMM) or (rank_of(matmul.bias) == 1 and matmul.alpha == matmul.beta == 1)
+    return matmul if is_plain else None
 
 
 def _read(program: Program, node: fx.Node, transposed: bool, name: str) -> Weight | None:
@@ -78,7 +78,7 @@ def _read(program: Program, node: fx.Node, transposed: bool, name: str) -> Weigh
 
 
 def _is_worthwhile(weight: Weight) -> bool:
-    """Not a mask or an adjacency matrix, and not a tensor with a scale for nearly every code."""
+    """Tell whether a weight is no mask or adjacency matrix, and no tensor with a scale for nearly every code."""
     parameters = [parameter for parameter in weight.parameters if parameter is not None]
     if weight.element.bits == 1 and len(parameters) == 1 and (weight.scales == 1).all():
         return False
@@ -87,7 +87,7 @@ def _is_worthwhile(weight: Weight) -> bool:
 
 
 def fold_rounded_biases(program: Program) -> None:
-    """A bias that is rounded to its weight's scale would keep the float weight in the file."""
+    """Fold each bias that is rounded to its weight's scale, which would keep the float weight in the file."""
     constant = constant_nodes(program)
     for call in list(layer_calls(program)):
         for operand in call.node.all_input_nodes:

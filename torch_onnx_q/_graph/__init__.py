@@ -1,1 +1,1 @@
-"""Tools for reading and editing FX and ONNX graphs."""
+"""These modules read and edit FX and ONNX graphs."""

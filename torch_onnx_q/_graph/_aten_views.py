@@ -1,4 +1,4 @@
-"""Typed views of the aten nodes that passes read."""
+"""These classes are typed views of the aten nodes that passes read."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Window:
 
 @dataclasses.dataclass(frozen=True)
 class WeightedLayer(View):
-    """A linear layer or a convolution."""
+    """A `WeightedLayer` is a linear layer or a convolution."""
 
     operators = (aten.linear.default, *CONVOLUTIONS)
 
@@ -42,17 +42,17 @@ class WeightedLayer(View):
 
     @property
     def output_axis(self) -> int:
-        """Of the weight."""
+        """Return the axis of the weight that holds the output channels."""
         return 1 if self.is_transposed else 0
 
     @property
     def settings(self) -> list[object]:
-        """All that follows the bias."""
+        """Return the arguments that follow the bias."""
         return list(named_arguments(self.node).values())[len(self.names()) :]
 
     @property
     def window(self) -> Window:
-        """Of a convolution."""
+        """Return the window of a convolution."""
         given = named_arguments(self.node)
         return Window(given["stride"], given["padding"], given["dilation"], given["groups"])
 
@@ -235,7 +235,7 @@ class Copy(View):
 
 
 def axis_order(node: fx.Node) -> list[int] | None:
-    """Of a call that only permutes axes: the axis of its source that each one is."""
+    """Return the source axis of each result axis, or None unless the call only permutes axes."""
     if calls(node, aten.permute.default):
         return [axis % rank_of(node) for axis in named_arguments(node)["dims"]]
     if calls(node, aten.t.default, aten.numpy_T.default):
@@ -250,7 +250,7 @@ def axis_order(node: fx.Node) -> list[int] | None:
 
 
 def behind_moves(node: fx.Node) -> fx.Node:
-    """Behind permutations of axes, and casts between floats."""
+    """Return the node behind any permutations of axes and casts between floats."""
     while is_float_cast(node) or axis_order(node) is not None:
         node = source_of(node)
     return node

@@ -1,4 +1,4 @@
-"""Small tools for reading FX nodes and their fake values."""
+"""These helpers read FX nodes and their fake values."""
 
 from __future__ import annotations
 
@@ -26,28 +26,28 @@ def calls(node: object, *targets: object) -> TypeGuard[fx.Node]:
 
 
 def schema_name(node: fx.Node) -> str:
-    """Such as 'aten::add', for any overload. Empty for a node that calls no operator."""
+    """Return a name such as 'aten::add' for any overload, or '' for a node that calls no operator."""
     return getattr(_upstream.schema_if_any(node.target), "name", "")
 
 
 def is_of_a_library(node: fx.Node) -> bool:
-    """Whether it calls an operator that is neither PyTorch's nor ours."""
+    """Tell whether a node calls an operator that is neither PyTorch's nor ours."""
     return getattr(node.target, "namespace", "aten") not in ("aten", "prims", "torch_onnx_q", "higher_order")
 
 
 def source_of(node: fx.Node) -> fx.Node:
-    """The tensor that a call of one tensor works on."""
+    """Return the tensor that a call of one tensor works on."""
     return cast(fx.Node, node.args[0])
 
 
 def index_of(item: fx.Node) -> int:
-    """Which result a `getitem` node picks."""
+    """Return the index of the result that a `getitem` node picks."""
     _, index = item.args
     return cast(int, index)
 
 
 def only_user(node: fx.Node) -> fx.Node | None:
-    """The one node that reads this node's values. Reading its shape does not count."""
+    """Return the one node that reads this node's values. Reading its shape does not count."""
     users = [user for user in node.users if user.target is not aten.sym_size.int]
     return users[0] if len(users) == 1 else None
 
@@ -58,19 +58,19 @@ def module_path(node: fx.Node) -> str:
 
 
 def example_size(size: object) -> Any:
-    """The number that a symbolic size or scalar had for the example inputs, without adding a guard."""
+    """Return the number that a symbolic size or scalar had for the example inputs, without adding a guard."""
     if not isinstance(size, SYMBOLS):
         return size
     return 2 if size.node.hint is None else size.node.hint
 
 
 def symbol_of(size: object) -> object:
-    """Of a dynamic size that is no expression of others. Otherwise None."""
+    """Return the symbol of a dynamic size that is no expression of others, or None."""
     return size.node.expr if isinstance(size, SYMBOLS) and size.node.expr.is_symbol else None
 
 
 def size_with(size: object, symbols: Mapping[object, int]) -> Any:
-    """Like `example_size`, with other numbers for these symbols. It needs all of a size's symbols, or none."""
+    """Return a size's value with these numbers for its symbols. Give all of them, or none for the example's value."""
     if not isinstance(size, SYMBOLS) or size.node.expr.free_symbols.isdisjoint(symbols):
         return example_size(size)
     return size.node.pytype(size.node.expr.subs(symbols))
@@ -78,7 +78,7 @@ def size_with(size: object, symbols: Mapping[object, int]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class TensorSpec:
-    """A tensor without its values."""
+    """A `TensorSpec` describes a tensor without its values."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -86,7 +86,7 @@ class TensorSpec:
 
 
 def without_values(value: object) -> Any:
-    """An argument with each tensor reduced to its shape and type."""
+    """Return an argument with each tensor reduced to its shape and type."""
     if isinstance(value, torch.Tensor):
         return TensorSpec(tuple(map(example_size, value.shape)), str(value.dtype))
     if isinstance(value, (list, tuple)):
@@ -105,12 +105,12 @@ def tensors_in(values: object) -> list[Tensor]:
 
 
 def is_always_one(size: int | torch.SymInt) -> bool:
-    """Not a dynamic size, even if an earlier call has made the trace take it for 1."""
+    """Tell whether a size is a static 1. A dynamic size is not, even if the trace has come to take it for 1."""
     return isinstance(size, int) and size == 1
 
 
 def holds_codes(tensor: Tensor) -> bool:
-    """Whether a stored tensor can be a quantized weight: integers, booleans or 8-bit floats."""
+    """Tell whether a stored tensor can be a quantized weight: integers, booleans or 8-bit floats."""
     return tensor.element_size() == 1 or not (tensor.is_floating_point() or tensor.is_complex())
 
 
@@ -119,7 +119,7 @@ def is_float8(dtype: torch.dtype) -> bool:
 
 
 def is_float_cast(node: object) -> TypeGuard[fx.Node]:
-    """Between types of at least 16 bits, so that it changes no more than last bits."""
+    """Tell whether a node casts between floats of at least 16 bits, which changes only the last bits."""
     if not calls(node, *CASTS, aten._to_copy.default):
         return False
     return not any(holds_codes(end.meta["val"]) for end in (node, source_of(node)))
@@ -152,7 +152,7 @@ def dtype_of(node: fx.Node) -> torch.dtype:
 
 
 def same_sizes(a: Sequence[object], b: Sequence[object]) -> bool:
-    """By their expressions, because comparing symbolic sizes would add a guard."""
+    """Compare sizes by their expressions, because comparing symbolic sizes would add a guard."""
 
     def expressions(sizes: Sequence[object]) -> list[object]:
         return [size.node.expr if isinstance(size, SYMBOLS) else size for size in sizes]
@@ -161,7 +161,7 @@ def same_sizes(a: Sequence[object], b: Sequence[object]) -> bool:
 
 
 def ancestry(node: fx.Node, is_leaf: Callable[[fx.Node], bool] = lambda node: False) -> Iterator[fx.Node]:
-    """A node and all that it is computed from, each once and after its own sources."""
+    """Yield a node and all that it is computed from, each once and after its own sources."""
     seen, pending = set(), [(node, False)]
     while pending:
         node, is_ready = pending.pop()

@@ -21,7 +21,7 @@ _LARGE_SIZES = (720_720, 720_721, 720_722, 2**20, 2**20 + 1, 2**20 - 1)  # With 
 
 
 class Cause(enum.Enum):
-    """Why a trace has a guard, and what the user can do about it."""
+    """A `Cause` says why a trace has a guard, and what the user can do about it."""
 
     BRANCH = "a branch depends on that", "To take all sizes, use torch.sym_min, torch.sym_max or slicing."
     NUMBER = (

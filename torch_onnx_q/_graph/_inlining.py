@@ -1,4 +1,4 @@
-"""Puts the calls that a function makes in the place of one node."""
+"""These helpers put the calls that a function makes in the place of one node."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def inline(program: Program, node: fx.Node, graph: fx.GraphModule, inputs: list[
 def trace_call(
     program: Program, node: fx.Node, function: Callable[..., object], decompositions: Decompositions
 ) -> tuple[fx.GraphModule, list[fx.Node]]:
-    """Trace `function` on the fake arguments of `node`. Gives the graph and the nodes that feed it."""
+    """Trace `function` on the fake arguments of `node`. Return the graph and the nodes that feed it."""
     inputs = node.all_input_nodes
 
     def call(*values: fx.node.Argument) -> object:

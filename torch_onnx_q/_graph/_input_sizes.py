@@ -38,16 +38,16 @@ class InputSizes:
         return expression.free_symbols <= self._meanings.keys()
 
     def free_places(self) -> list[Place]:
-        """Return those that the trace has tied neither to a number nor to other sizes."""
+        """Return the places that no guard has made equal to a number or to other sizes."""
         return [place for place, size in self._sizes.items() if self.in_places(size.node.expr) == size_at(place)]
 
     def with_fixed_sizes(self, expression: sympy.Basic) -> sympy.Basic:
         """Put in the number of each axis that the trace has fixed."""
         fixed = (place for place, size in self._sizes.items() if size.node.expr.is_number)
-        return expression.xreplace({size_at(place): sympy.Integer(self.example[place]) for place in fixed})
+        return self._at(expression, {place: self.example[place] for place in fixed})
 
     def following(self, change: Sizes) -> Sizes:
-        """Return the sizes of all axes after a change, which those that the trace has tied to it follow."""
+        """Return the sizes of all axes after a change. Those that a guard makes depend on it change too."""
         formulas = {place: self.in_places(size.node.expr) for place, size in self._sizes.items()}
         roots = {place_of(formulas[place]): size for place, size in change.items() if formulas[place].is_Symbol}
         return {place: int(self._at(formula, {**self.example, **roots})) for place, formula in formulas.items()}

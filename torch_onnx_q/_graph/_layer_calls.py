@@ -1,4 +1,4 @@
-"""Finds the calls of a program that are layers: those with a weight."""
+"""These helpers find the calls of a program that are layers: those with a weight."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._roundings import rounds
 from torch_onnx_q._ops._views import DecodeWeight, named_arguments
 
-# By operator: the kind of layer, and where its input and its weight stand. A product may have them either way round.
+# By operator: the kind of layer, and where its input and its weight stand. A matmul may have them either way round.
 _LAYERS: dict[object, tuple[str, int, int]] = {
     **dict.fromkeys((aten.linear.default, _ops.dynamic_linear, aten._int_mm.default), ("linear", 0, 1)),
     **dict.fromkeys(
@@ -44,7 +44,7 @@ class LayerCall:
 
     @property
     def largest(self) -> fx.Node:
-        """Packed codes count as the weights that they hold. A table of levels, which can outnumber them, does not."""
+        """Return the largest stored source. Packed codes count as the weights they hold, a table of levels as none."""
         sizes = {source: tensor.numel() for source, tensor in self.stored.items()}
         for weight in filter(None, map(DecodeWeight.match, self.steps)):
             sizes[weight.codes] = math.prod(weight.shape)
@@ -75,7 +75,7 @@ def constant_nodes(program: Program) -> set[fx.Node]:
 
 
 def _operands(node: fx.Node, constant: set[fx.Node]) -> tuple[str, object, fx.Node] | None:
-    """The kind of layer, its input and its weight, or its largest weight."""
+    """Return the kind of layer, its input and its weight, or its largest weight."""
     if node.target in _LAYERS:
         kind, *positions = _LAYERS[node.target]
         candidates = _upstream.pytree.tree_leaves([node.args[position] for position in positions])
@@ -104,7 +104,7 @@ def _is_packed(node: fx.Node) -> bool:
 
 
 def packed_source(call: LayerCall) -> Tensor | None:
-    """The stored codes that its weight is made from. A pruning mask or a permutation has the floats beside it."""
+    """Return the stored codes behind a weight. Ignore a pruning mask or a permutation, which has floats beside it."""
     size, stored = elements_of(call.weight), call.stored.values()
     if any(not holds_codes(tensor) and tensor.numel() >= size for tensor in stored):
         return None

@@ -1,4 +1,4 @@
-"""Takes writes out of a graph."""
+"""These passes take in-place writes out of a graph."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def is_no_op(node: fx.Node) -> bool:
 
 
 def made_functional(program: Program) -> Program:
-    """The same program without writes, or a new one."""
+    """Return the program without writes: the same one edited in place, or else a new one."""
     if remove_mutation(_without_assertions(program)):
         return program
     log.debug("Fallback: a write can be observed, so PyTorch makes the whole graph functional")
@@ -53,7 +53,7 @@ def remove_mutation(program: Program) -> bool:
                 aliases[storage_of(value)].append(node)
 
     def is_observable(write: fx.Node) -> bool:
-        """Whether the caller, or a later call, can read the written tensor under an earlier name."""
+        """Tell whether the caller, or a later call, can read the written tensor under an earlier name."""
         earlier = [node for node in aliases[storage_of(source_of(write).meta["val"])] if order[node] < order[write]]
         readers = (user for node in earlier for user in node.users if user.target is not aten.sym_size.int)
         return any(node.op == "placeholder" for node in earlier) or any(order[user] > order[write] for user in readers)

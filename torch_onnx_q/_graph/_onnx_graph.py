@@ -1,4 +1,4 @@
-"""Small tools for writing and reading ONNX graphs."""
+"""These helpers write and read ONNX graphs."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Builder:
 
     @classmethod
     def for_translation(cls) -> Builder:
-        """Adds to the nodes that PyTorch's exporter is collecting for the current call."""
+        """Return a builder that adds to the nodes that PyTorch's exporter is collecting for the current call."""
         recorder: Any = evaluator.default()
         return cls(recorder.nodes)
 
@@ -73,17 +73,17 @@ class Builder:
 
 
 def new_value(dtype: ir.DataType | None = None, shape: ir.Shape | None = None) -> ir.Value:
-    """torchlib's functions use Python's operators on values, which only this subclass has."""
+    """Return a new value of the subclass that has Python's operators, which torchlib's functions use."""
     return _upstream.SymbolicTensor(_OPSET, type=None if dtype is None else ir.TensorType(dtype), shape=shape)
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
-    """The inputs of a node that leaves none of them out in the middle."""
+    """Return the inputs of a node that leaves none of them out in the middle."""
     return [value for value in node.inputs if value is not None]
 
 
 def sizes_of(value: ir.Value) -> list[Any]:
-    """Of a value whose shape is known, as that of each FX node is."""
+    """Return the sizes of a value whose shape is known, as that of each FX node is."""
     assert value.shape is not None
     return list(value.shape)
 
@@ -96,7 +96,7 @@ def type_of(value: ir.Value) -> ir.DataType:
 def described(
     value: ir.Value, dtype: ir.DataType | None, sizes: Sequence[int | ir.SymbolicDim] | None = None
 ) -> ir.Value:
-    """`value`, which a builder has just made, with its type and shape."""
+    """Give a value that a builder has just made its type and shape, and return it."""
     if dtype is not None:
         value.dtype = dtype
     if sizes is not None:
@@ -115,7 +115,7 @@ def insert_after(node: ir.Node, builder: Builder) -> None:
 
 
 def is_from_the_model(initializer: ir.Value) -> bool:
-    """Not a shape or a number that a translation wrote. PyTorch's exporter marks what the program held."""
+    """Tell whether the program held an initializer, as PyTorch's exporter marks it, or a translation wrote it."""
     return _INPUT_KIND in initializer.metadata_props
 
 
@@ -129,7 +129,7 @@ def constant_array(value: ir.Value | None) -> Any:
 
 
 def value_of_code(code: int | np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
-    """What DequantizeLinear gives for it."""
+    """Return the value that DequantizeLinear gives for a code."""
     return np.asarray((np.float32(code) - zero_point) * scale, scale.dtype)
 
 
@@ -158,11 +158,9 @@ def with_inner_nodes(nodes: Iterable[ir.Node]) -> list[ir.Node]:
 
 
 def values_read(node: ir.Node) -> Iterator[ir.Value]:
-    """The node's inputs, and those of the nodes in its subgraphs."""
-    yield from (value for value in node.inputs if value is not None)
-    for graph in subgraphs(node):
-        for inner in graph:
-            yield from values_read(inner)
+    """Yield the node's inputs, and those of the nodes in its subgraphs."""
+    for inner in with_inner_nodes([node]):
+        yield from operands(inner)
 
 
 def forward(old: ir.Value, new: ir.Value) -> None:
@@ -194,7 +192,7 @@ def rewrite(node: ir.Node, build: Callable[[Builder], ir.Value | Sequence[ir.Val
 
 
 def is_packed_matmul(node: ir.Node | None) -> bool:
-    """Whether it is a MatMul of floats by a stored weight under DequantizeLinear."""
+    """Tell whether a node is a MatMul of floats by a stored weight under DequantizeLinear."""
     if node is None or node.op_type != "MatMul" or producer(node.inputs[0], "DequantizeLinear"):
         return False
     weight = producer(node.inputs[1], "DequantizeLinear")
@@ -202,7 +200,7 @@ def is_packed_matmul(node: ir.Node | None) -> bool:
 
 
 def codes_of(dequantizer: ir.Node) -> ir.Value:
-    """Behind the Transposes by which a product gets its own copy of a weight."""
+    """Return a dequantizer's codes, from behind the Transposes by which a matmul gets its own copy of a weight."""
     node = dequantizer
     while (move := producer(node.inputs[0], "Transpose")) is not None:
         node = move

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from torch_onnx_q._graph._onnx_graph import all_nodes, producer, subgraphs, with_inner_nodes
+from torch_onnx_q._graph._onnx_graph import all_nodes, operands, producer, subgraphs, with_inner_nodes
 
 INTEGER_KERNELS = {
     *("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QGemm", "QLinearMatMul"),
@@ -26,20 +26,20 @@ def is_heavy(node: ir.Node) -> bool:
 
 
 class Weights:
-    """Which values of a graph are constant, and which of those are made from stored codes."""
+    """`Weights` knows which values of a graph are constant, and which of those are made from stored codes."""
 
     def __init__(self, model: ir.Model) -> None:
         self._from_codes = {
             value: _holds_codes(value) for graph in model.graphs() for value in graph.initializers.values()
         }
         for node in all_nodes(model):
-            sources = [value for value in node.inputs if value is not None]
+            sources = operands(node)
             if not subgraphs(node) and all(value in self._from_codes for value in sources):
                 is_from_codes = any(self._from_codes[value] for value in sources)
                 self._from_codes.update(dict.fromkeys(node.outputs, is_from_codes))
 
     def _factors(self, node: ir.Node) -> list[ir.Value]:
-        """The constant factor of a matmul or convolution, if exactly one is."""
+        """Return the constant factor of a matmul or convolution, if exactly one is."""
         if not is_heavy(node):
             return []
         factors = (node.inputs[0], node.inputs[_WEIGHT_POSITIONS.get(node.op_type, 1)])
@@ -54,7 +54,7 @@ class Weights:
         return any(is_flat or self._from_codes[value] for value in self._factors(node))
 
     def is_on_codes(self, node: ir.Node) -> bool:
-        """Whether it is a layer in a form that compilers run on integers."""
+        """Tell whether a node is a layer in a form that compilers run on integers."""
         takes_codes = node.op_type in INTEGER_KERNELS or all(map(_is_dequantized_whole, node.inputs[:2]))
         return self.is_quantized_layer(node) and takes_codes
 
@@ -63,7 +63,7 @@ class Weights:
 
 
 def _is_dequantized_whole(value: ir.Value | None) -> bool:
-    """From integers, and not in blocks."""
+    """Tell whether a value is dequantized from integers, and not in blocks."""
     move = producer(value, "Transpose")
     node = producer(value if move is None else move.inputs[0], "DequantizeLinear")
     return node is not None and node.inputs[0].dtype in _INTEGERS and "block_size" not in node.attributes
@@ -72,11 +72,11 @@ def _is_dequantized_whole(value: ir.Value | None) -> bool:
 def _holds_codes(value: ir.Value) -> bool:
     is_narrow = value.dtype is not None and (value.dtype.bitwidth <= 8 or value.dtype == ir.DataType.INT32)
     is_matrix = value.shape is not None and len(value.shape) > 1
-    return is_narrow and is_matrix and not str(value.name).endswith("_zero_point")  # They can have their own product.
+    return is_narrow and is_matrix and not str(value.name).endswith("_zero_point")  # They can have their own matmul.
 
 
 class Kernels:
-    """It holds a file as a runtime has optimized it. Most fusions keep their outputs' names."""
+    """`Kernels` holds a file as a runtime has optimized it. Most fusions keep their outputs' names."""
 
     def __init__(self, optimized: ir.Model) -> None:
         self._weights = Weights(optimized)

@@ -1,4 +1,4 @@
-"""An ExportedProgram that is being edited: its constants, its nodes and where they came from."""
+"""A `Program` is an ExportedProgram that is being edited: its constants, its nodes and where they came from."""
 
 from __future__ import annotations
 
@@ -36,11 +36,10 @@ class Program:
         values = (node.meta.get("val") for node in self.graph.nodes)
         modes = (value.fake_mode for value in values if isinstance(value, _upstream.FakeTensor))
         self.fake_mode = next(modes, None) or _upstream.FakeTensorMode()
-        inputs = (node for node in placeholders if self._specs[node].kind == InputKind.USER_INPUT)
-        self._first_input = next(inputs, None)
+        self._first_input = next(iter(self.inputs()), None)
 
     def nodes(self, *targets: object) -> Iterator[fx.Node]:
-        """The calls of these operators, or of all, in order. The caller may edit the graph meanwhile."""
+        """Yield the calls of these operators, or of all, in order. The caller may edit the graph meanwhile."""
         for node in list(self.graph.nodes):
             if node.op == "call_function" and not _upstream.is_erased(node) and (not targets or node.target in targets):
                 yield node
@@ -52,13 +51,13 @@ class Program:
         return [node for node, spec in self._specs.items() if spec.kind == InputKind.USER_INPUT]
 
     def outputs(self) -> list[fx.Node]:
-        """Without the new values of buffers."""
+        """Return the model's outputs, without the new values of buffers."""
         results: Any = self.graph.output_node().args[0]
         specs = self.exported.graph_signature.output_specs
         return [result for result, spec in zip(results, specs) if spec.kind == OutputKind.USER_OUTPUT]
 
     def operators(self) -> list[str]:
-        """One name for each call."""
+        """Return one operator name for each call."""
         targets = (node.target for node in self.nodes())
         return [
             str(target) if _upstream.has_schema(target) else getattr(target, "__name__", str(target))
@@ -66,7 +65,7 @@ class Program:
         ]
 
     def value(self, node: object) -> torch.Tensor | None:
-        """The tensor behind a parameter, buffer or constant."""
+        """Return the tensor behind a parameter, buffer or constant, or None for any other node."""
         if isinstance(node, fx.Node) and node in self._specs and self._specs[node].kind in _CONSTANT_KINDS:
             return self.tensor(node)
         return None
@@ -75,7 +74,7 @@ class Program:
         return self._tensors[str(self._specs[node].target)].detach()
 
     def computed(self, node: fx.Node, is_allowed: Callable[[fx.Node], bool] = lambda call: True) -> Any:
-        """The value of an expression on constants. None if it needs the inputs, chance or a call not allowed."""
+        """Evaluate an expression on constants. Return None if it needs the inputs, chance or a call not allowed."""
 
         def can_run(call: fx.Node) -> bool:
             return call.op == "call_function" and not call.is_impure() and not is_random(call) and is_allowed(call)
@@ -91,7 +90,7 @@ class Program:
         return self._wanted_names.get(node) or str(self._specs[node].target)
 
     def constant(self, tensor: torch.Tensor, name: str) -> fx.Node:
-        """A node for this tensor. Asking twice for the same name and values gives the same node."""
+        """Return a node for this tensor. Asking twice for the same name and values gives the same node."""
         key = (name, tensor.dtype, tensor.shape)
         known = self._added.get(key)
         if known is not None and not _upstream.is_erased(known) and same_tensor(self.tensor(known), tensor):
@@ -128,7 +127,7 @@ class Program:
         return node if dtype_of(node) == dtype else self.call(anchor, aten._to_copy.default, node, dtype=dtype)
 
     def size(self, anchor: fx.Node, node: fx.Node, axis: int) -> int | fx.Node:
-        """A number, or a node if the axis is dynamic."""
+        """Return the size of an axis as a number, or a node if the axis is dynamic."""
         size = shape_of(node)[axis]
         return size if isinstance(size, int) else self.call(anchor, aten.sym_size.int, node, axis)
 

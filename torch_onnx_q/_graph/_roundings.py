@@ -1,4 +1,4 @@
-"""Tells where a model rounds values in plain arithmetic, or in an operator of its own."""
+"""These helpers tell where a model rounds values in plain arithmetic, or in an operator of its own."""
 
 from __future__ import annotations
 
@@ -56,7 +56,8 @@ def rounds(program: Program, node: fx.Node) -> bool:
 
 
 def _is_a_staircase(program: Program, node: fx.Node) -> bool:
-    """Whether it keeps its own results and ignores a slight change of most values. It may be compiled, so we run it."""
+    """Tell whether a call keeps its own results and ignores a slight change of most values."""
+    # It may be compiled, so we run it.
     source = source_of(node)
     steps = list(ancestry(node, lambda step: step is source))  # A scale may be computed from the values.
     needs_other_inputs = any(
@@ -85,7 +86,7 @@ def _is_a_staircase(program: Program, node: fx.Node) -> bool:
 
 
 def rounding_behind(program: Program, x: object) -> fx.Node | None:
-    """The rounding that a value is, scaled and moved about. Its scales may be rounded too, and are fewer."""
+    """Return the largest rounding that a value is, scaled and moved about. Its scales may be rounded too."""
     level = [x] if isinstance(x, fx.Node) else []
     found: list[fx.Node] = []
     for _ in range(_LONGEST_QUANTIZER):

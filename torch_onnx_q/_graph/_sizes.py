@@ -1,4 +1,4 @@
-"""Finds where a trace relied on the example's sizes, by trying what it recorded at sizes that break its assumptions."""
+"""These tools find where a trace relied on the example's sizes, by trying it at sizes that break its guards."""
 
 from __future__ import annotations
 
@@ -42,10 +42,10 @@ def _equation(symbol: sympy.Symbol, other: sympy.Expr) -> sympy.Basic:
 
 
 class Axes:
-    """The dynamic axes of one trace, and the conditions that it has put on them."""
+    """`Axes` holds the dynamic axes of one trace, and the conditions that it has put on them."""
 
     def __init__(self, inputs: Sequence[Tensor], label: AxisLabel, enlarged: Collection[tuple[int, int]] = ()) -> None:
-        """`enlarged` are the inputs and axes that have size 1 in the user's example, and more in this trace."""
+        """Find the dynamic axes. `enlarged` lists those with size 1 in the user's example, and more in this trace."""
         self._inputs, self._label = inputs, label
         self._of_size_1: set[sympy.Symbol] = set()
         self._labels: dict[sympy.Symbol, str] = {}
@@ -60,8 +60,8 @@ class Axes:
                             self._of_size_1.add(symbol)
         self._seen = set(self.conditions())
         self._last_state = self._state()
-        # Sizes that are tied to others: before the last `new_conditions` that found a change, and after it.
-        self._tied_before = self._tied = self._replacements()
+        # Sizes that a guard replaces by others: before the last `new_conditions` that found a change, and after it.
+        self._replaced_before = self._replaced = self._replacements()
 
     def label(self, symbols: Iterable[sympy.Symbol]) -> str:
         wanted = set(symbols)
@@ -76,7 +76,7 @@ class Axes:
                 raise fixed_axis(self._label(position, axis))
 
     def refuse_false_conditions(self, conditions: Iterable[sympy.Basic], operator: str, module: str) -> None:
-        """A trace takes two dynamic sizes that meet for equal, even where the example broadcasts one of them."""
+        """Refuse a condition that the example breaks: a trace takes sizes for equal even where one broadcasts."""
         for condition in conditions:
             if self.example_has_size_1(condition) and _breaks(condition, self._example()):
                 raise FixedSize(
@@ -87,7 +87,7 @@ class Axes:
                 )
 
     def equalities(self) -> list[sympy.Basic]:
-        """The conditions that tie a size to a number, on an axis that the file leaves dynamic."""
+        """Return the conditions that fix a size at a number, on an axis that the file leaves dynamic."""
         equations = (c for c in self.conditions() if pins_a_size(c) or (c.is_Equality and 1 in c.args))
         return [condition for condition in equations if any(map(self._is_dynamic, condition.free_symbols))]
 
@@ -100,7 +100,7 @@ class Axes:
         return {symbol: int(size) for symbol, size in sizes.items() if size.is_Integer}
 
     def _state(self) -> object:
-        """Changes whenever the conditions do, and is much cheaper to read."""
+        """Return a key that changes whenever the conditions do, and is much cheaper to read."""
         if (environment := self._environment) is None:
             return None
         counts = len(environment.guards), environment.num_deferred_runtime_asserts, len(environment.replacements)
@@ -112,20 +112,20 @@ class Axes:
         return {symbol: other for symbol, other in pairs.items() if other.free_symbols <= known}
 
     def _in_free_sizes(self, expression: sympy.Basic) -> sympy.Basic:
-        while any(symbol in self._tied_before for symbol in expression.free_symbols):
-            expression = expression.xreplace(self._tied_before)
+        while any(symbol in self._replaced_before for symbol in expression.free_symbols):
+            expression = expression.xreplace(self._replaced_before)
         return expression
 
     def _sizes_with(self, changed: Sizes) -> Sizes:
-        """The example's sizes, but for these and for those that earlier calls tied to them."""
+        """Return the example's sizes, but for these and for those that earlier guards made depend on them."""
         sizes = {**self._example(), **changed}
-        return sizes | {symbol: int(_at(self._in_free_sizes(symbol), sizes)) for symbol in self._tied_before}
+        return sizes | {symbol: int(_at(self._in_free_sizes(symbol), sizes)) for symbol in self._replaced_before}
 
     def _least_size(self, symbol: sympy.Symbol) -> int:
         return 1 if symbol in self._of_size_1 else 2
 
     def _bounds(self, environment: ShapeEnv) -> list[sympy.Basic]:
-        """A condition that a range can express narrows that range, and is not listed anywhere else."""
+        """Return the ranges as conditions. One that a range can express only narrows it, and is not listed."""
         bounds = []
         for symbol in self._labels:
             lower, upper = environment.var_to_range[symbol].lower, environment.var_to_range[symbol].upper
@@ -136,7 +136,7 @@ class Axes:
         return bounds
 
     def conditions(self) -> list[sympy.Basic]:
-        """On the sizes of inputs. Those on sizes that are computed from values cannot be tried."""
+        """Return the conditions on the sizes of inputs. Those on sizes computed from values cannot be tried."""
         if (environment := self._environment) is None:
             return []
         guards = [guard.expr for guard in environment.guards]
@@ -146,11 +146,11 @@ class Axes:
         return [condition for condition in found if set() < condition.free_symbols <= self._labels.keys()]
 
     def new_conditions(self) -> list[sympy.Basic]:
-        """Since the last call. PyTorch restates old ones in other symbols, which says nothing new."""
+        """Return the conditions added since the last call, without old ones that PyTorch restates in other symbols."""
         if self._last_state == (state := self._state()):
             return []
         new = [condition for condition in dict.fromkeys(self.conditions()) if condition not in self._seen]
-        self._tied_before, self._tied = self._tied, self._replacements()
+        self._replaced_before, self._replaced = self._replaced, self._replacements()
         restated = dict.fromkeys(map(self._in_free_sizes, new))
         found = [condition for condition in restated if condition.free_symbols and condition not in self._seen]
         self._seen.update(new, found)
@@ -158,7 +158,7 @@ class Axes:
         return found
 
     def trials(self, conditions: Sequence[sympy.Basic]) -> Iterator[Trial]:
-        """Sizes near the example's that break a condition. Size 1 counts only where the user's example has it."""
+        """Yield sizes near the example's that break a condition. Size 1 counts only where the user's example has it."""
         example = self._example() if conditions else {}
         bounds = [bound for bound in self._seen if _is_bound(bound) and bound not in conditions]
 
@@ -219,7 +219,7 @@ def _at(expression: sympy.Basic, sizes: Sizes) -> sympy.Basic:
 
 
 def pins_a_size(condition: sympy.Basic) -> bool:
-    """Whether it says that a size is a certain number."""
+    """Tell whether a condition says that a size is a certain number."""
     is_equation = isinstance(condition, sympy.Eq) and any(side.is_number and side > 1 for side in condition.args)
     return is_equation and not any(
         isinstance(part, (sympy.Mod, _upstream.Mod, _upstream.PythonMod)) for part in condition.args
@@ -228,7 +228,7 @@ def pins_a_size(condition: sympy.Basic) -> bool:
 
 @dataclasses.dataclass
 class Trial:
-    """Real values for traced ones, at other sizes."""
+    """A `Trial` gives real values for traced ones, at other sizes."""
 
     sizes: Sizes
     changed: Sizes
@@ -237,12 +237,11 @@ class Trial:
     def number(self, value: int | torch.SymInt | torch.SymFloat | torch.SymBool) -> int:
         if not isinstance(value, SYMBOLS):
             return value
-        return value.node.pytype(
-            _at(_upstream.original_symbol(value.node), self.sizes)
-        )  # `expr` has the example's number once it is fixed.
+        # `expr` has the example's number once it is fixed.
+        return value.node.pytype(_at(_upstream.original_symbol(value.node), self.sizes))
 
     def tensor(self, fake: Tensor, key: object, device: str = "cpu") -> Tensor:
-        """The same for the same key."""
+        """Return a sample for a fake tensor, the same for the same key."""
         if key not in self._tensors:
             shape = list(map(self.number, fake.shape))
             if device == "meta" or not (fake.is_floating_point() or fake.is_complex()):
@@ -256,7 +255,7 @@ class Trial:
     def finds_fault(
         self, original: Callable[[], object], traced: object, recorded: Callable[[], object] | None = None
     ) -> bool:
-        """Whether PyTorch takes these sizes, and gives other shapes than `traced` or other values than `recorded`."""
+        """Tell whether PyTorch takes these sizes, and differs from `traced` in shapes or from `recorded` in values."""
         try:
             expected = tensors_in(original())
             shapes = [list(map(self.number, tensor.shape)) for tensor in tensors_in(traced)]
@@ -279,12 +278,12 @@ class Trial:
 
 
 def is_computed_as_one(size: int | torch.SymInt) -> bool:
-    """Whether it is computed from dynamic sizes, and is 1 for the example."""
+    """Tell whether a size is computed from dynamic sizes, and is 1 for the example."""
     return not isinstance(size, int) and size.node.hint == 1 and not _upstream.original_symbol(size.node).is_Symbol
 
 
 def stays_one(size: int | torch.SymInt) -> bool:
-    """Whether it is 1 for the example and for any larger input, as the length of `x[1:2]` is."""
+    """Tell whether a size is 1 for the example and for any larger input, as the length of `x[1:2]` is."""
     if isinstance(size, int) or not is_computed_as_one(size):
         return is_always_one(size)
     expression, hints = _upstream.original_symbol(size.node), size.node.shape_env.backed_var_to_val
@@ -294,7 +293,7 @@ def stays_one(size: int | torch.SymInt) -> bool:
 
 
 def fixed_size(size: int | torch.SymInt) -> int | None:
-    """The one size that a trace has left for an axis. 0 beside 1 is no second size."""
+    """Return the one size that a trace has left for an axis. 0 beside 1 is no second size."""
     if isinstance(size, int):
         return size
     bounds = size.node.shape_env.bound_sympy(size.node.expr)

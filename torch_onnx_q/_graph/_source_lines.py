@@ -1,4 +1,4 @@
-"""Where in the user's code something happened."""
+"""These helpers find where in the user's code something happened."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in
 
 
 def is_users(file: str) -> bool:
-    """Whether a source file lies outside torch and this package."""
+    """Tell whether a source file lies outside torch and this package."""
     return not file.startswith(_LIBRARIES)
 
 
@@ -30,7 +30,7 @@ def source_line(node: fx.Node) -> str:
 
 
 def innermost_line(stack_trace: str) -> str:
-    """Of those that are not in torch itself, as `file:line: code`."""
+    """Return the innermost of the frames that are not in torch itself, as `file:line: code`."""
     frames = re.findall(r'File "(.+)", line (\d+).*\n(?: {4}(.*))?', stack_trace + "\n")
     frames = [frame for frame in frames if frame != ("<string>", "1", "")]  # The lambda that make_fx generates.
     # By name and not by `is_users`: an archive or a saved program has the paths of the machine that made it.
@@ -47,7 +47,7 @@ def as_stack_trace(file: str, line: int | str, code: str) -> str:
 
 
 def failing_frame(error: BaseException) -> tuple[types.FrameType, int] | None:
-    """The innermost one of the model's own that an error has passed, and its line."""
+    """Return the innermost frame of the model's own that an error has passed, and its line."""
     passed = traceback.walk_tb(error.__traceback__)
     own = [
         (frame, line) for frame, line in passed if is_users(file := frame.f_code.co_filename) and not _is_support(file)
@@ -61,7 +61,7 @@ def _is_support(file: str) -> bool:
 
 
 def failing_line(error: BaseException) -> str:
-    """As a sentence on a line of its own, or nothing."""
+    """Describe the failing line as a sentence on a line of its own, or return nothing."""
     if (found := failing_frame(error)) is None:
         return ""
     file, line = found[0].f_code.co_filename, found[1]
@@ -69,7 +69,7 @@ def failing_line(error: BaseException) -> str:
 
 
 def user_frame() -> str:
-    """The innermost line outside torch and this package. Far cheaper than the stack trace that torch would record."""
+    """Return the innermost line outside torch and this package. That is far cheaper than torch's stack trace."""
     frame: Any = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "_export":
         if is_users(frame.f_code.co_filename):

@@ -1,4 +1,4 @@
-"""Between a `Weight` and the nodes that hold it."""
+"""These helpers convert between a `Weight` and the nodes that hold it."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ ValueOf = Callable[[fx.Node], Tensor | None]
 
 
 def store_weight(program: Program, anchor: fx.Node, weight: Weight) -> fx.Node:
-    """A node with the weight's values."""
+    """Store a weight in the program, and return a node with its values."""
     return weight.dequantized(program.constant, functools.partial(program.call, anchor))
 
 
 def find_weight(program: Program, node: fx.Node, user: fx.Node) -> Weight | None:
-    """The affine weight that `node` dequantizes from stored tensors, through any transposes."""
+    """Return the affine weight that `node` dequantizes from stored tensors, through any transposes."""
     if calls(node, *_TRANSPOSES):
         weight = find_weight(program, source_of(node), user)
         _, *axes = node.args
@@ -52,7 +52,7 @@ def find_weight(program: Program, node: fx.Node, user: fx.Node) -> Weight | None
 
 
 def find_decoded_weight(program: Program, node: fx.Node) -> Weight | None:
-    """A stored weight of any kind."""
+    """Return the stored weight of any kind that `node` decodes, or None."""
     view = DecodeWeight.match(node)
     if view is None or program.value(view.codes) is None:
         return None
@@ -60,18 +60,18 @@ def find_decoded_weight(program: Program, node: fx.Node) -> Weight | None:
 
 
 def find_any_weight(program: Program, node: fx.Node, user: fx.Node) -> Weight | None:
-    """Either of the two, through casts."""
+    """Return the affine or decoded weight behind `node`, through casts."""
     source = behind_casts(node)
     return find_weight(program, source, user) or find_decoded_weight(program, source)
 
 
 def name_after_module(name: str, user: fx.Node) -> str:
-    """A weight's own name, unless that was made up."""
+    """Return a weight's own name, or one after its user's module if that was made up."""
     return qualified(module_path(user), "weight") if _MADE_UP_NAME.search(name) else name
 
 
 def read_weight(node: fx.Node, name: str, value_of: ValueOf) -> Weight | None:
-    """The weight of any kind that `node` dequantizes, if `value_of` knows each operand."""
+    """Return the weight of any kind that `node` dequantizes, if `value_of` knows each operand."""
     view = dequantizer_of(node) or DecodeWeight.match(node)
     if view is None:
         return None
@@ -96,7 +96,7 @@ def read_weight(node: fx.Node, name: str, value_of: ValueOf) -> Weight | None:
 
 
 def dynamic_weight(program: Program, layer: DynamicLinear | Recurrence) -> Weight:
-    """As the layer has it: `[N, K]` for a linear layer, and `[K, N]` for a recurrence."""
+    """Return the weight as the layer has it: `[N, K]` for a linear layer, and `[K, N]` for a recurrence."""
     assert layer.scale is not None
     shape = (-1, 1) if isinstance(layer, DynamicLinear) else (1, -1)
     scale = program.tensor(layer.scale).reshape(shape)

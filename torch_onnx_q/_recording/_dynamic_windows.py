@@ -1,4 +1,4 @@
-"""Pools on dynamic axes, whose sizes PyTorch's own kernels would turn into the example's numbers."""
+"""These rules record pools on dynamic axes, whose sizes PyTorch's own kernels would turn into the example's numbers."""
 
 from __future__ import annotations
 
@@ -19,24 +19,24 @@ _SETTINGS = {
 
 
 def _pool(kind: str, rank: int, input: Tensor, *args: int | list[int], **kwargs: int | list[int]) -> object:
-    """A window as long as its axis becomes a reduction. Any other that depends on a size is left to be refused."""
+    """Turn a window as long as its axis into a reduction. Leave any other that depends on a size to be refused."""
     settings = dict(zip(_SETTINGS[kind], args)) | kwargs
     if settings.pop("return_indices", False) or settings.get("divisor_override") is not None:
         return NotImplemented
     window = per_axis(settings["kernel_size"], rank)
     stride = per_axis(settings["stride"] if settings.get("stride") not in (None, [], ()) else window, rank)
-    padding, dilation = (per_axis(settings.get(name, idle), rank) for name, idle in (("padding", 0), ("dilation", 1)))
-    dynamic_places = [axis for axis in range(-rank, 0) if not isinstance(window[axis], int)]
-    others = (axis for axis in range(-rank, 0) if axis not in dynamic_places)
+    padding, dilation = (per_axis(settings.get(name, no_op), rank) for name, no_op in (("padding", 0), ("dilation", 1)))
+    dynamic_axes = [axis for axis in range(-rank, 0) if not isinstance(window[axis], int)]
+    others = (axis for axis in range(-rank, 0) if axis not in dynamic_axes)
     if not all(isinstance(setting[axis], int) for axis in others for setting in (stride, padding, dilation)):
         return NotImplemented
-    if not dynamic_places:
+    if not dynamic_axes:
         is_fixing = kind == "max" and rank == 1 and not all(isinstance(size, int) for size in input.shape)
         return _max_pool_in_2d(input, window, stride, padding, dilation, settings) if is_fixing else NotImplemented
-    if not all(same_sizes([window[a], padding[a], dilation[a]], [input.shape[a], 0, 1]) for a in dynamic_places):
+    if not all(same_sizes([window[a], padding[a], dilation[a]], [input.shape[a], 0, 1]) for a in dynamic_axes):
         return NotImplemented
-    y = (torch.mean if kind == "avg" else torch.amax)(input, dynamic_places, keepdim=True)
-    for axis in dynamic_places:
+    y = (torch.mean if kind == "avg" else torch.amax)(input, dynamic_axes, keepdim=True)
+    for axis in dynamic_axes:
         window[axis] = stride[axis] = 1
     if window == stride == [1] * rank and not any(padding):
         return y

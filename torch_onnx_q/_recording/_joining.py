@@ -1,4 +1,4 @@
-"""Joins the values of the two sides of a branch, which are tensors and numbers."""
+"""These helpers join the values of the two sides of a branch, which are tensors and numbers."""
 
 from __future__ import annotations
 

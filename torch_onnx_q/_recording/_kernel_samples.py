@@ -1,4 +1,4 @@
-"""Runs PyTorch's own kernels on samples, to learn what they do."""
+"""These helpers run PyTorch's own kernels on samples, to learn what they do."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from torch_onnx_q._tensor_tools._nesting import map_leaves
 
 
 def _sample(value: object, generator: torch.Generator) -> Any:
-    """A real argument like the traced one: its own value if constant, otherwise random."""
+    """Return a real argument like the traced one: its own value if constant, otherwise random."""
     if isinstance(value, Packed):
         return value.real
     if not isinstance(value, Tensor) or is_tensor_subclass(value):
@@ -39,12 +39,12 @@ def _sample(value: object, generator: torch.Generator) -> Any:
         codes = torch.randint(low, high + 1, shape, generator=generator).to(dtype)
         if parameters.channels_last and len(shape) == 4:
             codes = codes.contiguous(memory_format=torch.channels_last)
-        grid = (parameters.scale, parameters.zero_point) if parameters.is_static else (0.05, (low + high) // 2)
-        return _upstream.quantized_from_codes(codes, *grid)
+        qparams = (parameters.scale, parameters.zero_point) if parameters.is_static else (0.05, (low + high) // 2)
+        return _upstream.quantized_from_codes(codes, *qparams)
 
 
 def run_on_samples(func: Function, args: Sequence[Any], kwargs: Keywords, seed: int = 0) -> tuple[Any, Any, Any]:
-    """Sample arguments, and what PyTorch's own kernel makes of them."""
+    """Return sample arguments, and what PyTorch's own kernel makes of them."""
     with untraced():
         generator = torch.Generator().manual_seed(seed)
     args, kwargs = map_leaves(lambda value: _sample(value, generator), (args, kwargs))
@@ -57,7 +57,7 @@ def run_on_samples(func: Function, args: Sequence[Any], kwargs: Keywords, seed: 
 
 
 def matches_kernel(func: Function, twin: Callable[..., Any], args: Sequence[Any], kwargs: Keywords) -> Tensor | None:
-    """The kernel's result on samples, if `twin` on dequantized samples is within one step of it on each of three."""
+    """Return the kernel's result on samples, if `twin` on dequantized ones is within a step of it in three runs."""
     results: list[Tensor] = []
     for seed in range(3):
         samples, named, expected = run_on_samples(func, args, kwargs, seed)
@@ -69,9 +69,9 @@ def matches_kernel(func: Function, twin: Callable[..., Any], args: Sequence[Any]
             if not (isinstance(expected, Tensor) and isinstance(actual, Tensor) and expected.shape == actual.shape):
                 return None
             if is_quantized_tensor(expected):
-                grid = (expected.q_scale(), expected.q_zero_point(), expected.dtype)
-                steps = torch.quantize_per_tensor(actual, *grid).int_repr().long() - expected.int_repr().long()
-                keeps_its_qparams = all(grid[:2] == (earlier.q_scale(), earlier.q_zero_point()) for earlier in results)
+                qparams = (expected.q_scale(), expected.q_zero_point(), expected.dtype)
+                steps = torch.quantize_per_tensor(actual, *qparams).int_repr().long() - expected.int_repr().long()
+                keeps_its_qparams = all(qparams[:2] == (other.q_scale(), other.q_zero_point()) for other in results)
                 agrees = keeps_its_qparams and bool((steps.abs() <= 1).all())
             else:
                 agrees = expected.dtype == actual.dtype and torch.allclose(expected, actual, rtol=1e-5, atol=1e-6)
@@ -84,5 +84,5 @@ def matches_kernel(func: Function, twin: Callable[..., Any], args: Sequence[Any]
 def quantize_like(sample: Tensor, values: Tensor) -> Tensor:
     """Quantize `values` as the kernel quantized `sample`."""
     with untraced():
-        grid = is_quantized_tensor(sample) and _values.Params(sample.q_scale(), sample.q_zero_point(), sample.dtype)
-    return _values.quantize(values, grid) if grid else values
+        qparams = is_quantized_tensor(sample) and _values.Params(sample.q_scale(), sample.q_zero_point(), sample.dtype)
+    return _values.quantize(values, qparams) if qparams else values

@@ -1,4 +1,4 @@
-"""Labels the values that verification compares with PyTorch's."""
+"""This module labels the values that verification compares with PyTorch's."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch_onnx_q._tensor_tools._nesting import Values, map_leaves
 
 
 def mark(values: Values, side: str, is_wanted: Callable[[Tensor], bool]) -> Values:
-    """`values`, with the wanted ones labelled as inputs or outputs of the call that was counted last."""
+    """Return `values`, with the wanted ones labelled as inputs or outputs of the call that was counted last."""
     trace, count = current(), itertools.count()
 
     def mark_one(value: Tensor) -> object:

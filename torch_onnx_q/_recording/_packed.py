@@ -1,4 +1,4 @@
-"""Packed weights during capture: the opaque objects that PyTorch's own kernels take."""
+"""This module wraps packed weights, the opaque objects that PyTorch's own kernels take, during capture."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ _HOLDERS = re.compile(r"(^|\.)(_packed_params|_all_weight_values\.\d+\.param)(\.
 
 
 def weight_name(path: str) -> str:
-    """'fc._packed_params._packed_params' is 'fc.weight', and 'cell._packed_weight_ih' is 'cell.weight_ih'."""
+    """Name a packed weight: 'fc._packed_params' is 'fc.weight', and 'cell._packed_weight_ih' is 'cell.weight_ih'."""
     if _HOLDERS.search(path):
         return qualified(_HOLDERS.sub("", path), "weight")
     return re.sub(r"\.?_packed_weight", ".weight", path).removeprefix(".")
 
 
 class Packed:
-    """A packed object with a name. Its methods still work, so user code may call `unpack()`."""
+    """A `Packed` is a packed object with a name. Its methods still work, so user code may call `unpack()`."""
 
     def __init__(self, real: torch.ScriptObject, name: str) -> None:
         self.real: Any = real
@@ -31,7 +31,7 @@ class Packed:
 
     @staticmethod
     def of(real: torch.ScriptObject, name: str) -> Packed:
-        """The one wrapper of an object in this trace. The first name stays."""
+        """Return the one wrapper of an object in this trace. The first name stays."""
         return _wrappers(current()).setdefault(real, Packed(real, name))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:

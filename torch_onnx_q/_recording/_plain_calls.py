@@ -1,4 +1,4 @@
-"""Ordinary calls that would not mean the same once traced. A rule returns NotImplemented to leave one alone."""
+"""These rules record ordinary calls that would not mean the same once traced. NotImplemented leaves one alone."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from torch_onnx_q._tensor_tools._nesting import leaves
 
 
 def _view(x: Tensor, *shape: int, **named: Sequence[int]) -> Any:
-    """Quantized kernels return channels-last tensors, so views that PyTorch can take may be copies here."""
+    """Record a view as a reshape: quantized kernels give channels-last tensors, so it may be a copy here."""
     arguments: tuple[Any, ...] = (*shape, *named.values())
     if isinstance(arguments[0], torch.dtype):
         return NotImplemented
@@ -33,7 +33,7 @@ def _view(x: Tensor, *shape: int, **named: Sequence[int]) -> Any:
 
 
 def _reshape(input: Tensor, *shape: int | Sequence[int], **named: Sequence[int]) -> Any:
-    """Beside a size that is known only at run time, and so may be 0, a -1 has no one meaning. This spells it out."""
+    """Spell out a -1, which has no one meaning beside a size that is known only at run time and so may be 0."""
     sizes = list(leaves((shape, named)))
     if not any(isinstance(size, torch.SymInt) and size.node.hint is None for size in sizes):
         return NotImplemented
@@ -46,7 +46,7 @@ def _size(x: Tensor, dim: int | None = None) -> Any:
 
 
 def _data(x: Tensor, *assigned: Tensor) -> Any:
-    """Reading it would leave the graph, and assigning to it would go unseen."""
+    """Read `.data` by detach(), to stay in the graph. Refuse an assignment, which would go unseen."""
     if assigned and is_traced(x):
         if is_traced(assigned[0]) and _is_same_view(assigned[0], x):
             return None  # The last step of `x.data += 1`.
@@ -60,12 +60,12 @@ def _is_same_view(a: Tensor, b: Tensor) -> bool:
 
 
 def _dropout(input: Tensor, p: float = 0.5, train: bool = True, **flags: bool) -> Any:
-    """An idle one returns its very input, which a later write reaches. The trace would copy it."""
+    """Return the very input of a no-op dropout, so that a later write reaches it. The trace would copy it."""
     return NotImplemented if p and flags.get("training", train) else input
 
 
 def _squeeze(input: Tensor, dim: object = None, *more: int, **named: object) -> object:
-    """PyTorch drops a dynamic axis only where its size is 1, and a file has one rank for all sizes."""
+    """Squeeze to one rank for all sizes, as a file needs. PyTorch drops a dynamic axis only where its size is 1."""
     given = leaves([dim, more]) if dim is not None else range(input.dim())
     axes = sorted({axis % input.dim() for axis in given if isinstance(axis, int) and input.dim()}, reverse=True)
     guarded = [axis for axis in axes if _is_guarded(input.shape[axis])]
@@ -100,7 +100,7 @@ def _squeeze_in_place(input: Tensor, *args: int, **named: object) -> object:
 
 
 def _tensor_split(input: Tensor, sections: object = None, dim: int = 0, **named: object) -> Any:
-    """PyTorch's own would keep the example's remainder."""
+    """Split a dynamic axis into sections. PyTorch's own would keep the example's remainder."""
     size = input.shape[dim]
     if not isinstance(sections, int) or isinstance(size, int):
         return NotImplemented

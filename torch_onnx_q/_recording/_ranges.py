@@ -1,4 +1,4 @@
-"""Scales and zero points from a range, and their use, as PT2E and torchao both define them."""
+"""These helpers choose scales and zero points from a range and apply them, as PT2E and torchao both do."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch_onnx_q import _ops
 
 
 def choose_affine(smallest: Tensor, largest: Tensor, low: int, high: int, eps: float) -> tuple[Tensor, Tensor]:
-    """The scale and zero point that cover a range and zero."""
+    """Return the scale and zero point that cover a range and zero."""
     smallest = smallest.clamp(max=0)
     scale = ((largest.clamp(min=0) - smallest) / float(high - low)).clamp(min=eps)
     return scale, (low - (smallest / scale).round()).clamp(low, high)

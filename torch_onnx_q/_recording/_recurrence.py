@@ -1,4 +1,4 @@
-"""Stacked and bidirectional recurrent layers, as one `recurrence` for each layer and direction."""
+"""This module records stacked and bidirectional recurrent layers, as one `recurrence` for each layer and direction."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Weights = TypeVar("Weights")
 
 
 class HiddenProjection(NamedTuple):
-    """The arguments of `recurrence` that describe it."""
+    """These arguments of `recurrence` describe the projection of the hidden state."""
 
     weight: Tensor
     scale: Tensor | None
@@ -27,7 +27,7 @@ class HiddenProjection(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RecurrentCall:
-    """The arguments of `lstm`, `gru` and their quantized kin, which have one form for packed sequences and one not."""
+    """These are the arguments of `lstm`, `gru` and their quantized kin, in the form for packed sequences or not."""
 
     batch_sizes: Tensor | None
     states: list[Tensor]
@@ -64,7 +64,7 @@ def record_layers(
     weights: Sequence[Weights],
     project: Callable[[Tensor, Weights, str], tuple[Tensor, HiddenProjection]],
 ) -> tuple[Tensor, ...]:
-    """`project` gets one direction's input, its entry of `weights`, and the suffix of its names."""
+    """Record all layers. `project` gets one direction's input, its entry of `weights`, and its names' suffix."""
     packing = None if call.batch_sizes is None else Packing.of(call.batch_sizes, call.states[0].shape[1])
     x = x.transpose(0, 1) if call.batch_first else x
     last_states = []

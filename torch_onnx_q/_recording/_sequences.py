@@ -1,4 +1,4 @@
-"""Packed and padded sequences whose lengths are known only at run time."""
+"""These helpers record packed and padded sequences whose lengths are known only at run time."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Size = int  # It may be symbolic, which PyTorch's annotations call int too.
 
 @dataclasses.dataclass
 class Packing:
-    """Where the rows of a packed sequence lie in its padded form."""
+    """A `Packing` says where the rows of a packed sequence lie in its padded form."""
 
     active: Tensor  # [time, batch]
     rows: Tensor  # Positions in the flattened [time * batch].
@@ -47,7 +47,7 @@ class Packing:
 
 @once_per_trace
 def _packings(trace: Trace) -> ByIdentity[Packing]:
-    """By the `batch_sizes` tensor of each packed sequence."""
+    """Return the packings by the `batch_sizes` tensor of each packed sequence."""
     return ByIdentity()
 
 
@@ -63,7 +63,7 @@ def _size(tensor: Tensor) -> Any:
 
 
 class _Longest(torch.SymInt):
-    """`pad_packed_sequence` checks `total_length` against this, which only real lengths could fail."""
+    """This length passes the check of `total_length` in `pad_packed_sequence`, which only real lengths could fail."""
 
     def __gt__(self, other: object) -> bool:
         return False
@@ -72,13 +72,13 @@ class _Longest(torch.SymInt):
 
 
 def batch_size(tensor: object) -> Any:
-    """The answer to `batch_sizes[0]`, or None for any other tensor."""
+    """Return the answer to `batch_sizes[0]`, or None for any other tensor."""
     packing = _packing_of(tensor)
     return None if packing is None else packing.active.shape[1]
 
 
 def longest_length(tensor: Tensor, dim: int | None = None) -> Any:
-    """The answer to `batch_sizes.size(0)`, or None for any other tensor."""
+    """Return the answer to `batch_sizes.size(0)`, or None for any other tensor."""
     packing = _packing_of(tensor)
     if packing is None or dim != 0 or isinstance(packing.longest, int):
         return None
@@ -110,7 +110,7 @@ def pad_sequence(
 
 
 def skip_checks(module: nn.Module, original: nn.Module, *arguments: object) -> None:
-    """PyTorch's checks read a packed batch's size with `int()`, which a trace cannot. The real run has passed them."""
+    """Skip PyTorch's checks, which read a packed batch's size with `int()`. The real run has passed them."""
 
 
 def with_padded_rows(output: Tensor, padding: Tensor, row: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Notes each place where the model reads a dynamic size, since a trace keeps only the example's answer."""
+"""This module notes each place where the model reads a dynamic size, since a trace keeps only one answer."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _MENTIONS_0_OR_1 = re.compile(r"[=<>]\s*[01]\b|\b[01]\s*[=!<>]")
 
 
 class SizeDecisions:
-    """The guards of one trace. `where` gives the running module, and its source if that is not Python."""
+    """It collects the guards of one trace. `where` gives the running module, and its source if that is not Python."""
 
     def __init__(self, where: Callable[[], tuple[str, str]] = lambda: ("", "")) -> None:
         self._where = where
@@ -113,7 +113,7 @@ def _reading_frame() -> types.FrameType | None:
 
 
 def _may_test_for_0(frame: types.FrameType) -> bool:
-    """Tell by its line. One without a comparison tests the truth of a size, or of an earlier comparison."""
+    """Tell whether a frame's line may test for 0. One without a comparison tests the truth of a size or a result."""
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
     return bool(_MENTIONS_0_OR_1.search(line)) or not re.search(r"[=!]=|[<>]", line)
 

@@ -1,4 +1,4 @@
-"""Traces one call, and tries what that recorded at other sizes."""
+"""This module traces one call, and tries what that recorded at other sizes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The rows that say how capture records an operator. Each source files its own in a `Table`."""
+"""These rows say how capture records an operator. Each source files its own in a `Table`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class When(enum.Enum):
 
 
 class Check(enum.Enum):
-    """Which values of a call verification compares."""
+    """A `Check` says which values of a call verification compares."""
 
     NOTHING = enum.auto()
     OUTPUTS = enum.auto()
@@ -27,13 +27,13 @@ class Check(enum.Enum):
 
 
 class Trait(enum.Flag):
-    """What verification must know of an operator's kernel in PyTorch."""
+    """A `Trait` is what verification must know of an operator's kernel in PyTorch."""
 
     NONE = 0
     DYNAMIC = enum.auto()  # With `exact=False`, the file takes the runtime's own range for its input, or none.
     POOLS = enum.auto()  # A whole row of its results may lie on a tie.
     TRUNCATES = enum.auto()  # In some layouts it does not round.
-    QUANTIZES = enum.auto()  # It only puts a float tensor on one grid.
+    QUANTIZES = enum.auto()  # It only quantizes a float tensor, with one scale and zero point.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Table:
 
 
 def full_names(names: str) -> list[str]:
-    """'quantized::add mul' names two operators of one namespace. The first namespace is aten."""
+    """Give each name its namespace, which is aten at first: 'quantized::add mul' names two of one namespace."""
     namespace, result = "aten", []
     for name in names.split():
         if "::" in name:

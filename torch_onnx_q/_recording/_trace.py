@@ -1,4 +1,4 @@
-"""The state of one trace: which values are constant, what is stored, and where each node came from."""
+"""A `Trace` knows which values are constant, what is stored, and where each node came from."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def current_or_none() -> Trace | None:
 
 
 def once_per_trace(make: Callable[[Key], Made]) -> Callable[[Key], Made]:
-    """Remembers the result for each object, until the trace ends."""
+    """Remember the result for each object, until the trace ends."""
 
     @functools.wraps(make)
     def remembered(key: Key) -> Made:
@@ -93,7 +93,7 @@ def untraced() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_capture_mode() -> Iterator[Callable[[Any], Any]]:
-    """Treat quantized values as their codes, as handlers do. Gives the function that brings real values in."""
+    """Treat quantized values as their codes, as handlers do. Yield the function that brings real values in."""
     mode = _upstream.pop_function_mode()
     try:
         yield mode.enter
@@ -115,9 +115,8 @@ class Trace:
         self.folded_names: ByIdentity[str] = ByIdentity()  # Of real tensors computed from those.
         self.settings: ByIdentity[bool] = ByIdentity()  # Real tensors, ours to change, on which operators run at once.
         self.opaque_calls: list[OpaqueCall] = []
-        self.first_refusal: ExportError | None = (
-            None  # Its result has the example's sizes, so what follows may fail too.
-        )
+        # A refused call's result has the example's sizes, so what follows may fail too.
+        self.first_refusal: ExportError | None = None
         self.saturating_weights: set[str] = set()
         self.decomposed_layers: set[str] = set()  # Modules whose subclass was traced through.
         self.results: dict[object, ByIdentity[object]] = {}  # By the function under `once_per_trace`.
@@ -157,7 +156,7 @@ class Trace:
             self._constant.add(node)
 
     def store(self, real: Tensor, name: str) -> Tensor:
-        """A traced tensor for a real one, which the program will hold under `name`."""
+        """Return a traced tensor for a real one, which the program will hold under `name`."""
         if real not in self._traced:
             with untraced():
                 values = on_cpu(real)
@@ -174,7 +173,7 @@ class Trace:
         return not is_traced(tensor) or self.node_of(tensor) in self._constant
 
     def constant(self, tensor: Tensor) -> Tensor | None:
-        """The real value of a tensor that does not depend on the inputs."""
+        """Return the real value of a tensor that does not depend on the inputs."""
         if not is_traced(tensor):
             return tensor
         if not self.is_constant(tensor):
@@ -182,11 +181,11 @@ class Trace:
         return self._evaluate(ancestry(self.node_of(tensor)), {})
 
     def allow_assuming(self, examples: list[tuple[Tensor, Tensor]]) -> None:
-        """Each pair is a traced input and its real value."""
+        """Name the inputs that `assume` may read. Each pair is a traced input and its real value."""
         self._examples = {self.node_of(traced): example for traced, example in examples}
 
     def assume(self, flag: Tensor) -> bool | None:
-        """The example's value of a flag that depends only on sizes and on the inputs that `allow_assuming` named."""
+        """Return the example's value of a flag that depends only on sizes and on the inputs of `allow_assuming`."""
         if self._examples is None or flag.dtype != torch.bool:
             return None
         self.catch_up()
@@ -205,14 +204,14 @@ class Trace:
         return value
 
     def origin(self, tensor: Tensor) -> Tensor | None:
-        """The largest parameter or buffer that a constant was computed from."""
+        """Return the largest parameter or buffer that a constant was computed from."""
         if not is_traced(tensor):
             return tensor
         found = (self._values[node] for node in ancestry(self.node_of(tensor)) if node in self._values)
         return max(found, key=lambda real: real.shape.numel(), default=None)
 
     def depends_on(self, tensor: Tensor, sources: Iterable[Tensor]) -> bool:
-        """Whether it is computed from the values of one of these, and not just from their shapes."""
+        """Tell whether a tensor is computed from the values of one of these, and not just from their shapes."""
 
         def reads_no_values(node: fx.Node) -> bool:
             return schema_name(node) in _READ_ONLY_SHAPES
@@ -220,12 +219,12 @@ class Trace:
         return not set(map(self.node_of, sources)).isdisjoint(ancestry(self.node_of(tensor), reads_no_values))
 
     def note_call(self, result: object) -> None:
-        """Recognition decides later whether the call that was counted last gets labels."""
+        """Note the call that was counted last on its result. Recognition decides later whether it gets labels."""
         if is_traced(result) and not self.is_sealed:
             self.annotate(cast(Tensor, result), NOTED_CALL, self.position.latest_call.label())
 
     def annotate(self, tensor: Tensor, key: str, text: str) -> None:
-        """In the metadata that PyTorch's own passes keep."""
+        """Put a text on a tensor's node, in the metadata that PyTorch's own passes keep."""
         if (node := self.node_of(tensor)) is not None:
             node.meta["custom"] = {**node.meta.get("custom", {}), key: text}
 
@@ -256,7 +255,7 @@ class Trace:
             self._constant.add(node)
 
     def _note_alias(self, node: fx.Node, storage: int) -> None:
-        """After a write, the earlier views of a storage no longer have the values that their nodes compute."""
+        """Note a view of a storage. After a write, earlier views no longer have the values that their nodes compute."""
         if writes_in_place(node):
             if storage in self._state and torch.Tag.inplace_view not in node.target.tags:  # type: ignore[union-attr]
                 raise changing_state(self._state[storage], self.position.module)
@@ -290,7 +289,7 @@ def changing_state(name: str, module: str) -> ExportError:
 
 
 def decided(condition: object) -> bool | None:
-    """The condition's value, if it is the same for all inputs."""
+    """Return the condition's value, if it is the same for all inputs."""
     if not isinstance(condition, torch.SymBool):
         return bool(condition)
     if statically_known_true(condition):

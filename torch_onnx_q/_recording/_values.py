@@ -1,4 +1,4 @@
-"""Quantized activations during capture.
+"""These helpers represent quantized activations during capture.
 
 One is a traced tensor of integer codes, whose parameters the trace keeps beside it. Shapes, views and
 in-place writes therefore work as they do on any tensor, and each value keeps its own scale.
@@ -28,7 +28,7 @@ Scalar = float | Tensor  # A scale or a zero point: a number if it is known at e
 
 @dataclasses.dataclass(frozen=True)
 class Params:
-    """Numbers if per tensor and known at export. Otherwise tensors, without axes or of the codes' rank."""
+    """`Params` are numbers if per tensor and known at export, or else tensors without axes or of the codes' rank."""
 
     scale: Any
     zero_point: Any
@@ -51,7 +51,7 @@ class Params:
         return code_type(*self.limits)
 
     def derived(self, **changes: Any) -> Params:
-        """For a value that is computed from this one, and so is no constant."""
+        """Return the parameters for a value that is computed from this one, and so is no constant."""
         return dataclasses.replace(self, real=None, **changes)
 
     def rescaled(self, scale: Scalar, zero_point: Scalar) -> Params:
@@ -80,13 +80,13 @@ def tag(codes: Tensor, parameters: Params) -> Tensor:
 
 
 def tag_like(tensor: Tensor, example: Tensor) -> Tensor:
-    """`tensor`, quantized if `example` is."""
+    """Return `tensor`, quantized if `example` is."""
     parameters = params_of(example)
     return tensor if parameters is None else tag(tensor, parameters.derived())
 
 
 def number(value: object) -> Any:
-    """A scale or zero point as a Python number if it is known at export, else as a tensor without axes."""
+    """Return a scale or zero point as a Python number if it is known at export, else as a tensor without axes."""
     if isinstance(value, (torch.SymInt, torch.SymFloat)):
         return as_tensor(cast(float, value), torch.float32)
     if not isinstance(value, Tensor):
@@ -141,7 +141,7 @@ def quantize(x: Tensor, parameters: Params) -> Tensor:
 
 
 def dequantize(value: Tensor) -> Any:
-    """The real values of a quantized tensor. Any other comes back as it is."""
+    """Return the real values of a quantized tensor. Any other comes back as it is."""
     parameters = params_of(value)
     return value if parameters is None else from_codes(value, parameters.scale, parameters.zero_point)
 
@@ -152,7 +152,7 @@ def dequantize_weight(weight: Weight) -> Tensor:
 
 
 def name_of(constant: Tensor, otherwise: str = "weight") -> str:
-    """The name of the parameter behind a constant, or else a name in the current module."""
+    """Return the name of the parameter behind a constant, or else a name in the current module."""
     trace = current()
     origin = trace.origin(constant)
     stored = (name for tensor, name in reversed(trace.stored) if tensor is origin)
@@ -161,7 +161,7 @@ def name_of(constant: Tensor, otherwise: str = "weight") -> str:
 
 
 def real_value(value: Tensor) -> Tensor | None:
-    """The real tensor, quantized if `value` is, behind a value that does not depend on the inputs."""
+    """Return the real tensor, quantized if `value` is, behind a value that does not depend on the inputs."""
     trace, parameters = current(), params_of(value)
     if parameters is None or not is_traced(value):
         return trace.constant(value)
@@ -187,7 +187,7 @@ def write(target: Tensor, result: Tensor) -> Tensor:
 
 
 def scalar_tensor(value: object) -> Tensor:
-    """Of a number, which may be symbolic."""
+    """Make a tensor of a number, which may be symbolic."""
     if isinstance(value, (bool, torch.SymBool)):
         dtype = torch.bool
     elif isinstance(value, (int, torch.SymInt)):
@@ -198,5 +198,5 @@ def scalar_tensor(value: object) -> Tensor:
 
 
 def constant_of(value: object) -> Any:
-    """A number as it is, and the real value of a tensor, or None if that depends on the inputs."""
+    """Return a number as it is, and the real value of a tensor, or None if that depends on the inputs."""
     return current().constant(value) if isinstance(value, Tensor) else value

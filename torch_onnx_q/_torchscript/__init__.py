@@ -1,4 +1,4 @@
-"""TorchScript, interpreted in Python so that its calls reach the same operator table as any model's."""
+"""This package interprets TorchScript, so that its calls reach the same operator table as any model's."""
 
 from __future__ import annotations
 
@@ -39,14 +39,14 @@ class ScriptRunner:
         return _upstream.script_object(self._model)._get_method(method) if self._is_module else self._model
 
     def plain_attributes(self) -> Iterator[tuple[str, Any]]:
-        """What a Python module around this one may read: numbers, strings and flags."""
+        """Yield what a Python module around this one may read: numbers, strings and flags."""
         if self._is_module:
             for name, value in plain_attributes(_upstream.script_object(self._model)).items():
                 if isinstance(value, (int, float, str, bool, type(None))):
                     yield name, value
 
     def tables(self) -> Iterator[tuple[str, AttributeTable]]:
-        """Of each module in the archive, by its path."""
+        """Yield the attribute table of each module in the archive, by its path."""
         pending = [ModuleRef(_upstream.script_object(self._model), self._path)] if self._is_module else []
         while pending:
             owner = pending.pop(0)
@@ -62,7 +62,7 @@ class ScriptRunner:
         return {node.kind() for method in self.methods for node in all_nodes_of(self.real(method).inlined_graph)}
 
     def hook(self, hook: object, interpret: bool) -> Any:
-        """A hook as the stand-in calls it. A scripted one needs the archive's own module."""
+        """Return a hook as the stand-in calls it. A scripted one needs the archive's own module."""
         if not isinstance(hook, _upstream.ScriptFunction):
             return hook
         if interpret:

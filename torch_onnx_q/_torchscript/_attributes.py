@@ -1,4 +1,4 @@
-"""An archive's attributes and constants, each read once and named by its path."""
+"""These classes read an archive's attributes and constants once each, and name them by their paths."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Attributes:
         return self._values[path]
 
     def assign(self, owner: ModuleRef, name: str, value: object, kind: ScriptType | None = None) -> None:
-        """Whether that is a cache or state has been found out before the trace, for all but the members of objects."""
+        """Assign an attribute. Whether it is a cache or state is known before the trace, except for object members."""
         if value is self.read(owner, name, kind):
             return
         if not is_script_object(owner.real):
@@ -59,7 +59,7 @@ class Attributes:
 
     @contextlib.contextmanager
     def tentatively(self) -> Iterator[dict[str, object]]:
-        """For code that only some inputs run. Takes back what it assigns, and gives the exposed state after it."""
+        """Take back what a block assigns, since only some inputs run it. Yield the exposed state after it."""
         before, after = dict(self.assigned), dict[str, object]()
         yield after
         for path, value in self.assigned.items():
@@ -71,7 +71,7 @@ class Attributes:
         self.assigned = before
 
     def constant(self, value: torch.Value, module: str) -> Any:
-        """The value of a `prim::Constant` output."""
+        """Return the value of a `prim::Constant` output."""
         if value not in self._values:
             with untraced():
                 node = value.node()
@@ -106,7 +106,7 @@ class Attributes:
 
 
 class AttributeTable(MutableMapping[str, object]):
-    """One module's attributes as the interpreter has them. Without one, as the archive itself does."""
+    """It maps one module's attributes as the interpreter has them or, without one, as the archive itself does."""
 
     def __init__(self, owner: ModuleRef, interpreted: Callable[[], Attributes] | None) -> None:
         self._owner, self._interpreted = owner, interpreted

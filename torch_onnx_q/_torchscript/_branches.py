@@ -1,4 +1,4 @@
-"""TorchScript's `if`."""
+"""This module runs TorchScript's `if`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What branches and loops share when they cannot be decided during capture.
+"""Branches and loops share these helpers when they cannot be decided during capture.
 
 Both sides of a branch, and a loop's body, are traced straight into the one flat graph, between markers.
 An IR pass later moves them into ONNX subgraphs. Every other stage is thus spared from knowing about nesting.
@@ -48,7 +48,7 @@ def _aliases_first_input(node: torch.Node) -> Any:
 
 
 def written_from_outside(runner: Runner, blocks: Sequence[torch.Block]) -> list[Tensor]:
-    """Tensors made before these blocks that they change in place, directly or through views."""
+    """Return the tensors made before these blocks that they change in place, directly or through views."""
     nodes = [node for block in blocks for node in all_nodes_of(block)]
     inside = {value for node in nodes for value in node.outputs()} | {v for block in blocks for v in block.inputs()}
     written: dict[int, Tensor] = {}
@@ -63,7 +63,7 @@ def written_from_outside(runner: Runner, blocks: Sequence[torch.Block]) -> list[
 
 
 def writes_through_an_alias(branch: torch.Node) -> bool:
-    """Whether a result is written to, and on one side is an outer tensor that is read again under its own name."""
+    """Tell whether a result is written to, and on one side is an outer tensor that is read again by its own name."""
     for result, *sides in zip(branch.outputs(), *(block.outputs() for block in branch.blocks())):
         aliases = (_aliases_first_input(use.user) for use in result.uses() if use.offset == 0)
         if isinstance(result.type(), torch.TensorType) and any(alias and alias.is_write for alias in aliases):
@@ -84,7 +84,7 @@ def rebound(runner: Runner, old: Sequence[Tensor], new: Sequence[Tensor]) -> Ite
 
 
 def _containers(values: Iterable[Any]) -> Iterator[Any]:
-    """Lists, dicts and the attributes of objects, at any depth."""
+    """Yield the lists, dicts and the attributes of objects, at any depth."""
     seen, pending = set(), list(values)
     while pending:
         value = pending.pop()

@@ -1,4 +1,4 @@
-"""The fused transformer kernels that an archive may call, which have no translation, in plain operators."""
+"""These functions spell out an archive's fused transformer kernels, which have no translation."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs a TorchScript graph node by node."""
+"""The interpreter runs a TorchScript graph node by node."""
 
 from __future__ import annotations
 
@@ -116,9 +116,6 @@ class Interpreter:
         else:
             setattr(owner, name, value)
 
-    def _create_object(self, node: torch.Node) -> Any:
-        return types.SimpleNamespace()
-
     def _call_method(self, node: torch.Node, owner: object, *inputs: object) -> Any:
         if not isinstance(owner, ModuleRef):
             return getattr(owner, node.s("name"))(*inputs)
@@ -143,7 +140,7 @@ class Interpreter:
     _RULES: ClassVar[dict[str, Callable[..., Any]]] = {
         "prim::GetAttr": _get_attribute,
         "prim::SetAttr": _set_attribute,
-        "prim::CreateObject": _create_object,
+        "prim::CreateObject": lambda self, node: types.SimpleNamespace(),
         "prim::CallMethod": _call_method,
         "prim::ModuleContainerIndex": _index_container,
         "prim::fork": _fork,
@@ -174,7 +171,7 @@ def _holds_tensors(kind: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _computes_numbers(schema: str) -> bool:
-    """From other numbers. A comparison does not count."""
+    """Tell whether an operator computes numbers from other numbers. A comparison does not count."""
     parsed = _upstream.parse_schema(schema)
     is_comparison = [result.type.kind() for result in parsed.returns] == ["BoolType"]
     return not is_comparison and not any(_holds_tensors(each.type) for each in (*parsed.arguments, *parsed.returns))
@@ -182,7 +179,7 @@ def _computes_numbers(schema: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _changes_a_container(schema: str) -> bool:
-    """PyTorch's operator would get a copy of it, and the change would be lost."""
+    """Tell whether an operator changes a list or a dict. It would get a copy, and the change would be lost."""
     written = (
         a for a in _upstream.parse_schema(schema).arguments if a.alias_info is not None and a.alias_info.is_write
     )

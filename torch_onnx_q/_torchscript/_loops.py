@@ -1,4 +1,4 @@
-"""TorchScript's loops: unrolled if their length is fixed, and recorded if not."""
+"""This module unrolls TorchScript's loops if their length is fixed, and records them if not."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _ENDLESS = 2**62  # A `while` loop is a `for` loop with at least this many trips
 
 @dataclasses.dataclass(frozen=True)
 class Collected:
-    """In a list: one item for each iteration of a recorded loop."""
+    """In a list, a `Collected` stands for one item for each iteration of a recorded loop."""
 
     stacked: Tensor
 
@@ -109,7 +109,7 @@ def _record_loop(
         if changed == free:
             break
         free = changed
-    if any(_grid(a) != _grid(b) for a, b in zip(initial, following)):
+    if any(_qparams_key(a) != _qparams_key(b) for a, b in zip(initial, following)):
         raise Unsupported("A run-time loop changes the scale of a quantized tensor that it carries. Dequantize it.")
     items = [item for _, item in grown]
     if any(free_unbacked_symbols(item.shape) & free_unbacked_symbols(step) for item in items):
@@ -129,7 +129,7 @@ def _record_loop(
     return outputs
 
 
-def _grid(tensor: Tensor) -> Any:
+def _qparams_key(tensor: Tensor) -> Any:
     parameters = _values.params_of(tensor)
     return parameters and ((parameters.scale, parameters.zero_point) if parameters.is_static else id(parameters.scale))
 

@@ -1,4 +1,4 @@
-"""Zeroes the rows that a scripted `nn.TransformerEncoder` drops on its fast path, which runs on nested tensors.
+"""This module zeroes the rows that a scripted `nn.TransformerEncoder` drops on its fast path, on nested tensors.
 
 The interpreter takes the other path, as if gradients were on. The encoder asks about those last, so that question
 shows that it would take the fast path.

@@ -1,8 +1,9 @@
-"""TorchScript's operators on numbers, strings, lists and dicts, written so that symbolic sizes pass through."""
+"""These tables run TorchScript's operators on numbers, strings, lists and dicts, and let symbolic sizes through."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -24,7 +25,7 @@ UNINITIALIZED = object()  # What one side of a branch gives for the values of a 
 
 @dataclasses.dataclass(frozen=True)
 class Number:
-    """A size that a trace wrapped in a tensor. Keeping it a number keeps shapes symbolic."""
+    """A `Number` is a size that a trace wrapped in a tensor. Keeping it a number keeps shapes symbolic."""
 
     value: Any
 
@@ -60,7 +61,7 @@ def _divide(a: int, b: int, rounding: str | None = None) -> Any:
 
 
 def _truncating_quotient(a: int, b: int) -> float:
-    """Without asking for a sign, which would keep the example's."""
+    """Divide towards zero without asking for a sign, which would keep the example's."""
     if decided(b < 0):
         return -_truncating_quotient(a, -b)
     if not decided(b >= 0):
@@ -69,13 +70,7 @@ def _truncating_quotient(a: int, b: int) -> float:
 
 
 def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def choose(*values: Any) -> Any:
-        first, *rest = values[0] if len(values) == 1 else values
-        for value in rest:
-            first = pick(first, value)
-        return first
-
-    return choose
+    return lambda *values: functools.reduce(pick, values[0] if len(values) == 1 else values)
 
 
 def _in_place(method: str) -> Callable[..., Any]:
@@ -102,7 +97,7 @@ def _tensor(data: object, dtype: int | None = None, *placement: object) -> Tenso
 
 
 def _through_a_tensor(name: str) -> Callable[[Any], Any]:
-    """Symbolic numbers have no such function, and TorchScript's own would take the example's value."""
+    """Return a math function that takes symbolic numbers too. TorchScript's own would take the example's value."""
 
     def compute(value: object) -> Any:
         if not isinstance(value, SYMBOLS):
@@ -219,7 +214,7 @@ ALWAYS: dict[str, Callable[..., Any]] = {
 
 
 def on_wrapped_numbers(kind: str, values: list[Any]) -> Any:
-    """Arithmetic on sizes that a trace recorded as arithmetic on tensors. None if this is not such a call."""
+    """Do the arithmetic on sizes that a trace recorded on tensors. Return None if this is not such a call."""
     if not any(isinstance(value, Number) for value in values):
         return None
     if kind in ("aten::detach", "aten::clone", "aten::contiguous"):
