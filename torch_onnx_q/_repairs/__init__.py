@@ -1,4 +1,4 @@
-"""The calls that PyTorch's own translations get wrong, written again in operators that they get right.
+"""These repairs rewrite the calls that PyTorch's own translations get wrong, in operators that they get right.
 
 Each row says when its operator's translation is wrong, so that a float model keeps PyTorch's graph everywhere else.
 Importing a module files its rows.

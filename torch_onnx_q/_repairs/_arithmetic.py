@@ -1,4 +1,4 @@
-"""Pointwise operators, ranges and reductions."""
+"""These repairs cover pointwise operators, ranges and reductions."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _log_ndtr(call: Call) -> Tensor:
 
 @repairs("logcumsumexp _logcumsumexp", "It underflows far below the largest value", lambda call: call.x.dim() > 0)
 def _running_log_sum(call: Call) -> Tensor:
-    """Each round doubles the stretch that a place has summed."""
+    """Compute the running sum in rounds, each of which doubles the span that a position has summed."""
     y = call.x.transpose(call.dim, -1)
     length = y.shape[-1]
     places = torch.arange(length)

@@ -1,4 +1,4 @@
-"""Tensors without axes, and tensors without values."""
+"""These repairs cover tensors without axes, and tensors without values."""
 
 from __future__ import annotations
 
@@ -33,10 +33,8 @@ def _nonzero_of_a_scalar(call: Call) -> Tensor:
 
 def _gives_nothing(call: Call) -> bool:
     sizes = [size for value in pytree.tree_leaves(call.given) if isinstance(value, Tensor) for size in value.shape]
-    is_traceable = all(
-        isinstance(size, int) or size.node.expr.is_Symbol for size in sizes
-    )  # To compute its shape from.
-    return is_traceable and is_empty(pytree.tree_leaves(call.result)[0])
+    can_compute_shape = all(isinstance(size, int) or size.node.expr.is_Symbol for size in sizes)
+    return can_compute_shape and is_empty(pytree.tree_leaves(call.result)[0])
 
 
 def _zeros_like(fake: Tensor) -> Tensor:

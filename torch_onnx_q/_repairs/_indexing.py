@@ -1,4 +1,4 @@
-"""Indexing, joining and reshaping."""
+"""These repairs cover indexing, joining and reshaping."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Calls on integers and booleans."""
+"""These repairs cover calls on integers and booleans."""
 
 from __future__ import annotations
 
@@ -41,8 +41,8 @@ def _addmm(call: Call) -> Tensor:
 
 @repairs("linear", _NO_KERNEL, _is_on_integers)
 def _linear(call: Call) -> Tensor:
-    product = call.x @ call.weight.t()
-    return product if call.bias is None else product + call.bias
+    y = call.x @ call.weight.t()
+    return y if call.bias is None else y + call.bias
 
 
 @repairs("relu", _NO_KERNEL, lambda call: call.x.dtype in (torch.int16, torch.int64))

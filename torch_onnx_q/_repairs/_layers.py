@@ -1,4 +1,4 @@
-"""Float layers."""
+"""These repairs cover float layers."""
 
 from __future__ import annotations
 

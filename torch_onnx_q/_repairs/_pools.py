@@ -1,4 +1,4 @@
-"""Pools."""
+"""These repairs cover pooling."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _rank(call: Call) -> int:
 
 
 def _windows(x: Tensor, axis: int, count: Size) -> tuple[Tensor, Tensor]:
-    """For each of `count` windows along a negative axis: its positions, and which of those lie inside it."""
+    """Return the positions of each of `count` windows along a negative axis, and which of those lie inside it."""
     size, index = x.shape[axis], torch.arange(count).unsqueeze(1)
     starts, ends = index * size // count, ((index + 1) * size + (count - 1)) // count
     positions = starts + torch.arange((size + count - 1) // count + 1)
@@ -31,7 +31,7 @@ def _gather(x: Tensor, axis: int, positions: Tensor) -> Tensor:
 
 
 def _sizes(call: Call) -> list[tuple[Size, Size]]:
-    """Along each pooled axis, the size before and after."""
+    """Return the input size and the output size of each pooled axis."""
     return list(zip(call.x.shape[-_rank(call) :], per_axis(call.output_size, _rank(call))))
 
 

@@ -1,4 +1,4 @@
-"""Resizing and padding."""
+"""These repairs cover resizing and padding."""
 
 from __future__ import annotations
 
@@ -11,12 +11,11 @@ from torch import Tensor
 from torch_onnx_q import _upstream
 from torch_onnx_q._repairs._table import Call, Size, is_static, repairs, size_as_tensor
 
-_RANKS = (1, 2, 3)
 _TRUNCATES_BYTES = "It rounds uint8 another way, or does not take it"
 
 
 def _axes(call: Call) -> list[tuple[Size, Size, float | None]]:
-    """Along each resized axis: the size before, the size after, and the factor if one was given."""
+    """Return for each resized axis the size before, the size after, and the factor if one was given."""
     before = call.x.shape[2:]
     if hasattr(call, "scale_factors"):
         factors = call.scale_factors or [None] * len(before)
@@ -28,7 +27,7 @@ def _axes(call: Call) -> list[tuple[Size, Size, float | None]]:
 
 
 def _is_plain(factor: float | None) -> bool:
-    """Whether float32 holds it with room to spare, so that ONNX and PyTorch round alike."""
+    """Tell whether float32 holds the factor with room to spare, so that ONNX and PyTorch round alike."""
     return isinstance(factor, (int, float)) and factor * 64 % 1 == 0
 
 
@@ -37,12 +36,12 @@ def _is_multiple(before: Size, after: Size) -> bool:
 
 
 def _keeps_no_size(factor: float) -> bool:
-    """Whether no axis is short enough to get the same or twice its size from it, which PyTorch treats apart."""
+    """Tell whether the factor can neither keep nor double a short axis. PyTorch treats those two cases apart."""
     return _is_plain(factor) and not (1 < factor < 1.5 or 2 < factor < 2.5)
 
 
 def _picks_other_pixels(call: Call) -> bool:
-    """ONNX divides by a float32 factor, where PyTorch multiplies by its reciprocal."""
+    """Tell whether ONNX may pick other pixels. It divides by a float32 factor, and PyTorch multiplies by 1/factor."""
     for before, after, factor in _axes(call):
         if not is_static(before, after):
             if not (_is_multiple(before, after) if factor is None else _keeps_no_size(factor)):
@@ -59,7 +58,7 @@ def _picks_other_pixels(call: Call) -> bool:
 
 
 def _step(before: Size, after: Size, factor: float | None) -> Tensor:
-    """How far apart two output pixels lie in the input."""
+    """Return how far apart two output pixels lie in the input."""
     return size_as_tensor(1 / factor) if factor else size_as_tensor(before) / size_as_tensor(after)
 
 
@@ -92,7 +91,7 @@ def _nearest(call: Call) -> Tensor:
 
 
 def _loses_a_factor(call: Call) -> bool:
-    """Resize gets sizes or float32 factors, where PyTorch uses both."""
+    """Tell whether Resize, which gets either sizes or float32 factors, may differ from PyTorch, which uses both."""
     takes_factors = hasattr(call, "scale_factors") and call.x.dim() > 3 and not _is_antialiased(call)
     for before, after, factor in _axes(call):
         if factor is None:
@@ -124,7 +123,7 @@ def _of_bytes(call: Call) -> bool:
 
 
 def _after_an_axis(y: Tensor, call: Call) -> Tensor:
-    """PyTorch resizes bytes from the last axis to the first, and rounds after each."""
+    """Round and clamp a resized uint8 image, as PyTorch does after each axis, from the last to the first."""
     return (y + 0.5).floor().clamp(0, 255) if _of_bytes(call) else y
 
 
@@ -140,7 +139,7 @@ def _corner_step(before: Size, after: Size) -> Tensor:
 )
 @repairs("upsample_bilinear2d upsample_bicubic2d", _TRUNCATES_BYTES, _of_bytes)
 def _interpolate(call: Call) -> Tensor:
-    y, is_cubic = call.x.float() if _of_bytes(call) else call.x, "cubic" in _upstream.schema_of(call.operator).name
+    y, is_cubic = call.x.float() if _of_bytes(call) else call.x, "cubic" in call.operator.name()
     for axis, (before, after, factor) in reversed(list(enumerate(_axes(call), 2))):
         index, shape = torch.arange(after).float(), [after, *[1] * (y.dim() - axis - 1)]
         if call.align_corners:
@@ -172,11 +171,7 @@ def _antialias(call: Call) -> Tensor:
         step = torch.where(size_as_tensor(before) == size_as_tensor(after), 1, step)
         centres = (torch.arange(after).float() + 0.5) * step
         distance = ((torch.arange(before).float() + 0.5).unsqueeze(1) - centres).abs() / step.clamp(min=1)
-        weights = (
-            _cubic(distance, -0.5)
-            if "cubic" in _upstream.schema_of(call.operator).name
-            else (1 - distance).clamp(min=0)
-        )
+        weights = _cubic(distance, -0.5) if "cubic" in call.operator.name() else (1 - distance).clamp(min=0)
         y = _after_an_axis((y.transpose(axis, 3) @ (weights / weights.sum(0)).to(y.dtype)).transpose(axis, 3), call)
     return y.to(call.x.dtype)
 
@@ -191,7 +186,7 @@ def _crops_and_pads(call: Call) -> bool:
 
 
 @repairs(
-    " ".join(["pad", *(f"{mode}_pad{rank}d" for mode in ("replication", "reflection") for rank in _RANKS)]),
+    " ".join(["pad", *(f"{mode}_pad{rank}d" for mode in ("replication", "reflection") for rank in (1, 2, 3))]),
     "It crops before it pads, where PyTorch pads from the whole input",
     lambda call: _crops_and_pads(call) and getattr(call, "mode", "") != "circular",
 )

@@ -1,4 +1,4 @@
-"""The inverse short-time Fourier transform."""
+"""This repair covers the inverse short-time Fourier transform."""
 
 from __future__ import annotations
 

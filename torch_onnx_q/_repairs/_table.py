@@ -1,4 +1,4 @@
-"""The one table of repairs."""
+"""This module holds the one table of repairs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Size = int  # It may be symbolic, which PyTorch's annotations call int too.
 
 
 class Call(types.SimpleNamespace):
-    """One call, with each argument of the schema as an attribute. The first is `x` too."""
+    """A `Call` is one operator call, with each argument of the schema as an attribute. The first is `x` too."""
 
     def __init__(self, operator: _upstream.OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         parameters = _upstream.schema_of(operator).arguments
@@ -32,7 +32,7 @@ class Call(types.SimpleNamespace):
         return self.node.meta["val"]
 
     def again(self, operator: Callable[..., Tensor] | None = None, /, **changes: object) -> Tensor:
-        """The same call with other arguments, or of another operator with the same ones."""
+        """Repeat the call with these arguments changed, or with another operator."""
         first = _upstream.schema_of(self.operator).arguments[0].name
         given = self.given | {first if name == "x" else name: value for name, value in changes.items()}
         return (operator or self.operator)(given.pop(first), **given)
@@ -53,7 +53,7 @@ Rewrite = Callable[[Call], object]
 
 
 def repairs(names: str, fault: str, when: Callable[[Call], object]) -> Callable[[Rewrite], Rewrite]:
-    """`when` must be false for the calls that the rewrite makes, and must not compare symbolic sizes."""
+    """Register a rewrite. `when` must be false for the calls that it makes, and must not compare symbolic sizes."""
 
     def register(rewrite: Rewrite) -> Rewrite:
         for name in names.split():
@@ -85,7 +85,7 @@ def is_empty(tensor: object) -> bool:
 
 
 def per_axis(setting: Size | Sequence[Size], rank: int) -> list[Size]:
-    """A window, stride or padding, which may be given once for all axes."""
+    """Return one value per axis for a window, stride or padding, which may be given once for all axes."""
     values = list(setting) if isinstance(setting, Sequence) else [setting]
     return values * (rank // len(values))
 

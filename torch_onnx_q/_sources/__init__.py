@@ -1,4 +1,4 @@
-"""Sources: all that is known of one library, in one module that is loaded when a model first needs it."""
+"""A source holds all that is known of one library, in one module that is loaded when a model first needs it."""
 
 from __future__ import annotations
 
@@ -28,6 +28,6 @@ def find_row(name: str, has_quantized: bool, has_subclass: bool) -> Operator | N
 
 
 def refusal_of(overload: str) -> str | None:
-    """Why an overload of an operator that has a row cannot be exported."""
+    """Return why this overload of an operator that has a row cannot be exported, or None if it can."""
     tables = (source.table for source in of_operator(overload.partition(".")[0]))
     return next((table.refused[overload] for table in tables if overload in table.refused), None)

@@ -1,4 +1,4 @@
-"""How to tell that a model needs a source, without loading it.
+"""This table tells that a model needs a source, without loading the source.
 
 A source needs no row here if it has the name of its library's package and of its operators' namespace.
 """

@@ -1,4 +1,4 @@
-"""Undoes the packing of PyTorch's 4-bit CPU kernel, which torchao and gptqmodel use."""
+"""This module undoes the packing of PyTorch's 4-bit CPU kernel, which torchao and gptqmodel use."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def _nibbles(packed: Tensor) -> Tensor:
 
 
 def _places(rows: int, columns: int) -> Tensor:
-    """Where packing puts each code. We pack the codes' own numbers, one hexadecimal digit at a time."""
+    """Return where packing puts each code, by packing the codes' own numbers, one hexadecimal digit at a time."""
     numbers = torch.arange(rows * columns, dtype=torch.int32).reshape(rows, columns)
     origins = torch.zeros(rows * columns, dtype=torch.int32)
     for shift in range(0, (rows * columns).bit_length(), 4):

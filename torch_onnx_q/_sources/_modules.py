@@ -1,4 +1,4 @@
-"""Layers whose kernels no trace can enter, or that change themselves as they run. Their source reads them whole."""
+"""These classes read a layer whole if no trace can enter its kernel, or if it changes itself as it runs."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from torch_onnx_q._text._paths import qualified
 
 
 def private_copy(module: nn.Module) -> Any:
-    """It shares the values of the module's tensors, and takes new tensors and attributes without the module seeing."""
+    """Return a copy that shares the module's tensor values, and takes new tensors and attributes on its own."""
     private = shallow_copy(module)
     for table in ("_parameters", "_buffers"):
         vars(private)[table] = {name: _alias(tensor) for name, tensor in getattr(module, table).items()}
@@ -56,7 +56,7 @@ def copy_on_cpu(module: nn.Module) -> Any:
 def set_forward(
     copy: ModuleCopy, run: Run, library: str, forward: Callable[[Tensor], object], obstacle: str = ""
 ) -> None:
-    """For a module of one input, however that is passed. A trace refuses one with an `obstacle`."""
+    """Replace the `forward` of a module of one input, however that is passed. A trace fails on an `obstacle`."""
     if _has_a_patched_forward(copy.original):
         obstacle = "Its `forward` has been replaced. Use a forward hook, or a parent module."
     if obstacle and not run.tracing:
@@ -77,7 +77,7 @@ def set_forward(
 
 
 def _has_a_patched_forward(module: nn.Module) -> bool:
-    """Not counting the wrappers of accelerate, which move tensors, and those of compressed-tensors."""
+    """Tell whether `forward` was replaced, other than by the wrappers of accelerate or compressed-tensors."""
     attributes = vars(module)
     forward = attributes.get("_old_forward" if "_hf_hook" in attributes else "forward")
     function = getattr(forward, "__func__", forward)
@@ -85,11 +85,12 @@ def _has_a_patched_forward(module: nn.Module) -> bool:
     return function not in (None, type(module).forward) and not home.startswith("compressed_tensors.")
 
 
-def between_labels(record: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Record the module's call that was counted last. Verification compares its ends, and nothing inside."""
+def between_labels(record: Callable[[Tensor], Tensor], x: Tensor, label_input: bool = True) -> Tensor:
+    """Record the module's call that was counted last. Verification compares only its input and output."""
     trace = current()
     call = trace.position.latest_call
-    (x,) = mark([x], "in", is_float_input)
+    if label_input:
+        (x,) = mark([x], "in", is_float_input)
     with switched(trace, "is_sealed", True):
         result = record(x)
     trace.position.latest_call = call
@@ -97,7 +98,7 @@ def between_labels(record: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    """In float32."""
+    """Apply a quantized weight in float32."""
     return torch.nn.functional.linear(x.float(), dequantize_weight(weight), None if bias is None else bias.float())
 
 
@@ -113,21 +114,21 @@ class ReadLayer:
 
 
 class LayerSource(Source, abc.ABC):
-    """A trace gets `record` in the place of each module that it `reads`, and every other run gets `run`."""
+    """A `LayerSource` replaces each module that it `reads`: by `record` in a trace, and by `run` elsewhere."""
 
     library: ClassVar[str]  # As users know it.
     package: ClassVar[str]
 
     @abc.abstractmethod
     def record(self, layer: ReadLayer, x: Tensor) -> Tensor:
-        """What the layer computes from a traced input, or raise Unsupported."""
+        """Return what the layer computes from a traced input, or raise Unsupported."""
 
     def run(self, private: Any, x: Tensor) -> object:
-        """The library's own `forward`, on a `private_copy` that lives for one call."""
+        """Run the library's own `forward` on a `private_copy` that lives for one call."""
         return type(private).forward(private, x)
 
     def obstacle(self, module: nn.Module) -> str:
-        """Why `record` and `run` cannot stand for this module's call, and what to do. Empty if they can."""
+        """Return why `record` and `run` cannot stand for this module's call, and what to do, or "" if they can."""
         owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
         if is_from(owner, self.package):
             return ""

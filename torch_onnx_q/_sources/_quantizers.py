@@ -1,4 +1,4 @@
-"""The modules with which a toolkit simulates quantization. We run each, and the rule tells what it does."""
+"""These classes export the modules with which a toolkit simulates quantization, by running and probing each."""
 
 from __future__ import annotations
 
@@ -15,8 +15,7 @@ from torch_onnx_q._custom_quantizers._qparams import ANY_SHAPE, QParams, find_qp
 from torch_onnx_q._custom_quantizers._rule import follow
 from torch_onnx_q._errors import ExportError, Unsupported, summarize
 from torch_onnx_q._graph._fx_nodes import example_size
-from torch_onnx_q._process._patches import as_if_not_exporting, in_onnx_export, switched, uncompiled
-from torch_onnx_q._recording._labels import mark
+from torch_onnx_q._process._patches import as_if_not_exporting, in_onnx_export, uncompiled
 from torch_onnx_q._recording._trace import current, untraced
 from torch_onnx_q._recording._values import Scalar, dequantize_weight, from_codes, name_of, to_codes
 from torch_onnx_q._sources._modules import between_labels, set_forward
@@ -29,7 +28,7 @@ _SMALLEST_WEIGHT = 64
 
 
 class QuantizerSource(Source, abc.ABC):
-    """A toolkit needs to say only which of its modules are quantizers."""
+    """A `QuantizerSource` supports a toolkit, and needs to say only which of its modules are quantizers."""
 
     library: ClassVar[str]
 
@@ -54,7 +53,7 @@ class _Quantizer:
             return type(self._twin).forward(self._twin, x)
 
     def _run(self, x: Tensor) -> Tensor:
-        """On a new copy, since it may keep statistics or the shape of its input."""
+        """Run a new copy of the quantizer, since it may keep statistics or the shape of its input."""
         with as_if_not_exporting(), uncompiled():
             private = copy.deepcopy(self._original).cpu().eval()
             return type(private).forward(private, x).as_subclass(Tensor)
@@ -83,16 +82,11 @@ class _Quantizer:
         with untraced():
             if self._is_no_op():
                 return x
-            grid = self._grid(shape)
-        if grid is None:
+            qparams = self._static_qparams(shape)
+        if qparams is None:
             return between_labels(self._trace_through, x)
-        if grid.is_per_tensor_integer:  # The label of its output goes on to the codes, and says all.
-            call = trace.position.latest_call
-            with switched(trace, "is_sealed", True):
-                values = through_grid(x, grid)
-            trace.position.latest_call = call
-            return mark([values], "out", torch.is_tensor)[0]
-        return between_labels(functools.partial(through_grid, grid=grid), x)
+        label_input = not qparams.is_per_tensor_integer  # Otherwise the output's label reaches the codes, and says all.
+        return between_labels(functools.partial(quantize_dequantize, qparams=qparams), x, label_input)
 
     def _is_no_op(self) -> bool:
         sample = torch.randn(ANY_SHAPE, generator=torch.Generator().manual_seed(0))
@@ -100,13 +94,13 @@ class _Quantizer:
             return torch.equal(self._run(sample.clone()), sample)
         return False
 
-    def _grid(self, shape: list[int]) -> QParams | None:
-        grid = find_qparams(self._run)
-        if grid is not None and grid.scale.numel() == grid.zero_point.numel() == 1:
-            return grid
-        grid = find_qparams(self._run, list(map(example_size, shape)))
-        counts = () if grid is None else torch.broadcast_shapes(grid.scale.shape, grid.zero_point.shape)
-        return grid if all(count == 1 or isinstance(size, int) for count, size in zip(counts, shape)) else None
+    def _static_qparams(self, shape: list[int]) -> QParams | None:
+        qparams = find_qparams(self._run)
+        if qparams is not None and qparams.scale.numel() == qparams.zero_point.numel() == 1:
+            return qparams
+        qparams = find_qparams(self._run, list(map(example_size, shape)))
+        counts = () if qparams is None else torch.broadcast_shapes(qparams.scale.shape, qparams.zero_point.shape)
+        return qparams if all(count == 1 or isinstance(size, int) for count, size in zip(counts, shape)) else None
 
     def _on_a_constant(self, x: Tensor, real: Tensor) -> Tensor:
         name, results = name_of(x), []
@@ -131,21 +125,21 @@ class _Quantizer:
         return current().store(values, name)
 
 
-def through_grid(x: Tensor, grid: QParams) -> Tensor:
-    """A traced activation, quantized and dequantized."""
+def quantize_dequantize(x: Tensor, qparams: QParams) -> Tensor:
+    """Quantize and dequantize a traced activation."""
     with untraced():
-        is_single = grid.scale.numel() == grid.zero_point.numel() == 1
-        numbers = (float(grid.scale), int(grid.zero_point)) if is_single else None
-        zeros = grid.zero_point.to(grid.dtype) if grid.zero_point.any() else None
+        is_single = qparams.scale.numel() == qparams.zero_point.numel() == 1
+        numbers = (float(qparams.scale), int(qparams.zero_point)) if is_single else None
+        zeros = qparams.zero_point.to(qparams.dtype) if qparams.zero_point.any() else None
     scale: Scalar
     zero_point: Scalar
     if numbers is not None:
         scale, zero_point = numbers
     else:
         trace = current()
-        scale = trace.store(grid.scale, qualified(trace.position.module, "scale"))
+        scale = trace.store(qparams.scale, qualified(trace.position.module, "scale"))
         zero_point = 0 if zeros is None else trace.store(zeros, qualified(trace.position.module, "zero_point"))
-    if grid.dtype.is_floating_point:
-        return ((x.float() / scale).clamp(grid.low, grid.high).to(grid.dtype).float() * scale).to(x.dtype)
-    codes = to_codes(x, scale, zero_point, grid.low, grid.high, grid.dtype)
+    if qparams.dtype.is_floating_point:
+        return ((x.float() / scale).clamp(qparams.low, qparams.high).to(qparams.dtype).float() * scale).to(x.dtype)
+    codes = to_codes(x, scale, zero_point, qparams.low, qparams.high, qparams.dtype)
     return from_codes(codes, scale, zero_point).to(x.dtype)

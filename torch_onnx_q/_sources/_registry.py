@@ -1,4 +1,4 @@
-"""Finds the sources that a model or a call needs, and loads only those."""
+"""The registry finds the sources that a model or a call needs, and loads only those."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _PACKAGE = __name__.rpartition(".")[0]
 
 @functools.cache
 def names() -> list[str]:
-    """Every module here whose name is public is a source."""
+    """Return the names of all sources, which are the modules here with a public name."""
     modules = pkgutil.iter_modules(sys.modules[_PACKAGE].__path__)
     return sorted(module.name for module in modules if not module.name.startswith("_"))
 
@@ -45,19 +45,19 @@ def of_quantized_values() -> ValueSource:
 def of_operator(operator: str) -> list[Source]:
     namespace = operator.partition("::")[0]
 
-    def is_shown(signs: LibraryEvidence) -> bool:
-        return namespace in signs.namespaces or operator in full_names(signs.operators)
+    def is_shown(evidence: LibraryEvidence) -> bool:
+        return namespace in evidence.namespaces or operator in full_names(evidence.operators)
 
     return [load(name) for name in names() if is_shown(evidence_of(name))]
 
 
 def of_defining_package(kind: type) -> list[Source]:
-    """Not those of its bases: a user's own subclass may compute anything."""
+    """Return the sources of this class's package, and not of its bases: a user's own subclass may compute anything."""
     return [load(name) for name in names() if is_from(kind, *evidence_of(name).packages)]
 
 
 def of_model(model: object) -> list[Source]:
-    """Those that a look at its modules asks for. Its calls may ask for more."""
+    """Return the sources that the model's modules need. Its calls may ask for more."""
     kinds: set[type] = set()
     attributes: set[str] = set()
     for module in python_modules(model):
@@ -68,14 +68,16 @@ def of_model(model: object) -> list[Source]:
                 kinds.update(map(type, table.values()))
     bases = {base for kind in kinds for base in kind.__mro__}
 
-    def is_shown(signs: LibraryEvidence) -> bool:
-        return any(is_from(base, *signs.packages) for base in bases) or not attributes.isdisjoint(signs.attributes)
+    def is_shown(evidence: LibraryEvidence) -> bool:
+        return any(is_from(base, *evidence.packages) for base in bases) or not attributes.isdisjoint(
+            evidence.attributes
+        )
 
     return [load(name) for name in names() if is_shown(evidence_of(name))]
 
 
 def python_modules(model: object) -> Iterator[object]:
-    """The model and each module in it, down to those that are TorchScript and no further."""
+    """Yield the model and each module in it, down to those that are TorchScript and no further."""
     seen, pending = set(), [model]
     while pending:
         module = pending.pop()
@@ -87,7 +89,7 @@ def python_modules(model: object) -> Iterator[object]:
 
 
 def general_side(file: str) -> bool | None:
-    """Of a branch on a run-time size in this source file, if its library's source knows one."""
+    """Return the side to take at a branch on a run-time size in this file, if its library's source knows one."""
     path = file.replace("\\", "/")
     rows = (row for name in names() if name in path.split("/") for row in load(name).general_sides.items())
     return next((side for end, side in rows if path.endswith(end)), None)
@@ -99,12 +101,12 @@ def is_quantizing(operator: str) -> bool:
 
 
 def is_activation(tensor: Tensor) -> bool:
-    """Of a tensor subclass."""
+    """Tell whether an instance of a tensor subclass is an activation, and not a weight."""
     return any(type(tensor).__name__ in source.activations for source in of_defining_package(type(tensor)))
 
 
 def is_called_by_a_toolkit() -> bool:
-    """Whether a library that has an exporter of its own is among the callers."""
+    """Tell whether a library that has an exporter of its own is among the callers."""
     packages = tuple(
         f"{package}." for name in names() if evidence_of(name).exports for package in evidence_of(name).packages
     )

@@ -1,4 +1,4 @@
-"""Floats of 8 bits and fewer, in the block formats MX and NVFP4."""
+"""These helpers handle floats of 8 bits and fewer, in the block formats MX and NVFP4."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SMALLEST_RANGE = 2.0**-100  # Keeps a block of zeros from dividing by zero.
 
 
 def nested_scale(name: str, codes: Tensor, overall: Tensor | float = 1.0) -> Weight:
-    """Scales that are 8-bit floats, or bytes that hold the exponent of a power of two."""
+    """Return a `Weight` of scales that are 8-bit floats, or bytes that hold the exponent of a power of two."""
     scale = Weight.of(f"{name}_scale", codes.contiguous(), overall)
     return dataclasses.replace(scale, element=E8M0) if codes.dtype == torch.uint8 else scale
 
@@ -28,7 +28,7 @@ def largest(element: Float | torch.dtype) -> float:
 
 
 def rounded(x: Tensor, element: Float | torch.dtype) -> Tensor:
-    """Traced values at their nearest level, with ties to even."""
+    """Round traced values to their nearest level, with ties to even."""
     x = x.clamp(-largest(element), largest(element))
     if isinstance(element, torch.dtype):
         return x.to(element).float()
@@ -53,13 +53,13 @@ def rounded_to_16_bits(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def floor_log2(x: Tensor) -> Tensor:
-    """Exact at powers of two, where a runtime's logarithm may fall on either side."""
+    """Return floor(log2(x)), exactly even at powers of two, where a runtime's logarithm may fall on either side."""
     x = x.clamp(min=_SMALLEST_RANGE)
     nearest = x.log2().round()
     return nearest - (2.0**nearest > x).float()
 
 
 def in_blocks(x: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """With each block on a last axis, and each block's largest magnitude."""
+    """Return `x` with each block on a last axis, and each block's largest magnitude."""
     blocks = x.float().unflatten(-1, (x.shape[-1] // length, length))
     return blocks, blocks.abs().amax(-1, keepdim=True)

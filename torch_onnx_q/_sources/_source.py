@@ -1,4 +1,4 @@
-"""What a library's file provides."""
+"""These classes define what a library's module provides."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Method = Callable[..., object]  # It gets the stand-in's module, the user's modu
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """A tensor subclass, taken apart."""
+    """`Parts` holds what a tensor subclass consists of."""
 
     weight: Weight
     input_scale: Tensor | None = None  # SmoothQuant and AWQ scale a layer's input first.
@@ -30,7 +30,7 @@ class Parts:
 
 
 class Source(Adapter):
-    """Override what the library needs. `Adapter` has the methods that change a module's stand-in."""
+    """A `Source` supports one library, and overrides what that needs. `Adapter` has the methods for stand-ins."""
 
     table: ClassVar[Table] = Table()
     # By the name of a tensor subclass: from a name for it and the tensor to its parts, or None for an unknown variant.
@@ -43,7 +43,7 @@ class Source(Adapter):
     quantizes: ClassVar[bool] = True  # Whether a call of one of its operators makes a model a quantized one.
 
     def is_quantized(self, module: nn.Module) -> bool:
-        """From a look at one module, without its children."""
+        """Tell whether this one module is quantized, without its children."""
         return False
 
     def register_operators(self) -> None:
@@ -51,15 +51,15 @@ class Source(Adapter):
 
 
 class ValueSource(Source, abc.ABC):
-    """The source that gives meaning to PyTorch's quantized tensors and packed objects."""
+    """A `ValueSource` gives meaning to PyTorch's quantized tensors and packed objects."""
 
     @abc.abstractmethod
     def enter(self, real: Tensor) -> Tensor:
-        """The traced form of a quantized tensor."""
+        """Return the traced form of a quantized tensor."""
 
     @abc.abstractmethod
     def describe(self, real: Tensor) -> dict[str, Any]:
-        """The parameters of a quantized tensor, as a file records them."""
+        """Return the parameters of a quantized tensor, as a file records them."""
 
     @abc.abstractmethod
     def fall_back(self, func: Function, args: Sequence[Any], kwargs: Keywords) -> object:
@@ -67,8 +67,8 @@ class ValueSource(Source, abc.ABC):
 
     @abc.abstractmethod
     def weight_and_bias(self, packed: Packed) -> tuple[Tensor, Tensor | None]:
-        """As traced floats."""
+        """Return a packed layer's weight and bias as traced floats."""
 
     @abc.abstractmethod
     def own_weights(self, packed: torch.ScriptObject) -> Iterator[Tensor]:
-        """A layer's quantized weights, as the library itself unpacks them."""
+        """Yield a layer's quantized weights, as the library itself unpacks them."""

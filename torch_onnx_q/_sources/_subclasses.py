@@ -1,4 +1,4 @@
-"""Layers on the tensor subclasses of any library. Its source takes them apart."""
+"""These rows record layers on the tensor subclasses of any library. The library's source takes them apart."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ WEIGHT_ONLY = "MatMul on stored codes, or MatMulNBits"
 
 @once_per_trace
 def take_apart(tensor: Tensor) -> Parts | None:
-    """None for a subclass, or a variant of one, that no source knows."""
+    """Return the parts of a tensor subclass, or None for a class or a variant that no source knows."""
     kind, name = type(tensor), name_of(tensor)
     for source in of_defining_package(kind):
         if kind.__name__ in source.subclasses:
@@ -62,7 +62,7 @@ def _embedding(func: Function, *args: object, **kwargs: object) -> Tensor:
 
 
 def on_weights_alone(func: Function, args: Sequence[object], kwargs: Keywords) -> object:
-    """A question about a weight, or a view of it, is left to the subclass."""
+    """Let the subclass answer a question about a weight, or make a view of it."""
     weight = next(filter(is_tensor_subclass, leaves((args, kwargs))))
     if operator_name(func) == "aten::dequantize":
         return with_float_weights(lambda values, *_: values, args[:1], {}, activations_matter=False)

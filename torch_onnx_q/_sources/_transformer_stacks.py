@@ -1,4 +1,4 @@
-"""`nn.TransformerEncoder` and `nn.TransformerDecoder` look at the values of their masks, which a trace cannot."""
+"""This module adapts `nn.TransformerEncoder` and `nn.TransformerDecoder`, which branch on their masks' values."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A tensor subclass that we cannot take apart: its own decomposition, if that verifies."""
+"""This module exports an unknown tensor subclass through its own decomposition, if that verifies."""
 
 from __future__ import annotations
 

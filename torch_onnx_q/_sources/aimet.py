@@ -1,4 +1,4 @@
-"""AIMET. Its quantizers return their input during any ONNX export, so they are run and not traced."""
+"""This source supports AIMET. Its quantizers return their input during any ONNX export, so they are run instead."""
 
 from __future__ import annotations
 

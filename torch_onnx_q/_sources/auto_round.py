@@ -1,4 +1,4 @@
-"""auto-round. The rule reads its arithmetic. Its first call caches tensors, and so must not be a trace."""
+"""This source detects auto-round, whose arithmetic the rule reads. Its first call caches tensors, so is not traced."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""bitsandbytes: NF4, FP4 and LLM.int8. Its kernels hand pointers to C, and its layers repack on their first call."""
+"""This source supports bitsandbytes: NF4, FP4 and LLM.int8.
+
+Its kernels hand pointers to C, and its layers repack on their first call.
+"""
 
 from __future__ import annotations
 
@@ -67,7 +70,7 @@ def _four_bits(name: str, parameter: Any, state: Any) -> Weight:
 
 
 def _eight_bits(name: str, module: Any) -> Weight:
-    """The first call moves the scales from the parameter to the module's state."""
+    """Read an int8 weight. The first call moves the scales from the parameter to the module's state."""
     largest = (
         module.weight.SCB if module.weight.SCB is not None else getattr(getattr(module, "state", None), "SCB", None)
     )
@@ -90,7 +93,7 @@ def _weight(layer: ReadLayer) -> Weight:
 
 
 def _int8_linear(x: Tensor, weight: Weight, bias: Tensor | None, threshold: float) -> Tensor:
-    """Each row of the input gets a range of its own. A column with an outlier in any row is multiplied in float."""
+    """Compute LLM.int8: a range for each row of the input, and a float matmul for each column with an outlier."""
     narrow = x.half().float()
     is_outlier = narrow.abs() >= threshold if threshold else None
     kept = narrow if is_outlier is None else narrow.masked_fill(is_outlier, 0)

@@ -1,4 +1,4 @@
-"""Brevitas. It computes in plain arithmetic, which the rule reads."""
+"""This source detects Brevitas, which computes in plain arithmetic, which the rule reads."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""compressed-tensors, the format of llm-compressor. A hook on the root would turn every weight into floats."""
+"""This source supports compressed-tensors (llm-compressor), whose root hook would turn every weight into floats."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _library(module: str) -> types.ModuleType:
 
 
 def _is_stored_as_codes(module: Any) -> bool:
-    """Or was, before it was decompressed. Otherwise each call quantizes a float weight."""
+    """Tell whether the weight is compressed, or once was. Otherwise each call quantizes a float weight."""
     return module.quantization_status >= _library("quantization").QuantizationStatus.COMPRESSED
 
 
@@ -55,7 +55,7 @@ def _block(settings: Any, shape: torch.Size, scale: Tensor) -> tuple[int, ...]:
 
 
 def _own_scale(name: str, scale: Tensor, overall: Tensor | None, settings: Any) -> Tensor | Weight:
-    """As the checkpoint has it."""
+    """Return the scale in the form that the checkpoint has."""
     if _is_mx(settings):
         return nested_scale(name, (scale.float().log2().round() + 127).to(torch.uint8))
     if overall is None:
@@ -64,7 +64,7 @@ def _own_scale(name: str, scale: Tensor, overall: Tensor | None, settings: Any) 
 
 
 def _read(name: str, module: Any) -> tuple[Weight, torch.dtype]:
-    """The library's `quantize` finds the codes, in whatever state the layer is. Also gives the type of the values."""
+    """Return the weight and the type of its values. The library's `quantize` finds the codes, in any layer state."""
     private, settings = copy_on_cpu(module), module.quantization_scheme.weights
     if settings.type not in ("int", "float"):
         raise Unsupported(f"Its weights are of the type '{settings.type}'. Quantize them to integers or floats.")
@@ -109,7 +109,7 @@ def _weight(layer: ReadLayer) -> tuple[Weight, torch.dtype]:
 
 
 def _in_block_format(module: Any, x: Tensor, side: str, settings: Any) -> Tensor:
-    """The library rounds these by writing to masks and by reading a float's bits."""
+    """Quantize and dequantize in MX or NVFP4. The library's own code writes to masks and reads a float's bits."""
     element: Float | torch.dtype = _SMALL_FLOATS.get(settings.num_bits, torch.float8_e4m3fn)
     if not settings.dynamic or not settings.group_size:
         raise Unsupported(f"Its {side} has {settings.num_bits}-bit floats, and no dynamic groups. Use NVFP4 or MX.")
@@ -137,7 +137,7 @@ def _quantized(module: Any, x: Tensor, side: str) -> Tensor:
 
 
 def _without_offloading(twin: nn.Module) -> Any:
-    """Decompression leaves every module behind a wrapper that moves tensors between devices."""
+    """Remove the wrapper that moves tensors between devices, which decompression leaves on every module."""
     attributes = vars(twin)
     if (forward := attributes.get("_original_forward_func")) is not None:
         attributes.update({table: dict(attributes[table]) for table in ("_parameters", "_buffers")})

@@ -1,4 +1,4 @@
-"""Fake quantization and observers, as a model has them before it is converted. torch.ao and PT2E share them."""
+"""This source supports the fake quantizers and observers of a torch.ao or PT2E model that is not yet converted."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ fake = functools.partial(TABLE.operator, exported_as="QDQ. A weight is stored as
 
 
 def fake_quantize(x: Tensor, scale: Scalar, zero_point: Scalar, low: int, high: int) -> Tensor:
-    """Parameters are numbers, or tensors of the rank of `x`."""
+    """Record fake quantization. The scale and zero point are numbers, or tensors of the rank of `x`."""
     trace, dtype = current(), code_type(low, high)
     real = list(map(constant_of, (x, scale, zero_point)))
     if x.dim() > 1 and all(value is not None for value in real):
@@ -46,8 +46,8 @@ def fake_quantize(x: Tensor, scale: Scalar, zero_point: Scalar, low: int, high: 
         return dequantize_weight(weight).to(x.dtype)
     codes = to_codes(x, scale, zero_point, low, high, dtype)
     if not isinstance(scale, Tensor) and not isinstance(zero_point, Tensor) and real[0] is None:
-        grid = (scale, int(zero_point), dtype != torch.uint8)
-        codes = _ops.checkpoint(codes, trace.position.checkpoint("out0", grid).label())
+        qparams = (scale, int(zero_point), dtype != torch.uint8)
+        codes = _ops.checkpoint(codes, trace.position.checkpoint("out0", qparams).label())
     return from_codes(codes, scale, zero_point).to(x.dtype)
 
 
@@ -65,7 +65,7 @@ def _per_channel(x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, low: i
 
 
 def _fractional_zero_points(x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int) -> Tensor:
-    """Embedding tables have them. They are added before rounding."""
+    """Fake-quantize with float zero points, as embedding tables have. They are added before rounding."""
     trace = current()
     codes = (x * (1 / scale) + zero_point).round().clamp(low, high).to(code_type(low, high))
     real = trace.constant(codes)
@@ -117,7 +117,7 @@ def _is_fake_quantizer(module: nn.Module | None) -> bool:
 
 
 def _waits_for_convert(module: nn.Module) -> bool:
-    """An observer that gathers statistics. Those that only mark a value as float do not."""
+    """Tell whether this is an observer that gathers statistics. Those that only mark a value as float do not."""
 
     def is_one_of(*names: str) -> bool:
         return any(derives_from(type(module), home, *names) for home in _HOMES)

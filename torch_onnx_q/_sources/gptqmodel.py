@@ -1,4 +1,4 @@
-"""GPTQ and AWQ through gptqmodel. Its layers repack on their first call, each kernel in its own way."""
+"""This source supports GPTQ and AWQ through gptqmodel. Its layers repack on their first call, each in its own way."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _ADVICE = "Load the model with backend='torch' in its quantization config, and e
 
 
 def _repacked(name: str, private: Any) -> Weight:
-    """From PyTorch's 4-bit kernel, which has offsets, and the columns sorted by group."""
+    """Read a weight packed for PyTorch's 4-bit kernel, which has offsets, and the columns sorted by group."""
     weight = unpack_int4(name, private.qweight, private.group_size, private.scales_and_zeros)
     offset = torch.zeros(()) if weight.offset is None else weight.offset.float()
     zero_point = (8 - offset / weight.scales.float()).nan_to_num(0, 0, 0).round()
@@ -84,7 +84,7 @@ def _run(private: Any, x: Tensor) -> Tensor:
 
 
 def _agrees(weight: Weight, module: nn.Module, dtype: torch.dtype) -> bool:
-    """A kernel that we do not know may keep another layout in the same buffers."""
+    """Tell whether the weight gives the layer's results. An unknown kernel may lay the same buffers out otherwise."""
     private, values = private_copy(module), weight.values()
     private.adapter = None
     if _is_a_table(module):

@@ -1,4 +1,4 @@
-"""HQQ. It computes in plain arithmetic, which the rule reads."""
+"""This source detects HQQ, which computes in plain arithmetic, which the rule reads."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""NVIDIA Model Optimizer."""
+"""This source supports NVIDIA Model Optimizer."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SMALLEST_RANGE = 2.0**-24
 def _quantize(
     x: Tensor, largest: Tensor | None, bits: int, exponent_bits: int, unsigned: bool, narrow: bool, *settings: object
 ) -> Tensor:
-    """For a quantizer with no fixed grid. The operator's own body branches on values."""
+    """Record a quantizer with no fixed scale. The operator's own body branches on values."""
     if exponent_bits and largest is None:
         return x.to(torch.float8_e4m3fn).to(x.dtype)
     assert largest is not None

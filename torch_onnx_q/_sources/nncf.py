@@ -1,4 +1,7 @@
-"""NNCF. It quantizes through hooks, which a `forward` of its own runs. `compress_weights` is plain arithmetic."""
+"""This source supports NNCF.
+
+It quantizes through hooks, which a `forward` of its own runs. `compress_weights` is plain arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ class Nncf(QuantizerSource):
 
 
 def _run_with_hooks(twin: nn.Module, hooked: Any, /, *args: object, **kwargs: object) -> object:
-    """`hooked` is bound to the user's model. NNCF also drops each module's `_call_impl` after a call."""
+    """Run `hooked` on the twin and not the user's model. Restore each `_call_impl`, which NNCF drops after a call."""
     own: Any = object.__new__(type(hooked))
     own._model, own._orig_forward = twin, types.MethodType(hooked.orig_forward.__func__, twin)
     calls = {module: vars(module)["_call_impl"] for module in twin.modules() if "_call_impl" in vars(module)}

@@ -1,4 +1,4 @@
-"""PT2E: the operators of `quantized_decomposed`."""
+"""This source supports PT2E: the operators of `quantized_decomposed`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""optimum-quanto. Its weights are tensor subclasses, and so are the activations that it hands from layer to layer."""
+"""This source supports optimum-quanto, whose weights and quantized activations are tensor subclasses."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from torch_onnx_q._process._patches import switched
 from torch_onnx_q._recording._trace import Trace, current, once_per_trace, untraced
 from torch_onnx_q._recording._values import dequantize_weight
 from torch_onnx_q._sources._modules import LayerSource, ReadLayer
-from torch_onnx_q._sources._quantizers import through_grid
+from torch_onnx_q._sources._quantizers import quantize_dequantize
 from torch_onnx_q._sources._source import Parts
 from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
 from torch_onnx_q._stand_in._devices import on_cpu
@@ -53,12 +53,10 @@ def _hook_key(hooks: dict[int, Any], name: str) -> int | None:
 
 
 def _quantizes(module: nn.Module) -> tuple[bool, bool]:
-    """Its input, and its output."""
-    keys = (
-        _hook_key(_upstream.forward_pre_hooks(module), "quantize_input"),
-        _hook_key(_upstream.forward_hooks(module), "quantize_output"),
-    )
-    return keys[0] is not None, keys[1] is not None
+    """Tell whether the module quantizes its input, and whether it quantizes its output."""
+    before = _hook_key(_upstream.forward_pre_hooks(module), "quantize_input")
+    after = _hook_key(_upstream.forward_hooks(module), "quantize_output")
+    return before is not None, after is not None
 
 
 def _qparams_of(activation: Any) -> QParams:
@@ -68,20 +66,20 @@ def _qparams_of(activation: Any) -> QParams:
 
 
 def _sample(module: Any, side: str) -> Tensor:
-    """An activation as the layer would make it."""
+    """Return an activation as the layer would make it."""
     zeros = module.output_scale.new_zeros(1)
     return module.quantize_input(module, (zeros,)) if side == "input" else module.quantize_output(module, (), zeros)
 
 
 @once_per_trace
 def _activations(trace: Trace) -> ByIdentity[Tensor]:
-    """For each traced value that quanto holds quantized, a real one with its type and scale."""
+    """Map each traced value that quanto holds quantized to a real one with its type and scale."""
     trace.after_calls.append(_follow_call)
     return ByIdentity()
 
 
 def _follow_call(func: Function, args: Sequence[object], kwargs: Keywords, result: object) -> object:
-    """Which calls keep an activation quantized is up to quanto, so each is tried on a real one."""
+    """Track which results stay quantized. That is up to quanto, so the call is tried on real activations."""
     known, results = _activations(current()), tensors_in(result)
     if current().is_sealed or not results or not any(value in known for value in leaves((args, kwargs))):
         return result
@@ -95,9 +93,9 @@ def _follow_call(func: Function, args: Sequence[object], kwargs: Keywords, resul
             continue
         if operator_name(func) in _REQUANTIZING:
             with untraced():
-                grid = _qparams_of(sample)
+                qparams = _qparams_of(sample)
             with switched(current(), "is_sealed", True):
-                result = tensor = through_grid(tensor, grid)
+                result = tensor = quantize_dequantize(tensor, qparams)
         known[tensor] = sample
     return result
 
@@ -155,8 +153,8 @@ class Quanto(LayerSource):
             before, after = (None if sample is None else _qparams_of(sample) for sample in (first, last))
 
         def record(x: Tensor) -> Tensor:
-            y = self.record(layer, x if before is None else through_grid(x, before))
-            return y if after is None else through_grid(y, after)
+            y = self.record(layer, x if before is None else quantize_dequantize(x, before))
+            return y if after is None else quantize_dequantize(y, after)
 
         y = self.labelled(record, x)
         if last is not None:

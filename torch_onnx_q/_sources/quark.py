@@ -1,4 +1,4 @@
-"""AMD Quark."""
+"""This source supports AMD Quark."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Quark(QuantizerSource):
 
     def adapt(self, copy: ModuleCopy, run: Run) -> None:
         super().adapt(copy, run)
-        # `freeze` leaves floats on the grid, and skips their quantizer. Running it again gives the codes.
+        # `freeze` leaves fake-quantized floats, and skips their quantizer. Running it again gives the codes.
         if run.tracing and self.is_quantizer(copy.twin) and not getattr(copy.twin, "is_dynamic", False):
             vars(copy.twin)["frozen_params"] = False
 

@@ -1,4 +1,4 @@
-"""PyTorch's float layers that need a row of their own: attention, recurrences, packing and wrappers."""
+"""This source supports the float layers that need a row of their own: attention, recurrences, packing, wrappers."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _attention(
     scale: float | None,
     grouped: bool,
 ) -> Tensor:
-    """PyTorch's own fake kernel decomposes the call, which takes a quarter of a language model's trace."""
+    """Record attention as one call. PyTorch's fake kernel decomposes it, in a quarter of a language model's trace."""
     has_fixed_settings = not dropout and isinstance(causal, bool) and isinstance(scale, (int, float, type(None)))
     if _has_usual_shapes(query, key, value) and has_fixed_settings and query.dtype == torch.float32:
         return _ops.attention(query, key, value, mask, causal, query.shape[3] ** -0.5 if scale is None else scale)
@@ -47,7 +47,7 @@ def _attention(
 
 
 def _has_usual_shapes(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """`[batch, heads, length, width]`, with fixed heads and widths, and with nothing broadcast."""
+    """Tell whether all are `[batch, heads, length, width]`, with static heads and widths, and nothing broadcast."""
     if not all(part.dim() == 4 and isinstance(part.shape[1] * part.shape[3], int) for part in (query, key, value)):
         return False
     heads_fit = key.shape[1] == value.shape[1] and query.shape[1] % key.shape[1] == 0
@@ -59,7 +59,7 @@ def _has_usual_shapes(query: Tensor, key: Tensor, value: Tensor) -> bool:
 @unchecked("gru", "ONNX's own operator, for any length", cell="gru")
 @unchecked("lstm", "ONNX's own operator, for any length", cell="lstm")
 def _recurrent(x: Tensor, *rest: object, cell: str) -> tuple[Tensor, ...]:
-    """A float layer beside quantized ones. Traced as it is, it would fix the sequence length."""
+    """Record a float layer beside quantized ones. Traced as it is, it would fix the sequence length."""
     call = RecurrentCall.of(rest)
     per_direction = 4 if call.has_biases else 2
     has_projections = len(call.weights) != per_direction * call.layers * call.directions

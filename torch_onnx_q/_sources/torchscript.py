@@ -1,4 +1,4 @@
-"""TorchScript modules and functions, whose stand-ins run in our interpreter."""
+"""This source supports TorchScript modules and functions, whose stand-ins run in our interpreter."""
 
 from __future__ import annotations
 

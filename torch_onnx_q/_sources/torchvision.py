@@ -1,4 +1,4 @@
-"""The post-processing of torchvision's detectors, whose Python branches and loops on the number of boxes."""
+"""This source replaces the post-processing of torchvision's detectors, which branches and loops on the box count."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Size = tuple[int, int]
 
 
 def _spreading(start: Tensor, last: Tensor, length: int, cells: int) -> Tensor:
-    """`[boxes, length, cells]`: how much of each cell of a mask a bilinear resize to its box gives each pixel."""
+    """Return `[boxes, length, cells]`: the share of each mask cell in each pixel of a bilinear resize to its box."""
     start, last, pixels = start[:, None], last[:, None], torch.arange(length)
     source = ((pixels - start + 0.5) * (cells / (last - start + 1).clamp(min=1)) - 0.5).clamp(0, cells - 1)
     shares = (1 - (source[..., None] - torch.arange(cells)).abs()).relu()
@@ -25,7 +25,7 @@ def _spreading(start: Tensor, last: Tensor, length: int, cells: int) -> Tensor:
 
 
 def _pasted(masks: Tensor, boxes: Tensor, size: Size) -> Tensor:
-    """All at once, as two products. torchvision resizes each mask apart."""
+    """Paste all masks at once, as two matmuls. torchvision resizes each mask apart."""
     heads = importlib.import_module("torchvision.models.detection.roi_heads")
     masks, scale = heads.expand_masks(masks, padding=1)
     left, top, right, bottom = heads.expand_boxes(boxes, scale).long().unbind(1)

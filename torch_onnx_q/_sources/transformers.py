@@ -1,4 +1,4 @@
-"""transformers' mixtures of experts. Its own ways to run them loop over values, or copy a weight for each token."""
+"""This source replaces transformers' mixtures of experts, which loop over values or copy a weight for each token."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
 
 
 def _are_experts(module: nn.Module) -> bool:
-    """Those that follow transformers' interface for experts, whose ways all compute the same."""
+    """Tell whether the module follows transformers' interface for experts, whose implementations all agree."""
     is_known = all(hasattr(module, name) for name in ("is_concatenated", "is_transposed", "has_gate", "has_bias"))
     home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
     return is_known and home.startswith("transformers.") and "down_proj" in _upstream.own_parameters(module)
@@ -31,7 +31,7 @@ def _project(experts: Any, name: str, index: int, x: Tensor) -> Tensor:
 
 
 def _mixture(experts: Any, choices: Tensor, shares: Tensor, x: Tensor) -> Tensor:
-    """Each expert runs on the tokens that chose it, which may be none."""
+    """Run each expert on the tokens that chose it, which may be none."""
     total = torch.zeros_like(x)
     for index in range(experts.down_proj.shape[0]):
         is_chosen = choices == index

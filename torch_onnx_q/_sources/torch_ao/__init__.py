@@ -1,15 +1,11 @@
-"""torch.ao: quantized tensors, packed weights, and the operators on them."""
+"""This source supports torch.ao: quantized tensors, packed weights, and the operators on them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import torch
 from torch import Tensor, nn
 
-from torch_onnx_q._calls._operators import Function, Keywords
-from torch_onnx_q._recording._packed import Packed
 from torch_onnx_q._recording._sequences import skip_checks
 from torch_onnx_q._sources._source import ValueSource
 from torch_onnx_q._sources.torch_ao import (
@@ -44,20 +40,13 @@ class TorchAo(ValueSource):
         for kind in ("LSTM", "GRU")
     }
 
+    describe = staticmethod(_tensors.describe)
+    fall_back = staticmethod(_float_twin.fall_back)
+    weight_and_bias = staticmethod(_packed_layers.as_floats)
+    own_weights = staticmethod(_packed_layers.own_weights)
+
     def enter(self, real: Tensor) -> Tensor:
         return _tensors.traced(real)
-
-    def describe(self, real: Tensor) -> dict[str, Any]:
-        return _tensors.describe(real)
-
-    def fall_back(self, func: Function, args: Sequence[Any], kwargs: Keywords) -> object:
-        return _float_twin.fall_back(func, args, kwargs)
-
-    def weight_and_bias(self, packed: Packed) -> tuple[Tensor, Tensor | None]:
-        return _packed_layers.as_floats(packed)
-
-    def own_weights(self, packed: torch.ScriptObject) -> Iterator[Tensor]:
-        return _packed_layers.own_weights(packed)
 
     def is_quantized(self, module: nn.Module) -> bool:
         waits_for_convert = derives_from(type(module), _LAYERS, "FloatFunctional", "FXFloatFunctional")

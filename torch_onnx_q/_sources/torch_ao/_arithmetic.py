@@ -1,4 +1,4 @@
-"""Quantized addition, multiplication, matrix product and concatenation."""
+"""These rows record quantized addition, multiplication, matmul and concatenation."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch_onnx_q._sources.torch_ao._table import operator, refuse
 
 
 def _add_scalar(x: Tensor, scalar: float) -> tuple[Tensor, Params]:
-    """PyTorch moves the zero point, and widens the scale if that would leave the range."""
+    """Add a number as PyTorch does: move the zero point, and widen the scale if that would leave the range."""
     old = params(x)
     (low, high), steps = old.limits, round(scalar / old.scale)
     moved = old.zero_point - steps
@@ -76,18 +76,18 @@ def _cat(
     output = first.rescaled(
         first.scale if scale is None else scale, first.zero_point if zero_point is None else zero_point
     )
-    joined = tag(torch.cat([on_grid(tensor, output) for tensor in tensors], dim), output)
+    joined = tag(torch.cat([requantize(tensor, output) for tensor in tensors], dim), output)
     return quantize(torch.relu(dequantize(joined)), output) if relu else joined
 
 
-def on_grid(x: Tensor, grid: Params) -> Tensor:
-    """`x`, quantized or not, as codes with these parameters."""
+def requantize(x: Tensor, qparams: Params) -> Tensor:
+    """Return `x`, quantized or not, as codes with these parameters."""
     own = params_of(x)
-    if own and own.dtype == grid.dtype:
-        pairs = ((own.scale, grid.scale), (own.zero_point, grid.zero_point))
-        if all(a is b or (own.is_static and grid.is_static and a == b) for a, b in pairs):
+    if own and own.dtype == qparams.dtype:
+        pairs = ((own.scale, qparams.scale), (own.zero_point, qparams.zero_point))
+        if all(a is b or (own.is_static and qparams.is_static and a == b) for a, b in pairs):
             return x
-    return quantize(dequantize(x), grid)
+    return quantize(dequantize(x), qparams)
 
 
 def _out_variants() -> str:

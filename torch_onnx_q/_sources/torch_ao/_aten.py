@@ -1,4 +1,4 @@
-"""aten operators that compute on the values of quantized tensors."""
+"""These rows record the aten operators that compute on the values of quantized tensors."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def first_quantized(args: Sequence[Any], kwargs: Keywords) -> Tensor:
 
 
 def check_against_qnnpack(func: Function, twin: Callable[..., Any], args: Sequence[Any], kwargs: Keywords) -> None:
-    """Several qnnpack kernels scramble channels-last tensors or mishandle their settings."""
+    """Refuse a call that qnnpack gets wrong. Several kernels scramble channels-last tensors or mishandle settings."""
     if torch.backends.quantized.engine == "qnnpack" and matches_kernel(func, twin, args, kwargs) is None:
         raise Unsupported(
             "The qnnpack kernel returns wrong values for this call. Call contiguous() before it, use ReLU "
@@ -48,17 +48,17 @@ def same_qparams(func: Function, *args: object, qnnpack: bool = False, **kwargs:
         raise Unsupported(WRITES_TO_OUT)
     if qnnpack:
         check_against_qnnpack(func, func, args, kwargs)
-    grid = params(first_quantized(args, kwargs))
+    qparams = params(first_quantized(args, kwargs))
     float_args, float_kwargs = map_leaves(dequantize, (args, kwargs))
     result = _plain_calls.call(operator_name(func), func, *float_args, **float_kwargs)
-    return map_leaves(lambda y: quantize(y, grid) if isinstance(y, Tensor) and y.is_floating_point() else y, result)
+    return map_leaves(lambda y: quantize(y, qparams) if isinstance(y, Tensor) and y.is_floating_point() else y, result)
 
 
 @on_quantized("sigmoid", "QDQ, with a scale of 1/256", span=1)
 @on_quantized("hardsigmoid hardsigmoid_", "QDQ, with a scale of 1/256", span=1)
 @on_quantized("tanh", "QDQ, with a scale of 1/128", span=2)
 def _fixed_qparams(func: Function, input: Tensor, *, span: int, **kwargs: bool) -> Tensor:
-    """Their outputs lie in [0, 1] or [-1, 1], whatever the input's parameters."""
+    """Record an activation whose output lies in [0, 1] or [-1, 1], whatever the input's parameters."""
     own = params(input)
     low, high = own.limits
     code_of_zero = low if span == 1 else (low + high + 1) // 2

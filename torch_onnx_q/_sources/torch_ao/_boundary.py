@@ -1,4 +1,4 @@
-"""Into and out of quantized tensors and packed weights, and questions about them."""
+"""These rows record conversions into and out of quantized tensors and packed weights, and questions about them."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def _choose_qparams(x: Tensor, reduce_range: bool) -> tuple[Tensor, Tensor]:
 
 @unchecked("dequantize", "DequantizeLinear")
 def _dequantize(x: Tensor | Sequence[Tensor]) -> Any:
-    """On a float tensor it casts to float32, which float16 reference models rely on."""
+    """Dequantize each tensor. A float one is cast to float32, which float16 reference models rely on."""
     return map_leaves(lambda leaf: dequantize(leaf).float() if isinstance(leaf, Tensor) else leaf, x)
 
 

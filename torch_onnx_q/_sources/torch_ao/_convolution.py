@@ -1,4 +1,4 @@
-"""Convolutions on packed weights, static and dynamic."""
+"""These rows record convolutions on packed weights, static and dynamic."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _STATIC_CONV = "QDQ Conv"
 
 
 def _convolve(x: Tensor, packed: Packed, output: Params | None) -> Tensor:
-    """`output` is None for a dynamic one."""
+    """Record the convolution in float. `output` is None for a dynamic one."""
     layer, axes = layer_of(packed), x.dim() - 2
     weight = layer.weight_in_1d if layer.integer_weight.codes.dim() > x.dim() else layer.integer_weight
     if output is not None:

@@ -1,4 +1,4 @@
-"""Embeddings and embedding bags with 8, 4 or 2 bits and a scale and offset per row."""
+"""These rows record embeddings and embedding bags with 8, 4 or 2 bits and a scale and offset per row."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _unpack(packed: Packed, bits: int) -> Weight:
 
 
 def _split_rows(table: Tensor, bits: int) -> Weight:
-    """Each row holds codes, then its scale and offset."""
+    """Read a table in which each row holds codes, then its scale and offset."""
     rows = current().constant(table)
     if rows is None:
         raise Unsupported("Its table depends on the model's inputs. Pack it before the model runs.")

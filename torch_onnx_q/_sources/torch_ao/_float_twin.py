@@ -1,4 +1,4 @@
-"""For a quantized call without a table row: the float operator in between, if it matches the kernel."""
+"""This fallback records a quantized call that has no table row as its float operator, if that matches the kernel."""
 
 from __future__ import annotations
 

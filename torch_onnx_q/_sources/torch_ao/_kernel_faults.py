@@ -1,4 +1,4 @@
-"""Tries PyTorch's own kernels where they are known to go wrong, so that the export can say which side deviates."""
+"""These checks try PyTorch's kernels where they are known to go wrong, so that an export can say which side errs."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ _WRAPS = (
 def refuse_if_bias_wraps(
     x: Tensor, packed: Packed, output: Params, kernel: Function, on_floats: Callable[[Tensor], Tensor], axis: int
 ) -> None:
-    """qnnpack adds the bias to its sums in int32. `axis` is that of the result's channels."""
-    layer, grid = layer_of(packed), params(x)
-    if layer.bias is None or not grid.is_static or not output.is_static:
+    """Refuse a layer whose bias overflows qnnpack's int32 sums. `axis` is that of the result's channels."""
+    layer, qparams = layer_of(packed), params(x)
+    if layer.bias is None or not qparams.is_static or not output.is_static:
         return
     with untraced():
         weight = layer.integer_weight
-        sums = layer.bias.double().abs() / weight.scales.flatten() / grid.scale
+        sums = layer.bias.double().abs() / weight.scales.flatten() / qparams.scale
         channels = (sums + weight.codes[0].numel() * _LARGEST_PRODUCT >= 2**31).nonzero()[:, 0]
         if not len(channels):
             return
@@ -54,7 +54,7 @@ def refuse_if_bias_wraps(
 def refuse_if_transposed_kernel_is_wrong(
     shape: list[int], packed: Packed, weight: Weight, settings: Sequence[object], dynamic: bool
 ) -> None:
-    """Each engine's transposed convolution returns garbage for some shapes, and which ones depends on the CPU."""
+    """Refuse a shape on which the kernel returns garbage. Every engine has some, and which depends on the CPU."""
     name, bias = f"conv_transpose{len(shape) - 2}d", layer_of(packed).bias
     with untraced():
         codes = torch.randint(128, shape, generator=torch.Generator().manual_seed(0))  # 7 bits cannot saturate.
@@ -76,7 +76,7 @@ def refuse_if_transposed_kernel_is_wrong(
 
 
 def _is_right_under(engine: str, name: str, x: Tensor, like: Weight, settings: Sequence[object], dynamic: bool) -> bool:
-    """With a weight of our own, because fbgemm unpacks garbage for some of these shapes."""
+    """Try an engine's kernel on a new weight, because fbgemm unpacks garbage for some of these shapes."""
     stride, padding, dilation, _, output_padding, groups = settings
     codes = torch.randint(-63, 64, like.codes.shape, generator=torch.Generator().manual_seed(0))
     weight = torch.quantize_per_tensor(codes * 2**-10, 2**-10, 0, torch.qint8)
@@ -100,7 +100,7 @@ def _is_right(name: str, real: torch.ScriptObject, x: Tensor, expected: Tensor, 
 
 
 def _second_call(name: str, *args: object) -> Tensor:
-    """Some kernels read memory that they never set. That can hold zeros at first, and then the last call's sums."""
+    """Return a kernel's second result. Some read unset memory, which can hold zeros at first and old sums later."""
     kernel = getattr(quantized, name)
     kernel(*args)
     return kernel(*args)

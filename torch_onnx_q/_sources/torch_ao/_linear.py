@@ -1,4 +1,4 @@
-"""Linear layers on packed weights: dynamic, float16 and static."""
+"""These rows record linear layers on packed weights: dynamic, float16 and static."""
 
 from __future__ import annotations
 

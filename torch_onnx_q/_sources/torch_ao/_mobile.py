@@ -1,4 +1,4 @@
-"""The float operators that `optimize_for_mobile` packs for XNNPACK."""
+"""These rows record the float operators that `optimize_for_mobile` packs for XNNPACK."""
 
 from __future__ import annotations
 

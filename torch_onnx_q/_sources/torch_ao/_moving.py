@@ -1,4 +1,4 @@
-"""aten operators that only move the codes of quantized tensors."""
+"""These rows record the aten operators that only move the codes of quantized tensors."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._recording import _plain_calls
 from torch_onnx_q._recording._table import DROPS_AT_RANDOM
 from torch_onnx_q._recording._values import Params, Scalar, dequantize, number, params, params_of, quantize, tag
-from torch_onnx_q._sources.torch_ao._arithmetic import on_grid
+from torch_onnx_q._sources.torch_ao._arithmetic import requantize
 from torch_onnx_q._sources.torch_ao._aten import first_quantized, same_qparams
 from torch_onnx_q._sources.torch_ao._table import on_quantized
 from torch_onnx_q._sources.torch_ao._table import unchecked_on_quantized as unchecked
@@ -60,7 +60,7 @@ def _channel_shuffle(input: Tensor, groups: int) -> Tensor:
 
 
 def _move_channels(func: Function, args: Sequence[Any], kwargs: Keywords, result: object) -> Any:
-    """Per-channel parameters go wherever their codes go."""
+    """Move per-channel parameters to wherever their codes go."""
     x, parameters = args[0], params(args[0])
 
     def moved(parameter: Scalar) -> list[Any]:
@@ -82,19 +82,19 @@ def _dropout(func: Function, input: Tensor, p: float = 0.5, train: bool = True, 
 
 @on_quantized("cat concat concatenate stack hstack vstack dstack", "Concat of codes, with the first input's parameters")
 def _join(func: Function, tensors: Sequence[Tensor], *args: int, **kwargs: object) -> Tensor:
-    grid = params(tensors[0]).derived()
-    return tag(func([on_grid(tensor, grid) for tensor in tensors], *args, **kwargs), grid)
+    qparams = params(tensors[0]).derived()
+    return tag(func([requantize(tensor, qparams) for tensor in tensors], *args, **kwargs), qparams)
 
 
 @on_quantized("pad", "Pad on the codes")
 def _pad(
     func: Function, input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
-    grid = params(input)
-    if not grid.is_static:
+    qparams = params(input)
+    if not qparams.is_static:
         return same_qparams(functional.pad, input, pad, mode, value)
-    code = _code_of(value or 0.0, grid) if mode == "constant" else None
-    return tag(functional.pad(input, pad, mode, code), grid.derived())
+    code = _code_of(value or 0.0, qparams) if mode == "constant" else None
+    return tag(functional.pad(input, pad, mode, code), qparams.derived())
 
 
 @on_quantized("constant_pad_nd", "Pad on the codes", mode="constant")
@@ -105,21 +105,21 @@ def _pad_in_one_mode(
     return _pad(func, input, pad, mode, value)
 
 
-def _code_of(value: float, grid: Params) -> int:
-    steps = np.rint(np.float32(number(value)) * (np.float32(1) / np.float32(grid.scale)))
-    return int(np.clip(steps + grid.zero_point, *grid.limits))
+def _code_of(value: float, qparams: Params) -> int:
+    steps = np.rint(np.float32(number(value)) * (np.float32(1) / np.float32(qparams.scale)))
+    return int(np.clip(steps + qparams.zero_point, *qparams.limits))
 
 
 @unchecked("__setitem__ index_put_ _index_put_impl_ index_put", "The same, on codes with the target's parameters")
 def _put(func: Function, target: Tensor, index: object, value: Scalar, *flags: bool, **named: bool) -> Any:
-    grid = params(target)
-    codes = on_grid(value, grid) if isinstance(value, Tensor) and not params_of(value) else value
+    qparams = params(target)
+    codes = requantize(value, qparams) if isinstance(value, Tensor) and not params_of(value) else value
     if not isinstance(value, Tensor):
-        codes = quantize(torch.scalar_tensor(value), grid)
-    elif params_of(value) and on_grid(value, grid) is not value:
+        codes = quantize(torch.scalar_tensor(value), qparams)
+    elif params_of(value) and requantize(value, qparams) is not value:
         raise Unsupported("PyTorch copies the codes and drops their scale here. Give both tensors the same parameters.")
     result = func(target, index, codes, *flags, **named)
-    return result if result is None or result is target else tag(result, grid.derived())
+    return result if result is None or result is target else tag(result, qparams.derived())
 
 
 @unchecked("copy_", "The source's codes and parameters")

@@ -1,4 +1,4 @@
-"""What a packed linear layer or convolution holds, and how its engine treats it."""
+"""This module reads what a packed linear layer or convolution holds, and how its engine treats it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class PackedLayer:
 
     @functools.cached_property
     def weight_in_1d(self) -> Weight:
-        """A 1-D convolution is packed as a 2-D one."""
+        """Return the weight of a 1-D convolution, which is packed as a 2-D one."""
         with untraced():
             return self.integer_weight.map(lambda tensor: tensor.squeeze(2))
 
@@ -50,7 +50,7 @@ class PackedLayer:
             current().saturating_weights.add(self.packed.name)
 
     def levels(self, reduce_range: bool, kernel: Callable[..., Tensor], shape: list[int]) -> int:
-        """127 or 255. The engine that packed the weight decides, and only running its kernel tells which it was."""
+        """Return 127 or 255. The engine that packed the weight decides, and only its kernel's results tell which."""
         if not reduce_range:
             self.meets_all_codes()
             return 255
@@ -92,7 +92,7 @@ def as_floats(packed: Packed) -> tuple[Tensor, Tensor | None]:
 
 
 def cell_state(packed: Packed | torch.ScriptObject) -> tuple[str, list[int], list[torch.ScriptObject]]:
-    """Of one direction of a recurrent layer: its format, its flags, and its two packed linear layers."""
+    """Return the format, the flags and the two packed linear layers of one direction of a recurrent layer."""
     kind, _, _, flags, linears = cast(Any, packed).__getstate__()[0]
     return kind, flags, linears
 

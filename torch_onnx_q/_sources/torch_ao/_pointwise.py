@@ -1,4 +1,4 @@
-"""`quantized::` activations, norms and pools: the float operator between dequantize and quantize."""
+"""These rows record `quantized::` activations, norms and pools as float operators between dequantize and quantize."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ aten = torch.ops.aten
 
 
 def _between(x: Tensor, *rest: Any, function: Callable[..., Tensor], output_at: int | None) -> Tensor:
-    """`output_at` is where the output's scale and zero point stand in `rest`. None keeps the input's."""
+    """Dequantize, apply `function` and quantize.
+
+    `output_at` is where the output's scale and zero point stand in `rest`. None keeps the input's.
+    """
     settings, output = list(rest), params(x)
     if output_at is not None:
         start = output_at % len(rest)

@@ -1,4 +1,4 @@
-"""Dynamic LSTM, GRU and cells."""
+"""These rows record dynamic LSTM, GRU and cells."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def _directions(trace: Trace) -> ByIdentity[_Direction]:
 
 
 def forward_packed(module: Any, original: nn.Module, sequence: PackedSequence, state: object = None) -> Any:
-    """PyTorch's method reads the batch size with `int()`, which would fix it at the example's."""
+    """Run a packed sequence. PyTorch's method reads the batch size with `int()`, which would make it static."""
     data, batch_sizes, order, back = sequence
     batch = Packing.of(batch_sizes, None if order is None else order.shape[0]).active.shape[1]
     output, state = module.forward_impl(data, state, batch_sizes, batch, order)

@@ -1,4 +1,4 @@
-"""Pools and resizing of quantized tensors."""
+"""These rows record pools and resizing of quantized tensors."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ pool = functools.partial(on_quantized, traits=Trait.POOLS)
 
 
 def _refuse_if_scrambled(func: Function, x: Tensor, *args: object, **kwargs: object) -> None:
-    """A 1x1 image fits both layouts. Kernels that enlarge one can write one layout and label it the other."""
+    """Refuse a kernel that enlarges a 1x1 image, which fits both layouts, in one layout and labels it the other."""
     is_pixel = x.dim() == 4 and same_sizes(x.shape[2:], [1, 1]) and not params(x).channels_last
     if is_pixel and params(x).is_static and matches_kernel(func, func, (x, *args), kwargs) is None:
         raise Unsupported("PyTorch's kernel scrambles the channels of a pooled 1x1 image. Dequantize it first.")
@@ -41,7 +41,7 @@ def _max_pool(func: Function, input: Tensor, *args: object, **kwargs: object) ->
 @pool("max_pool1d", "MaxPool on the codes", in_2d=torch.ops.aten.max_pool2d.default)
 @pool("avg_pool1d", f"QDQ, {KEEPS}", in_2d=torch.ops.aten.avg_pool2d.default)
 def _pool_1d(func: Function, *args: object, in_2d: Function, **kwargs: object) -> Tensor:
-    """As a 2-D pool of height 1, because tracing the 1-D one fixes the length."""
+    """Record it as a 2-D pool of height 1, because tracing the 1-D one fixes the length."""
     kwargs.pop("return_indices", None)
     x, *settings = ordered_arguments(func, args, {key: value for key, value in kwargs.items() if value is not None})
     settings[1] = settings[1] or settings[0]
@@ -131,7 +131,7 @@ def _upsample(
 
 
 def _nearest(x: Tensor, resized: Tensor, factors: float | Sequence[float] | None, centred: bool) -> Tensor:
-    """Whole factors can use Resize. For the others, only PyTorch's float32 index arithmetic picks the same pixels."""
+    """Resize to the nearest pixel. Whole factors use Resize, and others need PyTorch's float32 index arithmetic."""
     axes = range(2, x.dim())
     per_axis = [None] * len(axes) if factors is None else np.broadcast_to(factors, len(axes)).tolist()
     ratios = [resized.shape[axis] / x.shape[axis] if f is None else f for axis, f in zip(axes, per_axis)]

@@ -1,4 +1,4 @@
-"""The table of torch.ao's operators. Importing a module beside this one files its rows."""
+"""This module holds the table of torch.ao's operators. Importing a module beside this one files its rows."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Real quantized tensors, read as weights or brought into a trace."""
+"""These functions read real quantized tensors as weights, or bring them into a trace."""
 
 from __future__ import annotations
 
@@ -46,8 +46,8 @@ def traced(real: Tensor) -> Tensor:
     return tag(codes, Params(scale, 0 if zero_point is None else zero_point, dtype, described.get("axis"), real))
 
 
-def describe(tensor: Tensor) -> dict[str, Any]:
-    if tensor.qscheme() == torch.per_tensor_affine:
-        return {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
-    scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
-    return {"scale": scales.tolist(), "zero_point": zero_points.tolist(), "axis": tensor.q_per_channel_axis()}
+def describe(real: Tensor) -> dict[str, Any]:
+    if real.qscheme() == torch.per_tensor_affine:
+        return {"scale": real.q_scale(), "zero_point": real.q_zero_point()}
+    scales, zero_points = real.q_per_channel_scales(), real.q_per_channel_zero_points()
+    return {"scale": scales.tolist(), "zero_point": zero_points.tolist(), "axis": real.q_per_channel_axis()}

@@ -1,4 +1,4 @@
-"""torchao: its operators, its tensor subclasses and its QAT. None of this imports torchao."""
+"""This source supports torchao: its operators, its tensor subclasses and its QAT. None of this imports torchao."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Torchao(Source):
         return derives_from(type(module), "torchao.quantization") or _joins_a_subclass(module)
 
     def adapt(self, copy: ModuleCopy, run: Run) -> None:
-        """`unwrap_tensor_subclass` leaves a weight in parts, behind a parametrization that joins them. Undo that."""
+        """Undo `unwrap_tensor_subclass`, which leaves a weight in parts behind a parametrization that joins them."""
         twin, original = copy.twin, copy.original
         if not parametrize.is_parametrized(original):
             return

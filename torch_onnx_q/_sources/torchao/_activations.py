@@ -1,4 +1,4 @@
-"""How torchao chooses scales, and quantizes a layer's input."""
+"""These functions choose scales and quantize a layer's input as torchao does."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class ActivationRecipe:
     scale_type: torch.dtype | None = None  # A 16-bit type that a scale and its reciprocal are rounded to.
 
     def round_trip(self, x: Tensor) -> Tensor:
-        """`x` quantized and dequantized, which later passes join with the weight into an integer matmul."""
+        """Quantize and dequantize `x`. Later passes join that with the weight into an integer matmul."""
         if self.scale is not None:
             codes = to_codes(x, self.scale, self.zero_point, self.low, self.high, torch.int8)
             return _ops.dequantize(codes, self.scale, self.zero_point)
@@ -53,7 +53,7 @@ _INTEGERS = {
 
 
 def code_limits(dtype: torch.dtype | enum.Enum, low: int | None = None, high: int | None = None) -> tuple[int, int]:
-    """Of `torch.int4` and its kin, or of torchao's own `INT4`, whose value is its width, unless they are given."""
+    """Return the given limits, or those of `torch.int4` and its kin, or of torchao's enum, whose value is a width."""
     element = Int(dtype.value, signed=True) if isinstance(dtype, enum.Enum) else _INTEGERS[dtype]
     lowest = -(2 ** (element.bits - 1)) if element.signed else 0
     return lowest if low is None else low, lowest + 2**element.bits - 1 if high is None else high
@@ -69,7 +69,7 @@ def block_counts(x: Tensor, block: Sequence[int]) -> list[int]:
 
 
 def _block_ranges(x: Tensor, block: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The smallest and largest value of each block, with the rank of `x`."""
+    """Return the smallest and largest value of each block, with the rank of `x`."""
     counts = block_counts(x, block)
     whole = [axis for axis, count in enumerate(counts) if is_always_one(count)]
     if all(axis in whole or statically_known_true(step == 1) for axis, step in enumerate(block)):

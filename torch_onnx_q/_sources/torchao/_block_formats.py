@@ -1,4 +1,4 @@
-"""torchao's MX and NVFP4 tensors."""
+"""These functions read torchao's MX and NVFP4 tensors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""torchao's operators, and PyTorch's weight-only kernels that it calls."""
+"""These rows record torchao's operators, and PyTorch's weight-only kernels that it calls."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""torchao's fake quantizers, which are module methods and not operators."""
+"""These functions record torchao's fake quantizers, which are module methods and not operators."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from torch_onnx_q._tensor_tools._kinds import derives_from, is_float_input
 
 
 def intx_fake_quantize(module: Any, original: nn.Module, x: Tensor) -> Tensor:
-    """torchao's QAT spells fake quantization out in float operators, which would leave the weights float."""
+    """Record an `IntxFakeQuantizer`. Its own code uses float operators, which would leave the weights float."""
     if not module.enabled:
         return x
     config, real = module.config, current().constant(x)

@@ -1,4 +1,4 @@
-"""Takes torchao's tensor subclasses apart."""
+"""These functions take torchao's tensor subclasses apart."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def _int4(name: str, tensor: Any) -> Parts | None:
 
 
 def _nf4(name: str, tensor: Any) -> Parts:
-    """Its blocks run on from one row into the next."""
+    """Read an NF4 tensor. Its blocks run on from one row into the next."""
     pairs = tensor.quantized_data.reshape(-1, tensor.block_size // 2)
     # torchao divides its 8-bit scales, in the weight's own type. No product of a nested Weight gives the same bits.
     scale = tensor.dequantize_scalers(tensor.quantized_scalers, tensor.quantization_factor, tensor.scaler_block_size)
