@@ -1,4 +1,4 @@
-"""Finds a translation for each node, or a fallback, or says which nodes have neither."""
+"""These modules find a translation or a fallback for each node, or say which nodes have neither."""
 
 from torch_onnx_q._dispatching._fallbacks import fall_back, note_decompositions
 from torch_onnx_q._dispatching._missing import missing_translation_of, unsupported_error

@@ -1,4 +1,4 @@
-"""What stands in for a missing translation: a decomposition, a Python body or a constant."""
+"""A decomposition, a Python body or a constant stands in for a missing translation."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _BOOKKEEPING = {
 def note_decompositions(
     before: Iterable[object], program: Program, registry: _upstream.ONNXRegistry, findings: Findings
 ) -> None:
-    """`before` are the operators that the program called when it was captured."""
+    """Note which of the operators `before`, those that the captured program called, PyTorch has decomposed."""
     after = {node.target for node in program.nodes()}
     for target in before:
         if not isinstance(target, _upstream.OpOverload) or target.namespace != "aten" or target in after:
@@ -75,9 +75,8 @@ def fall_back(
                 pending += [(inner, depth + 1) for inner in reversed(added)]
                 continue
         if _unpacks_a_weight(program, node):
-            missing.append(
-                missing_translation_of(node, f"{reason} Its value would store a packed tensor as a larger one.")
-            )
+            reason += " Its value would store a packed tensor as a larger one."
+            missing.append(missing_translation_of(node, reason))
         elif _fold(program, node):
             findings.fallbacks[name], changed = "its value, computed at export from constant inputs", True
         else:

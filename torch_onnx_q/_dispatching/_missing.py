@@ -1,4 +1,4 @@
-"""Describes the nodes that nothing could translate."""
+"""This module describes the nodes that nothing could translate."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torch_onnx_q._ops._opaque_call import OpaqueCall
 
 @dataclasses.dataclass(frozen=True)
 class MissingTranslation:
-    """One node that nothing could translate."""
+    """A `MissingTranslation` describes one node that nothing could translate."""
 
     operator: str
     reason: str
@@ -31,10 +31,10 @@ class MissingTranslation:
     result: Any = None
 
 
-def by_operator(gaps: list[MissingTranslation]) -> dict[str, list[MissingTranslation]]:
+def by_operator(missing: list[MissingTranslation]) -> dict[str, list[MissingTranslation]]:
     groups: dict[str, list[MissingTranslation]] = {}
-    for gap in gaps:
-        groups.setdefault(gap.operator, []).append(gap)
+    for entry in missing:
+        groups.setdefault(entry.operator, []).append(entry)
     return groups
 
 
@@ -66,14 +66,14 @@ def missing_for_opaque(node: fx.Node, call: OpaqueCall) -> MissingTranslation:
     )
 
 
-def unsupported_error(gaps: list[MissingTranslation]) -> ExportError:
-    """One error for all of them, with the table entry to write."""
-    groups = by_operator(gaps)
+def unsupported_error(missing: list[MissingTranslation]) -> ExportError:
+    """Return one error for all missing translations, with the table entries to write."""
+    groups = by_operator(missing)
     lines = [f"{len(groups)} operator{'s' * (len(groups) > 1)} cannot be exported."]
     for name, nodes in groups.items():
         lines += ["", f"{name}: {nodes[0].reason}"]
         lines += dict.fromkeys(
-            f"  in {module_label(gap.module)}{', ' if gap.source else ''}{gap.source}" for gap in nodes
+            f"  in {module_label(entry.module)}{', ' if entry.source else ''}{entry.source}" for entry in nodes
         )
     lines += ["", "To translate an operator yourself:", "", "    from onnxscript import opset18 as op", ""]
     functions = {name: re.sub(r"\W", "_", name.removesuffix(".default")) for name in groups}
@@ -90,4 +90,5 @@ def unsupported_error(gaps: list[MissingTranslation]) -> ExportError:
         ]
     entries = ", ".join(f"torch.ops.{name}: {function}" for name, function in functions.items())
     lines.append(f"    torch_onnx_q.export(..., custom_translation_table={{{entries}}})")
-    return ExportError("\n".join(lines), operator=", ".join(groups), module=gaps[0].module if len(gaps) == 1 else None)
+    module = missing[0].module if len(missing) == 1 else None
+    return ExportError("\n".join(lines), operator=", ".join(groups), module=module)

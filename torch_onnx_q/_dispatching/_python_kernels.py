@@ -1,4 +1,4 @@
-"""Finds the Python function behind a custom operator, and whether it is safe to trace."""
+"""This module finds the Python function behind a custom operator, and checks that it is safe to trace."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ from torch_onnx_q._graph._fx_nodes import is_random
 from torch_onnx_q._graph._source_lines import is_users
 from torch_onnx_q._text._log import log_fallback
 
+_EXPOSE_MEMORY = ("data_ptr", "untyped_storage", "storage", "numpy", "__array__", "__dlpack__")
+
 
 def python_kernels(operator: _upstream.OpOverload, sample_call: Callable[[], Any]) -> list[Callable[..., Any]]:
-    """The candidates: none for a C++ kernel, and several if closures share the kernel's code."""
+    """Return the candidate functions: none for a C++ kernel, and several if closures share the kernel's code."""
     if (definition := _upstream.custom_operators.get(operator.name())) is not None:
         return [_upstream.body_of(definition)]
     # `Library.impl` hands its function to C++, which has no way to give it back. So watch the operator run,
@@ -52,14 +54,7 @@ class _NoAddresses(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        if getattr(func, "__name__", "") in (
-            "data_ptr",
-            "untyped_storage",
-            "storage",
-            "numpy",
-            "__array__",
-            "__dlpack__",
-        ):
+        if getattr(func, "__name__", "") in _EXPOSE_MEMORY:
             raise TypeError("it hands a tensor's memory to code outside PyTorch")
         return func(*args, **(kwargs or {}))
 

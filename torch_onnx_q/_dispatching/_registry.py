@@ -1,4 +1,4 @@
-"""The translations and decompositions of one export."""
+"""This module gathers the translations and decompositions of one export."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _torchlib(opset: int) -> Any:
 
 
 def build_registry(opset: int, ours: Translations, users: Translations) -> Any:
-    """The user's entries win over ours, and ours over torchlib's. torchlib's part is built once."""
+    """Return a registry where the user's entries win over ours, and ours over torchlib's, which are built once."""
     registry = copy.copy(_torchlib(max(opset, _upstream.TORCHLIB_OPSET)))
     registry.functions = {target: list(entries) for target, entries in registry.functions.items()}
     for target, function in (*ours.items(), *users.items()):
@@ -31,7 +31,7 @@ def build_registry(opset: int, ours: Translations, users: Translations) -> Any:
 
 
 def decompositions(registry: _upstream.ONNXRegistry) -> dict[Any, Any]:
-    """PyTorch's decompositions of the operators that have no translation."""
+    """Return PyTorch's decompositions of the operators that have no translation."""
     translated = frozenset(_upstream.implemented_overloads(registry))
     registered = _upstream.registered_decompositions.items()
     others = {op: rule for op, rule in registered if op.namespace not in _BUILT_IN and op not in translated}
@@ -46,7 +46,7 @@ def _decompositions(translated: frozenset[Any]) -> dict[Any, Any]:
 
 
 def translate_opaque(calls: Sequence[OpaqueCall], users: Translations) -> Callable[..., Any]:
-    """The translation of `torch_onnx_q::opaque`, which calls the user's function for the operator it stands for."""
+    """Return the translation of `opaque`, which calls the user's function for the operator that a node stands for."""
 
     def translate(operator: str, key: int, tensors: list[ir.Value], shape: object, dtype: object) -> Any:
         remaining = iter(tensors)

@@ -1,4 +1,4 @@
-"""FX passes: from what the model did to the arithmetic that the file will hold. Each target lists those it needs."""
+"""These FX passes turn what the model did into the arithmetic of the file. Each target lists those it needs."""
 
 from __future__ import annotations
 

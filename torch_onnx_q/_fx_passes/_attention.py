@@ -1,4 +1,4 @@
-"""Attention with as little scaffolding as its mask allows."""
+"""These passes write attention with as few extra operators as its mask allows."""
 
 from __future__ import annotations
 
@@ -12,17 +12,16 @@ from torch import fx
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._graph._aten_views import Transpose, Unsqueeze
-from torch_onnx_q._graph._fx_nodes import RESHAPES, calls, dtype_of, rank_of, same_sizes, shape_of, source_of
+from torch_onnx_q._graph._fx_nodes import RESHAPES, aten, calls, dtype_of, rank_of, same_sizes, shape_of, source_of
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._ops._views import Attention
 
-aten = torch.ops.aten
 _LOWEST = torch.finfo(torch.float32).min
 
 
 @dataclasses.dataclass(frozen=True)
 class BiasedAttention:
-    """An attention call whose mask has become a finite bias."""
+    """A `BiasedAttention` is an attention call whose mask has become a finite bias."""
 
     node: fx.Node
     query: fx.Node
@@ -37,7 +36,7 @@ AttentionForm = Callable[[Program, BiasedAttention], fx.Node | None]  # It gives
 
 
 def lower_attention(context: Context, preferred: AttentionForm | None = None) -> None:
-    """attention(q, k, v, mask)  ->  attention(q, k, v, finite bias) * seen, unless the target prefers another form
+    """Replace attention(q, k, v, mask) by attention(q, k, v, finite bias) * seen, or by the target's preferred form.
 
     PyTorch gives zeros for a query that may see nothing. torchlib gets them by testing every probability for NaN.
     A finite bias makes no NaN, and `seen` is computed once for all layers.
@@ -59,7 +58,7 @@ def _in_plain_operators(program: Program, call: BiasedAttention) -> fx.Node:
 
 
 def _bias_and_seen(program: Program, attention: Attention) -> tuple[fx.Node | None, fx.Node | None]:
-    """Either is None where it would be idle."""
+    """Return the `bias` and `seen` of a `BiasedAttention`. Either is None where it would be a no-op."""
     call = functools.partial(program.call, attention.node)
     mask = _with_causal_mask(program, attention) if attention.causal else attention.mask
     if mask is None:
@@ -89,7 +88,7 @@ def _with_causal_mask(program: Program, attention: Attention) -> fx.Node:
 
 
 def before_repeating_heads(node: fx.Node) -> fx.Node | None:
-    """k, if `node` is `k[:, :, None].expand(batch, groups, n, length, width).reshape(batch, groups * n, ...)`."""
+    """Return k if `node` is `k[:, :, None].expand(batch, groups, n, ...).reshape(batch, groups * n, ...)`."""
     if not calls(node, *RESHAPES) or not calls(expanded := source_of(node), aten.expand.default):
         return None
     widened = Unsqueeze.match(source_of(expanded))
@@ -101,7 +100,7 @@ def before_repeating_heads(node: fx.Node) -> fx.Node | None:
 
 
 def before_swapping_heads(node: fx.Node) -> fx.Node | None:
-    """x, if `node` is `x.transpose(1, 2)` with four axes."""
+    """Return x if `node` is `x.transpose(1, 2)` with four axes."""
     swap = Transpose.match(node)
     if swap is None or rank_of(node) != 4 or {swap.first_axis % 4, swap.second_axis % 4} != {1, 2}:
         return None
@@ -109,7 +108,7 @@ def before_swapping_heads(node: fx.Node) -> fx.Node | None:
 
 
 def before_head_split(node: fx.Node) -> fx.Node | None:
-    """x, if `node` is `x.view(batch, length, heads, width).transpose(1, 2)`."""
+    """Return x if `node` is `x.view(batch, length, heads, width).transpose(1, 2)`."""
     if not calls(split := before_swapping_heads(node), *RESHAPES):
         return None
     whole = source_of(split)
@@ -117,7 +116,7 @@ def before_head_split(node: fx.Node) -> fx.Node | None:
 
 
 def cancel_head_split(context: Context) -> None:
-    """x split into heads and joined again  ->  x, as after a fused operator whose result is joined already"""
+    """Replace x, split into heads and joined again, by x. That occurs after a fused operator with a joined result."""
     for node in context.nodes(*RESHAPES):
         heads = before_swapping_heads(source_of(node))
         whole = None if heads is None else before_head_split(heads)

@@ -1,4 +1,4 @@
-"""Batch norms between two grids, which would run in float between two changes of layout."""
+"""These passes remove batch norms between two quantizers, which would run in float between two changes of layout."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._folding import ChannelStep, foldable_weight, norm_step
 from torch_onnx_q._fx_passes._layer_on_codes import LARGEST_BIAS
-from torch_onnx_q._fx_passes._tolerance import allow_steps, is_large
+from torch_onnx_q._fx_passes._tolerance import is_large, update_checkpoints
 from torch_onnx_q._graph._aten_views import FrozenBatchNorm, WeightedLayer
 from torch_onnx_q._graph._fx_nodes import aten, calls, dtype_of, module_path, only_user, rank_of
 from torch_onnx_q._graph._weights import store_weight
@@ -30,7 +30,7 @@ _DROPPED = (
 
 
 def convolve_batch_norms(context: Context) -> None:
-    """quantize(batch_norm(dequantize(q)))  ->  quantize(depthwise convolution(dequantize(q)))"""
+    """Replace a batch norm between a dequantizer and a quantizer by a depthwise convolution."""
     program = context.program
     for norm in context.views(FrozenBatchNorm):
         source, step, rank = Dequantize.match(norm.x), norm_step(program, norm), rank_of(norm.x)
@@ -50,7 +50,7 @@ def convolve_batch_norms(context: Context) -> None:
 
 
 def _gains(step: ChannelStep, source: Dequantize, quantizer: Quantize) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Each factor as a code times a scale, and the bias on that grid. It takes the code that changes least."""
+    """Return each factor as the code and scale that change the output least, and the bias rounded to match."""
     factor, shift = (torch.as_tensor(part).double()[:, None] for part in (step.factor, step.shift))
     least_scale = (shift.abs() + quantizer.scale) / source.scale / LARGEST_BIAS * 2
     is_dead = factor.abs() / _CODES[-1] < least_scale
@@ -73,7 +73,7 @@ def _gains(step: ChannelStep, source: Dequantize, quantizer: Quantize) -> tuple[
 
 
 def drop_roundings_before_batch_norms(context: Context) -> None:
-    """batch_norm(dequantize(quantize(conv(x))))  ->  batch_norm(conv(x)), which folds. Only under `exact=False`."""
+    """Let a batch norm fold, under `exact=False`. norm(dequantize(quantize(conv(x))))  ->  norm(conv(x))"""
     program = context.program
     for norm in context.views(FrozenBatchNorm) if context.may_change_roundings else ():
         source, step = Dequantize.match(norm.x), norm_step(program, norm)
@@ -91,7 +91,7 @@ def drop_roundings_before_batch_norms(context: Context) -> None:
         if steps <= _MOST_STEPS and _only_rounds(between, source):
             norm.update(x=layer.node)
             program.prune(source.node)
-            allow_steps(after.node, steps)
+            update_checkpoints(after.node, leeway=steps)
             context.note_inexact(norm.node, _DROPPED)
 
 
@@ -101,6 +101,6 @@ def _quantizer_after(result: fx.Node) -> Quantize | None:
 
 
 def _only_rounds(quantizer: Quantize, inverse: Dequantize) -> bool:
-    """A range that starts at zero may stand for a ReLU, and a narrow one is part of what the model has learnt."""
+    """Tell whether the pair only rounds. A range from zero may stand for a ReLU, and a narrow one has been learnt."""
     is_inverse = (quantizer.scale, quantizer.zero_point) == (inverse.scale, inverse.zero_point)
     return is_inverse and quantizer.low < quantizer.zero_point < quantizer.high and quantizer.high - quantizer.low > 126

@@ -1,9 +1,7 @@
-"""Passes that keep activations as integer codes between the layers that compute."""
+"""These passes keep activations as integer codes between the layers that compute."""
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import math
 from collections.abc import Iterable
 
@@ -12,14 +10,13 @@ import torch
 from torch import fx
 
 from torch_onnx_q import _ops
-from torch_onnx_q._calls._position import Checkpoint
 from torch_onnx_q._fx_passes._context import Context
+from torch_onnx_q._fx_passes._tolerance import update_checkpoints
 from torch_onnx_q._graph._aten_views import CONVOLUTIONS_PADDED_BY_NAME, Clamp, Join, WeightedLayer
-from torch_onnx_q._graph._fx_nodes import RESHAPES, calls, dtype_of, only_user, shape_of, source_of
-from torch_onnx_q._graph._program import LABELS, Program
+from torch_onnx_q._graph._fx_nodes import RESHAPES, aten, calls, dtype_of, only_user, shape_of, source_of
+from torch_onnx_q._graph._program import Program
 from torch_onnx_q._ops._views import ClipCodes, Dequantize, DequantizeBlocks, Quantize, named_arguments, quantizer_of
 
-aten = torch.ops.aten
 # These give the same values whether they run before or after dequantization.
 _MOVES = (
     *(*RESHAPES, aten.permute.default, aten.t.default),
@@ -31,7 +28,7 @@ _CLAMPS = (aten.relu.default, aten.relu6.default, aten.hardtanh.default, aten.cl
 
 
 def use_unsigned_activations(context: Context) -> None:
-    """quantize(x, z, int8) -> dequantize(z)  ->  quantize(x, z + 128, uint8) -> dequantize(z + 128)
+    """Turn int8 activations into uint8 ones, by adding 128 to the zero points of a quantizer and its dequantizers.
 
     The values are the same, and x86 runtimes have fast kernels for unsigned activations only.
     """
@@ -69,10 +66,10 @@ def _may_be_fractional(zero_point: object) -> bool:
 
 
 def use_16_bit_codes(context: Context) -> None:
-    """quantize(x, int32) -> dequantize  ->  the same in 16 bits if they fit, which QuantizeLinear can write"""
+    """Narrow int32 codes that only dequantizers read to 16 bits if they fit, which QuantizeLinear can write."""
     for quantizer in context.views(Quantize):
-        node, ends = quantizer.node, (quantizer.low, quantizer.high, quantizer.zero_point)
-        fitting = [dtype for dtype in (torch.uint16, torch.int16) if _holds(dtype, ends)]
+        node, limits = quantizer.node, (quantizer.low, quantizer.high, quantizer.zero_point)
+        fitting = [dtype for dtype in (torch.uint16, torch.int16) if _holds(dtype, limits)]
         readers = [Dequantize.match(user) for user in node.users if user.target is not aten.sym_size.int]
         if quantizer.dtype != torch.int32 or not fitting:
             continue
@@ -83,18 +80,16 @@ def use_16_bit_codes(context: Context) -> None:
 
 
 def shift_codes(program: Program, quantizer: Quantize, shift: int, dtype: torch.dtype) -> None:
-    """Moves its codes and its zero point alike, if they then fit `dtype` and only dequantizers read them."""
-    node, ends = quantizer.node, (quantizer.low + shift, quantizer.high + shift, quantizer.zero_point + shift)
+    """Shift a quantizer's codes and zero point alike, if they then fit `dtype` and only dequantizers read them."""
+    node, limits = quantizer.node, (quantizer.low + shift, quantizer.high + shift, quantizer.zero_point + shift)
     users = [user for user in node.users if user.target is not aten.sym_size.int]
     readers = [reader for user in users if (reader := Dequantize.match(user))]
-    if len(readers) < len(users) or not _holds(dtype, [*ends, *(reader.zero_point + shift for reader in readers)]):
+    if len(readers) < len(users) or not _holds(dtype, [*limits, *(reader.zero_point + shift for reader in readers)]):
         return
-    quantizer.update(low=ends[0], high=ends[1], zero_point=ends[2], dtype=dtype)
+    quantizer.update(low=limits[0], high=limits[1], zero_point=limits[2], dtype=dtype)
     with program.fake_mode:
         node.meta["val"] = torch.empty(shape_of(node), dtype=dtype)
-    if labels := node.meta.get(LABELS):
-        points = (Checkpoint.parse(json.loads(label)) for label in labels)
-        node.meta[LABELS] = [dataclasses.replace(point, shift=shift).label() for point in points]
+    update_checkpoints(node, shift=shift)
     for reader in readers:
         reader.update(zero_point=reader.zero_point + shift)
 
@@ -104,7 +99,9 @@ def _holds(dtype: torch.dtype, numbers: Iterable[int]) -> bool:
 
 
 def keep_codes(context: Context) -> None:
-    """move(dequantize(q))  ->  dequantize(move(q))       for reshapes, slices, max pools and a layer's padding
+    """Move dequantizers later and quantizers earlier.
+
+    move(dequantize(q))   ->  dequantize(move(q))       for reshapes, slices, max pools and a layer's padding
     quantize(clamp(x))    ->  quantize(x), in a narrower range
     quantize(move(x))     ->  move(quantize(x))         so that a layer meets its quantizer
     quantize(dequantize(q)) with the same parameters  ->  q, clamped if the range is narrower
@@ -120,7 +117,7 @@ def keep_codes(context: Context) -> None:
 
 
 def quantize_before_joining(context: Context) -> None:
-    """quantize(cat(a, b))  ->  cat(quantize(a), quantize(b)), unless all are dequantized: runtimes fuse that"""
+    """Replace quantize(cat(a, b)) by cat(quantize(a), quantize(b)), unless all are dequantized: runtimes fuse that."""
     program = context.program
     for join in context.views(Join):
         quantizer = Quantize.match(only_user(join.node))
@@ -137,7 +134,7 @@ def _is_activation(program: Program, codes: fx.Node) -> bool:
 
 
 def _bounds(node: fx.Node) -> tuple[float, float] | None:
-    """Of a clamp between two numbers."""
+    """Return the bounds of a clamp between two numbers, or None for any other node."""
     if calls(node, aten.relu.default):
         return 0.0, math.inf
     if calls(node, aten.relu6.default):
@@ -153,7 +150,7 @@ def _bounds(node: fx.Node) -> tuple[float, float] | None:
 def _on_codes(program: Program, node: fx.Node, source: Dequantize) -> fx.Node | None:
     if node.target in _MOVES:
         return program.call_on(node, node, source.codes)
-    if node.target is aten.relu.default:  # Zero is always on the grid. Other bounds need not be.
+    if node.target is aten.relu.default:  # Zero is always representable. Other bounds need not be.
         return _clamp_codes(program, node, source.codes, source.zero_point, torch.iinfo(dtype_of(source.codes)).max)
     if node.target in _PADS and calls(only_user(node), *WeightedLayer.operators):
         given = named_arguments(node)

@@ -1,4 +1,4 @@
-"""What every pass is given."""
+"""This module defines what every pass is given."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch_onnx_q._options import Options
 
 @dataclasses.dataclass
 class Lowered:
-    """The passes return this, beside the program that they have changed."""
+    """`Lowered` holds what the passes return, beside the program that they have changed."""
 
     options_used: set[str] = dataclasses.field(default_factory=set)  # Those that changed the file.
     coarsened_weights: set[str] = dataclasses.field(default_factory=set)  # Their codes are not all the model's.
@@ -39,11 +39,11 @@ class Context:
 
     @property
     def may_change_roundings(self) -> bool:
-        """Those between static layers."""
+        """Tell whether a pass may change the roundings between static layers."""
         return not self.options.exact and not self.keeps_roundings
 
     def nodes(self, *targets: object) -> Iterator[fx.Node]:
-        """The calls that a pass may rewrite: those that the user does not translate."""
+        """Yield the calls that a pass may rewrite: those that the user does not translate."""
         return (node for node in self.program.nodes(*targets) if node.target not in self.user_operators)
 
     def views(self, kind: type[Viewed]) -> Iterator[Viewed]:

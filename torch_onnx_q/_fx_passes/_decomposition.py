@@ -1,4 +1,4 @@
-"""Makes the graph functional, and made of operators that have translations, without tracing all of it again."""
+"""These passes make the graph functional and all its operators translatable, without tracing all of it again."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch_onnx_q._text._log import logged_pass
 
 
 def decompose(exported: torch.export.ExportedProgram, expander: Expander) -> Program:
-    """PyTorch's own decomposition, which traces the whole graph again, is the way out for whatever is left."""
+    """Expand calls one by one. For whatever is left, use PyTorch's decomposition, which traces the whole graph."""
     program = made_functional(Program(exported))
     with logged_pass("expand_all", program.operators):
         failure = expander.expand_all(program)
@@ -36,7 +36,7 @@ def _has_subgraphs(program: Program) -> bool:
 
 
 def promote_types(program: Program) -> None:
-    """PyTorch's pass, run only on the calls whose operands differ in type. Running the rest again costs a trace."""
+    """Run PyTorch's type promotion only on calls whose operands differ in type. Running the rest costs a trace."""
     before = set(program.graph.nodes)
     _insert_casts(program)
     for node in set(program.graph.nodes) - before:  # A cast of an operand inherits the labels of its reader.

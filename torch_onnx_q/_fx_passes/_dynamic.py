@@ -1,4 +1,4 @@
-"""Lowers dynamic linear layers."""
+"""These passes lower dynamically quantized layers."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _KEPT = (
 
 
 class DynamicQuantizers:
-    """One quantization for all the layers that read an input."""
+    """`DynamicQuantizers` quantizes an input once for all the layers that read it."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -28,7 +28,7 @@ class DynamicQuantizers:
         self._may_share = not any(context.program.nodes(_ops.branch))  # A branch may guard the first of them.
 
     def of(self, layer: DynamicLinear) -> list[fx.Node]:
-        """The codes, scale and zero point of a layer's input."""
+        """Return the codes, scale and zero point of a layer's input."""
         program, levels = self._context.program, levels_in_file(self._context, layer)
         if (layer.x, levels) not in self._results or not self._may_share:
             results = program.call(layer.node, _ops.quantize_dynamic, layer.x, levels, False)
@@ -37,18 +37,18 @@ class DynamicQuantizers:
 
 
 def levels_in_file(context: Context, layer: DynamicLinear | Recurrence) -> int:
-    """0 leaves the choice to the runtime."""
+    """Return the `levels` that the file quantizes the layer's input with. 0 leaves the choice to the runtime."""
     return layer.levels if context.options.exact or _is_faster_if_exact(context, layer) else 0
 
 
 def _is_faster_if_exact(context: Context, layer: DynamicLinear | Recurrence) -> bool:
-    """Not in a recurrence, whose time goes by its number of nodes."""
+    """Tell whether PyTorch's 7 bits are faster. In a recurrence they are not: its time goes by its number of nodes."""
     has_7_bits = isinstance(layer, DynamicLinear) and layer.levels == 127
     return has_7_bits and context.options.uint8_weights is None and context.saturates_here()
 
 
 def lower_dynamic_linear(context: Context) -> None:
-    """dynamic_linear(x, w)  ->  integer_matmul(*quantize_dynamic(x), w.T), with one quantization per input"""
+    """Replace dynamic_linear(x, w) by integer_matmul(*quantize_dynamic(x), w.T), with one quantization per input."""
     program, quantizers = context.program, DynamicQuantizers(context)
     for layer in context.views(DynamicLinear):
         x, weight = quantizers.of(layer), dynamic_weight(program, layer).permute((1, 0))
@@ -59,7 +59,7 @@ def lower_dynamic_linear(context: Context) -> None:
 
 
 def lower_dynamic_recurrence(context: Context) -> None:
-    """recurrence(w, levels)  ->  the same, with the weight and the levels that its integer matmul will have"""
+    """Give each quantized recurrence the weight and the levels that its integer matmul will have."""
     for layer in context.views(Recurrence):
         if layer.scale is not None:
             levels, weight = levels_in_file(context, layer), dynamic_weight(context.program, layer)

@@ -1,4 +1,4 @@
-"""Replaces single calls by a repair or a decomposition, and checks that the result holds at any size."""
+"""This module replaces single calls by a repair or a decomposition, and checks that the result holds at any size."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError, Unsupported, summarize
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._aten_views import BatchNorm
-from torch_onnx_q._graph._fx_nodes import CASTS, dtype_of, is_random, module_path, shape_of, source_of
+from torch_onnx_q._graph._fx_nodes import CASTS, aten, dtype_of, is_random, module_path, shape_of, source_of
 from torch_onnx_q._graph._inlining import inline, trace_call
 from torch_onnx_q._graph._mutation import is_no_op
 from torch_onnx_q._graph._program import Decompositions, Program
@@ -22,7 +22,6 @@ from torch_onnx_q._graph._sizes import Axes, Trial
 from torch_onnx_q._repairs import Repair, find_repair
 from torch_onnx_q._text._log import log_fallback
 
-aten = torch.ops.aten
 _FLATTENS = (aten.flatten.using_ints, aten.unflatten.int, aten.reshape_as.default, aten.view_as.default)
 # Capture has added a guard if their number of pieces depends on a size.
 _SPLITS = (aten.split.Tensor, aten.chunk.default)
@@ -37,11 +36,11 @@ class Expander:
     findings: Findings
 
     def expand_all(self, program: Program) -> ExportError | None:
-        """Gives the failure of a call that it had to leave, such as a guard on a size known only at run time."""
+        """Expand every call. Return the failure of one that had to stay, such as a guard on a data-dependent size."""
         return self._expand_each(program, list(program.nodes()))
 
     def repair_all(self, program: Program) -> bool:
-        """True if the graph changed."""
+        """Apply every repair, and tell whether the graph changed."""
         faulty = list(filter(self.repair_for, program.nodes()))
         if (failure := self._expand_each(program, faulty)) is not None:
             raise failure
@@ -77,7 +76,7 @@ class Expander:
                     )
 
     def _expand(self, program: Program, node: fx.Node) -> list[fx.Node]:
-        """Gives the calls that took its place, which may need the same."""
+        """Expand one call. Return the calls that took its place, which may need expanding too."""
         target: Any = node.target
         if not isinstance(target, _upstream.OpOverload) or target in self.user_operators:
             return []

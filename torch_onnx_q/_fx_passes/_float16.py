@@ -1,4 +1,4 @@
-"""Sources give each layer in float32. On a GPU, a float16 model should stay in float16."""
+"""This pass keeps a float16 model in float16, as a GPU needs. Sources give each layer in float32."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch_onnx_q._graph._weights import find_any_weight
 
 
 def keep_float16(context: Context) -> None:
-    """cast(linear(cast(x), dequantize(w)))  ->  linear(x, cast(dequantize(w))), between float16 values"""
+    """Run linear layers in float16. cast(linear(cast(x), dequantize(w)))  ->  linear(x, cast(dequantize(w)))"""
     program = context.program
     for layer in context.views(WeightedLayer):
         node, x, casts = layer.node, behind_casts(layer.x), list(layer.node.users)

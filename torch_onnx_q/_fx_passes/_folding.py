@@ -1,4 +1,4 @@
-"""Folds the constant arithmetic after a quantized layer into its scales and its bias."""
+"""This pass folds the constant arithmetic after a quantized layer into its scales and its bias."""
 
 from __future__ import annotations
 
@@ -11,23 +11,21 @@ from torch import Tensor, fx
 from torch_onnx_q import _upstream
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._graph._aten_views import Arithmetic, FrozenBatchNorm, WeightedLayer
-from torch_onnx_q._graph._fx_nodes import calls, only_user, rank_of, shape_of
+from torch_onnx_q._graph._fx_nodes import aten, calls, only_user, rank_of, shape_of
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._weights import find_weight, store_weight
 from torch_onnx_q._ops._affine import along
 from torch_onnx_q._ops._views import Dequantize
 from torch_onnx_q._ops._weight import Weight
 
-aten = torch.ops.aten
-
 
 def constant_value(program: Program, node: fx.Node) -> Tensor | None:
-    """The value of light arithmetic on constants."""
+    """Return the value of light arithmetic on constants, or None for any other node."""
     return program.computed(node, lambda call: _upstream.has_schema(call.target) and not WeightedLayer.match(call))
 
 
 class ChannelStep(NamedTuple):
-    """`result` is `source * factor + shift`, with one of each per channel."""
+    """A `ChannelStep` computes `result` as `source * factor + shift`, with a factor and a shift per channel."""
 
     factor: Tensor | int
     shift: Tensor | int
@@ -46,7 +44,7 @@ def norm_step(program: Program, norm: FrozenBatchNorm) -> ChannelStep | None:
 
 
 def _arithmetic_step(program: Program, step: Arithmetic, axis: int) -> ChannelStep | None:
-    """`axis` is that of the channels, counted from the end."""
+    """Read arithmetic with a constant as a step. `axis` is that of the channels, counted from the end."""
     value = constant_value(program, step.right) if isinstance(step.right, fx.Node) else None
     if not isinstance(value, Tensor) or not -axis <= value.dim() <= rank_of(step.left):
         return None
@@ -70,7 +68,7 @@ def _next_step(program: Program, source: fx.Node, axis: int) -> ChannelStep | No
 
 
 def foldable_weight(program: Program, layer: WeightedLayer) -> tuple[Weight, Tensor] | None:
-    """And the bias, of a layer on codes."""
+    """Return the weight and the bias of a layer on codes, if arithmetic can be folded into them."""
     weight = find_weight(program, layer.weight, layer.node)
     if weight is None or layer.is_transposed or not weight.fits_integer_kernels() or not Dequantize.match(layer.x):
         return None
@@ -79,7 +77,7 @@ def foldable_weight(program: Program, layer: WeightedLayer) -> tuple[Weight, Ten
 
 
 def fold_channel_arithmetic(context: Context) -> None:
-    """batch_norm(conv(x, w) / s + b)  ->  conv(x, w', b'), where w' has the codes of w and other scales"""
+    """Replace batch_norm(conv(x, w) / s + b) by conv(x, w', b'), where w' has the codes of w and other scales."""
     program = context.program
     for layer in context.views(WeightedLayer):
         if (found := foldable_weight(program, layer)) is None:

@@ -1,4 +1,4 @@
-"""Hardswish and SiLU between two grids, as an 8-bit gate times the input.
+"""These passes write Hardswish and SiLU between two quantizers as an 8-bit gate times the input.
 
 Either is a table of 256 entries. ONNX Runtime looks a table up more slowly than it computes one in float, but its
 integer Add, Sigmoid and Mul are faster than both. So this looks for a gate that gives the same table.
@@ -7,6 +7,7 @@ integer Add, Sigmoid and Mul are faster than both. So this looks for a gate that
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from torch import Tensor, fx
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._fx_passes._tolerance import allow_steps, is_large
+from torch_onnx_q._fx_passes._tolerance import is_large, update_checkpoints
 from torch_onnx_q._graph._aten_views import Mean
 from torch_onnx_q._graph._fx_nodes import aten, dtype_of, only_user, source_of
 from torch_onnx_q._graph._program import LABELS
@@ -30,7 +31,7 @@ _MEAN_OF_CODES = "exact=False: a mean reads the quantized copy of its input."
 
 
 def _gated(call: Callable[..., Value], activation: object, x: Value, one: Value, levels: int) -> Value:
-    if activation is aten.hardswish.default:  # The ends of the grid clip the gate.
+    if activation is aten.hardswish.default:  # The quantizer's range clips the gate.
         opening, span = call(aten.add.Tensor, x, call(_ops.dequantize, one, 3.0, 0)), 6
         gate = call(_ops.quantize, opening, span / levels, 0, 0, levels, torch.uint8)
     else:
@@ -39,12 +40,12 @@ def _gated(call: Callable[..., Value], activation: object, x: Value, one: Value,
 
 
 def _best_gate(activation: fx.Node, source: Dequantize, quantizer: Quantize) -> tuple[int, Tensor]:
-    """Its number of levels, and by how many steps it moves each entry of the table."""
+    """Return the best gate's number of levels, and by how many steps it moves each entry of the table."""
     x = _ops.dequantize(_EVERY_CODE, source.scale, source.zero_point).double()  # So that each CPU chooses alike.
     table = _ops.quantize(activation.target(x), *quantizer.settings).int()  # type: ignore[operator]
     tried = []
     for levels in _LEVELS:
-        y = _gated(lambda operator, *arguments: operator(*arguments), activation.target, x, _ONE, levels)
+        y = _gated(operator.call, activation.target, x, _ONE, levels)
         tried.append((levels, (_ops.quantize(y, *quantizer.settings).int() - table).abs()))
         if not tried[-1][1].any():
             break
@@ -52,7 +53,7 @@ def _best_gate(activation: fx.Node, source: Dequantize, quantizer: Quantize) -> 
 
 
 def gate_on_codes(context: Context) -> None:
-    """quantize(silu(dequantize(q)))  ->  quantize(x * dequantize(quantize(sigmoid(x)))), and the like for hardswish"""
+    """Quantize the gate of a SiLU or Hardswish on codes. silu(x)  ->  x * dequantize(quantize(sigmoid(x)))"""
     program = context.program
     for node in context.nodes(aten.hardswish.default, aten.silu.default):
         source, quantizer = Dequantize.match(source_of(node)), Quantize.match(only_user(node))
@@ -64,7 +65,7 @@ def gate_on_codes(context: Context) -> None:
         if moves.max() > (1 if context.may_change_roundings else 0):
             continue
         if moves.any():
-            allow_steps(quantizer.node, 2)
+            update_checkpoints(quantizer.node, leeway=2)
             context.note_inexact(node, _ROUNDED_GATE)
         one = program.constant(_ONE, "one")
         quantizer.update(x=_gated(functools.partial(program.call, node), node.target, source.node, one, levels))
@@ -72,7 +73,7 @@ def gate_on_codes(context: Context) -> None:
 
 
 def average_codes(context: Context) -> None:
-    """quantize(mean(x)), beside q = quantize(x)  ->  quantize(mean(dequantize(q))). Only under `exact=False`.
+    """Replace quantize(mean(x)), beside q = quantize(x), by quantize(mean(dequantize(q))). It needs `exact=False`.
 
     In a squeeze-excite block, the mean is all that keeps `x` in float.
     """
@@ -88,5 +89,5 @@ def average_codes(context: Context) -> None:
         mean.x.append(copy.node)
         mean.update(x=program.call(mean.node, _ops.dequantize, copy.node, copy.scale, copy.zero_point))
         mean.node.meta.pop(LABELS, None)  # PyTorch has no such value.
-        allow_steps(after.node, int(copy.scale / 2 / after.scale) + 2)
+        update_checkpoints(after.node, leeway=int(copy.scale / 2 / after.scale) + 2)
         context.note_inexact(mean.node, _MEAN_OF_CODES)

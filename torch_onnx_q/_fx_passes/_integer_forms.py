@@ -1,4 +1,4 @@
-"""Layers as explicit integer operators, where no runtime would fuse them from QDQ."""
+"""These forms write layers as explicit integer operators, where no runtime would fuse them from QDQ."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ def as_integer_matmul(context: Context, layer: LayerOnCodes) -> bool:
 
 
 def has_parameters_per_row(source: DequantizeBlocks, row_axes: int = 1) -> bool:
-    """Or for the whole tensor. A row takes up this many of the last axes."""
+    """Tell whether the qparams are per row or per tensor. A row takes up the last `row_axes` axes."""
     parameters = filter(None, (source.scale, source.zero_point, source.offset))
     return all(is_always_one(size) for parameter in parameters for size in shape_of(parameter)[-row_axes:])
 
 
 def fits_an_integer_matmul(layer: LayerOnCodes) -> bool:
-    """A convolution does where that beats a float kernel: with many channels and a small window."""
+    """Tell whether to use an integer matmul. To beat float, a convolution needs many channels and a small window."""
     call, sizes = layer.call, layer.weight.sizes
     if call.is_linear:
         return len(sizes) == 2 and _has_codes_for_rows(layer.input, row_axes=1)
@@ -55,7 +55,7 @@ def fits_an_integer_matmul(layer: LayerOnCodes) -> bool:
 
 
 def _loses_to_float(layer: LayerOnCodes) -> bool:
-    """Copying windows pays off from 64 outputs, and scaling the sums from 256 terms. A small image costs little."""
+    # Copying windows pays off from 64 outputs, and scaling the sums from 256 terms. A small image costs little.
     outputs, channels, *window = layer.weight.sizes
     pays_off = channels * math.prod(window) >= 256 and (outputs >= 64 or math.prod(window) == 1)
     return not pays_off and count_of(shape_of(layer.node)[2:]) >= _LARGE_IMAGE
@@ -69,7 +69,7 @@ def _has_codes_for_rows(source: Dequantize | DequantizeBlocks, row_axes: int) ->
 
 
 def _integer_matmul(context: Context, layer: LayerOnCodes, weight: Weight, codes: fx.Node) -> fx.Node:
-    """The product of `codes`, which have the parameters of the layer's input, and an `[N, K]` weight."""
+    """Return the matmul of `codes`, which have the qparams of the layer's input, and an `[N, K]` weight."""
     program, source = context.program, layer.input
     zero_point: fx.Node | None
     if isinstance(source, Dequantize):
@@ -106,7 +106,7 @@ def _windows_as_rows(
     window: Window,
     zero_point: fx.Node | int | None,
 ) -> fx.Node:
-    """Of a channels-last image."""
+    """Return each window of a channels-last image as a row."""
     stride, padding, dilation = (
         per_axis(values, len(lengths)) for values in (window.stride, window.padding, window.dilation)
     )
@@ -135,7 +135,7 @@ def _padded(
 
 
 def as_requantizing_conv(context: Context, layer: LayerOnCodes) -> bool:
-    """A dynamic convolution, whose output is quantized with its input's parameters."""
+    """Rewrite a dynamic convolution, whose output is quantized with its input's qparams."""
     source, quantizer, weight = layer.input, QuantizeBlocks.match(only_user(layer.node)), layer.weight
     if layer.node.target is not aten.convolution.default or layer.call.is_transposed or quantizer is None:
         return False

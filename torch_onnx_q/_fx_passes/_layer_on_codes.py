@@ -1,4 +1,4 @@
-"""What the forms of an integer layer start from."""
+"""This module defines what the forms of an integer layer start from."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ LARGEST_BIAS = 2**30  # Leaves room in the int32 accumulator for the products.
 
 @dataclasses.dataclass(frozen=True)
 class LayerOnCodes:
-    """A layer whose input and weight are both dequantized from integers."""
+    """A `LayerOnCodes` is a layer whose input and weight are both dequantized from integers."""
 
     call: WeightedLayer
     weight: Weight
@@ -29,7 +29,7 @@ class LayerOnCodes:
 
     @property
     def highest_code(self) -> int:
-        """Of its input."""
+        """Return the highest code that its input can have."""
         quantizer = quantizer_of(self.input.codes)
         return 255 if quantizer is None else quantizer.high
 

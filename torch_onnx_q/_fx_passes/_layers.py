@@ -1,4 +1,4 @@
-"""Puts linear layers and convolutions between quantized values on integer kernels."""
+"""These passes put linear layers and convolutions between quantized values on integer kernels."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def use_integer_kernels(
     forms: Sequence[LayerForm] = _FASTEST_EXACT_FORMS,
     input_types: Sequence[torch.dtype] = (torch.uint8, torch.int8),
 ) -> None:
-    """layer(dequantize(q), dequantize(w), b)  ->  the first of `forms` that takes it. By default:
+    """Rewrite layer(dequantize(q), dequantize(w), b) in the first of `forms` that takes it. By default:
 
     QDQ with an int32 bias     if a quantizer follows, as runtimes fuse that into one kernel
     requantizing_conv          for PyTorch's dynamic convolution
@@ -44,7 +44,7 @@ def use_integer_kernels(
 
 
 def share_sparse_weights(context: Context) -> None:
-    """sparse_linear(x, w)  ->  sparse_linear(x, w.T), where that is how the integer matmul beside it stores w"""
+    """Transpose the weight of a sparse_linear, where that is how the integer matmul beside it stores the weight."""
     program = context.program
     for layer in context.views(SparseLinear):
         if layer.axis == 1 and all(map(SparseLinear.match, layer.weight.users)):

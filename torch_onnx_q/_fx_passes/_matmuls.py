@@ -1,4 +1,4 @@
-"""Brings every product with a quantized matrix into one form, the linear layer."""
+"""This pass brings every matmul with a quantized matrix into one form, the linear layer."""
 
 from __future__ import annotations
 
@@ -18,16 +18,17 @@ from torch_onnx_q._ops._weight import Weight
 
 
 def rewrite_matmuls_as_linear(context: Context) -> None:
-    """addmm(b, x, w), x @ w  ->  linear(x, w.T, b), for a quantized w, so that one pattern serves all
+    """Rewrite each matmul with a quantized w as a linear layer, so that one pattern serves all.
 
-    w @ x, einsum(x, w)  ->  permute(linear(permute(x), w))
+    addmm(b, x, w), x @ w  ->  linear(x, w.T, b)
+    w @ x, einsum(x, w)    ->  permute(linear(permute(x), w))
     """
     program = context.program
     for node in context.nodes(*AddMM.operators, *MatMul.operators, *Einsum.operators):
         if einsum := Einsum.match(node):
             linear = _from_einsum(program, einsum)
-        elif product := MatMul.match(node):
-            linear = _with_weight_on_the_right(program, product, None) or _with_weight_on_the_left(program, product)
+        elif matmul := MatMul.match(node):
+            linear = _with_weight_on_the_right(program, matmul, None) or _with_weight_on_the_left(program, matmul)
         else:
             added = AddMM.of(node)
             is_plain = rank_of(added.bias) == 1 and added.alpha == added.beta == 1
@@ -41,24 +42,24 @@ def _matrix(program: Program, operand: fx.Node, user: fx.Node) -> Weight | None:
     return weight if weight is not None and len(weight.sizes) == 2 else None
 
 
-def _with_weight_on_the_right(program: Program, product: MatMul | AddMM, bias: fx.Node | None) -> fx.Node | None:
-    node = product.node
-    if (weight := _matrix(program, product.right, node)) is None:
+def _with_weight_on_the_right(program: Program, matmul: MatMul | AddMM, bias: fx.Node | None) -> fx.Node | None:
+    node = matmul.node
+    if (weight := _matrix(program, matmul.right, node)) is None:
         return None
     values = store_weight(program, node, weight.permute((1, 0)))
-    return program.call(node, aten.linear.default, product.left, values, bias)
+    return program.call(node, aten.linear.default, matmul.left, values, bias)
 
 
-def _with_weight_on_the_left(program: Program, product: MatMul) -> fx.Node | None:
-    node, rank = product.node, rank_of(product.right)
-    if (weight := _matrix(program, product.left, node)) is None:
+def _with_weight_on_the_left(program: Program, matmul: MatMul) -> fx.Node | None:
+    node, rank = matmul.node, rank_of(matmul.right)
+    if (weight := _matrix(program, matmul.left, node)) is None:
         return None
     swap = [*range(rank - 2), *reversed(range(max(rank - 2, 0), rank))]
-    return _linear_between(program, node, product.right, swap, weight, swap)
+    return _linear_between(program, node, matmul.right, swap, weight, swap)
 
 
 def _from_einsum(program: Program, einsum: Einsum) -> fx.Node | None:
-    """One that sums over one axis of the weight, and keeps all other axes."""
+    """Rewrite an einsum that sums over one axis of the weight and keeps all other axes."""
     parts = re.fullmatch(r"([\w.]+),([\w.]+)->([\w.]*)", einsum.equation.replace(" ", ""))
     if parts is None:
         return None
@@ -90,7 +91,7 @@ def _linear_between(
 
 
 def _permuted(program: Program, anchor: fx.Node, x: fx.Node, order: Sequence[int]) -> fx.Node:
-    """Codes are moved before they are dequantized, so that the layer stands next to them."""
+    """Permute `x`. Codes are moved before they are dequantized, so that the layer stands next to them."""
     while (earlier := axis_order(x)) is not None:
         x, order = source_of(x), [earlier[axis] for axis in order]
     if list(order) == sorted(order):

@@ -1,4 +1,4 @@
-"""Weights in ONNX's own narrow types under DequantizeLinear: the standard form, which compilers keep compressed."""
+"""This module stores weights in ONNX's narrow types under DequantizeLinear, a form that compilers keep compressed."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def is_integer(weight: Weight) -> bool:
 
 
 def width_of(weight: Weight) -> int:
-    """The bits of its native type. TensorRT takes no odd count of 4-bit codes."""
+    """Return the bits of the weight's native type. TensorRT takes no odd count of 4-bit codes."""
     if weight.element is E2M1:
         return 4
     is_narrow = is_integer(weight) and (weight.packed_width is not None or bits_of(weight.stored) <= 4)
@@ -38,7 +38,7 @@ def lowest_opset(weight: Weight) -> int:
 
 
 def has_native_codes(weight: Weight) -> bool:
-    """In even blocks, and in their place."""
+    """Tell whether the codes have an ONNX type, and lie in even blocks in their own order."""
     is_native = is_integer(weight) or weight.element is E2M1 or is_float8(weight.code_type)
     is_even = all(step and size % step == 0 for size, step in zip(weight.sizes, weight.block))
     return is_native and is_even and weight.order is None
@@ -49,7 +49,7 @@ def is_symmetric(weight: Weight) -> bool:
 
 
 def has_whole_zero_points(weight: Weight) -> bool:
-    """Whether DequantizeLinear can take them, which needs the type of the codes."""
+    """Tell whether DequantizeLinear can take the zero points, which must fit the type of the codes."""
     zeros, bits = weight.zero_point, width_of(weight)
     if zeros is None or weight.offset is not None or not is_integer(weight):
         return is_symmetric(weight)
@@ -58,20 +58,20 @@ def has_whole_zero_points(weight: Weight) -> bool:
 
 
 def _middle(weight: Weight) -> int:
-    """Of the range of unsigned integer codes."""
+    """Return the middle of the range of unsigned integer codes."""
     own_bits = weight.element.bits if isinstance(weight.element, Int) else 8
     return 2 ** (min(own_bits, width_of(weight)) - 1)
 
 
 def is_centred(weight: Weight) -> bool:
-    """Whether `signed` would take away its zero points."""
+    """Tell whether `signed` would take away the weight's zero points."""
     if not is_integer(weight) or weight.code_type.is_signed or weight.zero_point is None:
         return False
     return bool((weight.zero_point == _middle(weight)).all())
 
 
 def signed(weight: Weight) -> Weight:
-    """The same values, with unsigned integer codes moved down by half their range."""
+    """Return the same values, with unsigned integer codes moved down by half their range."""
     if not is_integer(weight) or weight.code_type.is_signed:
         return weight
     middle = _middle(weight)  # Codes far from zero would amplify an input's rounding.
@@ -84,7 +84,7 @@ def signed(weight: Weight) -> Weight:
 
 
 def unsigned(weight: Weight) -> Weight:
-    """Of a weight with whole zero points: the same values, with signed codes moved up by half their type's range."""
+    """Return the same values, with signed codes moved up by half their type's range. Zero points must be whole."""
     if not weight.code_type.is_signed or weight.zero_point is None:
         return weight
     middle = 2 ** (width_of(weight) - 1)
@@ -93,7 +93,7 @@ def unsigned(weight: Weight) -> Weight:
 
 
 def transposed(weight: Weight) -> Weight:
-    """Of a matrix."""
+    """Return the transpose of a weight with two axes."""
     zero_point, offset = (None if part is None else part.T for part in (weight.zero_point, weight.offset))
     scale = transposed(weight.scale) if isinstance(weight.scale, Weight) else weight.scale.T
     element = element_of(weight.code_type) if is_integer(weight) else weight.element
@@ -101,7 +101,7 @@ def transposed(weight: Weight) -> Weight:
 
 
 def _layout(weight: Weight, block: Sequence[int]) -> tuple[list[int], int]:
-    """The shape that DequantizeLinear takes parameters in, and their axis."""
+    """Return the shape that DequantizeLinear takes parameters in, and their axis."""
     counts = [size // step for size, step in zip(weight.sizes, block)]
     divided = [axis for axis, count in enumerate(counts) if count > 1]
     if not divided:
@@ -128,7 +128,7 @@ def _stored(program: Program, weight: Weight) -> tuple[fx.Node, str, list[int]]:
 def store_natively(
     program: Program, anchor: fx.Node, weight: Weight, dtype: torch.dtype, block: Sequence[int] | None = None
 ) -> fx.Node:
-    """The values of a weight with native codes and whole zero points. `block` may divide its own blocks."""
+    """Store a weight with native codes and whole zero points, and return its values. `block` may divide its own."""
     shape, axis = _layout(weight, block or weight.block)
     if isinstance(weight.scale, Weight) and list(weight.scale.shape) == shape:
         scale = _nested_scale(program, anchor, weight.scale)
@@ -152,7 +152,7 @@ def _nested_scale(program: Program, anchor: fx.Node, scale: Weight) -> fx.Node:
 
 
 def as_plain_numbers(program: Program, anchor: fx.Node, codes: Tensor, name: str) -> fx.Node:
-    """Codes in float32, from signed native ones with a scale of 1."""
+    """Return codes in float32, dequantized from signed native ones with a scale of 1."""
     weight = signed(Weight.of(name, codes, 1.0))
     unit, shift = program.constant(torch.ones(()), "unit_scale"), weight.zero_point
     values = program.call(anchor, _ops.dequantize_native, *_stored(program, weight), unit, None, 0)

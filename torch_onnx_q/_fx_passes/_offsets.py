@@ -1,4 +1,4 @@
-"""Takes out of a layer what an integer kernel cannot hold: an offset, or a zero point that is no code."""
+"""This pass takes out of a layer what an integer kernel cannot hold: an offset, or a zero point that is no code."""
 
 from __future__ import annotations
 
@@ -31,8 +31,9 @@ from torch_onnx_q._ops._weight import Weight
 
 
 def split_off_offsets(context: Context) -> None:
-    """linear(x + a, w)  ->  linear(x, w) + a * sum(w), for an offset per row of x
+    """Move the offsets of inputs and weights behind their layers.
 
+    linear(x + a, w)  ->  linear(x, w) + a * sum(w), for an offset per row of x
     layer(x, w + b)   ->  layer(x, w) + b * layer(x, ones), for an offset per channel of w
     """
     for layer in context.views(WeightedLayer):
@@ -50,7 +51,7 @@ def _without_offset(weight: Weight) -> tuple[Weight, Tensor | None]:
 
 
 def _weight_for_integer_kernels(program: Program, layer: WeightedLayer, x: fx.Node) -> Weight | None:
-    """If no more than offsets keeps the layer from them."""
+    """Return the layer's weight, if only offsets keep the layer from integer kernels."""
     weight, source = find_weight(program, layer.weight, layer.node), dequantizer_of(x)
     if weight is None or source is None or dtype_of(source.codes) not in (torch.uint8, torch.int8):
         return None
@@ -71,15 +72,15 @@ def _split_off_the_inputs(program: Program, layer: WeightedLayer) -> None:
         )
         offset = added.right if is_one_number and rank_of(added.node) == rank_of(x) else None
     elif (source := DequantizeBlocks.match(x)) and has_parameters_per_row(source):
-        x, offset = _apart(add, source)
+        x, offset = _split_off_offset(add, source)
     if offset is not None:
         sums = program.constant(weight.values().sum(1), weight.part("sums"))
-        product = add(aten.linear.default, x, layer.weight, layer.bias)
-        program.replace(layer.node, add(aten.add.Tensor, product, add(aten.mul.Tensor, sums, offset)))
+        matmul = add(aten.linear.default, x, layer.weight, layer.bias)
+        program.replace(layer.node, add(aten.add.Tensor, matmul, add(aten.mul.Tensor, sums, offset)))
 
 
-def _apart(add: Callable[..., fx.Node], source: DequantizeBlocks) -> tuple[fx.Node, fx.Node | None]:
-    """Values with a code for zero, and what they lack."""
+def _split_off_offset(add: Callable[..., fx.Node], source: DequantizeBlocks) -> tuple[fx.Node, fx.Node | None]:
+    """Split a dequantizer into values that have a code for zero, and the offset that they lack."""
     zero_point, offset = source.zero_point, source.offset
     if zero_point is not None and dtype_of(zero_point).is_floating_point:
         shift = add(aten.mul.Tensor, zero_point, source.scale)

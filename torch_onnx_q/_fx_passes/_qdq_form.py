@@ -1,4 +1,4 @@
-"""A layer between DequantizeLinear and QuantizeLinear, which runtimes fuse into one integer kernel."""
+"""This form puts a layer between DequantizeLinear and QuantizeLinear, which runtimes fuse into one integer kernel."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def as_qdq(context: Context, layer: LayerOnCodes) -> bool:
 
 
 def output_quantizer(layer: LayerOnCodes) -> Quantize | None:
-    """Of a layer between two fixed grids of one type."""
+    """Return the quantizer after a layer whose input and output have static qparams and one type."""
     quantizer = Quantize.match(only_user(layer.node))
     if quantizer is None or not isinstance(layer.input, Dequantize):
         return None
@@ -48,7 +48,7 @@ def output_quantizer(layer: LayerOnCodes) -> Quantize | None:
 
 
 def write_qdq(program: Program, call: WeightedLayer, weight: Weight, bias: fx.Node | None) -> None:
-    """Of a layer that has an `output_quantizer`."""
+    """Write a layer that has an `output_quantizer` in QDQ form."""
     call.node.meta.pop(LABELS, None)  # The fused kernel has no such value.
     kernel = dequantized_by_channel(program, call.node, weight, call.output_axis)
     if not call.is_linear or rank_of(call.x) == 2:
@@ -59,15 +59,15 @@ def write_qdq(program: Program, call: WeightedLayer, weight: Weight, bias: fx.No
     add, (outputs, inputs) = functools.partial(program.call, call.node), weight.sizes
     leading = [program.size(call.node, source.codes, axis) for axis in range(rank_of(call.x) - 1)]
     rows = add(aten.reshape.default, source.codes, [-1, inputs])
-    product = add(aten.linear.default, add(_ops.dequantize, rows, source.scale, source.zero_point), kernel, bias)
-    codes = add(_ops.quantize, product, *quantizer.settings)
+    matmul = add(aten.linear.default, add(_ops.dequantize, rows, source.scale, source.zero_point), kernel, bias)
+    codes = add(_ops.quantize, matmul, *quantizer.settings)
     program.replace(quantizer.node, add(aten.reshape.default, codes, [*leading, outputs]))
 
 
 def with_integer_bias(
     context: Context, layer: LayerOnCodes, quantizer: Quantize, share_of_a_step: float
 ) -> tuple[Weight, fx.Node | None] | None:
-    """The weight to use, and the bias dequantized from int32. None if that would move an output by more."""
+    """Return the weight to use and the bias dequantized from int32, or None if that moves an output too far."""
     program, input_scale = context.program, torch.tensor(layer.input.scale)
     if layer.call.bias is not None:
         values = constant_value(program, layer.call.bias)
@@ -90,7 +90,7 @@ def with_integer_bias(
 
 
 def _tolerated_share_of_a_step(layer: WeightedLayer, quantizer: Quantize) -> float:
-    """Rounding the bias must flip few codes, and fewer still where they are coarse."""
+    """Return how far rounding may move the bias. It must flip few codes, and fewer still where they are coarse."""
     if not layer.is_linear and layer.window.groups != 1:  # It has no other integer form, so it is allowed more.
         return 1 / 8
     return 1 / 32 if quantizer.high - quantizer.low > 31 else 1 / 512
@@ -99,7 +99,7 @@ def _tolerated_share_of_a_step(layer: WeightedLayer, quantizer: Quantize) -> flo
 def _with_room_for_bias(
     context: Context, layer: LayerOnCodes, bias: Tensor, input_scale: Tensor, output_step: float
 ) -> Weight | None:
-    """A dead channel has so small a scale that its bias overflows int32. Coarsen it, if no output can tell."""
+    """Coarsen each dead channel, whose scale is so small that its bias overflows int32, if no output can tell."""
     weight = layer.weight
     excess = (bias.double().abs() / (input_scale * weight.scales.flatten()).double() / LARGEST_BIAS).clamp(min=1)
     if (excess == 1).all():

@@ -1,4 +1,4 @@
-"""Hands a recurrent layer to the runtime's own kernel, where that is exact or the user allows it not to be."""
+"""This pass hands a recurrent layer to the runtime's own kernel, where that is exact or is allowed not to be."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._dynamic import INEXACT_NOTE
 from torch_onnx_q._graph._aten_views import WeightedLayer
-from torch_onnx_q._graph._fx_nodes import calls, module_path, shape_of, source_of
+from torch_onnx_q._graph._fx_nodes import aten, calls, module_path, shape_of, source_of
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._weights import dynamic_weight, store_weight
 from torch_onnx_q._ops._recurrent import ONNX_GATE_ORDER
@@ -20,12 +20,11 @@ from torch_onnx_q._ops._views import DynamicLinear, Recurrence
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._text._paths import qualified
 
-aten = torch.ops.aten
 _WIDE = 192  # A Scan has a cost per step. From this width on, its integer matmul wins that back from a float kernel.
 
 
 class NativeWeights(NamedTuple):
-    """The arguments of `fused_recurrence` of the same names."""
+    """`NativeWeights` holds the arguments of `fused_recurrence` of the same names."""
 
     input_weight: fx.Node
     hidden_weight: fx.Node
@@ -55,7 +54,7 @@ def use_native_recurrences(
     inexact_forms: Sequence[InexactForm] = (dequantized_at_load_if_narrow,),
     may_share_an_input: bool = True,
 ) -> None:
-    """recurrence(linear(x))  ->  fused_recurrence(x), with the gates in ONNX's order"""
+    """Replace recurrence(linear(x)) by fused_recurrence(x), with the gates in ONNX's order."""
     program, inputs_read = context.program, set()
     for layer in context.views(Recurrence):
         if layer.cell not in ONNX_GATE_ORDER:
@@ -102,7 +101,7 @@ def _float_weights(program: Program, layer: Recurrence, projection: WeightedLaye
 
 
 def _joined_bias(program: Program, layer: Recurrence, input_bias: fx.Node | None) -> fx.Node | None:
-    """None if a half of it is computed."""
+    """Join the input's bias and the hidden state's. Return None if either is computed."""
     halves = []
     for node in (input_bias, layer.bias):
         half = torch.zeros(shape_of(layer.projected)[-1]) if node is None else program.value(node)

@@ -1,4 +1,4 @@
-"""Brings a matrix into even runs of columns, which is what block kernels take."""
+"""This module brings a matrix into even runs of columns, which is what block kernels take."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Runs(NamedTuple):
     padding: int = 0
 
     def input(self, program: Program, anchor: fx.Node, x: fx.Node) -> fx.Node:
-        """With its columns moved and filled up like the weight's."""
+        """Return `x` with its columns moved and padded like the weight's."""
         if self.columns is not None:
             columns = program.constant(self.columns, self.weight.part("columns"))
             x = program.call(anchor, aten.index_select.default, x, -1, columns)
@@ -29,7 +29,7 @@ class Runs(NamedTuple):
 
 
 def in_runs(weight: Weight) -> Runs | None:
-    """With the columns of each group side by side, and a short last group filled up."""
+    """Return the weight with the columns of each group side by side, and a short last group padded."""
     if len(weight.sizes) != 2 or len(weight.shape) != 2:
         return None
     if weight.reshaped_to is not None:
@@ -55,7 +55,7 @@ def in_runs(weight: Weight) -> Runs | None:
 
 
 def _by_rows(weight: Weight) -> Runs | None:
-    """Of a matrix that is stored with one group in each row."""
+    """Return the runs of a matrix that is stored with one group in each row."""
     (rows, width), (count, group) = weight.shape, weight.sizes
     if weight.block != (1, group) or width % group or weight.order is not None or isinstance(weight.scale, Weight):
         return None

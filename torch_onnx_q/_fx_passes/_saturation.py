@@ -1,4 +1,4 @@
-"""Chooses signed or unsigned weights: x86 CPUs without VNNI add pairs of uint8 by int8 products in 16 bits."""
+"""This module chooses signed or unsigned weights: x86 without VNNI adds pairs of uint8 by int8 products in 16 bits."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def for_any_cpu(context: Context, weight: Weight, layer: fx.Node, highest_code: 
 
 
 def highest_dynamic_code(levels: int) -> int:
-    """PyTorch clamps at 255 even under `reduce_range`, where rounding can reach 128."""
+    """Return the highest input code. PyTorch clamps at 255 even under `reduce_range`, where rounding can reach 128."""
     return 128 if levels == 127 else 255
 
 

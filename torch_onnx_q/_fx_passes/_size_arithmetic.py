@@ -1,4 +1,4 @@
-"""Rewrites of arithmetic on sizes, which is no aten operator and so has no row in the table of repairs."""
+"""These passes rewrite arithmetic on sizes, which is no aten operator and so has no row in the table of repairs."""
 
 from __future__ import annotations
 
@@ -11,13 +11,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._graph._aten_views import Split
-from torch_onnx_q._graph._fx_nodes import fake_values, index_of, rank_of, source_of
-
-aten = torch.ops.aten
+from torch_onnx_q._graph._fx_nodes import aten, fake_values, index_of, rank_of, source_of
 
 
 def split_by_slicing(context: Context) -> None:
-    """split(x, n)[i]  ->  slice(x, i * n, (i + 1) * n), since runtimes have no sequences of integer tensors"""
+    """Replace split(x, n)[i] by slice(x, i * n, (i + 1) * n), since runtimes have no sequences of integer tensors."""
     program = context.program
     for split in context.views(Split):
         sizes = split.sizes if isinstance(split.sizes, list) else [split.sizes] * len(split.node.meta["val"])
@@ -34,7 +32,7 @@ def split_by_slicing(context: Context) -> None:
 
 
 def count_by_sizes(context: Context) -> None:
-    """numel(x)  ->  size(x, 0) * size(x, 1) * ..., since it has no translation"""
+    """Replace numel(x), which has no translation, by size(x, 0) * size(x, 1) * ..."""
     program = context.program
     for node in context.nodes(aten.sym_numel.default):
         x = source_of(node)
@@ -46,7 +44,7 @@ def count_by_sizes(context: Context) -> None:
 
 
 def floor_negative_quotients(context: Context) -> None:
-    """a // b  ->  (a - a % b) // b, for sizes that may be negative. PyTorch's translation would round towards zero."""
+    """Replace a // b by (a - a % b) // b for sizes that may be negative. PyTorch's translation rounds towards zero."""
     program = context.program
     for node in context.nodes(operator.floordiv):
         dividend, divisor = node.args

@@ -1,4 +1,4 @@
-"""A linear layer as MatMul after DequantizeLinear, which compilers turn into a kernel on the packed weight."""
+"""This pass writes a linear layer as DequantizeLinear and MatMul, which compilers fuse into a packed-weight kernel."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _WORTH_FREEING = 4_000_000  # Bytes. Each time takes a walk over the graph.
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """What a runtime's kernels on packed weights take."""
+    """`Kernels` says what a runtime's kernels on packed weights take."""
 
     takes: Callable[[WeightedLayer, Weight], bool]
     block_sizes: Sequence[int] | None = None  # None for any.
@@ -37,8 +37,8 @@ class Kernels:
 
 
 def use_standard_form(context: Context, kernels: Kernels) -> list[fx.Node]:
-    """linear(x, dequantize(w), b)  ->  x @ dequantize_native(w.T) + b. It gives the products that it made."""
-    program, products = context.program, []
+    """Replace linear(x, dequantize(w), b) by x @ dequantize_native(w.T) + b. Return the new layers' results."""
+    program, results = context.program, []
     lookups = (find_any_weight(program, lookup.table, lookup.node) for lookup in context.views(Embedding))
     tables = [table.stored for table in lookups if table is not None]
     for layer in context.views(WeightedLayer):
@@ -52,14 +52,14 @@ def use_standard_form(context: Context, kernels: Kernels) -> list[fx.Node]:
         is_half = dtype_of(layer.node) == given.scales.dtype == torch.float16
         x = program.cast(layer.node, layer.x, torch.float16 if is_half else torch.float32)
         x = runs.input(program, layer.node, x)
-        y = _product(program, layer.node, x, runs.weight, kernels, is_shared and kernels.reads_tables)
+        y = _matmul(program, layer.node, x, runs.weight, kernels, is_shared and kernels.reads_tables)
         if layer.bias is not None:
             y = program.call(layer.node, aten.add.Tensor, y, program.cast(layer.node, layer.bias, dtype_of(y)))
         program.replace(layer.node, y := program.cast(layer.node, y, dtype_of(layer.node)))
-        products.append(y)
+        results.append(y)
         if given.stored.nbytes > _WORTH_FREEING:
             program.drop_unused()  # Or all weights would be held twice.
-    return products
+    return results
 
 
 def _fits(context: Context, kernels: Kernels, layer: WeightedLayer, weight: Weight) -> bool:
@@ -87,9 +87,7 @@ def block_of(weight: Weight, kernels: Kernels) -> tuple[int, ...] | None:
     return next(((1, size) for size in sizes if len(weight.block) == 2 and weight.block[1] % size == 0), None)
 
 
-def _product(
-    program: Program, anchor: fx.Node, x: fx.Node, weight: Weight, kernels: Kernels, is_table: bool
-) -> fx.Node:
+def _matmul(program: Program, anchor: fx.Node, x: fx.Node, weight: Weight, kernels: Kernels, is_table: bool) -> fx.Node:
     add, block = functools.partial(program.call, anchor), block_of(weight, kernels)
     assert block is not None
     if kernels.zero_points_are_unsigned and _takes_its_zero_points(kernels, weight):
@@ -109,7 +107,7 @@ def _product(
 
 
 def _matmul_with_shifts(program: Program, anchor: fx.Node, x: fx.Node, weight: Weight) -> fx.Node:
-    """Zero points and offsets move each block by one number, which multiplies the sum of the block's inputs."""
+    """Return what zero points and offsets add: each block's shift times the sum of the block's inputs."""
     add, (rows, width), group = functools.partial(program.call, anchor), weight.sizes, weight.block[1]
     shape = torch.Size([rows, width // group])
 

@@ -1,4 +1,4 @@
-"""How codes are stored: packed or not, and read whole or by row."""
+"""These passes decide how codes are stored: packed or not, and read whole or by row."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ from torch import Tensor, fx
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._graph._aten_views import Embedding
-from torch_onnx_q._graph._fx_nodes import behind_casts, dtype_of, rank_of
+from torch_onnx_q._graph._fx_nodes import aten, behind_casts, dtype_of, rank_of
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._weights import find_weight, read_weight
 from torch_onnx_q._ops._affine import bits_of, narrowest_bits, pack
 from torch_onnx_q._ops._views import DecodeWeight, DequantizeBlocks
 from torch_onnx_q._ops._weight import Weight
 
-aten = torch.ops.aten
 _WORTH_PACKING = 256
 _PLANES = {1: (1,), 3: (2, 1), 5: (4, 1), 6: (4, 2)}
 
@@ -38,13 +37,13 @@ _READ_AS_STORED = (
 
 
 def can_gather_rows(weight: Weight) -> bool:
-    """Gather takes no float8."""
+    """Tell whether rows can be looked up before they are dequantized. Gather takes no float8."""
     counts = (len(parameter) for parameter in weight.parameters if parameter is not None)
     return weight.is_affine and not weight.code_type.is_floating_point and set(counts) <= {1, weight.sizes[0]}
 
 
 def gather_before_dequantizing(context: Context) -> None:
-    """embedding(dequantize(table), i)  ->  dequantize(embedding(table, i))"""
+    """Dequantize only the rows that are read. embedding(dequantize(table), i)  ->  dequantize(embedding(table, i))"""
     program = context.program
     for lookup in context.views(Embedding):
         weight = find_weight(program, behind_casts(lookup.table), lookup.node)
@@ -57,7 +56,7 @@ def gather_before_dequantizing(context: Context) -> None:
 
 
 def _gathered(program: Program, lookup: Embedding, part: fx.Node, rows: int) -> fx.Node:
-    """A part that all rows share only takes the rank of the result."""
+    """Look up the rows of one part of a table. A part that all rows share only takes the rank of the result."""
     tensor = program.tensor(part)
     if len(tensor) == rows:
         return program.call(lookup.node, aten.embedding.default, part, lookup.indices)
@@ -65,7 +64,7 @@ def _gathered(program: Program, lookup: Embedding, part: fx.Node, rows: int) -> 
 
 
 def split_into_bit_planes(context: Context) -> None:
-    """A weight of 1, 3, 5 or 6 bits  ->  a sum of planes of 4, 2 and 1 bits, each of which fills its bytes"""
+    """Store a weight of 1, 3, 5 or 6 bits as a sum of planes of 4, 2 and 1 bits, each of which fills its bytes."""
     program = context.program
     for node in context.nodes(_ops.dequantize_blocks, _ops.decode_weight):
         view = DecodeWeight.match(node) or DequantizeBlocks.of(node)
@@ -97,7 +96,7 @@ def _from_planes(program: Program, anchor: fx.Node, name: str, codes: Tensor, bi
 
 
 def pack_narrow_codes(context: Context) -> None:
-    """A constant whose codes fit 4 or 2 bits  ->  unpack(packed constant), after the gather if it is a table"""
+    """Pack each constant whose codes fit 4 or 2 bits. The graph unpacks it, after the gather if it is a table."""
     program = context.program
     for node in list(program.graph.find_nodes(op="placeholder")):
         codes = program.value(node)

@@ -1,11 +1,10 @@
-"""Passes that take away what would hide a pattern."""
+"""These passes take away what would hide a pattern."""
 
 from __future__ import annotations
 
 import operator
 import sys
 
-import torch
 from torch import fx
 
 from torch_onnx_q import _ops, _upstream
@@ -14,6 +13,7 @@ from torch_onnx_q._graph._aten_views import Slice
 from torch_onnx_q._graph._fx_nodes import (
     RESHAPES,
     ancestry,
+    aten,
     calls,
     dtype_of,
     is_random,
@@ -25,24 +25,23 @@ from torch_onnx_q._graph._program import LABELS
 from torch_onnx_q._graph._weights import find_weight
 from torch_onnx_q._ops._views import Labelled
 
-aten = torch.ops.aten
 _CONTROL_FLOW = (_ops.branch, _ops.loop_exit)
 _SHAPE_CHANGES = (*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten._to_copy.default)
 
 
 def absorb_checkpoints(context: Context) -> None:
-    """checkpoint(x, label)  ->  x, with the label in its metadata"""
+    """Replace checkpoint(x, label) by x, with the label in its metadata."""
     for marker in context.program.views(Labelled):
         marker.node.meta[LABELS] = [*marker.node.meta.get(LABELS, ()), marker.label]
         context.program.replace(marker.node, marker.x)
 
 
 def remove_no_ops(context: Context) -> None:
-    """clone(x), x[:], or a cast or reshape to what x is  ->  x, and view  ->  reshape, which needs no copy first"""
+    """Remove clone(x), x[:], and a cast or reshape to what x is. Turn view into reshape, which needs no copy first."""
     for node in context.nodes(aten.view.default, aten._unsafe_view.default):
         node.target = aten.reshape.default
-    idle = (aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
-    for node in context.nodes(*idle, aten._to_copy.default):
+    no_ops = (aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
+    for node in context.nodes(*no_ops, aten._to_copy.default):
         if dtype_of(source_of(node)) == dtype_of(node):
             context.program.replace(node, source_of(node))
     for piece in context.views(Slice):
@@ -54,7 +53,7 @@ def remove_no_ops(context: Context) -> None:
 
 
 def fold_weight_arithmetic(context: Context) -> None:
-    """dequantize(codes, reshape(scale))  ->  dequantize(codes, scale'), where all of them are constants"""
+    """Fold reshapes and casts of constants. dequantize(codes, reshape(scale))  ->  dequantize(codes, scale')"""
     program = context.program
 
     def changes_shape(call: fx.Node) -> bool:
@@ -74,7 +73,7 @@ def fold_weight_arithmetic(context: Context) -> None:
 
 
 def merge_repeated_calls(context: Context) -> None:
-    """Two calls with the same arguments  ->  one"""
+    """Merge calls of one operator with the same arguments."""
     if any(context.program.nodes(*_CONTROL_FLOW)):
         return  # It could pull a call out of the branch that guards it.
     seen: dict[tuple[object, str, str], fx.Node] = {}

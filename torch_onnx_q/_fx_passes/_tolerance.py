@@ -1,4 +1,4 @@
-"""What the passes that trade a float operator for integer kernels share."""
+"""These helpers tell passes whether integer kernels pay off, and tell verification what a pass has changed."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch import fx
 
@@ -18,7 +19,7 @@ _DYNAMIC_SIZE = 32
 
 
 def count_of(sizes: Sequence[object]) -> int:
-    """A dynamic size counts as a fixed number, so that the file does not depend on the example."""
+    """Count elements. A dynamic size counts as a fixed number, so that the file does not depend on the example."""
     return math.prod(size if isinstance(size, int) else _DYNAMIC_SIZE for size in sizes)
 
 
@@ -26,8 +27,8 @@ def is_large(node: fx.Node) -> bool:
     return count_of(shape_of(node)) >= _LARGE
 
 
-def allow_steps(codes: fx.Node, steps: int) -> None:
-    """Tells verification how far these codes may be from PyTorch's."""
+def update_checkpoints(codes: fx.Node, **changes: Any) -> None:
+    """Tell verification how these codes may differ from PyTorch's, by changing fields of their checkpoints."""
     if labels := codes.meta.get(LABELS):
         points = (Checkpoint.parse(json.loads(label)) for label in labels)
-        codes.meta[LABELS] = [dataclasses.replace(point, leeway=steps).label() for point in points]
+        codes.meta[LABELS] = [dataclasses.replace(point, **changes).label() for point in points]

@@ -1,4 +1,4 @@
-"""Transposed convolutions whose windows do not overlap. ONNX Runtime has no integer kernel for ConvTranspose."""
+"""This pass rewrites transposed convolutions whose windows do not overlap: ONNX Runtime has no integer kernel."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from torch_onnx_q._repairs import per_axis
 
 
 def upsample_by_pointwise_convolution(context: Context) -> None:
-    """quantize(conv_transpose(x)) with stride = window  ->  depth_to_space(quantize(1x1 convolution(x)))"""
+    """Replace quantize(conv_transpose(x)) with stride = window by depth_to_space(quantize(1x1 convolution(x)))."""
     program = context.program
     for layer in context.views(WeightedLayer):
         quantizer = Quantize.match(only_user(layer.node))
@@ -50,7 +50,7 @@ def _tiles(layer: WeightedLayer, weight: Weight) -> bool:
 
 
 def _pointwise(window: tuple[int, ...], part: Tensor) -> Tensor:
-    """`[inputs, outputs, *window]`  ->  `[window * outputs, inputs, 1, ...]`, for the codes or a parameter"""
+    """Rearrange codes or a parameter. `[inputs, outputs, *window]`  ->  `[window * outputs, inputs, 1, ...]`"""
     if part.numel() == 1:
         return part
     rows = part.expand(-1, -1, *window).movedim(1, -1).flatten(1).T
@@ -58,7 +58,7 @@ def _pointwise(window: tuple[int, ...], part: Tensor) -> Tensor:
 
 
 def _depth_to_space(program: Program, anchor: fx.Node, codes: fx.Node, window: tuple[int, ...]) -> fx.Node:
-    """With channels last, as the runtime has them. Then it copies runs of bytes, which DepthToSpace does not."""
+    """Move depth to space with channels last, as the runtime has them. Unlike DepthToSpace, that copies byte runs."""
     add, spatial = functools.partial(program.call, anchor), len(window)
     batch, _, *sizes = (program.size(anchor, codes, axis) for axis in range(2 + spatial))
     channels = shape_of(codes)[1] // math.prod(window)

@@ -1,4 +1,4 @@
-"""Warns where a model looks quantized and its file is not."""
+"""This module warns where a model looks quantized and its file is not."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LARGER, _SMALL_CONSTANTS = 1.25, 4096  # A file may repeat scales, and adds sha
 
 
 def warn_of_configuration(model: object, float_layers: Sequence[str], findings: Findings) -> None:
-    """For a model in which no layer was found to be quantized."""
+    """Warn if a model in which no layer was found to be quantized has a quantization_config."""
     for layer in float_layers if detect(Request(model)).has_configuration else ():
         findings.warn(
             "The model has a quantization_config, but its layers compute with float weights, and so does the file. "
@@ -28,7 +28,10 @@ def warn_of_configuration(model: object, float_layers: Sequence[str], findings: 
 
 
 def warn_if_larger(model: object, captured_bytes: int, file: ir.Model, findings: Findings) -> None:
-    """`captured_bytes` stands in for what cannot be weighed from outside: packed weights, archives and programs."""
+    """Warn if the file holds far more bytes of floats than the model has tensors.
+
+    `captured_bytes` stands in for what cannot be weighed from outside: packed weights, archives and programs.
+    """
     modules = model.modules() if isinstance(model, nn.Module) else ()
     own = {id(value): value for module in modules for value in own_tensors(module)}.values()
     tensors = [value for value in own if isinstance(value, Tensor)]

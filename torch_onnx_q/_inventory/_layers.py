@@ -1,4 +1,4 @@
-"""Reads from a captured program how each of its layers is quantized."""
+"""This module reads from a captured program how each of its layers is quantized."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ ADVICE = "docs/libraries.md lists the ways to quantize that are recognised."
 
 
 class Suspicion(enum.StrEnum):
-    """Why a layer looks quantized, although it is float in the file. The value is the warning."""
+    """A `Suspicion` says why a layer looks quantized, although it is float in the file. Its value is the warning."""
 
     NONE = ""
     UNPACKED = (
@@ -63,13 +63,10 @@ class Suspicion(enum.StrEnum):
         f"floats. {ADVICE}"
     )
 
-    def __str__(self) -> str:
-        return self.value
-
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A layer with a weight, and how it is quantized."""
+    """A `Layer` describes a layer with a weight, and how it is quantized."""
 
     module: str
     kind: str
@@ -82,7 +79,7 @@ class Layer:
 
 
 def find_layers(program: Program, decomposed: Collection[str]) -> list[Layer]:
-    """Of a captured program. A layer that is called twice is listed once.
+    """Return the layers of a captured program. A layer that is called twice is listed once.
 
     The modules in `decomposed` are known to be quantized, although they use no primitive.
     """
@@ -132,7 +129,7 @@ def _weight_of(program: Program, call: LayerCall) -> Weight | None:
 
 
 def _likely_weight(call: LayerCall) -> Weight:
-    """Where no primitive says so, the scales are the largest float tensor beside the codes."""
+    """Guess a weight that no primitive describes: its scales are the largest float tensor beside the codes."""
     codes = call.stored[call.largest]
     floats = [tensor for tensor in call.stored.values() if tensor is not codes and tensor.is_floating_point()]
     scale = max(floats, key=Tensor.numel, default=torch.ones(()))
@@ -165,7 +162,7 @@ def _activations(program: Program, call: LayerCall) -> str:
 
 
 def _bits_of_codes(codes: fx.Node) -> int:
-    """A reduced range still counts as 8 bits."""
+    """Return the bits of an activation's codes. A reduced range still counts as 8 bits."""
     while marker := Labelled.match(codes):
         codes = marker.x
     quantizer = quantizer_of(codes)

@@ -1,4 +1,4 @@
-"""The tensors of a captured program, and what they would take in the float model."""
+"""This module lists the tensors of a captured program, and what they would take in the float model."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def find_tensors(program: Program) -> list[StoredTensor]:
 
 
 def _contents(node: fx.Node, tensor: Tensor) -> tuple[str, int, int]:
-    """The type of its elements, their number, and the bits that each needs."""
+    """Return the type of a tensor's elements, their number, and the bits that each needs."""
     for weight in filter(None, map(DecodeWeight.match, node.users)):
         if weight.codes is node and (elements := math.prod(weight.shape)):
             return weight.element, elements, round(8 * tensor.nbytes / elements)
@@ -53,7 +53,7 @@ def _contents(node: fx.Node, tensor: Tensor) -> tuple[str, int, int]:
 
 
 def _parameters_of_codes(program: Program) -> set[fx.Node]:
-    """Scales, zero points and the like, which the float model does not have."""
+    """Return the scales, zero points and the like, which the float model does not have."""
     found: set[fx.Node] = set()
     for node in program.nodes():
         arguments = named_arguments(node) if getattr(node.target, "namespace", "") == "torch_onnx_q" else {}
@@ -70,6 +70,6 @@ def _parameters_of_codes(program: Program) -> set[fx.Node]:
 
 
 def float_bytes(tensors: list[StoredTensor], layers: list[Layer]) -> int:
-    """What the model would take in float32. Tensors alone do not tell how many weights are packed in them."""
+    """Return what the model would take in float32. Tensors alone do not tell how many weights are packed in them."""
     unpacked = {layer.tensor: 4 * layer.parameters for layer in layers if layer.suspicion is Suspicion.UNPACKED}
     return sum(unpacked.get(tensor.name, tensor.float_bytes) for tensor in tensors)

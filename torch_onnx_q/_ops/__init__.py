@@ -1,4 +1,4 @@
-"""The primitives that every quantization flow is reduced to, as `torch.ops.torch_onnx_q.*`."""
+"""Every quantization flow is reduced to these primitives, which are `torch.ops.torch_onnx_q.*`."""
 
 from torch_onnx_q._ops._affine import (
     clip_codes,

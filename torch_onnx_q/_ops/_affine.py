@@ -1,4 +1,4 @@
-"""From real values to integer codes, and back."""
+"""These primitives turn real values into integer codes, and back."""
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ def spread(parameter: Tensor, shape: torch.Size) -> Tensor:
 
 @primitive(lambda x, scale, zero_point, low, high, dtype: empty(x.shape, dtype))
 def quantize(x: Tensor, scale: float, zero_point: int, low: int, high: int, dtype: torch.dtype) -> Tensor:
-    """One scale and zero point, both known at export. A float type rounds in its own way."""
+    """Quantize with one scale and zero point, both known at export. A float type rounds in its own way."""
     if dtype.is_floating_point:
         return (x / scale).clamp(low, high).to(dtype).contiguous()
     steps = torch.round(x * float(np.float32(1) / np.float32(scale)))
@@ -35,7 +35,7 @@ def dequantize(codes: Tensor, scale: float, zero_point: int) -> Tensor:
 def quantize_blocks(
     x: Tensor, scale: Tensor, zero_point: Tensor | None, low: int, high: int, dtype: torch.dtype
 ) -> Tensor:
-    """Parameters are tensors, without axes or with as many as `x`: per tensor, channel, token or group."""
+    """Quantize per tensor, channel, token or group. Parameters are tensors, without axes or with as many as `x`."""
     steps = torch.round(x * spread(1 / scale.float(), x.shape))
     if zero_point is not None:
         steps = steps + spread(zero_point, x.shape)
@@ -44,7 +44,7 @@ def quantize_blocks(
 
 @primitive(lambda codes, scale, zero_point, offset: empty(codes.shape))
 def dequantize_blocks(codes: Tensor, scale: Tensor, zero_point: Tensor | None, offset: Tensor | None) -> Tensor:
-    """`(codes - zero_point) * scale + offset` in float32, with parameters as in `quantize_blocks`."""
+    """Return `(codes - zero_point) * scale + offset` in float32, with parameters as in `quantize_blocks`."""
     values = codes.float()
     if zero_point is not None:
         values = values - spread(zero_point.float(), codes.shape)
@@ -54,7 +54,7 @@ def dequantize_blocks(codes: Tensor, scale: Tensor, zero_point: Tensor | None, o
 
 @primitive(lambda codes, scale, zero_point, axis: empty(codes.shape))
 def dequantize_channels(codes: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int) -> Tensor:
-    """A weight or bias that a runtime should fuse into an integer kernel. Parameters are scalars or vectors."""
+    """Dequantize a weight or bias for a runtime to fuse into an integer kernel. Parameters are scalars or vectors."""
     shape = [-1 if index == axis else 1 for index in range(codes.dim())]
     zero_point = None if zero_point is None else zero_point.reshape(shape)
     return dequantize_blocks(codes, scale.reshape(shape), zero_point, None)
@@ -62,7 +62,7 @@ def dequantize_channels(codes: Tensor, scale: Tensor, zero_point: Tensor | None,
 
 @primitive(lambda x, levels, scale_of_zeros: (empty(x.shape, torch.uint8), empty(()), empty((), torch.uint8)))
 def quantize_dynamic(x: Tensor, levels: int, scale_of_zeros: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes, scale and zero point from the range of `x`, as PyTorch's dynamic kernels choose them.
+    """Return codes, scale and zero point from the range of `x`, as PyTorch's dynamic kernels choose them.
 
     `levels` is 127 under `reduce_range`, or 255. 0 leaves the choice to the runtime.
     Any scale serves an all-zero input, unless it is used again; `scale_of_zeros` then asks for PyTorch's.
@@ -78,7 +78,7 @@ def quantize_dynamic(x: Tensor, levels: int, scale_of_zeros: bool) -> tuple[Tens
 
 @primitive(lambda codes, low, high: empty(codes.shape, codes.dtype))
 def clip_codes(codes: Tensor, low: int, high: int) -> Tensor:
-    """ReLU and its kin, on codes. One Clip, where torchlib's clamp makes a Max and a Min."""
+    """Apply ReLU or another clamp to codes. It becomes one Clip, where torchlib's clamp makes a Max and a Min."""
     return codes.clamp(low, high).contiguous()
 
 
@@ -97,26 +97,26 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 @primitive(lambda packed, bits, width, dtype: empty((*packed.shape[:-1], width), dtype))
 def unpack(packed: Tensor, bits: int, width: int, dtype: torch.dtype) -> Tensor:
-    """The reverse of `pack`."""
+    """Reverse `pack`."""
     parts = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
     codes = torch.stack(parts, -1).flatten(-2)[..., :width].to(dtype)
     return (codes - 2 ** (bits - 1) if dtype == torch.int8 else codes).contiguous()
 
 
 def along(axis: int, rank: int) -> list[int]:
-    """The shape that lays a vector along one axis."""
+    """Return the shape that lays a vector along one axis."""
     return [-1 if index == axis % rank else 1 for index in range(rank)]
 
 
 def narrowest_bits(codes: Tensor) -> int:
-    """2 or 4 if all codes fit in that many bits, otherwise the width of their type."""
+    """Return 2 or 4 if all codes fit in that many bits, otherwise the width of their type."""
     if codes.dtype in (torch.int8, torch.uint8) and (bits := bits_of(codes)) <= 4:
         return 2 if bits <= 2 else 4
     return 8 * codes.element_size()
 
 
 def bits_of(codes: Tensor) -> int:
-    """The fewest bits that hold all of these integers."""
+    """Return the fewest bits that hold all of these integers."""
     if not codes.numel():
         return 8 * codes.element_size()
     low, high = map(int, torch.aminmax(codes))
@@ -124,7 +124,7 @@ def bits_of(codes: Tensor) -> int:
 
 
 def swap_nibbles(pairs: Tensor) -> Tensor:
-    """Between our order of two 4-bit codes in a byte, and that of libraries that have the first in the high bits."""
+    """Swap the two 4-bit codes of each byte, for libraries that have the first in the high bits."""
     return (pairs << 4) | (pairs >> 4)
 
 

@@ -1,4 +1,4 @@
-"""The one primitive that holds any weight, where `dequantize_blocks` holds only affine ones on whole bytes."""
+"""`decode_weight` holds any weight, where `dequantize_blocks` holds only affine ones on whole bytes."""
 
 from __future__ import annotations
 
@@ -12,16 +12,11 @@ from torch_onnx_q._ops._elements import packed_form, read_element
 from torch_onnx_q._ops._library import empty, primitive
 
 
-def blocks_along(size: int, step: int) -> Tensor:
-    """For each position along an axis, its block. The last block may be short."""
-    return torch.arange(size) // step
-
-
 def _per_code(parameter: Tensor, sizes: Sequence[int], block: Sequence[int], order: Tensor | None) -> Tensor:
     for axis, (size, step) in enumerate(zip(sizes, block)):
         if parameter.shape[axis] > 1:
             is_last = axis == len(sizes) - 1
-            blocks = order if is_last and order is not None else blocks_along(size, step)
+            blocks = order if is_last and order is not None else torch.arange(size) // step
             parameter = parameter.index_select(axis, blocks)
     return parameter
 
@@ -39,7 +34,7 @@ def decode_weight(
     order: Tensor | None,
     shape: Sequence[int],
 ) -> Tensor:
-    """The float32 values of a `Weight`, which explains the arguments. A nested scale is another such call."""
+    """Return the float32 values of a `Weight`, which explains the arguments. A nested scale is another such call."""
     if packed_width is not None:
         bits, dtype = packed_form(read_element(element, levels, codes.dtype))
         codes = unpack(codes, bits, packed_width, dtype)

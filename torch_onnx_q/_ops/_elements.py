@@ -1,4 +1,4 @@
-"""What one code of a weight stands for: an integer, a small float, or an entry of a table."""
+"""An element says what one code of a weight stands for: an integer, a small float, or an entry of a table."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Int:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Float:
-    """A format that PyTorch cannot compute with is held as unsigned codes, and has the `levels` that they stand for."""
+    """A `Float` is a float format. One that PyTorch cannot compute with is held as unsigned codes for its `levels`."""
 
     name: str
     bits: int
@@ -32,7 +32,7 @@ class Float:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LookupTable:
-    """Code `n` stands for `levels[n]`."""
+    """A `LookupTable` makes code `n` stand for `levels[n]`."""
 
     name: str
     levels: Tensor
@@ -50,7 +50,7 @@ def _levels(*values: float) -> Tensor:
 
 
 def _small_float(exponent_bits: int, mantissa_bits: int) -> Float:
-    """With a sign, and without infinities or NaN."""
+    """Return a format with a sign, and without infinities or NaN."""
     bias, steps = 2 ** (exponent_bits - 1) - 1, 2**mantissa_bits
     magnitudes = [
         (min(exponent, 1) + mantissa / steps) * 2.0 ** (max(exponent, 1) - bias)
@@ -84,7 +84,7 @@ _BY_NAME = {element.name: element for element in _NARROW}
 
 
 def code_type(low: int, high: int) -> torch.dtype:
-    """The narrowest type for codes in this range."""
+    """Return the narrowest type for codes in this range."""
     fitting = (torch.uint8, torch.int8, torch.int32)
     return next(dtype for dtype in fitting if torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max)
 
@@ -96,14 +96,14 @@ def element_of(dtype: torch.dtype) -> Int | Float:
 
 
 def read_element(name: str, levels: Tensor | None, dtype: torch.dtype) -> Element:
-    """The element that the arguments of `decode_weight` stand for."""
+    """Return the element that the arguments of `decode_weight` stand for."""
     if name in _BY_NAME:
         return _BY_NAME[name]
     return element_of(dtype) if levels is None else LookupTable(name, levels)
 
 
 def packed_form(element: Element) -> tuple[int, torch.dtype]:
-    """The bits that a packed code takes, and its type once it is unpacked."""
+    """Return the bits that a packed code takes, and its type once it is unpacked."""
     is_signed = isinstance(element, Int) and element.signed
     return 2 if element.bits <= 2 else 4, torch.int8 if is_signed else torch.uint8
 
@@ -114,7 +114,7 @@ def magnitudes_of(element: Float) -> Tensor:
 
 
 def codes_of(values: Tensor, element: Float) -> Tensor:
-    """Of real values that are levels of the format."""
+    """Return the codes of real values that are levels of the format."""
     magnitudes = magnitudes_of(element)
     codes = torch.bucketize(values.abs().float(), magnitudes, out_int32=True).to(torch.uint8)
     return codes + len(magnitudes) * (values < 0).to(torch.uint8)

@@ -1,4 +1,4 @@
-"""Layers on integer codes."""
+"""These primitives are layers on integer codes."""
 
 from collections.abc import Callable, Sequence
 
@@ -25,7 +25,7 @@ def integer_matmul(
     weight_zero_point: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    """Codes `[..., K]` with parameters per tensor or per row, times a weight `[K, N]` with them per column."""
+    """Multiply codes `[..., K]` with qparams per tensor or per row by a weight `[K, N]` with qparams per column."""
     sums = _centred(codes, zero_point) @ _centred(weight, weight_zero_point)
     y = sums.float().double() * (scale.float() * weight_scale).double()
     return (y if bias is None else y + bias).float()
@@ -35,7 +35,7 @@ def integer_matmul(
 def dynamic_linear(
     x: Tensor, weight: Tensor, scale: Tensor, zero_point: Tensor | None, bias: Tensor | None, levels: int
 ) -> Tensor:
-    """`quantized::linear_dynamic` on a plain `[N, K]` weight."""
+    """Compute `quantized::linear_dynamic` on a plain `[N, K]` weight."""
     return integer_matmul(*quantize_dynamic(x, levels, False), weight.T, scale, zero_point, bias)
 
 
@@ -43,7 +43,7 @@ def dynamic_linear(
 def sparse_linear(
     x: Tensor, columns: Tensor, weight: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int
 ) -> Tensor:
-    """A float product over the few inputs where `columns` is not zero. They run along `axis` of the weight's codes."""
+    """Multiply in float the few inputs where `columns` is not zero. They run along `axis` of the weight's codes."""
     chosen = columns.nonzero().flatten()
     codes = weight.index_select(axis, chosen).movedim(axis, 0)
     return x.index_select(-1, chosen) @ (_centred(codes, zero_point).float() * scale)
@@ -71,7 +71,7 @@ def requantizing_conv(
     dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
-    """A convolution whose output has its input's run-time scale and zero point."""
+    """Convolve, and quantize the output with the input's run-time scale and zero point."""
     shape = [-1] + [1] * (weight.dim() - 1)
     zeros = None if weight_zero_point is None else weight_zero_point.reshape(shape)
     kernel = dequantize_blocks(weight, weight_scale.reshape(shape), zeros, None)
@@ -82,7 +82,7 @@ def requantizing_conv(
 
 @primitive(lambda rows, starts, ends: empty((starts.shape[0], rows.shape[1])))
 def segment_sum(rows: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
-    """The sum of `rows[start:end]` for each pair."""
+    """Return the sum of `rows[start:end]` for each pair."""
     totals = functional.pad(rows.double().cumsum(0), (0, 0, 1, 0))
     return (totals[ends] - totals[starts]).float()
 
@@ -100,13 +100,13 @@ def _block_values(packed: Tensor, scale: Tensor, zero_point: Tensor | None, bits
 def block_matmul(
     x: Tensor, packed: Tensor, scale: Tensor, zero_point: Tensor | None, bias: Tensor | None, bits: int, exact: bool
 ) -> Tensor:
-    """A linear layer whose weight stays packed in memory. Zero points are packed too, or float."""
+    """Apply a linear layer whose weight stays packed in memory. Zero points are packed too, or float."""
     return functional.linear(x, _block_values(packed.flatten(1), scale, zero_point, bits).to(x.dtype), bias)
 
 
 @primitive(lambda x, packed, scale, table, block, outputs: empty((*x.shape[:-1], outputs), x.dtype))
 def table_matmul(x: Tensor, packed: Tensor, scale: Tensor, table: str, block: int, outputs: int) -> Tensor:
-    """A linear layer on the flat layout of bitsandbytes, with one of `FOUR_BIT_TABLES`."""
+    """Apply a linear layer on the flat layout of bitsandbytes, with one of `FOUR_BIT_TABLES`."""
     count = outputs * x.shape[-1]
     codes = unpack(swap_nibbles(packed), 4, count, torch.uint8)
     values = FOUR_BIT_TABLES[table][codes.long()] * scale.repeat_interleave(block)[:count]
@@ -121,26 +121,26 @@ def _gathered_rows(dtype: torch.dtype) -> Callable[..., Tensor]:
 
 @primitive(_gathered_rows(torch.float32))
 def block_gather(packed: Tensor, indices: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int) -> Tensor:
-    """An embedding with the storage of `block_matmul`."""
+    """Look up an embedding that has the storage of `block_matmul`."""
     return functional.embedding(indices, _block_values(packed.flatten(1), scale, zero_point, bits))
 
 
 @primitive(_gathered_rows(torch.float16))
 def block_gather_half(packed: Tensor, indices: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int) -> Tensor:
-    """`block_gather` in float16."""
+    """Return the result of `block_gather` in float16."""
     return block_gather(packed, indices, scale, zero_point, bits).half()
 
 
 @primitive(lambda query, key, value, *_: empty((*query.shape[:-1], value.shape[-1])))
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    """`scaled_dot_product_attention` on `[batch, heads, length, width]`. Several heads may share a key and value."""
+    """Apply scaled dot-product attention to `[batch, heads, length, width]`. Heads may share a key and value."""
     attend = functional.scaled_dot_product_attention
     return attend(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True).contiguous()
 
 
 @primitive(lambda query, key, value, *_: empty((*query.shape[:-1], value.shape[-1])))
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, heads: int, scale: float) -> Tensor:
-    """Attention on `[batch, length, heads * width]` tensors, with an additive mask."""
+    """Apply attention to `[batch, length, heads * width]` tensors, with an additive mask."""
     split = [tensor.unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in (query, key, value)]
     y = functional.scaled_dot_product_attention(split[0], split[1], split[2], bias, scale=scale)
     return y.transpose(1, 2).flatten(2).contiguous()

@@ -1,4 +1,4 @@
-"""Registers a Python function as an operator.
+"""This module registers a Python function as an operator.
 
 Saved ExportedPrograms name these operators and their arguments: add an operator, and never change a schema.
 """
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 def primitive(fake: Callable[..., object]) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
-    """The decorated function is the eager kernel. Its annotations are the schema, and the operator's own type."""
+    """Register the decorated function as an operator's eager kernel. Its annotations give the schema and the type."""
 
     def register(kernel: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         name = kernel.__name__

@@ -1,4 +1,4 @@
-"""A weight in one of ONNX's own narrow types, under one DequantizeLinear."""
+"""This primitive holds a weight in one of ONNX's own narrow types, under one DequantizeLinear."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ FOUR_BIT_ELEMENTS = ("int4", "uint4", E2M1.name)
 
 
 def to_nibbles(codes: Tensor) -> Tensor:
-    """ONNX's layout: one run of 4-bit codes, low bits first, with negative ones in two's complement."""
+    """Lay 4-bit codes out as ONNX does: in one run, low bits first, with negative ones in two's complement."""
     return pack(codes.flatten().view(torch.uint8) & 15, 4)
 
 
@@ -33,7 +33,7 @@ def _numbers(stored: Tensor, element: str, shape: torch.Size) -> Tensor:
 def dequantize_native(
     codes: Tensor, element: str, shape: Sequence[int], scale: Tensor, zero_point: Tensor | None, axis: int
 ) -> Tensor:
-    """The values have the type of `scale`: a number, a vector along `axis`, or one for each block along `axis`.
+    """Dequantize to the type of `scale`, which is a number, a vector along `axis`, or one per block along `axis`.
 
     4-bit codes and zero points are laid out by `to_nibbles`.
     """

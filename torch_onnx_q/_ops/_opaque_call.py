@@ -1,4 +1,4 @@
-"""What a node that was captured by name only stands for."""
+"""This module describes calls that were captured by name only."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch_onnx_q import _upstream
 
 @dataclasses.dataclass(frozen=True)
 class OpaqueCall:
-    """What a `torch_onnx_q::opaque` node stands for. `arguments` has an Ellipsis for each of the node's tensors."""
+    """An `OpaqueCall` is what an `opaque` node stands for. `arguments` has an Ellipsis for each of its tensors."""
 
     operator: str
     overload: _upstream.OpOverload | None

@@ -1,4 +1,4 @@
-"""One recurrence for LSTM, GRU and RNN, and one step for them and the cells."""
+"""LSTM, GRU and RNN share one recurrence, and share one step with the cells."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ ONNX_GATE_ORDER = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2)}
 
 
 def step(cell: str, from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-    """The next state, given both linear projections."""
+    """Return the next state, given both linear projections."""
     if cell == "gru":
         (input_r, input_z, input_n), (hidden_r, hidden_z, hidden_n) = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
         candidate = torch.tanh(input_n + hidden_n * torch.sigmoid(hidden_r + input_r))
@@ -50,7 +50,7 @@ def recurrence(
     reverse: bool,
     active: Tensor | None,
 ) -> list[Tensor]:
-    """One direction of one layer: all outputs, then the last state.
+    """Run one direction of one layer. Return all outputs, then the last state.
 
     `projected` is the input projection, `[time, batch, gates]`. `weight` is `[hidden, gates]`, and float16
     if there is no `scale`. Where `active`, `[time, batch, 1]`, is false, a row keeps its state and sets no range.
@@ -77,7 +77,7 @@ def fused_recurrence(
     parameters: Sequence[Tensor],
     reverse: bool,
 ) -> list[Tensor]:
-    """A runtime's own recurrent kernel: gates in ONNX's order, and the two biases joined.
+    """Run a runtime's own recurrent kernel, with the gates in ONNX's order and the two biases joined.
 
     Weights are float `[gates, inputs]`, or integer `[inputs, gates]` with a scale and zero point each in `parameters`.
     """

@@ -1,4 +1,4 @@
-"""The parts of a transformer that a runtime has fused kernels for."""
+"""These primitives are the parts of a transformer that a runtime has fused kernels for."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,20 +20,20 @@ def _like(x: Tensor) -> Tensor:
 
 @primitive(lambda x, *_: _like(x))
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """Over the last axis, in float32."""
+    """Normalize over the last axis, in float32."""
     return functional.rms_norm(x.float(), x.shape[-1:], gain.float(), eps).to(x.dtype).contiguous()
 
 
 @primitive(lambda x, *_: (_like(x), _like(x)))
 def add_and_rms_norm(x: Tensor, skip: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The norm of the sum, and the sum."""
+    """Return the norm of the sum, and the sum."""
     total = (x + skip).contiguous()
     return rms_norm(total, gain, eps), total
 
 
 @primitive(lambda x, *_: _like(x))
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turns the first pairs of each head in `[batch, heads, length, width]` by `[batch or 1, 1, length, pairs]`.
+    """Rotate the first pairs of each head in `[batch, heads, length, width]` by `[batch or 1, 1, length, pairs]`.
 
     A pair is two neighbours, or else one column from each half of those that turn.
     """
@@ -50,7 +50,7 @@ def split_columns(x: Tensor, widths: Sequence[int]) -> list[Tensor]:
 
 @primitive(lambda mask, *_: _like(mask))
 def align_mask(mask: Tensor, tokens: Tensor, past: Tensor) -> Tensor:
-    """Moves the columns that a mask of fixed width does not use yet to its front, so that the new tokens are last."""
+    """Move the columns that a mask of fixed width does not use yet to its front, so that the new tokens are last."""
     width, length = mask.shape[1], tokens.shape[1]
     used = max(int((mask.amax(0) * torch.arange(1, width + 1)).max()), length)
     return mask.roll(0 if width == past.shape[2] + length else width - used, 1)
@@ -68,9 +68,9 @@ def _padding_shapes(tokens: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
 
 @primitive(_padding_shapes)
 def move_padding_last(tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Among the new tokens, whose mask follows that of the past.
+    """Move the padding among the new tokens to their end. Their mask follows that of the past.
 
-    Gives the tokens, the mask, where each token came from, and `ends` and `total` for `cached_attention`.
+    Return the tokens, the mask, where each token came from, and `ends` and `total` for `cached_attention`.
     """
     length, total = tokens.shape[1], mask.shape[1]
     past, new = mask.split([total - length, length], 1)
@@ -101,7 +101,7 @@ def cached_attention(
     window: int | None,
     interleaved: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Causal attention on `[batch, length, heads * width]`, and the cache with the new keys and values in it.
+    """Apply causal attention to `[batch, length, heads * width]`. Also return the cache with the new entries in it.
 
     Without `key` and `value`, they follow in `query`. Each row's new tokens take the positions up to its entry in
     `ends`. `cos` and `sin` have a row for each position.

@@ -1,20 +1,18 @@
-"""Typed views of the primitives' nodes: each argument under its name."""
+"""These typed views give each argument of a primitive's node under its name."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import fx
 
 from torch_onnx_q import _ops, _upstream
 
-Self = TypeVar("Self", bound="View")
-
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:
-    """Every argument of an operator call, in schema order, with defaults filled in."""
+    """Return every argument of an operator call, in schema order, with defaults filled in."""
     parameters = _upstream.schema_of(cast(Any, node.target)).arguments
     given = dict(zip((parameter.name for parameter in parameters), node.args)) | dict(node.kwargs)
     return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
@@ -22,7 +20,7 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """The arguments that a node had when it was viewed. A subclass lists the first ones of its operators' schema."""
+    """A `View` holds the arguments that a node had when viewed. A subclass lists the first ones of the schema."""
 
     operators: ClassVar[tuple[object, ...]] = ()
 
@@ -33,16 +31,16 @@ class View:
         return [field.name for field in dataclasses.fields(cls) if field.name != "node"]
 
     @classmethod
-    def of(cls: type[Self], node: fx.Node) -> Self:
+    def of(cls, node: fx.Node) -> Self:
         return cls(node, **dict(zip(cls.names(), named_arguments(node).values())))
 
     @classmethod
-    def match(cls: type[Self], value: object) -> Self | None:
-        """The view, if `value` is a call of one of its operators."""
+    def match(cls, value: object) -> Self | None:
+        """Return the view, if `value` is a call of one of its operators."""
         is_call = isinstance(value, fx.Node) and value.op == "call_function" and value.target in cls.operators
         return cls.of(cast(fx.Node, value)) if is_call else None
 
-    def update(self: Self, **changes: fx.node.Argument) -> Self:
+    def update(self, **changes: fx.node.Argument) -> Self:
         """Change arguments of the node, and view it again."""
         for name, value in changes.items():
             self.node.update_arg(self.names().index(name), value)
@@ -62,7 +60,7 @@ class Quantize(View):
 
     @property
     def settings(self) -> tuple[float, int, int, int, torch.dtype]:
-        """All that follows `x`."""
+        """Return all the arguments that follow `x`."""
         return self.scale, self.zero_point, self.low, self.high, self.dtype
 
 

@@ -1,4 +1,4 @@
-"""A quantized weight, whichever library it came from."""
+"""This module describes a quantized weight, whichever library it came from."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Stored = TypeVar("Stored")  # A traced tensor during capture, and a node in a pa
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """The values `(element(code) - zero_point) * scale + offset`.
+    """A `Weight` stands for the values `(element(code) - zero_point) * scale + offset`.
 
     Each parameter has the rank of the codes, and along each axis one value per block, or one for all.
     """
@@ -46,7 +46,7 @@ class Weight:
         zero_point: Tensor | float | None = None,
         offset: Tensor | float | None = None,
     ) -> Weight:
-        """An affine weight in even blocks. Parameters get compact types, and those that are all zero are dropped."""
+        """Return an affine weight in even blocks. Parameters get compact types, and all-zero ones are dropped."""
 
         def shaped(parameter: Tensor | float) -> Tensor:
             tensor = torch.as_tensor(parameter).detach()
@@ -67,14 +67,14 @@ class Weight:
     def affine(
         cls, name: str, codes: Tensor, scale: Tensor, zero_point: Tensor | None, offset: Tensor | None = None
     ) -> Weight:
-        """Like `of`, with the parameters just as they are."""
+        """Return an affine weight like `of`, with the parameters just as they are."""
         shapes = [parameter.shape for parameter in (scale, zero_point, offset) if parameter is not None]
         block = tuple(size // max(1, *counts) for size, *counts in zip(codes.shape, *shapes))
         return cls(name, codes, element_of(codes.dtype), block, scale, zero_point, offset)
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The shape of the unpacked codes."""
+        """Return the shape of the unpacked codes."""
         if self.packed_width is None:
             return tuple(self.stored.shape)
         return (*self.stored.shape[:-1], self.packed_width)
@@ -89,7 +89,7 @@ class Weight:
 
     @property
     def codes(self) -> Tensor:
-        """One per element. Packed ones are unpacked on each read, and not kept."""
+        """Return one code per element. Packed ones are unpacked on each read, and not kept."""
         if self.packed_width is None:
             return self.stored
         return _ops.unpack(self.stored, packed_form(self.element)[0], self.packed_width, self.code_type)
@@ -106,13 +106,13 @@ class Weight:
         return self.dequantized(lambda tensor, name: tensor, lambda operator, *arguments: operator(*arguments))
 
     def packed(self, bits: int) -> Weight:
-        """The same integers, which fit this many bits, several to a byte."""
+        """Return the same integers, which must fit this many bits, several to a byte."""
         element = Int(bits, self.code_type.is_signed)
         stored = pack(self.codes, packed_form(element)[0])
         return dataclasses.replace(self, stored=stored, element=element, packed_width=self.sizes[-1])
 
     def compact(self) -> Weight:
-        """Packed, if its codes fit half a byte."""
+        """Return the weight packed, if its codes fit half a byte."""
         if self.packed_width is not None or self.code_type not in (torch.int8, torch.uint8):
             return self
         if self.element.levels is None:
@@ -122,18 +122,15 @@ class Weight:
         stored = pack(self.stored, packed_form(self.element)[0])
         return dataclasses.replace(self, stored=stored, packed_width=self.sizes[-1])
 
-    def unpacked(self) -> Weight:
-        return dataclasses.replace(self, stored=self.codes, packed_width=None)
-
     @property
     def is_affine(self) -> bool:
-        """Whether it is numbers times plain scales, in even blocks. Passes may move and rewrite such a weight."""
+        """Tell whether it is numbers times plain scales, in even blocks. Passes may move and rewrite such a weight."""
         is_even = all(step == 0 or size % step == 0 for size, step in zip(self.sizes, self.block))
         is_in_place = self.order is None and self.reshaped_to is None
         return is_even and is_in_place and self.element.levels is None and isinstance(self.scale, Tensor)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Weight:
-        """Of an affine weight: move its codes and each parameter alike."""
+        """Move the codes and each parameter of an affine weight alike."""
         assert self.is_affine
         zero_point, offset = (None if tensor is None else function(tensor) for tensor in (self.zero_point, self.offset))
         moved = Weight.affine(self.name, function(self.codes), function(self.scales), zero_point, offset)
@@ -143,7 +140,7 @@ class Weight:
         return self.map(lambda tensor: tensor.permute(tuple(order)))
 
     def fits_integer_kernels(self, axis: int = 0) -> bool:
-        """Codes of up to 8 bits, with one scale and one integer zero point per slice along `axis`, or for all."""
+        """Tell whether codes fit a byte, with a scale and integer zero point per tensor or per slice along `axis`."""
         return (
             self.is_affine
             and self.code_type in (torch.int8, torch.uint8)
@@ -154,7 +151,7 @@ class Weight:
         )
 
     def vectors(self) -> tuple[Tensor, Tensor | None]:
-        """Scale and zero point as scalars or as vectors, the form that ONNX's integer operators take."""
+        """Return scale and zero point as scalars or as vectors, the form that ONNX's integer operators take."""
         if self.zero_point is None:
             return self.scales.float().squeeze(), None
         scale, zero_point = torch.broadcast_tensors(self.scales.float(), self.zero_point)
@@ -168,7 +165,7 @@ class Weight:
         return bias_name(self.name)
 
     def stored_by(self, store: Callable[[Tensor, str], Stored]) -> tuple[Stored, Stored, Stored | None, Stored | None]:
-        """Of an affine weight: the arguments of `dequantize_blocks`."""
+        """Store an affine weight, and return the arguments of `dequantize_blocks`."""
         return (
             store(self.codes, self.name),
             store(self.scales, self.part("scale")),
@@ -177,7 +174,7 @@ class Weight:
         )
 
     def stored_as_vectors(self, store: Callable[[Tensor, str], Stored]) -> tuple[Stored, Stored, Stored | None]:
-        """Of a weight that fits integer kernels: codes, scale and zero point, as those take them."""
+        """Store a weight that fits integer kernels, and return codes, scale and zero point as those take them."""
         scale, zero_point = self.vectors()
         zeros = self._store_part(store, zero_point, "zero_point")
         return store(self.codes, self.name), store(scale, self.part("scale")), zeros
@@ -186,7 +183,7 @@ class Weight:
         return None if tensor is None else store(tensor, self.part(part))
 
     def dequantized(self, store: Callable[[Tensor, str], Stored], call: Callable[..., Stored]) -> Stored:
-        """Its values as a call of a primitive, which `call(operator, *arguments)` makes."""
+        """Return its values as a call of a primitive, which `call(operator, *arguments)` makes."""
         if self.is_affine and self.packed_width is None:
             return call(_ops.dequantize_blocks, *self.stored_by(store))
         levels = self.element.levels
@@ -207,16 +204,14 @@ class Weight:
         )
 
     def scheme(self) -> str:
-        """In the user's words, such as "int4 in groups of 32"."""
+        """Describe the quantization in the user's words, such as "int4 in groups of 32"."""
         element = self.element
         if isinstance(element, Int) and element.bits == 8:
             bits = bits_of(self.stored)
             element = Int(8 if bits == 7 else bits, element.signed)  # A reduced range is still called int8.
-        remarks = [
-            *([", in activation order"] if self.order is not None else []),
-            *([f", with {self.scale.element.name} scales"] if isinstance(self.scale, Weight) else []),
-        ]
-        return "".join([f"{element.name} {self._granularity()}", *remarks])
+        order = ", in activation order" if self.order is not None else ""
+        scales = f", with {self.scale.element.name} scales" if isinstance(self.scale, Weight) else ""
+        return f"{element.name} {self._granularity()}{order}{scales}"
 
     def _granularity(self) -> str:
         block = [min(step, size) for step, size in zip(self.block, self.sizes)]

@@ -1,4 +1,4 @@
-"""Quantization and dequantization."""
+"""These functions translate quantization and dequantization."""
 
 from __future__ import annotations
 
@@ -25,13 +25,11 @@ def is_single(value: ir.Value) -> bool:
 def as_scalar(op: Builder, value: ir.Value) -> ir.Value:
     if value.shape is not None and len(value.shape) == 0:
         return value
-    scalar = op.Reshape(value, [])
-    scalar.dtype, scalar.shape = value.dtype, ir.Shape([])
-    return scalar
+    return described(op.Reshape(value, []), value.dtype, [])
 
 
 def _narrow(op: Builder, codes: ir.Value, low: int, high: int, dtype: ir.DataType) -> ir.Value:
-    """Clipping after QuantizeLinear, and not before, leaves the layer in front of it fusable."""
+    """Clip codes to a range. Clipping after QuantizeLinear, and not before, leaves the layer in front fusable."""
     info = np.iinfo(dtype.numpy())
     return codes if (low, high) == (info.min, info.max) else op.Clip(codes, info.dtype.type(low), info.dtype.type(high))
 
@@ -133,7 +131,7 @@ def quantize_blocks(
 def dequantize_blocks(
     op: Builder, codes: ir.Value, scale: ir.Value, zero_point: ir.Value | None, offset: ir.Value | None
 ) -> ir.Value:
-    """Not DequantizeLinear: ONNX Runtime would join that with a MatMul and quantize the other operand."""
+    """Dequantize without DequantizeLinear, which ONNX Runtime would join with a MatMul, quantizing its other input."""
 
     def compute(values: ir.Value, scale: ir.Value, zero_point: ir.Value | None, offset: ir.Value | None) -> ir.Value:
         values = values if zero_point is None else op.Sub(values, op.cast(zero_point, FLOAT))
@@ -153,7 +151,7 @@ def dequantize_channels(
 
 @translates(_ops.quantize_dynamic)
 def quantize_dynamic(op: Builder, x: ir.Value, levels: int, scale_of_zeros: bool) -> _Quantized:
-    """In float64 like PyTorch: float32 would change a tenth of the scales, and zero points of symmetric ranges."""
+    """Work in float64 like PyTorch: float32 changes a tenth of the scales, and zero points of symmetric ranges."""
     if levels == 0:
         codes, scale, zero_point = op.DynamicQuantizeLinear(x, outputs=3)
     else:
@@ -171,13 +169,11 @@ def quantize_dynamic(op: Builder, x: ir.Value, levels: int, scale_of_zeros: bool
 
 
 def _described(codes: ir.Value, scale: ir.Value, zero_point: ir.Value) -> _Quantized:
-    codes.dtype, scale.dtype, zero_point.dtype = UINT8, FLOAT, UINT8
-    scale.shape, zero_point.shape = ir.Shape([]), ir.Shape([])
-    return codes, scale, zero_point
+    return described(codes, UINT8), described(scale, FLOAT, []), described(zero_point, UINT8, [])
 
 
 def quantize_state(op: Builder, x: ir.Value, levels: int) -> _Quantized:
-    """`quantize_dynamic` for a recurrence's step, where each node costs as much as its arithmetic.
+    """Do `quantize_dynamic` for a recurrence's step, where each node costs as much as its arithmetic.
 
     Only `codes - zero_point` reaches the result. So under `reduce_range`, where codes have room, any zero point
     that keeps them from going negative will do. The scale is float32, whose last bit matters less than the gates'.
@@ -193,7 +189,7 @@ def quantize_state(op: Builder, x: ir.Value, levels: int) -> _Quantized:
 
 @translates(_ops.unpack)
 def unpack(op: Builder, packed: ir.Value, bits: int, width: int, dtype: ir.DataType) -> ir.Value:
-    """Looks each byte up in a table. That works at every opset and after a Gather, and is folded at load.
+    """Look each byte up in a table. That works at every opset and after a Gather, and is folded at load.
 
     The table is computed in float, which is exact everywhere. OpenVINO's BitShift saturates and rounds.
     """

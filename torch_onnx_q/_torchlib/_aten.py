@@ -1,4 +1,4 @@
-"""aten operators that quantized models use, and that torchlib lacks or gets wrong."""
+"""These functions translate the aten operators that quantized models use, and that torchlib lacks or gets wrong."""
 
 from __future__ import annotations
 
@@ -16,5 +16,5 @@ def int_mm(op: Builder, left: ir.Value, right: ir.Value) -> ir.Value:
 
 @translates(torch.ops.aten.copy.default)
 def copy(op: Builder, target: ir.Value, source: ir.Value | float, non_blocking: bool = False) -> ir.Value:
-    """torchlib's does not broadcast."""
+    """Copy with broadcasting, which torchlib's translation leaves out."""
     return op.Expand(op.CastLike(op.value(source), target), op.Shape(target))

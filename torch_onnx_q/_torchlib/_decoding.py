@@ -1,4 +1,4 @@
-"""Weights of any kind, in standard operators."""
+"""These functions translate weights of any kind into standard operators."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def dequantize_native(
     zero_point: ir.Value | None,
     axis: int,
 ) -> ir.Value:
-    """PyTorch has no 4-bit tensors to make initializers of. A marker tells an IR pass their type."""
+    """Write DequantizeLinear. PyTorch has no 4-bit tensors, so a marker tells an IR pass the initializers' type."""
 
     def typed(stored: ir.Value, sizes: Sequence[int]) -> ir.Value:
         if element not in _FOUR_BIT_TYPES:
@@ -54,7 +54,7 @@ def decode_weight(
     order: ir.Value | None,
     shape: Sequence[int],
 ) -> ir.Value:
-    """Runtimes fold all of it as they load the file."""
+    """Decode a weight in operators that runtimes fold as they load the file."""
     sizes = sizes_of(codes)
     if packed_width is not None:
         table = None if levels is None else torch.empty(sizes_of(levels), device="meta")
@@ -75,7 +75,7 @@ def decode_weight(
 def _in_even_blocks(
     op: Builder, parameter: ir.Value, sizes: Sequence[int], block: Sequence[int], order: ir.Value | None
 ) -> ir.Value:
-    """Along an axis with a short last block or an order of its own, each position gets its own parameter."""
+    """Give each position its own parameter, along an axis with a short last block or an order of its own."""
     counts = sizes_of(parameter)
     for axis, (size, step) in enumerate(zip(sizes, block)):
         is_ordered = order is not None and axis == len(sizes) - 1

@@ -1,4 +1,4 @@
-"""Layers on integer codes."""
+"""These functions translate layers on integer codes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ INT32 = ir.DataType.INT32
 
 
 def without_omitted_inputs(*inputs: ir.Value | None) -> list[ir.Value | None]:
-    """Without the optional ones at the end that are left out."""
+    """Drop the optional inputs at the end that are left out."""
     kept = list(inputs)
     while kept[-1] is None:
         kept.pop()
@@ -34,13 +34,12 @@ def integer_matmul(
     weight_zero: ir.Value | None,
     bias: ir.Value | None,
 ) -> ir.Value:
-    """With one scale, this is the pattern that ONNX Runtime fuses into MatMulIntegerToFloat."""
+    """Write MatMulInteger and scale it. With one scale, ONNX Runtime fuses that into MatMulIntegerToFloat."""
     per_row_zeros = zero_point is not None and not is_single(zero_point)
     shared_zero = None if zero_point is None or per_row_zeros else op.cast(as_scalar(op, zero_point), type_of(codes))
     sums = op.MatMulInteger(*without_omitted_inputs(codes, weight, shared_zero, weight_zero))
-    if (
-        zero_point is not None and per_row_zeros
-    ):  # ONNX Runtime takes one zero point. A row of ones gives the column sums to correct with.
+    if zero_point is not None and per_row_zeros:
+        # ONNX Runtime takes one zero point. A row of ones gives the column sums to correct with.
         ones = op.ConstantOfShape([1, sizes_of(weight)[0]], value=ir.tensor(np.ones(1, np.uint8)))
         columns = op.MatMulInteger(*without_omitted_inputs(ones, weight, None, weight_zero))
         sums = op.Sub(sums, op.Mul(op.cast(zero_point, INT32), op.Squeeze(columns, [0])))
@@ -94,7 +93,7 @@ def requantizing_conv(
 
 @translates(_ops.segment_sum)
 def segment_sum(op: Builder, rows: ir.Value, starts: ir.Value, ends: ir.Value) -> ir.Value:
-    """Differences of a running total. In float64, cancellation stays below float32's precision."""
+    """Take differences of a running total. In float64, cancellation stays below float32's precision."""
     totals = op.CumSum(op.Pad(op.Cast(rows, to=int(DOUBLE)), [1, 0, 0, 0]), 0)
     return op.Cast(op.Sub(op.Gather(totals, ends), op.Gather(totals, starts)), to=int(FLOAT))
 
@@ -103,7 +102,7 @@ def segment_sum(op: Builder, rows: ir.Value, starts: ir.Value, ends: ir.Value) -
 def attention(
     op: Builder, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value | None, causal: bool, scale: float
 ) -> ir.Value:
-    """An FX pass has turned any mask into `bias`. Heads that share a key are stacked as its queries."""
+    """Write attention whose mask an FX pass has made a `bias`. Heads that share a key are stacked as its queries."""
     heads, groups = sizes_of(query)[1], sizes_of(key)[1]
 
     def regroup(x: ir.Value, count: int) -> ir.Value:

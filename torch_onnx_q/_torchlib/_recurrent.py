@@ -1,4 +1,4 @@
-"""Recurrent layers: a Scan of the exact cell, or a runtime's own operator."""
+"""These functions translate a recurrent layer into a Scan of the exact cell, or a runtime's own operator."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _ops
-from torch_onnx_q._graph._onnx_graph import Builder, new_value, sizes_of
+from torch_onnx_q._graph._onnx_graph import Builder, described, new_value, sizes_of
 from torch_onnx_q._torchlib._affine import FLOAT, quantize_state
 from torch_onnx_q._torchlib._layers import integer_matmul
 from torch_onnx_q._torchlib._registry import translates
@@ -91,9 +91,7 @@ def recurrence(
     before, slices = [row(width) for _ in state], [row(size) for size in sizes]
     flags = [] if active is None else [row(1, ir.DataType.BOOL)]
     after = step(body, before, slices, flags)
-    outputs = [*after, body.Identity(after[0])]
-    for output in outputs:
-        output.dtype, output.shape = FLOAT, ir.Shape([batch, width])
+    outputs = [described(output, FLOAT, [batch, width]) for output in (*after, body.Identity(after[0]))]
 
     sequences += [] if active is None else [active]
     *last, y = op.Scan(

@@ -1,4 +1,4 @@
-"""The table of our translations."""
+"""This module holds the table of our translations."""
 
 from __future__ import annotations
 
