@@ -1,7 +1,5 @@
 """`export()` and `analyze()` take the arguments of `torch.onnx.export`, and turn them into a request."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import os

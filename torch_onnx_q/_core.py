@@ -1,7 +1,5 @@
 """This module runs the steps of an export, from capture to saving."""
 
-from __future__ import annotations
-
 import dataclasses
 import pathlib
 

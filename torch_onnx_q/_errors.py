@@ -1,7 +1,5 @@
 """These are the errors and the warning that users see."""
 
-from __future__ import annotations
-
 import inspect
 import warnings
 from typing import Any

@@ -1,7 +1,5 @@
 """Options are settings that travel beside `export()`, whose signature belongs to PyTorch."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import dataclasses

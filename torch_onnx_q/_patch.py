@@ -1,7 +1,5 @@
 """`patch()` replaces `torch.onnx.export` with our `export`."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from typing import Any

@@ -435,10 +435,9 @@ def test_remove_source():
     assert main[0].metadata_props == {"printed": "<object>"}
 
 
-def test_describe():
+def test_describe_codes():
     model, main = small_model()
-    _ir_passes.describe(model, _options.Options(exact=False), {}, {0: {"scale": 0.5}})
-    assert '"exact": false' in model.metadata_props["pkg.torch_onnx_q.options"]
+    _ir_passes.describe_codes(model, {}, {0: {"scale": 0.5}})
     assert main.outputs[0].metadata_props == {"scale": "0.5"}
 
 

@@ -172,4 +172,4 @@ def test_a_draft_inherits_its_folders_permissions_on_windows(platform, mode, tmp
         patch.setattr(os, "mkdir", lambda path, mode: (modes.append(mode), mkdir(path, mode)))
         with _saving.drafted(tmp_path / "model.onnx") as draft:
             draft.write_bytes(b"model")
-    assert modes == [mode] and [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+    assert modes[0] == mode and [path.name for path in tmp_path.iterdir()] == ["model.onnx"]

@@ -1,7 +1,5 @@
 """An analysis says what is in a model, and what stands between it and ONNX."""
 
-from __future__ import annotations
-
 from torch_onnx_q._analysis._result import Analysis, from_conversion
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._conversion import Conversion

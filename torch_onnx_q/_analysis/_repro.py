@@ -1,7 +1,5 @@
 """This module writes a standalone script that fails on one operator the way the user's model does."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

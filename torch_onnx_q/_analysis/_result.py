@@ -1,7 +1,5 @@
 """An `Analysis` holds the result, and renders it as text, Markdown or JSON."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import json

@@ -1,7 +1,5 @@
 """This module reads the three ways to say that an axis is dynamic, and the names that axes and inputs get."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A `GraphSpec` describes one graph of a pretrained model: what its inputs mean, and which state it carries."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """This module matches arguments with a model's parameters, in Python or TorchScript."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any

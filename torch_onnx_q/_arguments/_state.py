@@ -1,7 +1,5 @@
 """These classes describe the state that a model keeps in attributes, and that its file takes and gives."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Capture and verification count the calls of float layers and roundings alike, through this module."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 

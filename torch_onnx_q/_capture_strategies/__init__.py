@@ -1,7 +1,5 @@
 """Capture turns a model into an ExportedProgram that has no packed object or quantized type left in it."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import torch

@@ -1,7 +1,5 @@
 """These are the ways to trace a model. Each says when it applies, and traces once."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 

@@ -1,7 +1,5 @@
 """This module compares a captured program with the model itself, on the example and on other inputs."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import itertools
@@ -30,7 +28,7 @@ from torch_onnx_q._stand_in._devices import on_cpu
 from torch_onnx_q._tensor_tools import _measures
 from torch_onnx_q._tensor_tools._kinds import is_float_input
 from torch_onnx_q._tensor_tools._model_io import copy_inputs, flatten_outputs, resized, with_tensors
-from torch_onnx_q._text._log import log_fallback
+from torch_onnx_q._text._log import log_fallback, tolerated
 from torch_onnx_q._tracer import Captured
 
 _CLOSE, _MARGIN = 60, 10  # dB. Less than close still passes within this margin of the program's own noise floor.
@@ -110,7 +108,7 @@ class Comparison:
         if is_about_1 and self._at(self._all_ones) is Verdict.DIFFERENT:
             return False
         return all(verdict is Verdict.SAME and guard.only_rules_out_0_and_1 for verdict in verdicts) and (
-            bool(verdicts) or any(guard.breaches(self.sizes.example))
+            bool(verdicts) or any(guard.violations(self.sizes.example))
         )
 
     def is_right_beyond(self, guard: Guard) -> bool:
@@ -124,7 +122,7 @@ class Comparison:
 
     def _nearest_violations(self, guard: Guard) -> list[tuple[Verdict, Sizes]]:
         """Return the verdicts on the first few inputs that break a guard, and that the model takes."""
-        changes = itertools.islice(guard.breaches(self.sizes.example), _MOST_VIOLATIONS)
+        changes = itertools.islice(guard.violations(self.sizes.example), _MOST_VIOLATIONS)
         results = (result for change in changes if (result := self._beyond(guard, change))[0] is not Verdict.NO_RESULT)
         return list(itertools.islice(results, _NEAREST_VIOLATIONS))
 
@@ -190,11 +188,9 @@ class Comparison:
         return Verdict.SAME if is_same else Verdict.DIFFERENT
 
     def _floor(self, call: Call, clean: list[np.ndarray], noise: float, seed: int) -> float:
-        try:
+        with tolerated("the program fails under noise", Exception):
             return _agreement(clean, self._replay(call, noise, seed))
-        except Exception:
-            log_fallback("the program fails under noise")
-            return _CLOSE
+        return _CLOSE
 
     def _replay(self, call: Call, noise: float = 0.0, seed: int = 0) -> list[np.ndarray]:
         inputs = copy_inputs(call)

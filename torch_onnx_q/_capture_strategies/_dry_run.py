@@ -1,7 +1,5 @@
 """A dry run calls the model before it is traced, and refuses one for which a single call cannot stand."""
 
-from __future__ import annotations
-
 import dataclasses
 import random
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """This module traces a float model as PyTorch's exporter does, and keeps that trace unless ours is more faithful."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """This module runs a captured program on real tensors, as its file would run."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import torch

@@ -1,7 +1,5 @@
 """A `Search` holds what the attempts have found out so far, and chooses the trace to keep at the end."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """This package is the command line. This module imports no torch, so `--help` and usage errors answer at once."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """These functions run the commands `export`, `analyze` and `verify`."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json
@@ -135,9 +133,12 @@ def _export_pretrained(arguments: argparse.Namespace) -> Result:
         )
     output = pathlib.Path(arguments.output or f"{pathlib.Path(source).absolute().name}-onnx")
     reporting = Reporting(report=arguments.report is not None, artifacts_dir=arguments.report or output.parent)
-    settings = arguments.opset, not arguments.no_verify, None, arguments.all_logits, arguments.trust_remote_code
+    _pretrained.require_transformers()
+    from torch_onnx_q._pretrained import _exporter, _steps
+
+    exporter = _exporter.Exporter(reporting, arguments.opset, None if arguments.no_verify else Verification())
     with _options.options(target=arguments.target, exact=not arguments.inexact, uint8_weights=arguments.uint8_weights):
-        exporter = _pretrained.write_folder(source, output, reporting, *settings)
+        _steps.write_folder(source, output, exporter, None, arguments.all_logits, arguments.trust_remote_code)
     return _ending(output, reporting, next(reversed(exporter.reports), None), exporter.findings, exporter.verification)
 
 
@@ -195,7 +196,10 @@ def _verify_folder(arguments: argparse.Namespace) -> Result:
     if arguments.specs or arguments.inputs:
         raise Failure(f"{arguments.model}: a checkpoint needs no example inputs. Leave out --input and --inputs.")
     folder = pathlib.Path(arguments.onnx_file)
-    return _verdict(arguments, _pretrained.verify_folder(arguments.model, folder, arguments.trust_remote_code))
+    _pretrained.require_transformers()
+    from torch_onnx_q._pretrained import _steps
+
+    return _verdict(arguments, _steps.verify_folder(arguments.model, folder, arguments.trust_remote_code))
 
 
 def _verdict(arguments: argparse.Namespace, verification: Verification) -> Result:

@@ -1,7 +1,5 @@
 """These checks apply to any file that the user names."""
 
-from __future__ import annotations
-
 import pathlib
 import zipfile
 

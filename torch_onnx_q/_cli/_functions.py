@@ -1,7 +1,5 @@
 """These functions load a model that the user's own function builds."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import os

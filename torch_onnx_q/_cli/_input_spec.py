@@ -1,7 +1,5 @@
 """This module parses `--input NAME:DIMS[:DTYPE]`."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import re

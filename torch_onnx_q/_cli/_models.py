@@ -1,7 +1,5 @@
 """These functions load a model from whatever the user names. Files are told apart by their content."""
 
-from __future__ import annotations
-
 import os
 import pathlib
 import pickle

@@ -1,7 +1,5 @@
 """These functions tell whether a saved file is plain data, without running what it holds."""
 
-from __future__ import annotations
-
 import functools
 import io
 import json

@@ -1,7 +1,5 @@
 """These functions make example inputs from `--input` and `--inputs`."""
 
-from __future__ import annotations
-
 import pathlib
 import pickle
 import re

@@ -1,7 +1,5 @@
 """This module stands in for `pickle` in `torch.load`, and raises ImportError for a class that cannot be found."""
 
-from __future__ import annotations
-
 import pickle
 
 load = pickle.load

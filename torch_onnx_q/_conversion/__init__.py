@@ -1,7 +1,5 @@
 """A `Conversion` has the steps from a model to an ONNX program. Export runs them all, and analysis the first two."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import traceback

@@ -1,7 +1,5 @@
 """A pipeline leads from a captured program to a file. An export chooses one of two, once, after capture."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
@@ -30,7 +28,7 @@ class Contents:
     """`Contents` say what the file should hold, for verification to compare."""
 
     tensors: Mapping[str, Tensor]  # In the file's layout, by name.
-    grids: frozenset[tuple[float, int]] | None = None  # Each static activation's scale and zero point, if known.
+    qparams: frozenset[tuple[float, int]] | None = None  # Each static activation's scale and zero point, if known.
     has_labels: bool = False
     coarsened: Collection[str] = ()  # The weights whose codes are not all the model's.
 

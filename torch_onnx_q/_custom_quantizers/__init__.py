@@ -1,7 +1,5 @@
 """These passes recognise quantization by its arithmetic, whoever wrote it, and reduce it to primitives."""
 
-from __future__ import annotations
-
 import torch
 
 from torch_onnx_q._custom_quantizers import _labels

@@ -3,8 +3,6 @@
 That is so for a range chosen at run time, and for any rounding but ONNX's.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math

@@ -1,7 +1,5 @@
 """These passes place the labels by which verification compares layers and quantizers with PyTorch's."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 

@@ -1,7 +1,5 @@
 """These passes widen what runtimes have no kernels for in a narrow float type."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

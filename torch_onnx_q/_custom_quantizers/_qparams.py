@@ -1,7 +1,5 @@
 """These helpers learn the fixed quantization parameters of a function that fake-quantizes, by running it."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable, Sequence

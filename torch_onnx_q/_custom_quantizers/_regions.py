@@ -1,7 +1,5 @@
 """A `Region` runs a subgraph on samples."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The one rule: whatever computes `(codes - zero_point) * scale` is a quantized tensor, however it is spelled."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """This pass finds activations that plain arithmetic quantizes with one fixed scale and zero point."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch

@@ -1,7 +1,5 @@
 """These passes apply the rule to each weight that a graph computes from stored codes, or by rounding."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -81,12 +81,9 @@ def fall_back(
             findings.fallbacks[name], changed = "its value, computed at export from constant inputs", True
         else:
             missing.append(missing_translation_of(node, reason))
-    for module in list(program.exported.graph_module.modules())[1:]:  # The bodies of torch.cond and the like.
-        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
-            if node.op == "call_function" and _upstream.dispatch(node, registry)[0] is None:
-                missing.append(
-                    missing_translation_of(node, "No translation exists for it, and it is inside control flow.")
-                )
+    for node in program.nodes_in_subgraphs():
+        if node.op == "call_function" and _upstream.dispatch(node, registry)[0] is None:
+            missing.append(missing_translation_of(node, "No translation exists for it, and it is inside control flow."))
     return changed, missing
 
 

@@ -1,7 +1,5 @@
 """This module describes the nodes that nothing could translate."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from typing import Any

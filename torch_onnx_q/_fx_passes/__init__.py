@@ -1,7 +1,5 @@
 """These FX passes turn what the model did into the arithmetic of the file. Each target lists those it needs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from torch_onnx_q._fx_passes._attention import cancel_head_split, lower_attention

@@ -1,7 +1,5 @@
 """These passes write attention with as few extra operators as its mask allows."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable

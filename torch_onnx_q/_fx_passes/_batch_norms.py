@@ -1,7 +1,5 @@
 """These passes remove batch norms between two quantizers, which would run in float between two changes of layout."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """These passes keep activations as integer codes between the layers that compute."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """This module defines what every pass is given."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator
 

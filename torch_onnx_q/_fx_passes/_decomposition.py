@@ -1,7 +1,5 @@
 """These passes make the graph functional and all its operators translatable, without tracing all of it again."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, fx
 

@@ -1,7 +1,5 @@
 """These passes lower dynamically quantized layers."""
 
-from __future__ import annotations
-
 import operator
 
 from torch import fx

@@ -65,15 +65,14 @@ class Expander:
         return None if node.target in self.user_operators or not node.users else find_repair(node)
 
     def refuse_faults_in_subgraphs(self, program: Program) -> None:
-        for module in list(program.exported.graph_module.modules())[1:]:
-            for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
-                if (repair := self.repair_for(node)) is not None:
-                    raise ExportError(
-                        f"Its translation is wrong here, and cannot be repaired inside control flow. {repair.fault}. "
-                        "Move it out, or script that part.",
-                        operator=str(node.target),
-                        module=module_path(node),
-                    )
+        for node in program.nodes_in_subgraphs():
+            if (repair := self.repair_for(node)) is not None:
+                raise ExportError(
+                    f"Its translation is wrong here, and cannot be repaired inside control flow. {repair.fault}. "
+                    "Move it out, or script that part.",
+                    operator=str(node.target),
+                    module=module_path(node),
+                )
 
     def _expand(self, program: Program, node: fx.Node) -> list[fx.Node]:
         """Expand one call. Return the calls that took its place, which may need expanding too."""

@@ -1,7 +1,5 @@
 """This pass keeps a float16 model in float16, as a GPU needs. Sources give each layer in float32."""
 
-from __future__ import annotations
-
 import torch
 
 from torch_onnx_q._fx_passes._context import Context

@@ -1,7 +1,5 @@
 """This pass folds the constant arithmetic after a quantized layer into its scales and its bias."""
 
-from __future__ import annotations
-
 import operator
 from typing import NamedTuple
 

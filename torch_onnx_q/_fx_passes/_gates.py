@@ -4,8 +4,6 @@ Either is a table of 256 entries. ONNX Runtime looks a table up more slowly than
 integer Add, Sigmoid and Mul are faster than both. So this looks for a gate that gives the same table.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable

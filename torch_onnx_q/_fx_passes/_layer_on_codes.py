@@ -1,7 +1,5 @@
 """This module defines what the forms of an integer layer start from."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 

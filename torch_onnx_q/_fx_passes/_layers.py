@@ -1,7 +1,5 @@
 """These passes put linear layers and convolutions between quantized values on integer kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """This pass brings every matmul with a quantized matrix into one form, the linear layer."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

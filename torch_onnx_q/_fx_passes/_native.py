@@ -1,7 +1,5 @@
 """This module stores weights in ONNX's narrow types under DequantizeLinear, a form that compilers keep compressed."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """This pass takes out of a layer what an integer kernel cannot hold: an offset, or a zero point that is no code."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """This form puts a layer between DequantizeLinear and QuantizeLinear, which runtimes fuse into one integer kernel."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import cast

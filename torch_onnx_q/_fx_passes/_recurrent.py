@@ -1,7 +1,5 @@
 """This pass hands a recurrent layer to the runtime's own kernel, where that is exact or is allowed not to be."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 

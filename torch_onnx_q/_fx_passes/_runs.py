@@ -1,7 +1,5 @@
 """This module brings a matrix into even runs of columns, which is what block kernels take."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple, cast
 

@@ -1,7 +1,5 @@
 """This module chooses signed or unsigned weights: x86 without VNNI adds pairs of uint8 by int8 products in 16 bits."""
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

@@ -1,7 +1,5 @@
 """These passes rewrite arithmetic on sizes, which is no aten operator and so has no row in the table of repairs."""
 
-from __future__ import annotations
-
 import operator
 from typing import cast
 

@@ -1,7 +1,5 @@
 """This pass writes a linear layer as DequantizeLinear and MatMul, which compilers fuse into a packed-weight kernel."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """A float model takes PyTorch's own decomposition, with repairs only where its file would be wrong."""
 
-from __future__ import annotations
-
 import torch
 
 from torch_onnx_q import _upstream

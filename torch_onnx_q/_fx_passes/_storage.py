@@ -1,7 +1,5 @@
 """These passes decide how codes are stored: packed or not, and read whole or by row."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -1,7 +1,5 @@
 """These passes take away what would hide a pattern."""
 
-from __future__ import annotations
-
 import operator
 import sys
 

@@ -1,7 +1,5 @@
 """These helpers tell passes whether integer kernels pay off, and tell verification what a pass has changed."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math

@@ -1,7 +1,5 @@
 """This pass rewrites transposed convolutions whose windows do not overlap: ONNX Runtime has no integer kernel."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -1,7 +1,5 @@
 """These classes are typed views of the aten nodes that passes read."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from torch import fx

@@ -1,7 +1,5 @@
 """These helpers read FX nodes and their fake values."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard, cast

@@ -1,7 +1,5 @@
 """A guard is a condition on the sizes of the inputs, under which a trace is the model."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools
@@ -11,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import sympy
 
-from torch_onnx_q._text._log import log_fallback
+from torch_onnx_q._text._log import tolerated
 
 Place = tuple[int, int]  # An input's position among the tensors, and an axis.
 Sizes = Mapping[Place, int]
@@ -57,11 +55,9 @@ class Guard:
         return sorted(map(place_of, self.condition.free_symbols))
 
     def holds(self, sizes: Sizes) -> bool:
-        try:
+        with tolerated("a guard has no value at these sizes", ZeroDivisionError, AssertionError, TypeError):
             return bool(self.condition.xreplace({size_at(place): sympy.Integer(sizes[place]) for place in self.places}))
-        except (ZeroDivisionError, AssertionError, TypeError):
-            log_fallback("a guard has no value at these sizes")
-            return False
+        return False
 
     def describe(self, name_of_input: Callable[[int], str]) -> str:
         """Return the condition as a user would write it, such as `x.shape[0] > 3`."""
@@ -87,7 +83,7 @@ class Guard:
         is_own = bool(self.line) and "-packages" not in self.line
         return is_own and self.cause is Cause.BRANCH and self.only_rules_out_0_and_1 and not self.only_rules_out_0
 
-    def breaches(self, example: Sizes) -> Iterator[Sizes]:
+    def violations(self, example: Sizes) -> Iterator[Sizes]:
         """Yield changes to the example's sizes that break it, the nearest first."""
         places = self.places
         groups = [[place] for place in places] + [places] * (len(places) > 1)

@@ -1,7 +1,5 @@
 """These helpers put the calls that a function makes in the place of one node."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The dynamic sizes of a trace's inputs translate its symbols into places, which mean the same in every trace."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import cast
 

@@ -1,7 +1,5 @@
 """These helpers find the calls of a program that are layers: those with a weight."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Iterator

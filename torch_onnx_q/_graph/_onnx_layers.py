@@ -1,7 +1,5 @@
 """These tools find the matmuls and convolutions of an ONNX graph, and tell which are quantized."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """A `Program` is an ExportedProgram that is being edited: its constants, its nodes and where they came from."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -43,6 +41,11 @@ class Program:
         for node in list(self.graph.nodes):
             if node.op == "call_function" and not _upstream.is_erased(node) and (not targets or node.target in targets):
                 yield node
+
+    def nodes_in_subgraphs(self) -> Iterator[fx.Node]:
+        """Yield the nodes in the bodies of `torch.cond` and the like."""
+        bodies = list(self.exported.graph_module.modules())[1:]
+        return (node for body in bodies if isinstance(body, fx.GraphModule) for node in body.graph.nodes)
 
     def views(self, kind: type[Viewed]) -> Iterator[Viewed]:
         return map(kind.of, self.nodes(*kind.operators))

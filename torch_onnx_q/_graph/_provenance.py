@@ -1,7 +1,5 @@
 """A file records how it was made, so that `verify` can read the model in the same way."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 

@@ -1,7 +1,5 @@
 """These helpers tell where a model rounds values in plain arithmetic, or in an operator of its own."""
 
-from __future__ import annotations
-
 import math
 
 import torch

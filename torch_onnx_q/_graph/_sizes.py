@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._graph._fx_nodes import SYMBOLS, example_size, is_always_one, tensors_in
-from torch_onnx_q._text._log import log_fallback
+from torch_onnx_q._text._log import log_fallback, tolerated
 
 AxisLabel = Callable[[int, int], str]  # From an input's position and an axis to words for the user.
 Sizes = Mapping[sympy.Symbol, int]
@@ -206,11 +206,10 @@ def _is_bound(condition: sympy.Basic) -> bool:
 
 
 def _breaks(condition: sympy.Basic, sizes: Sizes) -> bool:
-    try:
+    # A size in it has become zero or negative.
+    with tolerated("a condition has no value at a trial's sizes", ZeroDivisionError, AssertionError, TypeError):
         return not _at(condition, sizes)
-    except (ZeroDivisionError, AssertionError, TypeError):  # A size in it has become zero or negative.
-        log_fallback("a condition has no value at a trial's sizes")
-        return False
+    return False
 
 
 def _at(expression: sympy.Basic, sizes: Sizes) -> sympy.Basic:

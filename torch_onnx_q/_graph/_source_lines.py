@@ -1,7 +1,5 @@
 """These helpers find where in the user's code something happened."""
 
-from __future__ import annotations
-
 import inspect
 import linecache
 import os

@@ -1,7 +1,5 @@
 """These helpers convert between a `Weight` and the nodes that hold it."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import re

@@ -1,7 +1,5 @@
 """This module warns where a model looks quantized and its file is not."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """This module reads from a captured program how each of its layers is quantized."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools

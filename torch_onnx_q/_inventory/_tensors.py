@@ -1,7 +1,5 @@
 """This module lists the tensors of a captured program, and what they would take in the float model."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 

@@ -1,7 +1,5 @@
 """These passes turn the translated graph into the one that is saved. A target's own run between them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable
 

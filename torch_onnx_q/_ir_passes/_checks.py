@@ -4,8 +4,6 @@ ONNX has no assertion, so a check reads row 1 of a tensor with one row. The node
 runtime puts in its error.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 

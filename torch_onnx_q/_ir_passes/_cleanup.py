@@ -3,8 +3,6 @@
 Each step says why upstream's pass does not do. `tools/cleanup_trials.py` measures that.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from typing import Any, cast

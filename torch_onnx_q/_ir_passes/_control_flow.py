@@ -1,7 +1,5 @@
 """This pass moves what capture traced between markers into the subgraphs of If and Loop nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """These passes write what a file says about itself, and remove what it says about the machine that wrote it."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """These passes give every value a unique name, and give inputs, outputs and axes the names that the user chose."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """These passes handle types that PyTorch's exporter cannot write, or that a runtime lacks."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

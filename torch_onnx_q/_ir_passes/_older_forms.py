@@ -1,7 +1,5 @@
 """These rules express an operator at an opset that lacks its present form."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

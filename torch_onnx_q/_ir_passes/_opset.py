@@ -1,7 +1,5 @@
 """These passes give the file the opset that was asked for, or say which operator stands in the way."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, cast

@@ -1,7 +1,5 @@
 """This pass serves runtimes that read QuantizeLinear and DequantizeLinear only as a pair."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

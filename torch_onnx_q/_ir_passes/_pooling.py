@@ -1,7 +1,5 @@
 """This pass avoids `ceil_mode`: before opset 22, ONNX counts a window that starts in the padding, unlike PyTorch."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

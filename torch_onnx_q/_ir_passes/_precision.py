@@ -1,7 +1,5 @@
 """This pass widens bfloat16, for which ONNX Runtime's CPU provider has almost no kernels."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from torch_onnx_q._findings import Findings

@@ -3,8 +3,6 @@
 onnxscript's `fold_constants` would also fold small quantized weights into floats.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

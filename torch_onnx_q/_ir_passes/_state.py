@@ -1,7 +1,5 @@
 """This pass names exposed state, and records its first value."""
 
-from __future__ import annotations
-
 import json
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """This check ensures that an export that succeeds is valid ONNX."""
 
-from __future__ import annotations
-
 import re
 
 import onnx_ir as ir

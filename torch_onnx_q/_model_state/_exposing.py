@@ -1,7 +1,5 @@
 """`expose_state` finds the tensors that keep changing between calls, and adds them to a request's inputs."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence

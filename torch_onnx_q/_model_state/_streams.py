@@ -1,7 +1,5 @@
 """A stream calls a model several times in a row, to see what it remembers."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """`decode_weight` holds any weight, where `dequantize_blocks` holds only affine ones on whole bytes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """An element says what one code of a weight stands for: an integer, a small float, or an entry of a table."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from typing import ClassVar

@@ -3,8 +3,6 @@
 Saved ExportedPrograms name these operators and their arguments: add an operator, and never change a schema.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar
 

@@ -1,7 +1,5 @@
 """These operators carry information between stages, and compute little or nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

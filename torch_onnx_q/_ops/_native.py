@@ -1,7 +1,5 @@
 """This primitive holds a weight in one of ONNX's own narrow types, under one DequantizeLinear."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

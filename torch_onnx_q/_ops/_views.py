@@ -1,7 +1,5 @@
 """These typed views give each argument of a primitive's node under its name."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any, ClassVar, Self, cast
 

@@ -15,8 +15,6 @@ from torch_onnx_q._verification._result import Verification
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from torch_onnx_q._pretrained._exporter import Exporter
-
 
 def export_pretrained(
     model_or_folder: torch.nn.Module | str | os.PathLike[str],
@@ -49,30 +47,14 @@ def export_pretrained(
         ExportError: It names the cause and the next step. After a failed verification, nothing is written.
     """
     reporting = Reporting(verbose=verbose, report=report, artifacts_dir=artifacts_dir)
-    settings = tokenizer, all_logits, trust_remote_code
-    return write_folder(model_or_folder, output, reporting, opset_version, verify, *settings).verification
-
-
-def write_folder(
-    source: object,
-    output: str | os.PathLike[str],
-    reporting: Reporting,
-    opset: int | None,
-    verify: bool,
-    tokenizer: PreTrainedTokenizerBase | None,
-    all_logits: bool,
-    trust_remote_code: bool,
-) -> Exporter:
-    require("transformers", "'torch_onnx_q[transformers]'", "A pretrained model")
+    require_transformers()
     from torch_onnx_q._pretrained import _exporter, _steps
 
-    exporter = _exporter.Exporter(reporting, opset, Verification() if verify else None)
-    _steps.write_folder(source, pathlib.Path(output), exporter, tokenizer, all_logits, trust_remote_code)
-    return exporter
+    exporter = _exporter.Exporter(reporting, opset_version, Verification() if verify else None)
+    _steps.write_folder(model_or_folder, pathlib.Path(output), exporter, tokenizer, all_logits, trust_remote_code)
+    return exporter.verification
 
 
-def verify_folder(source: str, folder: pathlib.Path, trust_remote_code: bool) -> Verification:
+def require_transformers() -> None:
+    """Refuse by name if it is missing. The other modules of this package import it."""
     require("transformers", "'torch_onnx_q[transformers]'", "A pretrained model")
-    from torch_onnx_q._pretrained import _steps
-
-    return _steps.verify_folder(source, folder, trust_remote_code, Reporting(verbose=False))

@@ -3,8 +3,6 @@
 Each reaches the model, is known to change nothing, or is refused by name.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 import math

@@ -1,7 +1,5 @@
 """These functions read and write the configs of transformers."""
 
-from __future__ import annotations
-
 import copy
 import pathlib
 

@@ -1,7 +1,5 @@
 """An `Exporter` writes the ONNX files of one folder, and gathers what the user is told."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import pathlib

@@ -1,7 +1,5 @@
 """This verifies a folder as a whole: its files generate a few tokens, beside PyTorch with its own cache."""
 
-from __future__ import annotations
-
 import functools
 import pathlib
 import time

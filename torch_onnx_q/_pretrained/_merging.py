@@ -1,7 +1,5 @@
 """These functions merge two graphs that share their weights into one file, and take it apart again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """`require` names a library that is missing, with the command that installs it."""
 
-from __future__ import annotations
-
 import importlib.util
 import itertools
 

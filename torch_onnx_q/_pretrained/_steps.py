@@ -1,7 +1,5 @@
 """These functions write a folder from a checkpoint or a model, and verify one that was written."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import pathlib
@@ -98,10 +96,11 @@ def _summarize(written: str, exporter: Exporter) -> None:
             terminal.say(line)
 
 
-def verify_folder(source: str, folder: pathlib.Path, trust_remote_code: bool, reporting: Reporting) -> Verification:
+def verify_folder(source: str, folder: pathlib.Path, trust_remote_code: bool) -> Verification:
     """Compare the files that an earlier export wrote with their checkpoint."""
     options, all_logits = _stored.settings_of(folder)
-    exporter, target = Exporter(reporting, None, verification := Verification()), _targets.load(options.target)
+    exporter = Exporter(Reporting(verbose=False), None, verification := Verification())
+    target = _targets.load(options.target)
     with isolated(), _options.options(target=options.target, exact=options.exact):
         checkpoint = Checkpoint.named(source, trust_remote_code)
         model, processor = checkpoint.load(), checkpoint.processor(checkpoint.tokenizer())

@@ -1,7 +1,5 @@
 """These functions read and verify the files of a folder that an earlier export wrote."""
 
-from __future__ import annotations
-
 import pathlib
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """This module keeps an export from meeting another, and from leaving traces in the process."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterator

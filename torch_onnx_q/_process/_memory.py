@@ -1,7 +1,5 @@
 """This module keeps a process that exports many times from growing."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import gc

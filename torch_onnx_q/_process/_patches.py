@@ -3,8 +3,6 @@
 The export lock keeps two exports apart. `patch()` is the user's own wish, and has its own file.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging

@@ -1,7 +1,5 @@
 """These rules record pools on dynamic axes, whose sizes PyTorch's own kernels would turn into the example's numbers."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """These helpers join the values of the two sides of a branch, which are tensors and numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import torch

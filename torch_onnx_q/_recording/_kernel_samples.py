@@ -1,7 +1,5 @@
 """These helpers run PyTorch's own kernels on samples, to learn what they do."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any

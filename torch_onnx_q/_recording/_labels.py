@@ -1,7 +1,5 @@
 """This module labels the values that verification compares with PyTorch's."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 

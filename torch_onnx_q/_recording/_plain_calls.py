@@ -1,7 +1,5 @@
 """These rules record ordinary calls that would not mean the same once traced. NotImplemented leaves one alone."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any

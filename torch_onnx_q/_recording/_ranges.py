@@ -1,7 +1,5 @@
 """These helpers choose scales and zero points from a range and apply them, as PT2E and torchao both do."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

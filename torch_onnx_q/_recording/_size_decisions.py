@@ -1,7 +1,5 @@
 """This module notes each place where the model reads a dynamic size, since a trace keeps only one answer."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import dataclasses

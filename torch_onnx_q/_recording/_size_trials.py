@@ -1,7 +1,5 @@
 """This module traces one call, and tries what that recorded at other sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import sympy

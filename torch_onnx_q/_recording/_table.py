@@ -1,7 +1,5 @@
 """These rows say how capture records an operator. Each source files its own in a `Table`."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools

@@ -1,7 +1,5 @@
 """These repairs cover pointwise operators, ranges and reductions."""
 
-from __future__ import annotations
-
 import math
 import operator
 

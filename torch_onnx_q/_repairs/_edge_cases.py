@@ -1,7 +1,5 @@
 """These repairs cover tensors without axes, and tensors without values."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing

@@ -1,7 +1,5 @@
 """These repairs cover indexing, joining and reshaping."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -1,7 +1,5 @@
 """These repairs cover calls on integers and booleans."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

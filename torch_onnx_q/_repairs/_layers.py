@@ -1,7 +1,5 @@
 """These repairs cover float layers."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional

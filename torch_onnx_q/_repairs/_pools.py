@@ -1,7 +1,5 @@
 """These repairs cover pooling."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """These repairs cover resizing and padding."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

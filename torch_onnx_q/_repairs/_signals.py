@@ -1,7 +1,5 @@
 """This repair covers the inverse short-time Fourier transform."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """This module builds the Markdown report."""
 
-from __future__ import annotations
-
 import dataclasses
 import importlib.metadata
 import platform

@@ -1,7 +1,5 @@
 """The closing summary fits one screen: what was written, how large it is, whether it is right, and one next step."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

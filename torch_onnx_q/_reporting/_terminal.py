@@ -1,7 +1,5 @@
 """A `Terminal` shows progress on a terminal, plain lines in a pipe, or nothing."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterator

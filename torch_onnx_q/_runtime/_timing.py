@@ -1,7 +1,5 @@
 """A `Timing` says how long a call takes, and where."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from torch_onnx_q._text import _markdown

@@ -1,7 +1,5 @@
 """This package writes a file so that, whenever the process stops, its path holds a whole model, old or new."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import pathlib

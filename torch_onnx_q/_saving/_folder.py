@@ -1,7 +1,5 @@
 """These functions write a folder whole or not at all, and replace only what an earlier export wrote there."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """A transaction writes files beside their destination, and then moves them in. All models and folders go through it."""
 
-from __future__ import annotations
-
 import contextlib
 import getpass
 import os

@@ -1,7 +1,5 @@
 """A source holds all that is known of one library, in one module that is loaded when a model first needs it."""
 
-from __future__ import annotations
-
 from torch_onnx_q._recording._table import Operator, When
 from torch_onnx_q._sources import _subclasses
 from torch_onnx_q._sources._registry import (

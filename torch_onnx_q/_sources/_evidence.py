@@ -3,8 +3,6 @@
 A source needs no row here if it has the name of its library's package and of its operators' namespace.
 """
 
-from __future__ import annotations
-
 import dataclasses
 
 

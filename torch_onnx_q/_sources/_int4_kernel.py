@@ -1,7 +1,5 @@
 """This module undoes the packing of PyTorch's 4-bit CPU kernel, which torchao and gptqmodel use."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

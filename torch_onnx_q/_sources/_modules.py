@@ -1,7 +1,5 @@
 """These classes read a layer whole if no trace can enter its kernel, or if it changes itself as it runs."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 import functools

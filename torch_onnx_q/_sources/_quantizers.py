@@ -1,7 +1,5 @@
 """These classes export the modules with which a toolkit simulates quantization, by running and probing each."""
 
-from __future__ import annotations
-
 import abc
 import copy
 import functools

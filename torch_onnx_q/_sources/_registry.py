@@ -1,7 +1,5 @@
 """The registry finds the sources that a model or a call needs, and loads only those."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import pkgutil

@@ -1,7 +1,5 @@
 """These helpers handle floats of 8 bits and fewer, in the block formats MX and NVFP4."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 

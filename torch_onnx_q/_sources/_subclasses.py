@@ -1,7 +1,5 @@
 """These rows record layers on the tensor subclasses of any library. The library's source takes them apart."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

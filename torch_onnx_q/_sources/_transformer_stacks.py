@@ -1,7 +1,5 @@
 """This module adapts `nn.TransformerEncoder` and `nn.TransformerDecoder`, which branch on their masks' values."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 

@@ -1,7 +1,5 @@
 """This module exports an unknown tensor subclass through its own decomposition, if that verifies."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """This source supports AIMET. Its quantizers return their input during any ONNX export, so they are run instead."""
 
-from __future__ import annotations
-
 from torch import nn
 
 from torch_onnx_q._sources._quantizers import QuantizerSource

@@ -1,7 +1,5 @@
 """This source detects auto-round, whose arithmetic the rule reads. Its first call caches tensors, so is not traced."""
 
-from __future__ import annotations
-
 from torch import nn
 
 from torch_onnx_q._sources._source import Source

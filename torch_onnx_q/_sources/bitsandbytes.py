@@ -3,8 +3,6 @@
 Its kernels hand pointers to C, and its layers repack on their first call.
 """
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import math

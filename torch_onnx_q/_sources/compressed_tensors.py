@@ -1,7 +1,5 @@
 """This source supports compressed-tensors (llm-compressor), whose root hook would turn every weight into floats."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import importlib

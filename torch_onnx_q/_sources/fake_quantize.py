@@ -1,7 +1,5 @@
 """This source supports the fake quantizers and observers of a torch.ao or PT2E model that is not yet converted."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -1,7 +1,5 @@
 """This source supports GPTQ and AWQ through gptqmodel. Its layers repack on their first call, each in its own way."""
 
-from __future__ import annotations
-
 import dataclasses
 import importlib
 from typing import Any

@@ -1,7 +1,5 @@
 """This source detects HQQ, which computes in plain arithmetic, which the rule reads."""
 
-from __future__ import annotations
-
 from torch import nn
 
 from torch_onnx_q._sources._source import Source

@@ -1,7 +1,5 @@
 """This source supports NVIDIA Model Optimizer."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 

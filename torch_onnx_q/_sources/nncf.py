@@ -3,8 +3,6 @@
 It quantizes through hooks, which a `forward` of its own runs. `compress_weights` is plain arithmetic.
 """
 
-from __future__ import annotations
-
 import functools
 import types
 from typing import Any

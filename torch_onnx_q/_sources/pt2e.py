@@ -1,7 +1,5 @@
 """This source supports PT2E: the operators of `quantized_decomposed`."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 

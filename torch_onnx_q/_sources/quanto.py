@@ -1,7 +1,5 @@
 """This source supports optimum-quanto, whose weights and quantized activations are tensor subclasses."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from collections.abc import Sequence

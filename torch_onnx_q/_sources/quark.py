@@ -1,7 +1,5 @@
 """This source supports AMD Quark."""
 
-from __future__ import annotations
-
 from torch import nn
 
 from torch_onnx_q._sources._quantizers import QuantizerSource

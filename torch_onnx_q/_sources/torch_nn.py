@@ -1,7 +1,5 @@
 """This source supports the float layers that need a row of their own: attention, recurrences, packing, wrappers."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import ClassVar

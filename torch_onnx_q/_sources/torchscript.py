@@ -1,7 +1,5 @@
 """This source supports TorchScript modules and functions, whose stand-ins run in our interpreter."""
 
-from __future__ import annotations
-
 import functools
 
 from torch import nn

@@ -1,7 +1,5 @@
 """This source replaces the post-processing of torchvision's detectors, which branches and loops on the box count."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Sequence
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """This source replaces transformers' mixtures of experts, which loop over values or copy a weight for each token."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """An `Adapter` lets a library change the stand-ins of its modules."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import MutableMapping
 

@@ -1,7 +1,5 @@
 """This module reads and sets the attributes of a stand-in by their paths, to find its state and to feed it."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence

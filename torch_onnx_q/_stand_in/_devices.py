@@ -1,7 +1,5 @@
 """A trace runs on the CPU, on copies of what lies elsewhere. The user's model stays on its device."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 

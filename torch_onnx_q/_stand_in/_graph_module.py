@@ -1,7 +1,5 @@
 """This module runs an FX graph node by node, so that each call keeps its module path and source line."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

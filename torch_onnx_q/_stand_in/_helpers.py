@@ -1,7 +1,5 @@
 """A helper is an object that a module holds, that is no module, and that has attributes of its own."""
 
-from __future__ import annotations
-
 import collections
 import sys
 import types

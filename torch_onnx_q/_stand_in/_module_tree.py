@@ -1,7 +1,5 @@
 """A `StandIn` is a shallow copy of the module tree, which is run and traced so that the user's model never is."""
 
-from __future__ import annotations
-
 import collections
 import copy
 import dataclasses

@@ -1,7 +1,5 @@
 """This module finds the outside variables that a model's own code can change: class attributes, globals, closures."""
 
-from __future__ import annotations
-
 import functools
 import sys
 import types

@@ -1,7 +1,5 @@
 """This module points references to the user's modules at their stand-ins, so that hooks and helpers run those."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import operator

@@ -1,7 +1,5 @@
 """This module undoes what a run leaves in the model: through a shared container, a global, or the old exporter."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 import types

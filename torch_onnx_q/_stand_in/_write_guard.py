@@ -1,7 +1,5 @@
 """This module undoes writes to the values of a model's parameters, which are too large to copy in advance."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

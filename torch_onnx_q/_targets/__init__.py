@@ -1,7 +1,5 @@
 """Each target is one module that owns its passes, its rules and how to open its files."""
 
-from __future__ import annotations
-
 import importlib
 
 from torch_onnx_q._targets._target import Capabilities, Driver, Host, Target

@@ -1,7 +1,5 @@
 """These classes describe what a target's module provides."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import pathlib

@@ -1,7 +1,5 @@
 """The default target writes standard operators only, which ONNX Runtime runs faithfully and on integer kernels."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from torch_onnx_q import _fx_passes
@@ -15,16 +13,10 @@ from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ops._views import Dequantize
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._targets._target import Target
-from torch_onnx_q._targets.onnxruntime import CAPABILITIES
+from torch_onnx_q._targets.onnxruntime import CAPABILITIES, FAITHFUL_AND_FAST
 from torch_onnx_q._targets.onnxruntime._host import OnnxRuntimeHost
 from torch_onnx_q._targets.onnxruntime._packing import keep_matmuls_packed
-from torch_onnx_q._targets.onnxruntime._rewrites import prevent_unfaithful_rewrites
 from torch_onnx_q._targets.onnxruntime._saturation import choose_weights_at_load
-from torch_onnx_q._targets.onnxruntime._speed import (
-    avoid_slow_fusions,
-    pool_in_place_of_means,
-    reshape_codes_before_casting,
-)
 
 _INEXACT = "exact=False: the weight is in blocks under DequantizeLinear, and a runtime may quantize the input to int8."
 _EXPANDED = "ONNX Runtime expands these weights to float as it loads the file, so they save no memory or time there."
@@ -80,15 +72,7 @@ TARGET = Target(
         _fx_passes.merge_repeated_calls,
         *_fx_passes.STORING,
     ),
-    ir_passes=(
-        pool_in_place_of_means,
-        reshape_codes_before_casting,
-        prevent_unfaithful_rewrites,
-        avoid_slow_fusions,
-        keep_matmuls_packed,
-        keep_biases_from_opencv,
-        choose_weights_at_load,
-    ),
+    ir_passes=(*FAITHFUL_AND_FAST, keep_matmuls_packed, keep_biases_from_opencv, choose_weights_at_load),
     host=OnnxRuntimeHost(),
     capabilities=CAPABILITIES,
 )

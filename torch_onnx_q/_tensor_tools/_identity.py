@@ -1,7 +1,5 @@
 """`ByIdentity` is a map whose keys are compared by identity, as tensors must be."""
 
-from __future__ import annotations
-
 from typing import Generic, TypeVar
 
 Value = TypeVar("Value")

@@ -1,7 +1,5 @@
 """These tests tell kinds of values apart. PyTorch plans to remove some kinds, so no test needs its class to exist."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from torch import Tensor

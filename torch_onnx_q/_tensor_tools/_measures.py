@@ -1,7 +1,5 @@
 """These functions measure how close two arrays are."""
 
-from __future__ import annotations
-
 import hashlib
 from typing import Any
 

@@ -1,7 +1,5 @@
 """These functions copy, flatten and resize a model's inputs and outputs."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """These functions walk lists, tuples and dicts. They cost much less than pytree, and run on every call of a trace."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 

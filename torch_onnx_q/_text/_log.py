@@ -1,7 +1,5 @@
 """The debug log says what each pass did, and gives each error that a fallback took over from."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """These functions write Markdown and terminal text, in which users' text stays text."""
 
-from __future__ import annotations
-
 import io
 import re
 from collections.abc import Iterable, Sequence

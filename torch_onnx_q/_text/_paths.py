@@ -1,7 +1,5 @@
 """These functions build the paths of modules and tensors in a model."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 HUB = "hf://"  # Before the name of a model on the Hugging Face Hub.

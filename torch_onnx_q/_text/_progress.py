@@ -1,7 +1,5 @@
 """A listener lets a progress bar follow a model's layers, in whichever stage runs the model."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """These functions translate quantization and dequantization."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

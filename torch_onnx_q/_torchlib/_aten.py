@@ -1,7 +1,5 @@
 """These functions translate the aten operators that quantized models use, and that torchlib lacks or gets wrong."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 import torch
 

@@ -1,7 +1,5 @@
 """These functions translate weights of any kind into standard operators."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import onnx_ir as ir

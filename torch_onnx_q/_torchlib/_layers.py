@@ -1,7 +1,5 @@
 """These functions translate layers on integer codes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Markers of control flow and of checks pass through as nodes of our own domain, for an IR pass to replace."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from torch_onnx_q import _ops

@@ -1,7 +1,5 @@
 """These functions translate a recurrent layer into a Scan of the exact cell, or a runtime's own operator."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """This module holds the table of our translations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeVar
 

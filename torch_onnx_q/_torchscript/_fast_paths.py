@@ -1,7 +1,5 @@
 """These functions spell out an archive's fused transformer kernels, which have no translation."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional

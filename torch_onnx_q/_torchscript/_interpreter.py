@@ -126,7 +126,7 @@ class Interpreter:
         return self.attributes.read(owner, str(key if isinstance(key, str) else int(key)))
 
     def _fork(self, node: torch.Node, *inputs: object) -> Any:
-        return self.run(node.g("Subgraph"), inputs)
+        return Interpreter(self.attributes, self.position, self._path, self._depth).run(node.g("Subgraph"), inputs)
 
     def _is_instance(self, node: torch.Node, value: object) -> bool:
         return any(isinstance(value, _PYTHON_TYPES.get(kind.kind(), ())) for kind in node.tys("types"))

@@ -1,7 +1,5 @@
 """These tables run TorchScript's operators on numbers, strings, lists and dicts, and let symbolic sizes through."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -1,7 +1,5 @@
 """The tracer traces a stand-in with torch.export, under our mode."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """This module traces an `autograd.Function` with a `symbolic` method, whose `forward` may be only a placeholder."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable

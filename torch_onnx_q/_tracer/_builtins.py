@@ -1,7 +1,5 @@
 """`len()`, `int()` and `float()` must return a plain number. Where that has stopped a trace, they get stand-ins."""
 
-from __future__ import annotations
-
 import linecache
 import re
 import types

@@ -1,7 +1,5 @@
 """An example of size 1 hides whatever treats that size apart, so such an axis is traced at a larger one."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """This module turns what a trace leaves into a program that stands on its own."""
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 

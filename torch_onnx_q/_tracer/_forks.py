@@ -1,7 +1,5 @@
 """This module traces both sides of a branch on a size, by calling the module that holds it once for each."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dataclasses

@@ -1,7 +1,5 @@
 """This mode intercepts quantized calls during a trace, and records primitives in their place."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any, cast
@@ -102,7 +100,7 @@ class CaptureMode(TorchFunctionMode):
         try:
             return _sources.of_quantized_values().fall_back(func, args, kwargs)
         except Unsupported as reason:
-            log_fallback("a call is recorded as a gap")
+            log_fallback("a call is recorded without a translation")
             return _opaque.leave_untranslated(func, args, kwargs, str(reason))
 
     def _plain(

@@ -1,7 +1,5 @@
 """An opaque call is recorded by name only, for the user to translate or to report as a missing translation."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Quantized inputs and outputs become codes with recorded quantization parameters."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

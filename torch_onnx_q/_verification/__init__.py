@@ -1,7 +1,5 @@
 """`verify()` tells whether a file is the model that the user quantized."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """These functions give a file to its target's own runtime: whole, and then layer by layer."""
 
-from __future__ import annotations
-
 import dataclasses
 import pathlib
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """This module compares the outputs end to end, and allows for how far noise moves PyTorch's own."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """A `File` holds what verification reads from a file without running it."""
 
-from __future__ import annotations
-
 import functools
 import pathlib
 

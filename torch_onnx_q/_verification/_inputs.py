@@ -1,7 +1,5 @@
 """These functions feed a sample to a file's inputs, and make samples of other sizes."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

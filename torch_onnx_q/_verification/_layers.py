@@ -1,7 +1,5 @@
 """This module compares layer by layer. Each piece of the file gets PyTorch's input, so that no error is inherited."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """This module runs the user's model: as it is, recorded, or with noise."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """These functions cut a graph at its checkpoints, so that each piece can be given PyTorch's values."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """A file with exposed state is verified on calls in a row, in which it gets its own state back."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import json

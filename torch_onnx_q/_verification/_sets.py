@@ -1,7 +1,5 @@
 """Detections are compared as sets. One flipped code, or a tie between scores, changes their order and number."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Collection, Sequence
 

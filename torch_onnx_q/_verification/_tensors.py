@@ -1,7 +1,5 @@
 """This module compares what a file stores with what the model has, value by value."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
@@ -69,7 +67,7 @@ class TensorComparison:
         self.coarsened = expected.coarsened
         for value in file.graph.initializers.values():
             readers = value.consumers()
-            if expected.grids is None and any(node.op_type in _FUSED_WITH_NORMS for node in readers):
+            if expected.qparams is None and any(node.op_type in _FUSED_WITH_NORMS for node in readers):
                 continue
             own = _arrays(value, _counterpart(value, expected))
             if own is None:
@@ -80,8 +78,8 @@ class TensorComparison:
             del own
             if isinstance(value.const_value, ir.ExternalTensor):
                 value.const_value.release()  # Or all of the file would stay in memory.
-        if expected.grids is not None:
-            self._compare_qparams(file, set(itertools.starmap(_comparable_qparams, expected.grids)))
+        if expected.qparams is not None:
+            self._compare_qparams(file, set(itertools.starmap(_comparable_qparams, expected.qparams)))
 
     def _note(self, name: str, differs: np.ndarray, readers: Sequence[ir.Node]) -> None:
         first = [int(index) for index in np.unravel_index(differs.argmax(), differs.shape)]

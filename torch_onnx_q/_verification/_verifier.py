@@ -266,7 +266,7 @@ class Verifier:
             worst = min(overall.matchings, key=lambda matching: matching.share)
             self.result.notes.append(f"Outputs of varying length were compared as sets: {worst}, at worst.")
         expected, tensors = self._tensors
-        if expected.grids is not None and tensors.unknown:
+        if expected.qparams is not None and tensors.unknown:
             self.result.notes.append(f"These tensors were checked only by running: {', '.join(tensors.unknown[:5])}.")
         self._note_limits()
         is_layered = file.has_labels or (file.is_ours and not expected.has_labels)

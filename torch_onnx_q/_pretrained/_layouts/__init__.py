@@ -1,7 +1,5 @@
 """Each layout arranges a model's graphs as the folder that one consumer reads."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from torch_onnx_q._arguments._graph_spec import GraphSpec

@@ -1,7 +1,5 @@
 """This is the layout that onnxruntime-genai reads: one decoder, and its settings."""
 
-from __future__ import annotations
-
 import json
 import pathlib
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A layout names a folder's files and writes its configs. It knows the graphs by their specs, and no task."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 import pathlib

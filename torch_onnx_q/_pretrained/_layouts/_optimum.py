@@ -1,7 +1,5 @@
 """This is the layout that optimum and transformers.js read, for encoders and encoder-decoders."""
 
-from __future__ import annotations
-
 from torch_onnx_q._arguments._graph_spec import Stage
 from torch_onnx_q._pretrained._layouts._layout import Layout, OnnxFile
 

@@ -1,7 +1,5 @@
 """Each task turns one kind of model into the specs of its graphs."""
 
-from __future__ import annotations
-
 from transformers import PreTrainedModel
 
 from torch_onnx_q._errors import UnusableCheckpoint

@@ -1,7 +1,5 @@
 """A causal language model gets one file, for the prompt and for each token after it."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """An encoder runs once on text, images or sound."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from torch import Tensor, nn

@@ -1,7 +1,5 @@
 """A model that generates from an encoding, such as T5 or Whisper, gets an encoder and a decoder with a cache."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """These functions make the inputs of a model that runs once, from its signature and its processor's settings."""
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence

@@ -1,7 +1,5 @@
 """These functions make example inputs for a pretrained model, and run it on them."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import TypeVar, cast

@@ -3,8 +3,6 @@
 A row of a padded batch must give what it gives alone. Many models count padding in their positions or their windows.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 

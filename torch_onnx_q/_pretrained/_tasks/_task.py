@@ -1,7 +1,5 @@
 """A task says which graphs a kind of pretrained model needs. It knows nothing of their files."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping

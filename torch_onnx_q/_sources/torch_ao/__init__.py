@@ -1,7 +1,5 @@
 """This source supports torch.ao: quantized tensors, packed weights, and the operators on them."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from torch import Tensor, nn

@@ -1,7 +1,5 @@
 """These rows record quantized addition, multiplication, matmul and concatenation."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """These rows record the aten operators that compute on the values of quantized tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

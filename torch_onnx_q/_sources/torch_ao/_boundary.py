@@ -1,7 +1,5 @@
 """These rows record conversions into and out of quantized tensors and packed weights, and questions about them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

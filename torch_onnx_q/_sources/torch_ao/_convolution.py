@@ -1,7 +1,5 @@
 """These rows record convolutions on packed weights, static and dynamic."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """These rows record embeddings and embedding bags with 8, 4 or 2 bits and a scale and offset per row."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional

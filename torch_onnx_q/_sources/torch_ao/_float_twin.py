@@ -1,7 +1,5 @@
 """This fallback records a quantized call that has no table row as its float operator, if that matches the kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

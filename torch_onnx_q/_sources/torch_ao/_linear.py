@@ -1,7 +1,5 @@
 """These rows record linear layers on packed weights: dynamic, float16 and static."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

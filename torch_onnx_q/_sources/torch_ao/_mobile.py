@@ -1,7 +1,5 @@
 """These rows record the float operators that `optimize_for_mobile` packs for XNNPACK."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """These rows record the aten operators that only move the codes of quantized tensors."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

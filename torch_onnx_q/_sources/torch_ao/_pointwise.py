@@ -1,7 +1,5 @@
 """These rows record `quantized::` activations, norms and pools as float operators between dequantize and quantize."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

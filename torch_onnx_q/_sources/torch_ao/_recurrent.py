@@ -1,7 +1,5 @@
 """These rows record dynamic LSTM, GRU and cells."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """These rows record pools and resizing of quantized tensors."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """This module holds the table of torch.ao's operators. Importing a module beside this one files its rows."""
 
-from __future__ import annotations
-
 import functools
 
 from torch_onnx_q._recording._table import Check, Table, When

@@ -1,7 +1,5 @@
 """These functions read real quantized tensors as weights, or bring them into a trace."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

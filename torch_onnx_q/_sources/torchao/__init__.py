@@ -1,7 +1,5 @@
 """This source supports torchao: its operators, its tensor subclasses and its QAT. None of this imports torchao."""
 
-from __future__ import annotations
-
 import importlib
 from typing import ClassVar, cast
 

@@ -1,7 +1,5 @@
 """These functions choose scales and quantize a layer's input as torchao does."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 from collections.abc import Sequence

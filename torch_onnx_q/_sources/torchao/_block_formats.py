@@ -1,7 +1,5 @@
 """These functions read torchao's MX and NVFP4 tensors."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import math

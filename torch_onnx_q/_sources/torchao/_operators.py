@@ -1,7 +1,5 @@
 """These rows record torchao's operators, and PyTorch's weight-only kernels that it calls."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

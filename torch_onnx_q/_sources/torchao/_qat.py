@@ -1,7 +1,5 @@
 """These functions record torchao's fake quantizers, which are module methods and not operators."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,7 +1,5 @@
 """These functions take torchao's tensor subclasses apart."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """This target uses ONNX Runtime's own operators for packed weights, fused attention and an integer LSTM."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 
@@ -72,6 +70,12 @@ def as_integer_lstm(
     return NativeWeights(input_weight, hidden_weight, parameters)
 
 
+FAITHFUL_AND_FAST = (
+    pool_in_place_of_means,
+    reshape_codes_before_casting,
+    prevent_unfaithful_rewrites,
+    avoid_slow_fusions,
+)
 CAPABILITIES = Capabilities(
     stops_on_checks=True, chooses_weights_at_load=True, loads_merged_graphs=True, runs_on_this_cpu=True
 )
@@ -99,13 +103,7 @@ TARGET = Target(
         _fx_passes.merge_repeated_calls,
         *_fx_passes.STORING,
     ),
-    ir_passes=(
-        pool_in_place_of_means,
-        reshape_codes_before_casting,
-        prevent_unfaithful_rewrites,
-        avoid_slow_fusions,
-        choose_weights_at_load,
-    ),
+    ir_passes=(*FAITHFUL_AND_FAST, choose_weights_at_load),
     host=OnnxRuntimeHost(),
     capabilities=dataclasses.replace(CAPABILITIES, gives_last_logits=True),
     translations=TRANSLATIONS,

@@ -1,7 +1,5 @@
 """This pass uses ONNX Runtime's kernels that keep a narrow weight packed in memory."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import NamedTuple

@@ -4,8 +4,6 @@ That operator takes a count of tokens and no mask. So padding is moved behind ea
 hides it and the next call overwrites it. A decoder allows that, because its tokens meet in attention only.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import operator

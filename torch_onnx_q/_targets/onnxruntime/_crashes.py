@@ -1,7 +1,5 @@
 """These passes keep ONNX Runtime's default optimizations from ending the process, or from writing out of bounds."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

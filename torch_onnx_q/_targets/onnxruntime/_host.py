@@ -1,7 +1,5 @@
 """ONNX Runtime is the host in which `verify` runs each file, as its own target or in the place of another."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

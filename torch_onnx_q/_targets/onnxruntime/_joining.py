@@ -1,7 +1,5 @@
 """This pass joins layers that read one input, such as Q, K and V, into one wider layer."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """The fusions share these helpers, which read patterns and say why one does not hold."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """This pass fuses RMSNorm, with the residual sum before it."""
 
-from __future__ import annotations
-
 from typing import NamedTuple, cast
 
 import torch

@@ -1,7 +1,5 @@
 """These passes let ONNX Runtime pack a weight for MatMulNBits, and pack it right."""
 
-from __future__ import annotations
-
 import functools
 
 import onnx_ir as ir

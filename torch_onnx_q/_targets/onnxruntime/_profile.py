@@ -1,7 +1,5 @@
 """A profile says how long a call takes in ONNX Runtime, where it leaves the integer kernels, and what would help."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import json

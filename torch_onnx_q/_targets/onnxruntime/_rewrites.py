@@ -1,7 +1,5 @@
 """These passes keep ONNX Runtime's default optimizations from changing the model."""
 
-from __future__ import annotations
-
 import itertools
 from typing import cast
 

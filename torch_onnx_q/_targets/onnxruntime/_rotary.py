@@ -1,7 +1,5 @@
 """This pass fuses rotary position embeddings."""
 
-from __future__ import annotations
-
 import sys
 
 import torch

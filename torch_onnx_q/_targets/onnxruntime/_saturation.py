@@ -4,8 +4,6 @@ ONNX Runtime computes the probe once, keeps one side of each If, and folds the c
 and each weight is stored once.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """These passes choose forms that take less time or memory in ONNX Runtime, and change no value."""
 
-from __future__ import annotations
-
 import functools
 import math
 

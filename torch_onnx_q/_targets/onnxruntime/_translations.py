@@ -1,9 +1,8 @@
 """These functions translate the fused primitives to ONNX Runtime's own operators."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -182,22 +181,13 @@ def fused_attention(
 
 
 @translates(_ops.fused_recurrence)
-def fused_recurrence(
-    op: Builder,
-    cell: str,
-    x: ir.Value,
-    state: list[ir.Value],
-    input_weight: ir.Value,
-    hidden_weight: ir.Value,
-    bias: ir.Value,
-    parameters: list[ir.Value],
-    reverse: bool,
-) -> list[ir.Value]:
+def fused_recurrence(op: Builder, *layer: Any) -> list[ir.Value]:
     """Use DynamicQuantizeLSTM for a layer that has scales and zero points."""
+    *_, parameters, _ = layer
 
     def on_integers(*inputs: ir.Value | None, **settings: object) -> Sequence[ir.Value]:
         by_direction = (op.Unsqueeze(value, [0]) for value in parameters)
         return op.DynamicQuantizeLSTM(*inputs, None, *by_direction, domain=RUNTIME_DOMAIN, **settings)
 
-    layer = cell, x, state, input_weight, hidden_weight, bias, parameters, reverse
-    return _recurrent.fused_recurrence(op, *layer, kernel=on_integers if parameters else None)
+    layer += (on_integers if parameters else None,)
+    return _recurrent.fused_recurrence(op, *layer)

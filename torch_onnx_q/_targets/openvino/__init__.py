@@ -1,7 +1,5 @@
 """This target writes QDQ throughout, in forms that OpenVINO's low-precision rewrites leave faithful."""
 
-from __future__ import annotations
-
 import functools
 import pathlib
 

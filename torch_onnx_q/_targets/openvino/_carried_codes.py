@@ -1,7 +1,5 @@
 """These passes stop OpenVINO from running the operators after a DequantizeLinear on codes, where it would err."""
 
-from __future__ import annotations
-
 import functools
 
 import onnx_ir as ir

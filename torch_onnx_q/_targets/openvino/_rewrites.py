@@ -1,7 +1,5 @@
 """These passes keep OpenVINO from changing the model, or failing on it."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

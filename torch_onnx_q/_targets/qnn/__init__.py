@@ -1,7 +1,5 @@
 """This target writes QDQ at fixed sizes for Qualcomm's NPU (ONNX Runtime's QNN provider). The rest is float16."""
 
-from __future__ import annotations
-
 import functools
 import pathlib
 

@@ -1,7 +1,5 @@
 """These passes keep Qualcomm's compiler from changing the model, or failing on it."""
 
-from __future__ import annotations
-
 import functools
 import math
 

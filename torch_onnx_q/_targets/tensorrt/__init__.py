@@ -1,7 +1,5 @@
 """This target writes TensorRT's explicit quantization: symmetric int8 and float8 activations, and native weights."""
 
-from __future__ import annotations
-
 import pathlib
 
 from torch_onnx_q import _fx_passes

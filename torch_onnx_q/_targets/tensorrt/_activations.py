@@ -1,7 +1,5 @@
 """These passes put 8-bit activations in the only form that TensorRT takes: QDQ with a zero point of 0."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection, Iterator
 

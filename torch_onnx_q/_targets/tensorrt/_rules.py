@@ -1,7 +1,5 @@
 """These rules find what TensorRT's builder rejects, or would read as another model."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from torch_onnx_q._graph._onnx_graph import INTEGER_OPERATORS, operands

@@ -1,7 +1,5 @@
 """These passes put stored codes in the only form that TensorRT reads: DequantizeLinear with no zero point."""
 
-from __future__ import annotations
-
 import functools
 
 import onnx_ir as ir
