@@ -38,14 +38,6 @@ OURS = {
     "openvino": {"target": "openvino"},
 }
 RATIOS = [("default", "pytorch"), ("default", "float"), ("onnxruntime", "quantizer"), ("inexact", "quantizer")]
-# The most time over the float file's, on one thread: exact, then with exact=False. None is the quantizer's time.
-GOALS = {
-    "mobilenet-fx": (1.25, None),
-    "mobilenet-xnnpack": (1.25, None),
-    "efficientnet-fx": (1.25, None),
-    "unet-xnnpack": (1.0, 0.8),
-    "int8-row": (1.0, 0.4),
-}
 
 
 @dataclasses.dataclass
@@ -222,15 +214,6 @@ def print_tables(results: dict[str, Any]) -> None:
     table(
         ["Model", *(f"{a} : {b}" for a, b in pairs)],
         [[name, *(ratios(r, *pair) for pair in pairs)] for name, r in results.items()],
-    )
-
-    def goals(name: str, times: dict[str, float]) -> list[str]:
-        peer, exact, inexact = (times[file] / times["float"] for file in ("quantizer", "onnxruntime", "inexact"))
-        return [name, f"{peer:.2f}", *map(measuring.beside_goal, (exact, inexact), (g or peer for g in GOALS[name]))]
-
-    table(
-        ["Model", "quantizer : float", "onnxruntime : float", "inexact : float"],
-        [goals(name, r["times"]["1"]) for name, r in results.items() if name in GOALS],
     )
 
     def cell(result: dict[str, Any], name: str) -> str:

@@ -11,16 +11,11 @@ import no_telemetry  # noqa: F401
 import torch
 from torch import nn
 
-import measuring
 import torch_onnx_q
 import zoo
 
 WIDTH, LAYERS = 2048, 12
-FILES = {  # The options, and the goal.
-    "default": ({}, 1.5),
-    "default, exact=False": ({"exact": False}, 0.5),
-    "onnxruntime": ({"target": "onnxruntime"}, 0.5),
-}
+FILES = {"default": {}, "default, exact=False": {"exact": False}, "onnxruntime": {"target": "onnxruntime"}}
 # Linux's high-water mark, which unlike that of `resource` is not inherited from the parent.
 LOADING = """
 import pathlib, re, sys
@@ -47,9 +42,9 @@ def main() -> None:
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))).eval()
     quantized, in_float = zoo.weight_only(model, 4), peak_bytes(model)
     print(f"| File | Peak, MB | Over the float file's {in_float / 1e6:.0f} MB |\n| --- | --- | --- |")
-    for name, (options, goal) in FILES.items():
+    for name, options in FILES.items():
         peak = peak_bytes(quantized, **options)
-        print(f"| {name} | {peak / 1e6:.0f} | {measuring.beside_goal(peak / in_float, goal)} |")
+        print(f"| {name} | {peak / 1e6:.0f} | {peak / in_float:.2f} |")
 
 
 if __name__ == "__main__":

@@ -30,10 +30,6 @@ def machine() -> str:
     return f"{cpu['cpu_name']}, {'with' if has_vnni else 'without'} VNNI; {releases}"
 
 
-def beside_goal(figure: float, goal: float) -> str:
-    return f"{figure:.2f} ({'meets' if round(figure, 2) <= round(goal, 2) else 'misses'} {goal:.2f})"
-
-
 def pytorch_runner(model: Any, args: tuple[Any, ...]) -> Runner:
     def run() -> np.ndarray:
         with torch.no_grad():

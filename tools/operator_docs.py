@@ -36,12 +36,13 @@ _TITLES = {
 
 
 def _table(heading: str, rows: list[tuple[str, str]]) -> str:
-    groups: dict[tuple[str, str], list[str]] = {}
+    groups: dict[str, dict[str, list[str]]] = {}
     for name, text in sorted(rows):
         namespace, _, short = name.partition("::")
-        groups.setdefault((namespace, text), []).append(f"`{short}`")
-    lines = [f"| `{namespace}` | {', '.join(names)} | {text} |" for (namespace, text), names in groups.items()]
-    return "\n".join([f"| Namespace | Operators | {heading} |", "| --- | --- | --- |", *lines]) + "\n"
+        groups.setdefault(text, {}).setdefault(namespace, []).append(f"`{short}`")
+    cells = ("<br>".join(f"{space}::{', '.join(names)}" for space, names in group.items()) for group in groups.values())
+    lines = [f"| {cell} | {text} |" for cell, text in zip(cells, groups)]
+    return "\n".join([f"| Operators, by namespace | {heading} |", "| --- | --- |", *lines]) + "\n"
 
 
 def render() -> str:

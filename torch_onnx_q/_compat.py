@@ -14,6 +14,7 @@ from torch_onnx_q._arguments._caches import caches_as_lists
 from torch_onnx_q._arguments._request import Request, make_request
 from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._capture_strategies import capture
+from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._detection import Evidence, detect
 from torch_onnx_q._errors import ExportError, warn
 from torch_onnx_q._findings import Findings, sentences
@@ -101,7 +102,7 @@ def analyze(
             return _analysis.analyze_request(_request_for(given, _is_legacy(given)))
     except ExportError as error:
         log_fallback("analyze reports an error in its arguments")
-        return _analysis.of_failure(Request(given["model"]), error)
+        return _analysis.from_conversion(Conversion(Request(given["model"])), error)
 
 
 def _is_legacy(given: dict[str, Any]) -> bool:

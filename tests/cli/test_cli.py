@@ -230,7 +230,7 @@ def test_no_pickle_runs_without_permission(folder):
 
 @pytest.mark.skipif(hasattr(torch.ops.prepacked, "linear_clamp_run"), reason="this torch can load it")
 def test_a_mobile_archive_asks_for_torch_2_12(capsys, folder, request):
-    assert main(["export", str(request.path.parent / "data" / "mobile.ptl"), "-o", "m.onnx", "--input", "1,4"]) == 2
+    assert main(["export", str(request.path.parents[1] / "data" / "mobile.ptl"), "-o", "m.onnx", "--input", "1,4"]) == 2
     assert "needs torch 2.12" in capsys.readouterr().err
 
 

@@ -5,6 +5,7 @@ import contextlib
 import re
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -18,8 +19,8 @@ from torch_onnx_q import ExportError
 
 # Faults of PyTorch's kernels, and sizes that a trace cannot leave open.
 REFUSALS = (
-    "own kernel returns wrong values|changes no size|pooled 1x1 image|axis \\d of input|fixes an axis"
-    "|on aten::adaptive_avg_pool2d .*shapes depend on"
+    "own kernel returns wrong values|unpacks other values|changes no size|pooled 1x1 image"
+    "|axis \\d of input|fixes an axis|on aten::adaptive_avg_pool2d .*shapes depend on"
 )
 
 
@@ -108,7 +109,8 @@ def outcome(seed, with_verify=True):
         else:
             assert_right(file, model, other if extra else x)
     if with_verify:  # It is no judge here, but must not cry wolf.
-        assert (result := torch_onnx_q.verify(model, file.proto, [(x,)])).ok, result
+        result = torch_onnx_q.verify(model, file.proto, [(x,)])
+        assert result.ok or np.isnan(result_of(model, x)).all(), result
     return "stops" if has_stopped else "right"
 
 

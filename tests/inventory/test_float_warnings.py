@@ -61,7 +61,8 @@ def test_codes_that_become_a_weight_are_named_and_stay_packed(name, neighbour, c
         torch_onnx_q.export(model, X)
     weights = [tensor for key, tensor in file.tensors.items() if not key.startswith("0.") and tensor.any()]
     assert file.db(X) > 100 and max(tensor.nbytes for tensor in weights) <= 1024
-    assert f"{int(neighbour is dynamic)} of 2 layers quantized, 1 warning" in capsys.readouterr().out
+    summary = capsys.readouterr().out
+    assert f"{int(neighbour is dynamic)} of 2 layers quantized." in summary and summary.count("Warning:") == 1
     assert 1024 * 4 <= torch_onnx_q.analyze(model, X).float_bytes - 33 * 32 * 4 < 1200 * 4
 
 

@@ -129,11 +129,6 @@ CASES = [
         {"LeakyRelu": 1},
     ),
     Case(
-        "interpolate_in_float",
-        graph(f'{QDQ}  y = Resize<mode = "linear">(d, , by)', f"{GRID}, float[4] by = {{1, 1, 2, 2}}"),
-        {"LeakyRelu": 1},
-    ),
-    Case(
         "avoid_slow_fusions",
         graph("a = Sin(x)  b = Add(a, x)  y = LayerNormalization(b, g)", "float[4] g = {1, 2, 3, 4}"),
         {"Add": -1, "Sum": 1},

@@ -111,6 +111,7 @@ def test_attention_that_is_not_fused_still_generates(tmp_path, capsys):
         assert torch_onnx_q.export_pretrained(model, tmp_path).ok
     summary = capsys.readouterr().out
     assert "Not fused: attention over a cache, because" in summary and "stops with an error" in summary
+    assert "12 of 12 greedy tokens" in summary and summary.count("Wrote") == 1
     assert in_genai(tmp_path, PROMPTS) == [in_pytorch(model, prompt) for prompt in PROMPTS]
 
 

@@ -55,6 +55,7 @@ CALLS = {
     "atan2": (lambda x: (torch.atan2(x.relu(), x.flip(1)), torch.atan2(x.relu(), x.flip(1).relu())), (0,)),
     "clamp": (lambda x: (x.clamp(0, 0.3), x.clip(-0.5, 1), x.half().clamp(0, 0.5), x.long().clamp(0, 0.5)), (0,)),
     "erfc": (lambda x: (torch.special.erfcx(x * 8 + 8), torch.special.erfcx(x), torch.erfc(x + 4).log()), (0,)),
+    "chunk_cat": (lambda x: torch._chunk_cat([x, x * 2], 2, 2), (2,)),
     "logit": (lambda x: torch.logit(x.sigmoid(), 0.7), ()),
     "larger_source": (
         lambda x: (

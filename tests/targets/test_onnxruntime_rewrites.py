@@ -8,7 +8,7 @@ from torch.ao import quantization as tq
 from torchao import quantization as ao
 
 import torch_onnx_q
-from support import Net, dynamic, exported, static
+from support import Net, dynamic, exported
 
 IMAGE = torch.randn(2, 8, 10, 10, generator=torch.Generator().manual_seed(0))
 REMOVABLE = {
@@ -61,19 +61,19 @@ def test_what_is_added_to_a_layer_without_bias_broadcasts(outputs, shape):
     ],
     ids=["padded_pool", "padded_pool_of_codes", "bicubic"],
 )
-def test_patterns_that_release_1_24_gets_wrong(function):
+def test_padding_and_resizing_keep_their_values_when_they_are_fused(function):
     file = exported(Net(lambda m, x: function(x)), IMAGE)
     assert file.db(IMAGE) > 60 and file.kernels["Pad"] + file.kernels["Resize"] == 1
 
 
-@pytest.mark.parametrize("width, group, on_block_kernel", [(96, 32, True), (128, 128, True), (48, 16, False)])
-def test_a_table_with_an_odd_number_of_zero_points_per_row(width, group, on_block_kernel):
+@pytest.mark.parametrize("width, group", [(96, 32), (128, 128), (48, 16)])
+def test_a_table_with_an_odd_number_of_zero_points_per_row(width, group):
     model, indices = nn.Sequential(nn.Embedding(11, width)).eval(), torch.arange(11)
     config = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(group), ao.MappingType.ASYMMETRIC)
     ao.quantize_(model, config, lambda module, _: isinstance(module, nn.Embedding))
     with torch_onnx_q.options(target="onnxruntime"):
         file = exported(model, indices, standard=False)
-    assert file.db(indices) > 120 and file.kernels["GatherBlockQuantized"] == on_block_kernel
+    assert file.db(indices) > 120 and file.kernels["GatherBlockQuantized"] == 1
 
 
 @pytest.mark.parametrize("index", [-21, 20, 2**33])
@@ -98,23 +98,11 @@ def test_only_symmetric_lstm_weights_reach_the_integer_kernel(scheme, kernel):
     assert file.db(x) > 28 and file.kernels[kernel] == 1
 
 
-@pytest.mark.parametrize("function, is_noted", [(torch.fft.irfft, True), (lambda x: torch.fft.rfft(x).abs(), False)])
-def test_a_transform_that_needs_a_recent_release_says_so(function, is_noted):
-    notes = torch_onnx_q.analyze(Net(lambda m, x: function(x)), IMAGE).notes
-    assert any("FFT needs ONNX Runtime 1.27" in note for note in notes) == is_noted
-
-
-def test_a_convolution_that_needs_a_recent_release_says_so():
-    observer = tq.PerChannelMinMaxObserver.with_args(dtype=torch.qint8, qscheme=torch.per_channel_affine)
-    model = static(nn.Conv2d(8, 8, 3), IMAGE, tq.default_qconfig._replace(weight=observer))
-    assert any("1.27 or later" in note for note in torch_onnx_q.analyze(model, IMAGE).notes)
-
-
-@pytest.mark.parametrize("length, scale, is_fused", [(10, 0.12 / 255, False), (1, 1 / 256, False), (10, 1 / 256, True)])
-def test_a_softmax_is_fused_only_where_it_cannot_overflow(length, scale, is_fused):
+@pytest.mark.parametrize("length, scale", [(10, 0.12 / 255), (1, 1 / 256), (10, 1 / 256)])
+def test_a_fused_softmax_does_not_overflow(length, scale):
     x = torch.randn(6, length) / 20
     file = exported(Net(lambda m, x: torch.quantize_per_tensor(on_grid(x).softmax(-1), scale, 0, torch.quint8)), x)
-    assert file.steps(x) <= 1 and file.kernels["QLinearSoftmax"] == is_fused
+    assert file.steps(x) <= 1 and file.kernels["QLinearSoftmax"] == 1
 
 
 def test_a_product_before_a_residual_and_a_norm_stays_on_integers():

@@ -7,10 +7,6 @@ from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._text._log import log_fallback
 
 
-def of_failure(request: Request, error: Exception) -> Analysis:
-    return from_conversion(Conversion(request), error)
-
-
 def analyze_request(request: Request, raising: tuple[type[Exception], ...] = ()) -> Analysis:
     conversion = Conversion(request)
     with isolated():

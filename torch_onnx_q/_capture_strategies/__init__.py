@@ -17,6 +17,7 @@ from torch_onnx_q._text._log import log
 from torch_onnx_q._tracer import Captured
 
 MOST_TRACES = 8
+_TOO_MANY = "After {} traces, {}. Make fewer axes dynamic, or export the model in parts."
 _OBSERVING = (
     "Observers are still on, so each call changes the model's scales, which a file cannot do. Call "
     "model.apply(torch.ao.quantization.disable_observer) before you validate and export. "
@@ -37,7 +38,7 @@ def capture(request: Request, findings: Findings, history: list[Tried]) -> Captu
         while found := next(((each, reason) for each in ATTEMPTS if (reason := each.reason(search))), None):
             attempt, reason = found
             if len(history) == MOST_TRACES:
-                raise search.failure.error if search.failure else ExportError(_too_many_traces(reason))
+                raise search.failure.error if search.failure else ExportError(_TOO_MANY.format(MOST_TRACES, reason))
             log.debug("Capture tries %s, because %s", attempt.name, reason)
             history.append(tried := Tried(attempt.name, reason))
             search.tried.add(type(attempt))
@@ -47,10 +48,6 @@ def capture(request: Request, findings: Findings, history: list[Tried]) -> Captu
         raise ExportError(sentences({_OBSERVING: list(captured.observing)})[0])
     _refuse_batch_statistics(captured.program)
     return captured
-
-
-def _too_many_traces(reason: str) -> str:
-    return f"After {MOST_TRACES} traces, {reason}. Make fewer axes dynamic, or export the model in parts."
 
 
 def _refuse_batch_statistics(program: torch.export.ExportedProgram) -> None:

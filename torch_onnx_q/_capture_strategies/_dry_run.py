@@ -151,15 +151,11 @@ def refuse_stale_reads(request: Request, dry_run: DryRun) -> None:
         try:
             with Runner.of(request).standing_in() as stand_in:
                 for module in (module for module, own in stand_in.paths.items() if own == path):
-                    vars(module)[attribute] = _Stale()
+                    vars(module)[attribute] = object()  # Whatever computes with it fails.
                 stand_in.run(*copy_inputs(dry_run.call))
         except ModelFailure as error:
             log_fallback("the model reads an attribute that it sets elsewhere")
             raise _set_elsewhere(name) from error
-
-
-class _Stale:
-    """This stands for an old value. Whatever computes with it fails."""
 
 
 def _set_elsewhere(name: str) -> ExportError:

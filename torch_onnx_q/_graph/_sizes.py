@@ -67,9 +67,6 @@ class Axes:
         wanted = set(symbols)
         return " and ".join(label for symbol, label in self._labels.items() if symbol in wanted) or "a dynamic axis"
 
-    def example_has_size_1(self, expression: sympy.Basic) -> bool:
-        return not self._of_size_1.isdisjoint(expression.free_symbols)
-
     def refuse_if_fixed(self, places: Iterable[tuple[int, int]]) -> None:
         for position, axis in sorted(places):
             if fixed_size(self._inputs[position].shape[axis]) is not None:
@@ -78,7 +75,7 @@ class Axes:
     def refuse_false_conditions(self, conditions: Iterable[sympy.Basic], operator: str, module: str) -> None:
         """Refuse a condition that the example breaks: a trace takes sizes for equal even where one broadcasts."""
         for condition in conditions:
-            if self.example_has_size_1(condition) and _breaks(condition, self._example()):
+            if self._of_size_1 & condition.free_symbols and _breaks(condition, self._example()):
                 raise FixedSize(
                     f"The example has size 1 on {self.label(condition.free_symbols & self._of_size_1)}, and this call "
                     "broadcasts it. Make that axis static, or give it its full size in the example.",

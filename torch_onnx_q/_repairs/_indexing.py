@@ -94,3 +94,13 @@ def _on_both_parts(call: Call) -> Tensor:
 def _diagonal_scatter(call: Call) -> Tensor:
     places = torch.arange(call.x.numel()).reshape(call.x.shape).diagonal(call.offset, call.dim1, call.dim2)
     return call.x.flatten().scatter(0, places.flatten(), call.src.flatten()).reshape(call.x.shape)
+
+
+@repairs("_chunk_cat", "Its decomposition keeps the example's padding", always)
+def _chunk_cat(call: Call) -> Tensor:
+    def in_chunks(x: Tensor) -> Tensor:
+        dim = call.dim % x.dim()
+        padding = [0, 0] * (x.dim() - 1 - dim) + [0, -x.shape[dim] % call.num_chunks]
+        return torch.constant_pad_nd(x, padding).reshape(*x.shape[:dim], call.num_chunks, -1)
+
+    return torch.cat(list(map(in_chunks, call.tensors)), -1)

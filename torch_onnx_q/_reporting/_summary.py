@@ -23,9 +23,9 @@ def summary(written: str, layers: Sequence[Layer], findings: Findings, verificat
     if len(messages) > _MOST_MESSAGES:
         lines.append(f"The report has {_counted(len(messages) - _MOST_MESSAGES, 'more message')}.")
     steps = [advice for kind, _, advice, _ in messages if kind == "Warning"]
-    steps += ["Check the file with verify=True."] if verification is None else []
     steps += verification.timing.advice if verification is not None and verification.timing else []
     steps += [advice for kind, _, advice, _ in messages if kind == "Note"]
+    steps += ["Check the file with verify=True."] if verification is None else []
     return [*lines, *(f"Next: {step}" for step in list(filter(None, steps))[:1])]
 
 

@@ -1,7 +1,5 @@
 """This script is the child process. It loads one driver, and neither torch nor this package."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import runpy

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeGuard, cast
 
 import numpy as np
@@ -48,9 +48,13 @@ def restored(model: object, assigned: list[str] | None = None) -> Iterator[None]
         for owner, variables in variables_of(modules.values()).items():
             stack.callback(_restore_variables, variables, before := dict(variables))
             setattr(outside, owner, types.SimpleNamespace(**before))
-        for container, is_helpers in containers_of([*modules.values(), *tensors, outside]):
-            stack.callback(_restore_contents, container, contents := _contents(container), is_helpers)
-            _keep_values(stack, contents if len(container) <= MOST_ITEMS and id(container) not in tables else ())
+        # Most containers are a module's empty tables of hooks. A callback for each would take longer than a small run.
+        found = containers_of([*modules.values(), *tensors, outside])
+        saved = [(container, _contents(container) if container else (), is_helpers) for container, is_helpers in found]
+        stack.callback(_restore_containers, saved)
+        for container, contents, _ in saved:
+            if 0 < len(container) <= MOST_ITEMS and id(container) not in tables:
+                _keep_values(stack, contents)
         try:
             yield
         finally:
@@ -124,7 +128,13 @@ def _holds_tensors(values: list[Any]) -> bool:
     return any(isinstance(leaf, (Tensor, np.ndarray)) for leaf in leaves(values))
 
 
-def _restore_contents(container: Container, before: list[Any], is_helpers: bool) -> None:
+def _restore_containers(saved: Iterable[tuple[Container, Sequence[object], bool]]) -> None:
+    for container, before, is_helpers in saved:
+        if container or before:
+            _restore_contents(container, before, is_helpers)
+
+
+def _restore_contents(container: Container, before: Sequence[object], is_helpers: bool) -> None:
     """Put the items back. A helper, such as a logger, may change by itself, and must only keep its tensors."""
     now = _contents(container)
     if len(now) == len(before) and all(map(operator.is_, now, before)):

@@ -20,7 +20,7 @@ from torch_onnx_q._calls._log import CallLog
 from torch_onnx_q._errors import ExportError, summarize
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import SYMBOLS, example_size, tensors_in
-from torch_onnx_q._graph._guards import Guard
+from torch_onnx_q._graph._guards import Cause, Guard
 from torch_onnx_q._graph._input_sizes import InputSizes
 from torch_onnx_q._graph._sizes import Axes, FixedSize, fixed_axis, fixed_size
 from torch_onnx_q._graph._source_lines import failing_frame, failing_line, innermost_line
@@ -256,6 +256,7 @@ class Tracer:
             outputs = self._leave(trace, outputs)
         declared = (inputs[position].shape[axis] for position, axis in self._request.dynamic_places())
         self._has_fixed_an_axis = any(fixed_size(size) is not None for size in declared)
+        self._has_fixed_an_axis |= any(guard.cause is Cause.CALL for guard in trace.size_decisions.guards(self._sizes))
         return outputs
 
     def _on_read(self, node: SymNode, frame: types.FrameType | None) -> bool | None:

@@ -1,7 +1,5 @@
 """This driver runs ONNX Runtime in the child process."""
 
-from __future__ import annotations
-
 import timeit
 
 import numpy as np

@@ -1,7 +1,5 @@
 """This driver runs OpenVINO's CPU plugin in the child process."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 

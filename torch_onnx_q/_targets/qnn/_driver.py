@@ -1,7 +1,5 @@
 """This driver runs Qualcomm's HTP back end in the child process. On x86 that is its own simulator."""
 
-from __future__ import annotations
-
 import platform
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """This driver runs TensorRT's builder in the child process. That of TensorRT for RTX needs no GPU."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 from collections.abc import Sequence
