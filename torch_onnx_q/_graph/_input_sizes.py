@@ -48,7 +48,8 @@ class InputSizes:
         """Return the sizes of all axes after a change. Those that a guard makes depend on it change too."""
         formulas = {place: self.in_places(size.node.expr) for place, size in self._sizes.items()}
         roots = {place_of(formulas[place]): size for place, size in change.items() if formulas[place].is_Symbol}
-        return {place: int(self._at(formula, {**self.example, **roots})) for place, formula in formulas.items()}
+        sizes = {**self.example, **roots}
+        return {place: int(self._at(formula, sizes)) for place, formula in formulas.items()}
 
     def keeps_equations(self, sizes: Sizes) -> bool:
         """Tell whether these sizes meet all that the trace has used to simplify its expressions."""
@@ -58,4 +59,5 @@ class InputSizes:
 
     @staticmethod
     def _at(expression: sympy.Basic, sizes: Sizes) -> sympy.Basic:
-        return expression.xreplace({size_at(place): sympy.Integer(size) for place, size in sizes.items()})
+        places = {symbol: place_of(symbol) for symbol in expression.free_symbols if symbol.name.startswith("size_")}
+        return expression.xreplace({name: sympy.Integer(sizes[at]) for name, at in places.items() if at in sizes})
