@@ -10,6 +10,7 @@ from torch_onnx_q._arguments._graph_spec import GraphSpec, Stage
 from torch_onnx_q._arguments._request import make_request
 from torch_onnx_q._capture_strategies import capture
 from torch_onnx_q._findings import Findings
+from torch_onnx_q._tracer import _shortcuts
 
 
 def nearly_repeated(m, x):
@@ -35,9 +36,10 @@ def layouts(program):
     return [str((value.dtype, value.shape, value.stride())) for value in values]
 
 
-def test_the_shortcuts_change_no_layout_and_no_value():
+def test_the_shortcuts_change_no_layout_and_no_value(monkeypatch):
     model, x = dynamic(Net(nearly_repeated, fc=nn.Linear(8, 8))), torch.randn(4, 5, 8)
-    short, full = traced(model, spec=GraphSpec(Stage.DECODER, model, {}, [])), traced(model)
-    assert layouts(short) == layouts(full)
+    short = traced(model, spec=GraphSpec(Stage.DECODER, model, {}, []))
+    monkeypatch.setattr(_shortcuts, "remember_layouts", lambda traced: None)
+    assert layouts(short) == layouts(traced(model))
     torch.testing.assert_close(short.module()(x), model(x), check_stride=False, atol=1e-5, rtol=1e-3)
     assert proxy_tensor._extract_tensor_metadata is shape_prop._extract_tensor_metadata

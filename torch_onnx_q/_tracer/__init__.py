@@ -209,14 +209,14 @@ class Tracer:
         stand_in.position.forget_calls()
         inputs = tensors_in((args, kwargs))
         _assume_mask_covers_cache(args, kwargs)
-        if self._settings.takes_shortcuts:
-            _shortcuts.remember_layouts(inputs[0])
         axes = Axes(inputs, self._request.axis_label, self._example.enlarged)
         trace = Trace(stand_in.position, self._findings, frozenset(self._request.translations), axes)
         trace.squeezes_at_run_time = self._settings.squeezes_at_run_time
         trace.general_side = _sources.general_side
         trace.size_decisions.on_read = self._on_read
         self._sizes = InputSizes(inputs)
+        if self._sizes.example:
+            _shortcuts.remember_layouts(inputs[0])
         if self._settings.forks is not None:
             self._forks = Forks(stand_in.position, self._sizes, self._settings.forks)
             stand_in.call_module, trace.wants_both_sides = self._forks.call, self._forks.is_wanted

@@ -1,6 +1,4 @@
-"""These shortcuts spare torch.export work for a decoder, whose program is large and never reaches the user."""
-
-from __future__ import annotations
+"""These shortcuts spare torch.export work on a large program with dynamic sizes."""
 
 import functools
 from collections.abc import Hashable, Sequence
