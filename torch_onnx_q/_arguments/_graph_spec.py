@@ -39,7 +39,7 @@ class Input:
 
 @dataclasses.dataclass(frozen=True)
 class LayerState:
-    """One layer keeps this between calls. A new kind of state is a subclass."""
+    """One layer keeps this between calls. Each kind of state is a subclass."""
 
     PARTS: ClassVar[Sequence[str]]
     AXES: ClassVar[Mapping[int, str]]

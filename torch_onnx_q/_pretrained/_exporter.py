@@ -39,7 +39,7 @@ class Exporter:
     rounds_activations: bool = False
 
     def write(self, folder: pathlib.Path, file: OnnxFile) -> Written:
-        (path := folder / file.name).parent.mkdir(exist_ok=True)
+        (path := folder / file.name).parent.mkdir(parents=True, exist_ok=True)
         if not file.switch:
             outcome = self._export(file.graphs[0], _core.Destination(path, file.external_data, is_draft=True))
             return Written(file, outcome.program.model, outcome.shares_cache)
