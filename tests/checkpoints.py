@@ -45,6 +45,14 @@ def published(model):
     return folder
 
 
+def add_a_tokenizer(folder):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2").save_pretrained(folder)
+
+
 def loaded(folder, dtype=torch.float32, **settings):
     import transformers
 
@@ -132,18 +140,20 @@ def _words(codes, bits):
     return (stream << torch.arange(32)).sum(-1).to(torch.int32)
 
 
-def _packed_layer(weight, method, bits, group, shuffled, second_format):
+def packed_layer(weight, method, bits, group, shuffled, second_format):
+    """Return its tensors, and the values that they stand for."""
     top, width = 2**bits - 1, weight.shape[1]
     index = (torch.randperm(width) if shuffled else torch.arange(width)) // group
     low, high = weight[:, index.argsort()].unflatten(1, (-1, group)).aminmax(dim=2)
     scales = ((high - low) / top).half()
     zeros = (-low / scales).round().clamp(1, top)
     codes = ((weight / scales[:, index]).round() + zeros[:, index]).clamp(0, top)
+    values = (codes - zeros[:, index]) * scales[:, index]
     if method == "awq":
         codes, zeros = (part.T.unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1) for part in (codes, zeros))
-        return {"qweight": _words(codes, bits), "qzeros": _words(zeros, bits), "scales": scales.T}
+        return {"qweight": _words(codes, bits), "qzeros": _words(zeros, bits), "scales": scales.T}, values
     stored_zeros = _words(zeros.T if second_format or method == "auto-round" else zeros.T - 1, bits)
-    return {"qweight": _words(codes, bits).T, "qzeros": stored_zeros, "scales": scales.T, "g_idx": index.int()}
+    return {"qweight": _words(codes, bits).T, "qzeros": stored_zeros, "scales": scales.T, "g_idx": index.int()}, values
 
 
 def packed(method, bits=4, group=32, desc_act=False, second_format=False, dtype=torch.float16):
@@ -153,7 +163,7 @@ def packed(method, bits=4, group=32, desc_act=False, second_format=False, dtype=
     folder = published(llama(torch.float16))
     tensors = load_file(folder / "model.safetensors")
     for key in [key for key in tensors if key.endswith("_proj.weight")]:
-        parts = _packed_layer(tensors.pop(key).float(), method, bits, group, desc_act, second_format)
+        parts, _ = packed_layer(tensors.pop(key).float(), method, bits, group, desc_act, second_format)
         tensors |= {key.replace(".weight", f".{part}"): value.contiguous() for part, value in parts.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     settings = {"zero_point": True, "version": "gemm"}

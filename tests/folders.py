@@ -4,10 +4,12 @@ import json
 import pathlib
 
 import numpy as np
+import onnxruntime
 import torch
 
 import checkpoints
 import torch_onnx_q
+from measuring import sqnr
 
 PROMPTS = [[5, 17, 33, 8, 61, 20, 9], [44, 12, 70]]
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -51,3 +53,19 @@ def in_genai(folder, prompts, count=10):
     while not generator.is_done():
         generator.generate_next_token()
     return [generator.get_sequence(row)[-count:].tolist() for row in range(len(prompts))]
+
+
+def agreement(folder, model):
+    """The dB of a decoder's last logits in ONNX Runtime, on a prompt."""
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    tokens = torch.tensor([[5, 17, 33, 8, 41, 20, 9, 44, 12, 30, 7]])
+    feeds = {"input_ids": tokens.numpy(), "attention_mask": np.ones_like(tokens.numpy())}
+    for past in session.get_inputs()[2:]:
+        dtype = np.float16 if "float16" in past.type else np.float32
+        feeds[past.name] = np.zeros((1, past.shape[1], 0, past.shape[3]), dtype)
+    with torch.no_grad():
+        return sqnr(model(tokens).logits[0, -1].float().numpy(), session.run(["logits"], feeds)[0][0, -1])
+
+
+def size(path, pattern="*"):
+    return path.stat().st_size if path.is_file() else sum(file.stat().st_size for file in path.glob(pattern))

@@ -56,11 +56,10 @@ REFUSED = {
     ),
     "a stray tensor": (lambda: with_tensor(quantized_folder(), "model.smoothing", torch.ones(128)), "smoothing"),
     "a bias": (lambda: with_tensor(quantized_folder(), "lm_head.bias", torch.ones(48)), "lm_head.bias"),
-    "an online transform": (lambda: with_settings(quantized_folder(), **transform("input")), "transform_config"),
-    "a rotation": (lambda: with_settings(gptq(), rotation="hadamard"), "'rotation'"),
-    "a rotation beside the config": (
-        lambda: with_file(gptq(), "quantize_config.json", '{"bits": 4, "rotation": "hadamard"}'),
-        "'rotation'",
+    "quantized activations": (lambda: with_settings(gptq(), activation={"bits": 8}), "'activation'"),
+    "a setting beside the config": (
+        lambda: with_file(gptq(), "quantize_config.json", '{"bits": 4, "activation": {"bits": 8}}'),
+        "'activation'",
     ),
     "an unknown setting": (lambda: with_settings(quantized_folder(), shuffle_heads=True), "'shuffle_heads'"),
     "code under a known name": (with_own_llama, "brings its own LlamaForCausalLM"),
@@ -83,21 +82,6 @@ def test_what_changes_nothing_is_accepted(tmp_path):
     source = with_settings(quantized_folder(), shuffle_heads=False, **transform("weight_input"))
     with_tensor(source, "lm_head.bias", torch.zeros(48))
     assert len(pretrained(source, tmp_path).layers) == checkpoints.LAYERS
-
-
-def test_experts_that_would_come_out_float_are_refused(tmp_path):
-    sizes = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 64, "num_hidden_layers": 1}
-    source = checkpoints.published(decoder("qwen3_moe", **sizes))
-    tensors = load_file(source / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        scale = tensors[name].abs().amax(1, keepdim=True) / 448
-        tensors |= {name: (tensors[name] / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
-    save_file(tensors, source / "model.safetensors", {"format": "pt"})
-    group = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", "strategy": "channel"}}
-    settings = {"quant_method": "compressed-tensors", "format": "float-quantized", "quantization_status": "compressed"}
-    edited(source, quantization_config={**settings, "config_groups": {"all": group}, "ignore": ["lm_head"]})
-    with pytest.raises(ExportError, match="experts"):
-        pretrained(source, tmp_path)
 
 
 def test_end_tokens_behind_a_byte_order_mark_are_kept(tmp_path):

@@ -36,7 +36,8 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".", epilog=_EPILOG)
         add = command.add_argument
         kinds = "a TorchScript archive, a .pt2 file, a whole-model pickle, file.py:function or package.module:function"
-        add("model", help=f"a checkpoint's folder, {HUB}organisation/name, {kinds}" if name != "analyze" else kinds)
+        checkpoints = f"a checkpoint's folder, a GGUF file, {HUB}organisation/name"
+        add("model", help=f"{checkpoints}, {kinds}" if name != "analyze" else kinds)
         if name == "verify":
             add("onnx_file", help="the exported file, or a checkpoint's exported folder")
         if name == "export":

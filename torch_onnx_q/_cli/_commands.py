@@ -25,7 +25,7 @@ from torch_onnx_q._findings import Findings, sentences
 from torch_onnx_q._reporting import Reporting
 from torch_onnx_q._text._log import log, log_fallback
 from torch_onnx_q._text._markdown import printable
-from torch_onnx_q._text._paths import HUB
+from torch_onnx_q._text._paths import GGUF, HUB
 from torch_onnx_q._verification import verify_samples
 from torch_onnx_q._verification._result import Verification
 
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _names_a_checkpoint(source: str) -> bool:
     """Tell whether it names a checkpoint. A missing path does, unless it has a model's suffix or names a function."""
     is_missing = not os.path.exists(source) and ":" not in source and not source.endswith(_SUFFIXES)
-    return source.startswith(HUB) or os.path.isdir(source) or is_missing
+    return source.startswith(HUB) or source.lower().endswith(GGUF) or os.path.isdir(source) or is_missing
 
 
 def _as_failure(source: str, error: ExportError) -> Failure:
@@ -131,7 +131,7 @@ def _export_pretrained(arguments: argparse.Namespace) -> Result:
             f"{source} is no model file, and a checkpoint needs no example inputs. "
             "Name the model's file, or leave out --input and --inputs."
         )
-    output = pathlib.Path(arguments.output or f"{pathlib.Path(source).absolute().name}-onnx")
+    output = pathlib.Path(arguments.output or f"{pathlib.Path(source).absolute().name.removesuffix(GGUF)}-onnx")
     reporting = Reporting(report=arguments.report is not None, artifacts_dir=arguments.report or output.parent)
     _pretrained.require_transformers()
     from torch_onnx_q._pretrained import _exporter, _steps

@@ -132,7 +132,7 @@ class Conversion:
             _ir_passes.describe_state(program.model, request.state)
         self._write_checks(program.model, inputs)
         if not request.options.source_metadata:
-            _ir_passes.remove_source(program.model)
+            _ir_passes.remove_source(program.model, with_scopes=request.spec is not None)
         self.program = program
         self.pipeline.check(program.model)
         _float_warnings.warn_if_larger(request.model, sum(t.bytes for t in self.tensors), program.model, self.findings)
@@ -147,7 +147,8 @@ class Conversion:
         """Drop the weights, so that the program reads them from the file that it was saved to."""
         assert self.exported is not None and self.program is not None
         for name, value in self.program.model.graph.initializers.items():
-            value.const_value = saved.graph.initializers[name].const_value
+            if name in saved.graph.initializers:  # It has lost the constants that only other CPUs need.
+                value.const_value = saved.graph.initializers[name].const_value
         self.exported.constants.clear()
         _memory.collect_now(sum(tensor.bytes for tensor in self.tensors))
 

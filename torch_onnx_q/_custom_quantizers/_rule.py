@@ -131,4 +131,5 @@ def _recentred(weight: Weight) -> Weight:
     if int(codes.max()).bit_length() >= bits:
         return weight
     zero_point = -lowest.squeeze(inner)
-    return Weight.of(weight.name, codes.reshape(weight.sizes).to(torch.uint8), weight.scales, zero_point, weight.offset)
+    narrow = codes.reshape(weight.sizes).to(torch.uint8)
+    return Weight.of(weight.name, narrow, weight.scales, zero_point, weight.offsets)

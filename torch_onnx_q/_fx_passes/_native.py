@@ -92,7 +92,7 @@ def unsigned(weight: Weight) -> Weight:
 
 def transposed(weight: Weight) -> Weight:
     """Return the transpose of a weight with two axes."""
-    zero_point, offset = (None if part is None else part.T for part in (weight.zero_point, weight.offset))
+    zero_point, offset = (None if part is None else part.T for part in (weight.zero_point, weight.offsets))
     scale = transposed(weight.scale) if isinstance(weight.scale, Weight) else weight.scale.T
     element = element_of(weight.code_type) if is_integer(weight) else weight.element
     return Weight(weight.name, weight.codes.T, element, weight.block[::-1], scale, zero_point, offset)

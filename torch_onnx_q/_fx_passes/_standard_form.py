@@ -113,7 +113,7 @@ def _matmul_with_shifts(program: Program, anchor: fx.Node, x: fx.Node, weight: W
         matrix = spread(parameter, shape).expand(shape).T.contiguous()
         return program.cast(anchor, program.constant(matrix, weight.part(part)), torch.float32)
 
-    terms = [] if weight.offset is None else [stored(weight.offset, "offset")]
+    terms = [] if (offsets := weight.offsets) is None else [stored(offsets, "offset")]
     if weight.zero_point is not None:
         moved = add(aten.mul.Tensor, stored(weight.zero_point, "zero_point"), stored(weight.scales, "scale"))
         terms.append(add(aten.neg.default, moved))

@@ -73,10 +73,13 @@ def read_weight(node: fx.Node, name: str, value_of: ValueOf) -> Weight | None:
     view = dequantizer_of(node) or DecodeWeight.match(node)
     if view is None:
         return None
-    nested = read_weight(view.scale, f"{name}_scale", value_of) if isinstance(view, DecodeWeight) else None
+    nested: dict[fx.Node | None, Weight | None] = {}
+    if isinstance(view, DecodeWeight):
+        parts = ((view.scale, "scale"), (view.offset, "offset"))
+        nested = {part: read_weight(part, f"{name}_{suffix}", value_of) for part, suffix in parts if part is not None}
     values: dict[fx.Node | None, Tensor] = {}
     for operand in node.all_input_nodes:
-        if nested is not None and operand is view.scale:
+        if nested.get(operand) is not None:
             continue
         if (value := value_of(operand)) is None:
             return None
@@ -88,8 +91,9 @@ def read_weight(node: fx.Node, name: str, value_of: ValueOf) -> Weight | None:
     if isinstance(view, DequantizeBlocks):
         return Weight.of(name, codes, values[view.scale], zero_point, offset)
     element = read_element(view.element, values.get(view.levels), codes.dtype)
-    scale, order = nested or values[view.scale], values.get(view.order)
-    weight = Weight(name, codes, element, tuple(view.block), scale, zero_point, offset, order, view.packed_width)
+    scale, order = nested[view.scale] or values[view.scale], values.get(view.order)
+    shift = nested.get(view.offset) or offset
+    weight = Weight(name, codes, element, tuple(view.block), scale, zero_point, shift, order, view.packed_width)
     return weight if weight.sizes == tuple(view.shape) else dataclasses.replace(weight, reshaped_to=tuple(view.shape))
 
 

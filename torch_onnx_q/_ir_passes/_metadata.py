@@ -12,6 +12,7 @@ from torch_onnx_q._graph._fx_nodes import module_path
 from torch_onnx_q._graph._onnx_graph import all_nodes
 
 _STACK_TRACE = "pkg.torch.onnx.stack_trace"
+_SCOPES = ("namespace", "pkg.torch.onnx.name_scopes")
 _BULKY = ("pkg.torch.onnx.fx_node", "pkg.torch.onnx.class_hierarchy")
 
 
@@ -34,11 +35,15 @@ def keep_checkpoints(model: ir.Model) -> None:
     model.graph.metadata_props.pop("pkg.torch.export.ExportedProgram.graph_signature", None)
 
 
-def remove_source(model: ir.Model) -> None:
-    """Remove stack traces, which hold local paths and source text, and memory addresses in printed FX nodes."""
+def remove_source(model: ir.Model, with_scopes: bool = False) -> None:
+    """Remove stack traces, which hold local paths and source text, and memory addresses in printed FX nodes.
+
+    `with_scopes` also removes the classes around each node, which can outweigh a mixture's weights. Its module stays.
+    """
     functions = (node for function in model.functions.values() for node in function.all_nodes())
     for node in (*all_nodes(model), *functions):
-        node.metadata_props.pop(_STACK_TRACE, None)
+        for key in (_STACK_TRACE, *(_SCOPES if with_scopes else ())):
+            node.metadata_props.pop(key, None)
         for key, text in node.metadata_props.items():
             if " at 0x" in text:
                 node.metadata_props[key] = re.sub(r" at 0x[0-9a-f]+", "", text)

@@ -32,7 +32,7 @@ class Weight:
     block: tuple[int, ...]  # The codes that share parameters. The last block of an axis may be short.
     scale: Tensor | Weight  # A Weight, if the scales are quantized too.
     zero_point: Tensor | None = None
-    offset: Tensor | None = None
+    offset: Tensor | Weight | None = None
     order: Tensor | None = None  # The block of each column, where blocks are not runs of columns.
     packed_width: int | None = None  # The codes in a row.
     reshaped_to: tuple[int, ...] | None = None  # The shape of the values, where blocks run across their rows.
@@ -99,8 +99,17 @@ class Weight:
         return self.scale.values() if isinstance(self.scale, Weight) else self.scale
 
     @property
+    def offsets(self) -> Tensor | None:
+        return self.offset.values() if isinstance(self.offset, Weight) else self.offset
+
+    @property
     def parameters(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        return self.scales, self.zero_point, self.offset
+        return self.scales, self.zero_point, self.offsets
+
+    @property
+    def is_nested(self) -> bool:
+        """Tell whether its scales or its offsets are quantized too."""
+        return isinstance(self.scale, Weight) or isinstance(self.offset, Weight)
 
     def values(self) -> Tensor:
         return self.dequantized(lambda tensor, name: tensor, lambda operator, *arguments: operator(*arguments))
@@ -127,12 +136,12 @@ class Weight:
         """Tell whether it is numbers times plain scales, in even blocks. Passes may move and rewrite such a weight."""
         is_even = all(step == 0 or size % step == 0 for size, step in zip(self.sizes, self.block))
         is_in_place = self.order is None and self.reshaped_to is None
-        return is_even and is_in_place and self.element.levels is None and isinstance(self.scale, Tensor)
+        return is_even and is_in_place and self.element.levels is None and not self.is_nested
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Weight:
         """Move the codes and each parameter of an affine weight alike."""
         assert self.is_affine
-        zero_point, offset = (None if tensor is None else function(tensor) for tensor in (self.zero_point, self.offset))
+        zero_point, offset = (None if part is None else function(part) for part in (self.zero_point, self.offsets))
         moved = Weight.affine(self.name, function(self.codes), function(self.scales), zero_point, offset)
         return moved if self.packed_width is None else moved.packed(self.element.bits)
 
@@ -170,7 +179,7 @@ class Weight:
             store(self.codes, self.name),
             store(self.scales, self.part("scale")),
             self._store_part(store, self.zero_point, "zero_point"),
-            self._store_part(store, self.offset, "offset"),
+            self._store_part(store, self.offsets, "offset"),
         )
 
     def stored_as_vectors(self, store: Callable[[Tensor, str], Stored]) -> tuple[Stored, Stored, Stored | None]:
@@ -197,7 +206,9 @@ class Weight:
             if isinstance(self.scale, Weight)
             else store(self.scale, self.part("scale")),
             self._store_part(store, self.zero_point, "zero_point"),
-            self._store_part(store, self.offset, "offset"),
+            self.offset.dequantized(store, call)
+            if isinstance(self.offset, Weight)
+            else self._store_part(store, self.offset, "offset"),
             list(self.block),
             self._store_part(store, self.order, "order"),
             list(self.shape),

@@ -15,10 +15,11 @@ from torch_onnx_q._detection import detect
 from torch_onnx_q._errors import UnusableCheckpoint, VerificationFailure, summarize, warn
 from torch_onnx_q._findings import Findings, sentences
 from torch_onnx_q._pretrained import _stored
+from torch_onnx_q._pretrained._checkpoints import open_checkpoint
+from torch_onnx_q._pretrained._checkpoints._place import QUANTIZE_FIRST, Checkpoint
 from torch_onnx_q._pretrained._configs import write_configs
 from torch_onnx_q._pretrained._exporter import Exporter
 from torch_onnx_q._pretrained._layouts import layout_for
-from torch_onnx_q._pretrained._loading import QUANTIZE_FIRST, Checkpoint
 from torch_onnx_q._pretrained._tasks import task_for
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporting
@@ -48,8 +49,8 @@ def write_folder(
     is_named = isinstance(source, (str, os.PathLike))
     with isolated():
         if isinstance(source, (str, os.PathLike)):
-            checkpoint = Checkpoint.named(os.fspath(source), trust_remote_code)
-            model = checkpoint.load()
+            checkpoint = open_checkpoint(os.fspath(source), trust_remote_code)
+            model = _without_wrappers(checkpoint.load())
         else:
             model = _without_wrappers(source)
             checkpoint = Checkpoint(model.name_or_path, False, trust_remote_code)
@@ -102,8 +103,9 @@ def verify_folder(source: str, folder: pathlib.Path, trust_remote_code: bool) ->
     exporter = Exporter(Reporting(verbose=False), None, verification := Verification())
     target = _targets.load(options.target)
     with isolated(), _options.options(target=options.target, exact=options.exact):
-        checkpoint = Checkpoint.named(source, trust_remote_code)
-        model, processor = checkpoint.load(), checkpoint.processor(checkpoint.tokenizer())
+        checkpoint = open_checkpoint(source, trust_remote_code)
+        model = _without_wrappers(checkpoint.load())
+        processor = checkpoint.processor(None if model.can_generate() else checkpoint.tokenizer())
         task = task_for(model)(model, processor, target.capabilities, all_logits)
         files = layout_for(task.graphs(), target.capabilities).files()
         for file in files:

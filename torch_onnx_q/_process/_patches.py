@@ -6,6 +6,7 @@ The export lock keeps two exports apart. `patch()` is the user's own wish, and h
 import contextlib
 import functools
 import logging
+import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -163,3 +164,13 @@ def as_a_list(
             )
             stack.callback(_upstream.deregister_container, kind)
         yield
+
+
+def filtering_conversions(loader: types.ModuleType, is_kept: Callable[[torch.nn.Module, object], bool]) -> Patch:
+    """Make transformers' loader skip some of the steps by which it converts a checkpoint's tensors for a model."""
+    conversions = loader.get_model_conversion_mapping
+
+    def kept(model: torch.nn.Module, *args: object, **kwargs: object) -> list[object]:
+        return [each for each in conversions(model, *args, **kwargs) if is_kept(model, each)]
+
+    return switched(loader, "get_model_conversion_mapping", kept)

@@ -39,6 +39,7 @@ _ROWS = {
     "pt2e": LibraryEvidence(namespaces=("quantized_decomposed",)),
     "quanto": LibraryEvidence(("optimum.quanto",), namespaces=("quanto",)),
     "quark": LibraryEvidence(("quark",), namespaces=("quark",), exports=True),
+    "stored": LibraryEvidence(attributes=("stored_weight",)),
     "torch_ao": LibraryEvidence(
         packages=("torch.ao.nn",),
         namespaces=("quantized", "_quantized", "sparse", "prepacked"),

@@ -5,7 +5,7 @@ import dataclasses
 import importlib
 import math
 import types
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -145,6 +145,7 @@ def _without_offloading(twin: nn.Module) -> Any:
 
 class CompressedTensors(LayerSource):
     library, package = "compressed-tensors", "compressed_tensors"
+    general_sides: ClassVar = {"quantization/lifecycle/forward.py": False}  # An expert that no token has chosen.
 
     def obstacle(self, module: nn.Module) -> str:
         return ""  # It quantizes around the `forward` of any class, and so do we.

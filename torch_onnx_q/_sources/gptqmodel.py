@@ -1,8 +1,9 @@
 """This source supports GPTQ and AWQ through gptqmodel. Its layers repack on their first call, each in its own way."""
 
 import dataclasses
+import functools
 import importlib
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch_onnx_q._custom_quantizers._rule import follow
 from torch_onnx_q._errors import Unsupported
 from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._process._patches import as_if_not_exporting
-from torch_onnx_q._recording._trace import untraced
+from torch_onnx_q._recording._trace import current, untraced
 from torch_onnx_q._recording._values import dequantize_weight
 from torch_onnx_q._sources._int4_kernel import unpack_int4
 from torch_onnx_q._sources._modules import (
@@ -26,13 +27,15 @@ from torch_onnx_q._tensor_tools._kinds import derives_from
 from torch_onnx_q._text._log import tolerated
 
 _LEAST_AGREEMENT = 0.05  # Relative error. A 16-bit kernel is ten times closer, and a misread layer far off.
+_HADAMARD = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+_MOST_HALVINGS = 7  # Of the inner factor.
 _ADVICE = "Load the model with backend='torch' in its quantization config, and export it before it runs."
 
 
 def _repacked(name: str, private: Any) -> Weight:
     """Read a weight packed for PyTorch's 4-bit kernel, which has offsets, and the columns sorted by group."""
     weight = unpack_int4(name, private.qweight, private.group_size, private.scales_and_zeros)
-    offset = torch.zeros(()) if weight.offset is None else weight.offset.float()
+    offset = torch.zeros(()) if weight.offsets is None else weight.offsets.float()
     zero_point = (8 - offset / weight.scales.float()).nan_to_num(0, 0, 0).round()
     return _in_own_order(name, private, (weight.codes + 8).to(torch.uint8), weight.scales, zero_point)
 
@@ -84,7 +87,7 @@ def _run(private: Any, x: Tensor) -> Tensor:
 def _agrees(weight: Weight, module: nn.Module, dtype: torch.dtype) -> bool:
     """Tell whether the weight gives the layer's results. An unknown kernel may lay the same buffers out otherwise."""
     private, values = private_copy(module), weight.values()
-    private.adapter = None
+    private.adapter, private.online_full_had = None, False
     if _is_a_table(module):
         sample = torch.arange(min(len(values), 8))
         ours = values[sample]
@@ -93,6 +96,20 @@ def _agrees(weight: Weight, module: nn.Module, dtype: torch.dtype) -> bool:
         ours = functional.linear(sample.float(), values, None if private.bias is None else private.bias.float().cpu())
     theirs = _run(private, sample.to(private.qweight.device)).float().cpu()
     return bool((ours - theirs).norm() <= _LEAST_AGREEMENT * theirs.norm())
+
+
+def _rotated(module: nn.Module, x: Tensor) -> Tensor:
+    """Apply a layer's online Hadamard transform, as two small matmuls of which it is the Kronecker product."""
+    if not getattr(module, "online_full_had", False):
+        return x
+    width, count = x.shape[-1], cast(int, module.K)
+    with untraced():
+        halvings = (width // count).bit_length() - 1
+        outer = torch.ones(1, 1) if count == 1 else module.get_buffer("had_K").float().cpu()
+        left = functools.reduce(torch.kron, [outer, *[_HADAMARD] * (halvings - min(halvings, _MOST_HALVINGS))])
+        right = functools.reduce(torch.kron, [torch.ones(1, 1), *[_HADAMARD] * min(halvings, _MOST_HALVINGS)])
+    left, right = (current().store(matrix, f"hadamard_{len(matrix)}") for matrix in (left, right))
+    return ((left @ x.float().unflatten(-1, (len(left), len(right))) @ right).flatten(-2) / width**0.5).to(x.dtype)
 
 
 class GptqModel(LayerSource):
@@ -114,7 +131,7 @@ class GptqModel(LayerSource):
             raise Unsupported(f"Its kernel, {type(module).__name__}, has a layout that is not known. {_ADVICE}")
         if _is_a_table(module):
             return functional.embedding(x, dequantize_weight(weight)).to(module.scales.dtype)
-        y = linear(x, weight, module.bias).to(dtype)
+        y = linear(_rotated(module, x), weight, module.bias).to(dtype)
         return module.adapter.apply(x=x, out=y) if module.adapter else y
 
 

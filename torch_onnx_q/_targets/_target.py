@@ -36,6 +36,9 @@ class Host(Protocol):
     def open(self, runtime: Runtime, path: pathlib.Path, may_saturate: bool = ...) -> Session:
         """Load a file. Without `may_saturate`, it computes as a CPU with VNNI does."""
 
+    def memory_to_spare(self, path: pathlib.Path) -> int:
+        """Return the bytes that `open` saves by not unpacking the file's weights ahead, or 0 if it does unpack them."""
+
     def saturates(self) -> bool:
         """Tell whether it adds pairs of uint8 by int8 products in 16 bits here, as on x86 without VNNI."""
 

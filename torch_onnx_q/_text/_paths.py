@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 HUB = "hf://"  # Before the name of a model on the Hugging Face Hub.
+GGUF = ".gguf"  # The suffix of llama.cpp's files.
 GAIN = "folded_gain"  # The name of the weight that a batch norm has as a convolution.
 
 

@@ -31,6 +31,7 @@ from torch_onnx_q._runtime import RuntimeFailure
 from torch_onnx_q._targets import Driver
 from torch_onnx_q._tensor_tools import _measures
 from torch_onnx_q._text._log import log_fallback, tolerated
+from torch_onnx_q._text._markdown import byte_size
 from torch_onnx_q._verification import _inputs, _sequences, _tolerances
 from torch_onnx_q._verification._compiling import CutFile, compile_and_run
 from torch_onnx_q._verification._end_to_end import Comparison, EndToEnd
@@ -175,7 +176,12 @@ class Verifier:
 
     def _close_and_time(self) -> None:
         file = self._file
-        has_timing = file.host.is_the_target and file.quantized_layers  # A stand-in's times say nothing.
+        if spared := file.host.memory_to_spare(file.path):
+            self.result.notes.append(
+                f"ONNX Runtime takes {byte_size(spared)} more as it loads this file, to unpack its weights. "
+                "It was verified with those unpacked at each call."
+            )
+        has_timing = file.host.is_the_target and file.quantized_layers and not spared  # Other times say nothing.
         feeds = _inputs.feeds(file.inputs, self._samples[0])
         seconds = self._session.time(feeds) if has_timing else None
         self._session.close()

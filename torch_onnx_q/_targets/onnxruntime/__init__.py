@@ -21,6 +21,7 @@ from torch_onnx_q._targets.onnxruntime._cache import fuse_cached_attention
 from torch_onnx_q._targets.onnxruntime._host import OnnxRuntimeHost
 from torch_onnx_q._targets.onnxruntime._joining import join_layers
 from torch_onnx_q._targets.onnxruntime._norms import fuse_rms_norms
+from torch_onnx_q._targets.onnxruntime._planes import use_four_bit_planes
 from torch_onnx_q._targets.onnxruntime._rewrites import prevent_unfaithful_rewrites
 from torch_onnx_q._targets.onnxruntime._rotary import fuse_rotations
 from torch_onnx_q._targets.onnxruntime._saturation import choose_weights_at_load
@@ -92,6 +93,7 @@ TARGET = Target(
         _fx_passes.split_off_offsets,
         _fx_passes.use_integer_kernels,
         _fx_passes.keep_float16,
+        use_four_bit_planes,
         use_block_kernels,  # Before gathers are split and codes are packed the portable way.
         fuse_rms_norms,
         fuse_rotations,

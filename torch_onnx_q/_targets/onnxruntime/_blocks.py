@@ -98,7 +98,7 @@ def _as_block_gather(program: Program, layer: Embedding, weight: Weight) -> fx.N
 
 def _as_block_matmul(context: Context, layer: WeightedLayer, weight: Weight) -> fx.Node | None:
     program, node, exact = context.program, layer.node, context.options.exact
-    if weight.element.levels is not None or not isinstance(weight.scale, Tensor):
+    if weight.element.levels is not None or weight.is_nested:
         return None
     runs = in_runs(weight)
     if runs is None or (blocks := _in_blocks(runs.weight, is_table=False)) is None:
@@ -156,8 +156,8 @@ def _in_blocks(weight: Weight, is_table: bool) -> _Blocks | None:
     zero_point = torch.zeros(scale.shape) if weight.zero_point is None else per_block(weight.zero_point).float()
     if weight.code_type == torch.int8:  # `pack` moves the codes up.
         zero_point = zero_point + middle
-    if weight.offset is not None:
-        zero_point = zero_point - per_block(weight.offset).float() / scale.float()
+    if (offsets := weight.offsets) is not None:
+        zero_point = zero_point - per_block(offsets).float() / scale.float()
     packed = weight.stored if bits == own_bits else pack(weight.codes, bits)  # No copy of what is laid out so already.
     if (zero_point == middle).all():
         return _Blocks(bits, packed, scale, None)
