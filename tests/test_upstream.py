@@ -78,6 +78,7 @@ OF_OTHER_LIBRARIES = {
     "_apply_gate",
     "_apply_post_expert_norm",
     "_cpu_transformed",
+    "_setup_rotation_online_had",
     "_dequant_scales_dtype",
 }  # The tests of those libraries need them.
 
@@ -126,7 +127,13 @@ def test_private_attributes_stay_in_upstream_or_in_their_librarys_own_files():
             is_private = isinstance(node, ast.Attribute) and re.fullmatch(r"_[a-z]\w*", node.attr)
             if is_private and not re.fullmatch(r"self|cls|.*aten", ast.unparse(node.value)) and node.attr != "_replace":
                 found.add(file.relative_to(package).as_posix())
-    homes = ("_upstream.py", "_sources/", "_torchscript/", "_stand_in/_archives.py")
+    homes = (
+        "_upstream.py",
+        "_sources/",
+        "_torchscript/",
+        "_stand_in/_archives.py",
+        "_pretrained/_checkpoints/_transforms.py",
+    )
     assert [file for file in found if not file.startswith(homes)] == []
 
 

@@ -31,6 +31,7 @@ CONSTANTS = {
     "w": codes(16, 32),
     "w4": codes(16, 32, limit=8),
     "w3": codes(16, 32, limit=4),
+    "group_scale": torch.linspace(0.001, 0.01, 32).reshape(16, 2),
     "kernel": codes(16, 16, 3, 3),
     "gates": codes(32, 32),
     "hidden": codes(8, 32, limit=128),
@@ -59,6 +60,10 @@ def on_grid(x, scale=0.05):
 
 def weight(m, name="w"):
     return _ops.dequantize_blocks(getattr(m, name), m.scale, None, None)
+
+
+def in_groups(m, stored, offset=None):
+    return _ops.dequantize_blocks(stored, m.group_scale, None, offset)
 
 
 def convolve(m, x):
@@ -344,6 +349,13 @@ CASES = [
         lambda m, x: F.linear(F.embedding(x, weight(m, "w4")), weight(m, "w3"), m.bias),
         TOKENS,
         {"block_gather": 1, "block_matmul": 1, "dequantize_blocks": -2},
+        "onnxruntime",
+    ),
+    Case(
+        "use_four_bit_planes",
+        lambda m, x: F.linear(F.embedding(x, in_groups(m, m.w)), in_groups(m, m.w4, m.group_scale), m.bias),
+        TOKENS,
+        {"block_gather": 2, "block_matmul": 1, "matmul": 1, "dequantize_blocks": -2},
         "onnxruntime",
     ),
     Case("fuse_rms_norms", rms_norm, X, {"rsqrt": -1, "rms_norm": 1}, "onnxruntime"),

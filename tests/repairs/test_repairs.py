@@ -55,7 +55,7 @@ CALLS = {
     "atan2": (lambda x: (torch.atan2(x.relu(), x.flip(1)), torch.atan2(x.relu(), x.flip(1).relu())), (0,)),
     "clamp": (lambda x: (x.clamp(0, 0.3), x.clip(-0.5, 1), x.half().clamp(0, 0.5), x.long().clamp(0, 0.5)), (0,)),
     "erfc": (lambda x: (torch.special.erfcx(x * 8 + 8), torch.special.erfcx(x), torch.erfc(x + 4).log()), (0,)),
-    "chunk_cat": (lambda x: torch._chunk_cat([x, x * 2], 2, 2), (2,)),
+    "chunk_cat": (lambda x: torch._chunk_cat([x, x * 2], 2, 2), (0,)),
     "logit": (lambda x: torch.logit(x.sigmoid(), 0.7), ()),
     "larger_source": (
         lambda x: (
@@ -117,6 +117,14 @@ def test_beside_a_quantized_layer(name):
 def test_in_a_float_model(name):
     function, open_axes = CALLS[name]
     assert not check(Net(lambda m, x: function(x)), open_axes).proto.metadata_props  # It took PyTorch's pipeline.
+
+
+def test_chunks_along_a_dynamic_axis():
+    function, _ = CALLS["chunk_cat"]
+    assert check(Net(lambda m, x: function(x)), (2,)).operators["Pad"] == 2
+    with pytest.warns(torch_onnx_q.ExportWarning, match="stops with an error"):  # Our trace has PyTorch's shape for it.
+        model = dynamic(Net(lambda m, x: (function(x), m.fc(x[:, 0, 0])), fc=nn.Linear(10, 4)))
+        assert exported(model, torch.randn(2, 3, 4, 10), **axes(2)).stops(torch.randn(2, 3, 5, 10))
 
 
 @pytest.mark.parametrize("settings", [{}, {"num_layers": 2, "bidirectional": True, "bias": False}])

@@ -190,7 +190,7 @@ def test_configuration(name, target, recwarn):
     assert file.bytes < 2 * 128 * 256 * (max(bytes_per_weight, 0.5 if target == "onnxruntime" else 0) + 0.25)
     assert not on_integers or file.float_kernels == file.kernels["MatMulNBits"] == 0
     packed_in_memory = target == "onnxruntime" and not on_integers and name not in ("float8", "nf4")
-    narrow_layers = {"int8": 0, "int8_groups": 0, "per_layer": 1}.get(name, 2)  # The exact 8-bit kernel is slow.
+    narrow_layers = {"int8": 0, "int8_groups": 4, "per_layer": 1}.get(name, 2)  # The exact 8-bit kernel is slow.
     assert file.kernels["MatMulNBits"] == narrow_layers * packed_in_memory
 
 

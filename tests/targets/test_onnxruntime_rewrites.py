@@ -98,11 +98,11 @@ def test_only_symmetric_lstm_weights_reach_the_integer_kernel(scheme, kernel):
     assert file.db(x) > 28 and file.kernels[kernel] == 1
 
 
-@pytest.mark.parametrize("length, scale", [(10, 0.12 / 255), (1, 1 / 256), (10, 1 / 256)])
-def test_a_fused_softmax_does_not_overflow(length, scale):
+@pytest.mark.parametrize("length, scale, is_fused", [(10, 0.12 / 255, 0), (1, 1 / 256, 0), (10, 1 / 256, 1)])
+def test_a_softmax_is_fused_only_where_it_cannot_overflow(length, scale, is_fused):
     x = torch.randn(6, length) / 20
     file = exported(Net(lambda m, x: torch.quantize_per_tensor(on_grid(x).softmax(-1), scale, 0, torch.quint8)), x)
-    assert file.steps(x) <= 1 and file.kernels["QLinearSoftmax"] == 1
+    assert file.steps(x) <= 1 and file.kernels["QLinearSoftmax"] == is_fused
 
 
 def test_a_product_before_a_residual_and_a_norm_stays_on_integers():

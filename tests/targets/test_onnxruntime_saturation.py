@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -151,6 +152,7 @@ def test_unsigned_weights_on_request(monkeypatch):
     assert file.db(X) > 100 and convolutional.db(IMAGE) > 35 and file.float_kernels == convolutional.float_kernels == 0
 
 
+@pytest.mark.skipif(onnxruntime.__version__ < "1.28", reason="that release has no exact kernel to compare with")
 def test_verify_names_the_cpu_when_a_signed_file_saturates():
     model = on_qnnpack(dynamic)
     with torch_onnx_q.options(uint8_weights=False):

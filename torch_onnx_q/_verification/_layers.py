@@ -14,7 +14,7 @@ from torch_onnx_q._calls._position import MODULE_CALL, Checkpoint
 from torch_onnx_q._graph import _onnx_graph
 from torch_onnx_q._graph._onnx_layers import INTEGER_KERNELS, Kernels
 from torch_onnx_q._recording._table import Trait
-from torch_onnx_q._runtime import Runtime, Session
+from torch_onnx_q._runtime import Runtime, RuntimeFailure, Session
 from torch_onnx_q._tensor_tools import _measures
 from torch_onnx_q._tensor_tools._kinds import is_float_input
 from torch_onnx_q._text._log import tolerated
@@ -330,9 +330,10 @@ class LayerChecker:
         segment, run = self._first_failure
         name = str(segment.value.name)
         if self._file.host.is_the_target:  # A stand-in for another runtime never saturates.
-            unsaturated = self._file.host.open(self._runtime, self._path, may_saturate=False).run(run.feeds)[name]
-            if np.abs(_measures.error_of(unsaturated, run.results[name])).max(initial=0) > _least_change(unsaturated):
-                return _RUNTIME_SATURATES
+            with tolerated("the runtime cannot compute exact sums", RuntimeFailure):
+                exact = self._file.host.open(self._runtime, self._path, may_saturate=False).run(run.feeds)[name]
+                if np.abs(_measures.error_of(exact, run.results[name])).max(initial=0) > _least_change(exact):
+                    return _RUNTIME_SATURATES
         call, _ = self._describe(segment, run.recording)
         fed = (run.feeds.get(str(value.name)) for node in segment.nodes for value in node.inputs if value is not None)
         codes = (_measures.unsigned(array) for array in fed if array is not None and array.dtype.char in "bB")

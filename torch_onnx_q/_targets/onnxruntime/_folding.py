@@ -1,21 +1,26 @@
-"""This module estimates the memory in which ONNX Runtime folds constants. It holds all results until it is done."""
+"""This module finds what ONNX Runtime folds as it loads a file. It holds all those results until it is done."""
 
 import math
 import pathlib
 
 import onnx_ir as ir
 
+from torch_onnx_q._graph._onnx_graph import values_read
 
-def bytes_to_fold(path: pathlib.Path) -> int:
-    """Return the size of all values that follow from the file's initializers alone."""
-    graph = ir.load(path).graph
-    constants, total = set(graph.initializers.values()), 0.0
+
+def folded_values(graph: ir.Graph) -> set[ir.Value]:
+    """Return the initializers, and the values that follow from them alone."""
+    constants = set(graph.initializers.values())
     for node in graph:
         is_foldable = node.op_type != "DequantizeLinear"  # It is left for the kernels that fuse it.
-        if is_foldable and all(value is None or value in constants for value in node.inputs):
+        if is_foldable and all(value in constants for value in values_read(node)):
             constants.update(node.outputs)
-            total += sum(map(_size, node.outputs))
-    return int(total)
+    return constants
+
+
+def bytes_to_fold(path: pathlib.Path) -> int:
+    computed = (value for value in folded_values(ir.load(path).graph) if not value.is_initializer())
+    return int(sum(map(_size, computed)))
 
 
 def _size(value: ir.Value) -> float:

@@ -29,20 +29,38 @@ def prevent_unfaithful_rewrites(model: ir.Model) -> None:
 
     - merge it and the QuantizeLinear after it with the pair before, under new parameters,
     - quantize the float weight of the layer that it feeds, or round that layer's float bias,
-    - choose QLinearAveragePool, which miscounts under `ceil_mode`, or
+    - choose a quantized kernel that is wrong, or
     - take it for a weight and quantize the other operand of a MatMul.
 
     Replace Add with Sum, where it would make a bias of an operand that is none.
     """
     for node in list(all_nodes(model)):
-        is_miscounted = node.op_type == "AveragePool" and node.attributes.get_int("ceil_mode")
-        if node.op_type == "QuantizeLinear" or is_miscounted:
+        if node.op_type == "QuantizeLinear" or _has_faulty_kernel(node):
             _hide_dequantizer(node, 0)
         elif node.op_type in _LAYERS and not all(map(_dequantizer, operands(node))):
             for position in range(len(node.inputs)):
                 _hide_dequantizer(node, position)
         elif node.op_type == "Add" and any(itertools.starmap(_takes_for_bias, itertools.permutations(operands(node)))):
             node.op_type = "Sum"
+        if node.op_type == "MaxPool" and producer(node.inputs[0], "Pad"):
+            set_apart(node, 0)  # Release 1.27 hands a Pad's zeros to the pool, whose own padding is not zero.
+
+
+def _has_faulty_kernel(node: ir.Node) -> bool:
+    """Tell whether QLinearAveragePool would miscount under `ceil_mode`, or release 1.27 would overflow in a Softmax."""
+    if node.op_type == "Softmax" and (source := producer(node.inputs[0], "DequantizeLinear")):
+        return source.inputs[0].dtype == ir.DataType.INT8 or _overflows(node)
+    return node.op_type == "AveragePool" and bool(node.attributes.get_int("ceil_mode"))
+
+
+def _overflows(softmax: ir.Node) -> bool:
+    """Tell whether the output's scale is too small for a table that peaks at `largest float / length / e**5`."""
+    shape = operands(softmax)[0].shape
+    length = shape[softmax.attributes.get_int("axis", -1)] if shape else None
+    quantizers = (user for user in softmax.outputs[0].consumers() if user.op_type == "QuantizeLinear")
+    scales = (constant_array(quantizer.inputs[1]) for quantizer in quantizers)
+    least_length = length if isinstance(length, int) else 1
+    return any(scale is not None and scale.min() * least_length * 128 < 1 for scale in scales)
 
 
 def _takes_for_bias(result: ir.Value, addend: ir.Value) -> bool:

@@ -24,6 +24,7 @@ from torch_onnx_q._graph._onnx_graph import (
     subgraphs,
 )
 from torch_onnx_q._ops._affine import can_saturate
+from torch_onnx_q._targets.onnxruntime._folding import folded_values
 
 # By operator: the position of each weight among its inputs, and that of its zero point.
 _WEIGHTS = {
@@ -40,7 +41,7 @@ _RESULTS = dict.fromkeys(_WEIGHTS, ir.DataType.FLOAT) | {
 
 def choose_weights_at_load(model: ir.Model) -> None:
     """Branch each layer that an FX pass marked: kernel(x, w)  ->  If(exact sums, kernel(x, w), kernel(x, w + 128))"""
-    marked = list(_marked(model.graph, False))
+    marked, constants = list(_marked(model.graph, False)), folded_values(model.graph)
     probe = functools.cache(functools.partial(_sums_are_exact, model.graph))
     for node in marked:
         node.metadata_props.pop(MAY_SATURATE, None)
@@ -50,7 +51,10 @@ def choose_weights_at_load(model: ir.Model) -> None:
                 node.replace_input_with(1, *_either_way(op, dequantizer, probe()))
                 insert_before(node, op)
         elif node.op_type != "DequantizeLinear" and _is_exposed(node):
-            rewrite(node, functools.partial(_either_way, node=node, is_exact=probe()))
+            if all(value is None or value in constants for value in node.inputs):  # It runs once, at load.
+                rewrite(node, functools.partial(_on_unsigned_weights, node=node))
+            else:
+                rewrite(node, functools.partial(_either_way, node=node, is_exact=probe()))
 
 
 def _marked(nodes: Iterable[ir.Node], is_inside: bool) -> Iterator[ir.Node]:
@@ -85,14 +89,25 @@ def _sums_are_exact(graph: ir.Graph) -> ir.Value:
     return described(is_exact, ir.DataType.BOOL, [])
 
 
-def _either_way(op: Builder, node: ir.Node, is_exact: ir.Value) -> list[ir.Value]:
-    signed, unsigned = Builder(), Builder()
+def _unsigned_inputs(op: Builder, node: ir.Node) -> list[object]:
     shifted: list[object] = list(node.inputs)
     for weight, zero_point in _WEIGHTS[node.op_type].items():
         shifted += [None] * (zero_point + 1 - len(shifted))
-        shifted[weight] = _moved_up(unsigned, shifted[weight])
-        shifted[zero_point] = np.uint8(128) if shifted[zero_point] is None else _moved_up(unsigned, shifted[zero_point])
-    sides = {"then_branch": _side(signed, node, node.inputs), "else_branch": _side(unsigned, node, shifted)}
+        shifted[weight] = _moved_up(op, shifted[weight])
+        shifted[zero_point] = np.uint8(128) if shifted[zero_point] is None else _moved_up(op, shifted[zero_point])
+    return shifted
+
+
+def _on_unsigned_weights(op: Builder, node: ir.Node) -> list[ir.Value]:
+    inputs = _unsigned_inputs(op, node)
+    getattr(op, node.op_type)(*inputs, domain=node.domain, outputs=len(node.outputs), **settings_of(node))
+    return list(op.nodes[-1].outputs)
+
+
+def _either_way(op: Builder, node: ir.Node, is_exact: ir.Value) -> list[ir.Value]:
+    """Write the If. Nothing in it may be constant, since release 1.27 loses what it has folded within a side."""
+    shifted = _unsigned_inputs(op, node)
+    sides = {"then_branch": _side(node, node.inputs), "else_branch": _side(node, shifted)}
     choice = op.If(is_exact, **sides, outputs=len(node.outputs))
     op.nodes[-1].metadata_props[CHOOSES_WEIGHTS] = "1"
     results = [choice] if isinstance(choice, ir.Value) else list(choice)
@@ -108,7 +123,8 @@ def _moved_up(op: Builder, codes: object) -> ir.Value:
     return described(moved, ir.DataType.UINT8, None if codes.shape is None else list(codes.shape))
 
 
-def _side(op: Builder, node: ir.Node, inputs: Iterable[object]) -> ir.Graph:
+def _side(node: ir.Node, inputs: Iterable[object]) -> ir.Graph:
+    op = Builder()
     getattr(op, node.op_type)(*inputs, domain=node.domain, outputs=len(node.outputs), **settings_of(node))
     for result, like in zip(op.nodes[-1].outputs, node.outputs):
         result.dtype = like.dtype or _RESULTS[node.op_type]

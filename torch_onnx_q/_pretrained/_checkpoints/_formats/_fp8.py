@@ -40,8 +40,10 @@ class _Fp8(StoredWeight):
         (rows, width), (height, length) = self.shape, self.block
         # transformers takes only whole blocks, and DeepSeek has a short last one.
         whole = functional.pad(self.codes.view(torch.uint8), (0, -width % length, 0, -rows % height))
-        values = Fp8Dequantize(None)._dequantize_one(whole.view(_CODE_TYPE), self.scales, torch.float32)
-        return values[:rows, :width]
+        parts = {"weight": whole.view(_CODE_TYPE), "weight_scale_inv": self.scales}
+        if self.scales.dtype != torch.uint8:  # The values get the scales' type.
+            parts["weight_scale_inv"] = self.scales.float()
+        return Fp8Dequantize(None).convert(parts)["weight"][:rows, :width]
 
 
 def _read(checkpoint: Checkpoint, tensors: dict[str, Tensor], settings: Settings) -> Contents:
