@@ -1,10 +1,12 @@
 """This module gives GGUF's tensors the names and the layout that they have in transformers."""
 
+import concurrent.futures
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 
 import gguf
+import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
@@ -17,6 +19,7 @@ from torch_onnx_q._pretrained._checkpoints._gguf._blocks import READERS
 from torch_onnx_q._sources._stored_weight import StoredWeight
 
 _EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|down)_exps\.weight")
+_ROWS_AT_ONCE = 256
 _INTERLEAVES_ROTARY_PAIRS = ("llama",)
 _ADDS_1_TO_NORMS = ("gemma2", "gemma3")
 
@@ -35,7 +38,15 @@ class _Blocks(StoredWeight):
         return READERS[self.kind.name](self.name, self.rows.unflatten(1, (-1, size))).compact()
 
     def decode(self) -> Tensor:
-        return torch.from_numpy(gguf.dequantize(self.rows.numpy(), self.kind))
+        values = np.empty(self.shape, np.float32)
+
+        def fill(start: int) -> None:
+            values[start : start + _ROWS_AT_ONCE] = gguf.dequantize(rows[start : start + _ROWS_AT_ONCE], self.kind)
+
+        rows = self.rows.numpy()
+        with concurrent.futures.ThreadPoolExecutor(torch.get_num_threads()) as pool:  # The package uses one core.
+            list(pool.map(fill, range(0, len(rows), _ROWS_AT_ONCE)))
+        return torch.from_numpy(values)
 
 
 def split_by_type(tensors: list[gguf.ReaderTensor]) -> tuple[dict[str, Tensor], dict[str, tuple[Kind, Tensor]]]:
