@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import checkpoints
+import torch_onnx_q
 from architectures import decoder
 from folders import agreement, edited, pretrained, size
 from support import File
@@ -158,6 +159,31 @@ def test_experts_keep_their_codes(name, tmp_path):
     assert File(tmp_path / "model.onnx").operators[kernel] >= count
 
 
+def test_inexact_experts_verify(tmp_path):
+    source, reference = EXPERTS["MXFP4"][0]()
+    with torch_onnx_q.options(exact=False):
+        pretrained(source, tmp_path)
+    assert 25 < agreement(tmp_path, reference) < 60
+
+
+def test_experts_that_compressed_tensors_has_left_in_float(tmp_path):
+    quantize, settings = by_compressed_tensors("W4A16", "pack-quantized")
+    ignoring = settings | {"ignore": ["lm_head", "re:.*experts.*"]}
+    source, reference = requantized(mixture(), quantize, ignoring, r"self_attn\..*_proj.weight$")
+    pretrained(source, tmp_path)
+    assert agreement(tmp_path, reference) > 95 and File(tmp_path / "model.onnx").operators["MatMulNBits"] == 2
+
+
+def test_a_layer_for_predicting_further_tokens_is_left_out(tmp_path):
+    sizes = {"num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 64, "v_head_dim": 32, "head_dim": None}
+    model = decoder("deepseek_v3", **SIZES | sizes, qk_rope_head_dim=16, qk_nope_head_dim=16)
+    source, reference = requantized(model, *by_fp8())
+    with_tensors(source, lambda own: own | {key.replace("s.0.", "s.61."): own[key].clone() for key in own})
+    with pytest.warns(torch_onnx_q.ExportWarning, match="differ in shape"):
+        pretrained(source, tmp_path)
+    assert agreement(tmp_path, reference) > 95 and size(tmp_path, "*.data") < 0.7 * size(source, "*.safetensors")
+
+
 def test_verification_finds_another_expert_even_if_no_token_goes_to_it(tmp_path):
     model = decoder("qwen3_moe", **SIZES, **MIXTURES["qwen3_moe"])
     source, _ = requantized(model, *by_fp8())
@@ -278,6 +304,17 @@ def test_an_adapter_stays_beside_its_quantized_base(tmp_path):
     assert main(["verify", str(tmp_path / "adapter"), str(tmp_path / "out")]) == 0
 
 
+def test_an_adapter_on_packed_codes_brings_its_end_tokens(tmp_path):
+    base, plain = requantized(decoder(**SIZES), *by_compressed_tensors("W4A16", "pack-quantized"))
+    model = checkpoints.with_lora(plain)
+    model.peft_config["default"].base_model_name_or_path = str(base)
+    model.save_pretrained(tmp_path / "adapter")
+    (tmp_path / "adapter/generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    pretrained(tmp_path / "adapter", tmp_path)
+    assert agreement(tmp_path, model) > 95 and File(tmp_path / "model.onnx").operators["MatMulNBits"] >= 4
+    assert json.loads((tmp_path / "genai_config.json").read_text())["model"]["eos_token_id"] == [2, 7]
+
+
 def with_tensors(folder, change, file="model.safetensors"):
     save_file(change(load_file(folder / file)), folder / file)
     return folder
@@ -328,7 +365,14 @@ def without_its_transform(folder):
     return with_tensors(folder, without("R_input"))
 
 
+def hqq_without_a_bias(folder):
+    by_hqq(folder, True)
+    return with_tensors(folder, without("v_proj.bias"))
+
+
 REFUSED = {
+    "a missing bias": (hqq_without_a_bias, "lacks.*v_proj.bias"),
+    "DoRA": (lambda folder: with_settings_of_adapter(folder, use_dora=True), "is a DoRA"),
     "a cut file": (lambda _: cut_short(fp8()), "'model.safetensors'.*cut short"),
     "a missing shard": (lambda _: without_a_shard(fp8()), "lacks its file 'two.safetensors'"),
     "a missing scale": (lambda _: with_tensors(fp8(), without("q_proj.weight_scale")), "q_proj.weight_scale_inv"),

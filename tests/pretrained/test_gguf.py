@@ -70,7 +70,8 @@ ARCHITECTURES = {
         {
             "matrices": shapes(experts=3),
             "floats": LAYER_NORMS | {"blk.0.ffn_gate_inp.weight": (3, WIDTH)},
-            "settings": {"expert_count": 3, "expert_used_count": 2, "expert_feed_forward_length": 256},
+            "settings": {"expert_count": 3, "expert_used_count": 2, "expert_feed_forward_length": 256}
+            | {"expert_shared_feed_forward_length": 0},
         },
         {"head_dim": 64, "moe_intermediate_size": 256},
     ),

@@ -32,7 +32,8 @@ def export_pretrained(
     """Export a quantized model of transformers with its tokenizer and configs. It needs no example inputs.
 
     Args:
-        model_or_folder: A model, a checkpoint's folder, or "hf://organisation/name". Only the last uses the network.
+        model_or_folder: A model, a checkpoint's or an adapter's folder, a GGUF file, or "hf://organisation/name",
+            perhaps followed by "/model.gguf". Only a name on the Hub uses the network.
         output: The folder to write. It appears whole or not at all.
         tokenizer: By default the checkpoint's own, if it is on this machine.
         all_logits: With `target="onnxruntime"`, give a decoder's logits for each position, and not just the last.

@@ -1,12 +1,15 @@
 """An `Adapter` is a folder of PEFT. It is loaded beside the quantized layers of its base, and never merged."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import pathlib
+from collections.abc import Collection, Iterator
 
+import torch
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._pretrained._checkpoints._folder import Folder
@@ -16,6 +19,18 @@ from torch_onnx_q._pretrained._requirements import require
 from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
 
 ADAPTER_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_CHANGE_THE_BASE = ("olora", "pissa", "corda", "loftq")
+
+
+@contextlib.contextmanager
+def _with_empty_weights(model: PreTrainedModel) -> Iterator[None]:
+    """Give a weight to each linear layer that has only packed codes, since PEFT asks it for the type."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and not hasattr(layer, "weight")]
+    for layer in layers:
+        vars(layer)["weight"] = torch.empty(0, dtype=model.dtype)
+    yield
+    for layer in layers:
+        del vars(layer)["weight"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +51,7 @@ class Adapter(Checkpoint):
         import peft
 
         stored = tensors_of(self, _WEIGHTS)
+        self._refuse_what_needs_floats(stored)
         if self._base.is_float():
             raise UnusableCheckpoint(
                 f"The base model of '{self.place}' is the float checkpoint '{self._base.place}', and PEFT does not "
@@ -43,7 +59,9 @@ class Adapter(Checkpoint):
                 f"and put that folder in {ADAPTER_CONFIG} as base_model_name_or_path."
             )
         base = self._base.load()
-        with explained("The adapter", self.place):
+        if (generation := self.generation_config()) is not None:
+            base.generation_config = generation
+        with explained("The adapter", self.place), _with_empty_weights(base):
             folder = os.path.dirname(self.file(ADAPTER_CONFIG) or "")
             model = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
             taken = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()
@@ -51,9 +69,24 @@ class Adapter(Checkpoint):
         if lost := sorted((taken - stored.keys()) | (stored.keys() - taken - own)):
             raise UnusableCheckpoint(
                 f"The tensors of '{self.place}' do not fit its base model, such as '{lost[0]}', so the file would be "
-                f"another model. Correct {ADAPTER_CONFIG}."
+                f"another model. Check {ADAPTER_CONFIG}. A quantized layer cannot be among its modules_to_save."
             )
         return model.eval()
+
+    def _refuse_what_needs_floats(self, stored: Collection[str]) -> None:
+        settings = self.json(ADAPTER_CONFIG) or {}
+        start = str(settings.get("init_lora_weights"))
+        reasons = {
+            "is a DoRA, which needs its base's weights in float": settings.get("use_dora"),
+            f"was started by '{start}', which changes its base's weights": start.startswith(_CHANGE_THE_BASE),
+            "adapts experts, which PEFT does only on floats": any(".experts." in name for name in stored),
+            "names a revision of its base": settings.get("revision") not in (None, "main"),
+        }
+        if reason := next((reason for reason, applies in reasons.items() if applies), None):
+            raise UnusableCheckpoint(
+                f"The adapter '{self.place}' {reason}. Load it with its base yourself, merge and quantize it if need "
+                "be, and pass the model to export_pretrained()."
+            )
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         return super().tokenizer() or self._base.tokenizer()

@@ -30,7 +30,6 @@ def assemble(
 ) -> tuple[PreTrainedModel, LoadingInfo]:
     """Return the model, and the tensors that are missing or unexpected. No quantized weight is ever expanded."""
     makers: dict[str, LayerMaker] = {}
-    unread: set[str] = set()
     unstacked: list[nn.Module] = []
 
     def prepare(model: PreTrainedModel, config: PreTrainedConfig) -> None:
@@ -43,8 +42,8 @@ def assemble(
         for stored, make in contents.layers.items():
             if (path := _path_in(modules, model, renamed(f"{stored}.weight").removesuffix(".weight"))) is not None:
                 makers[path] = make
-            else:
-                unread.add(f"{stored}.weight")
+            else:  # transformers reports it, unless the architecture is known to leave it out.
+                contents.tensors[f"{stored}.weight"] = torch.empty(0)
         _follow_ties(model, makers)
         for path in makers:
             _hide_tensors(modules[path])
@@ -62,7 +61,6 @@ def assemble(
         _experts.drop_stacks(experts)
     for path, make in makers.items():
         model.set_submodule(path, make(model.get_submodule(path)))
-    found["unexpected_keys"] = {*found["unexpected_keys"], *unread}
     return model, found
 
 

@@ -46,14 +46,10 @@ class Contents:
                     "layer nor an embedding. Choose a checkpoint that leaves it in float."
                 )
             refuse_other_shape(weight.name, weight.shape, layer.weight.shape)
-            dtype, own_bias = layer.weight.dtype, getattr(layer, "bias", None)
-            if (bias is None) != (own_bias is None):
-                has = "lacks" if bias is None else "has"
-                raise UnusableCheckpoint(f"The checkpoint {has} '{path}.bias', unlike its config. Correct the config.")
-            if bias is not None and own_bias is not None:
-                refuse_other_shape(qualified(path, "bias"), bias.shape, own_bias.shape)
-                layer.bias = nn.Parameter(bias.to(dtype), requires_grad=False)
-            weight.give_to(layer, dtype)
+            refuse_other_bias(path, bias, layer)
+            if bias is not None:
+                layer.bias = nn.Parameter(bias.to(layer.weight.dtype), requires_grad=False)
+            weight.give_to(layer, layer.weight.dtype)
             return layer
 
         self.layers[path] = make
@@ -65,3 +61,12 @@ def refuse_other_shape(name: str, shape: Iterable[int], expected: Iterable[int])
             f"The tensor '{name}' stands for the shape {list(shape)}, and the config asks for "
             f"{list(expected)}. Correct the config, or download the checkpoint again."
         )
+
+
+def refuse_other_bias(path: str, stored: Tensor | None, layer: nn.Module) -> None:
+    name, expected = qualified(path, "bias"), getattr(layer, "bias", None)
+    if stored is not None and expected is not None:
+        refuse_other_shape(name, stored.shape, expected.shape)
+    elif stored is not None or expected is not None:
+        has = "lacks" if stored is None else "has"
+        raise UnusableCheckpoint(f"The checkpoint {has} '{name}', unlike its config. Correct the config.")

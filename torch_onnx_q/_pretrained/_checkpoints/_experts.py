@@ -42,8 +42,10 @@ def one_by_one(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return result
 
 
-def are_quantized(tensors: Mapping[str, Tensor]) -> bool:
-    return any(_SINGLE.fullmatch(name) and holds_codes(tensor) for name, tensor in tensors.items())
+def need_own_layers(tensors: Mapping[str, Tensor], method: str) -> bool:
+    """Tell whether there are quantized experts. For compressed-tensors, transformers cannot stack float ones either."""
+    singles = (tensor for name, tensor in tensors.items() if _SINGLE.fullmatch(name))
+    return any(method == "compressed-tensors" or holds_codes(tensor) for tensor in singles)
 
 
 def stacks(conversion: WeightTransform) -> bool:

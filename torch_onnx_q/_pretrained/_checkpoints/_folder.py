@@ -36,15 +36,14 @@ class Folder(Checkpoint):
         with explained("The config.json", self.place):
             fields, _ = PreTrainedConfig.get_config_dict(self.place, **self.access)
             (method, settings), kind = self._quantization_of(fields), self._class_for(fields)
-        generation = self.json("generation_config.json")
+        generation = self.generation_config()
         if library := _LIBRARIES.get(method):
             require(*library, f"'{self.place}'")
         require("accelerate", "accelerate", f"'{self.place}'")
         with explained("The model", self.place):
             model = self._load_weights(kind, method, settings)
-        if generation is not None and model.can_generate():  # transformers overlooks a file that it cannot read.
-            with explained("The generation_config.json", self.place):
-                model.generation_config = transformers.GenerationConfig.from_dict(generation)
+        if generation is not None and model.can_generate():
+            model.generation_config = generation
         return model.eval()
 
     def _load_weights(self, kind: type[PreTrainedModel], method: str, settings: Mapping[str, Any]) -> PreTrainedModel:
@@ -53,7 +52,7 @@ class Folder(Checkpoint):
         if method in FORMATS:
             contents = FORMATS[method].read(self, tensors, settings)
             model, found = assemble(kind, _without_quantization(self._config(kind)), contents, self.place)
-        elif _experts.are_quantized(tensors):
+        elif _experts.need_own_layers(tensors, method):
             model, found = assemble(kind, self._config(kind), Contents(tensors), self.place, **more)
         else:
             model, found = kind.from_pretrained(self.place, **LOADING, **more, **self.access)

@@ -63,6 +63,12 @@ class Checkpoint:
         with explained(f"The {name}", self.place):
             return dict(json.loads(pathlib.Path(file).read_bytes()))
 
+    def generation_config(self) -> transformers.GenerationConfig | None:
+        """Read the settings for generation. transformers overlooks a file that it cannot read."""
+        fields = self.json("generation_config.json")
+        with explained("The generation_config.json", self.place):
+            return None if fields is None else transformers.GenerationConfig.from_dict(fields)
+
     def has_vocabulary_of(self, model: PreTrainedModel) -> bool:
         """Tell whether a model in memory has not been given more or fewer tokens since it was loaded."""
         fields = self.json("config.json") or {}

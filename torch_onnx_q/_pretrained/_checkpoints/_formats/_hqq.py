@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from torch_onnx_q._pretrained._checkpoints._contents import Contents, refuse_other_shape
+from torch_onnx_q._pretrained._checkpoints._contents import Contents, refuse_other_bias, refuse_other_shape
 from torch_onnx_q._pretrained._checkpoints._formats._format import Format, Settings
 from torch_onnx_q._pretrained._checkpoints._place import Checkpoint, explained
 
@@ -15,6 +15,7 @@ _OWN_FILE = "qmodel.pt"
 def _layer(path: str, parts: dict[str, Tensor], plain: nn.Linear) -> nn.Module:
     from hqq.core.quantize import HQQLinear
 
+    refuse_other_bias(path, parts.get("bias"), plain)
     layer = HQQLinear(None, None, compute_dtype=plain.weight.dtype, device="cpu")
     layer.load_state_dict(dict(parts))
     refuse_other_shape(f"{path}.W_q", layer.meta["shape"], plain.weight.shape)

@@ -1,4 +1,7 @@
-"""These functions turn the blocks of each GGUF type into a `Weight`, with the same codes and scales."""
+"""These functions turn the blocks of each GGUF type into a `Weight`, with the same codes and scales.
+
+The scales and offsets of a K-quant are weights too: codes, with one float16 for each 256 weights.
+"""
 
 from collections.abc import Callable
 
@@ -37,11 +40,6 @@ def _weight(
     return Weight(name, codes, table or element_of(codes.dtype), block, scale, offset=offset)
 
 
-def _nested(name: str, codes: Tensor, overall: Tensor) -> Weight:
-    """Return the scales or offsets of a K-quant, which are codes with one float16 for each 256 weights."""
-    return _weight(name, codes, overall)
-
-
 def _q4_0(name: str, blocks: Tensor) -> Weight:
     scale, codes = blocks.split([2, 16], -1)
     return _weight(name, _centred(_fields(codes, 4, 16), 8), _half(scale))
@@ -69,7 +67,7 @@ def _q8_0(name: str, blocks: Tensor) -> Weight:
 
 def _with_minimums(name: str, codes: Tensor, scales: Tensor, minimums: Tensor, overall: Tensor) -> Weight:
     scale, minimum = map(_half, overall.split(2, -1))
-    return _weight(name, codes, _nested(f"{name}_scale", scales, scale), _nested(f"{name}_offset", minimums, -minimum))
+    return _weight(name, codes, _weight(f"{name}_scale", scales, scale), _weight(f"{name}_offset", minimums, -minimum))
 
 
 def _q2_k(name: str, blocks: Tensor) -> Weight:
@@ -81,7 +79,7 @@ def _q3_k(name: str, blocks: Tensor) -> Weight:
     high, low, low_scales, high_scales, overall = blocks.split([32, 64, 8, 4, 2], -1)
     scales = _centred(_fields(low_scales, 4, 8) | _fields(high_scales, 2, 4) << 4, 32)
     codes = _centred(_fields(low, 2, 32) | _fields(high, 1, 32) << 2, 4)
-    return _weight(name, codes, _nested(f"{name}_scale", scales, _half(overall)))
+    return _weight(name, codes, _weight(f"{name}_scale", scales, _half(overall)))
 
 
 def _six_bit_pairs(stored: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,7 +104,7 @@ def _q5_k(name: str, blocks: Tensor) -> Weight:
 def _q6_k(name: str, blocks: Tensor) -> Weight:
     low, high, scales, overall = blocks.split([128, 64, 16, 2], -1)
     codes = _centred(_fields(low, 4, 64) | _fields(high, 2, 32) << 4, 32)
-    return _weight(name, codes, _nested(f"{name}_scale", scales.view(torch.int8), _half(overall)))
+    return _weight(name, codes, _weight(f"{name}_scale", scales.view(torch.int8), _half(overall)))
 
 
 def _non_linear() -> LookupTable:
@@ -123,7 +121,7 @@ def _iq4_nl(name: str, blocks: Tensor) -> Weight:
 def _iq4_xs(name: str, blocks: Tensor) -> Weight:
     overall, high_scales, low_scales, codes = blocks.split([2, 2, 4, 128], -1)
     scales = _centred(_fields(low_scales, 4, 1) | _fields(high_scales, 2, 1) << 4, 32)
-    return _weight(name, _fields(codes, 4, 16), _nested(f"{name}_scale", scales, _half(overall)), table=_non_linear())
+    return _weight(name, _fields(codes, 4, 16), _weight(f"{name}_scale", scales, _half(overall)), table=_non_linear())
 
 
 def _sixteen_bits(dtype: torch.dtype) -> Reader:

@@ -31,7 +31,7 @@ class Metadata:
 
     settings: dict[str, Any]
     tensors: dict[str, Tensor]
-    head_size: int = 0
+    sizes: dict[str, int] = dataclasses.field(default_factory=dict)  # As the config names them.
 
     def take(self, key: str, default: object = None) -> Any:
         if key not in self.settings and default is None:
@@ -75,10 +75,10 @@ def _qwen3_moe(metadata: Metadata) -> tuple[str, Fields]:
 
 def _gemma(metadata: Metadata, layers_of_27b: int) -> Fields:
     """Return what the Gemmas share. GGUF lacks the scale of attention, which is another one in the largest models."""
-    settings = metadata.settings
-    share = settings["embedding_length"] // settings["attention.head_count"]
+    sizes = metadata.sizes
+    share = sizes["hidden_size"] // sizes["num_attention_heads"]
     return {
-        "query_pre_attn_scalar": share if settings["block_count"] == layers_of_27b else metadata.head_size,
+        "query_pre_attn_scalar": share if sizes["num_hidden_layers"] == layers_of_27b else sizes["head_dim"],
         "final_logit_softcapping": metadata.take("final_logit_softcapping", 0) or None,
         "sliding_window": metadata.take("attention.sliding_window"),
     }
@@ -97,7 +97,8 @@ def _gemma3(metadata: Metadata) -> tuple[str, Fields]:
 
 def _phi3(metadata: Metadata) -> tuple[str, Fields]:
     original = metadata.take("rope.scaling.original_context_length")
-    rope = {**_rope(metadata), "partial_rotary_factor": metadata.take("rope.dimension_count") / metadata.head_size}
+    share = metadata.take("rope.dimension_count") / metadata.sizes["head_dim"]
+    rope = {**_rope(metadata), "partial_rotary_factor": share}
     if metadata.has_tensor("rope_factors_long.weight"):
         metadata.settings.pop("rope.scaling.type", None)
         for kind in ("long", "short"):
@@ -124,17 +125,17 @@ def config_of(
     architecture: str, metadata: Metadata, known: Mapping[str, object]
 ) -> tuple[type[transformers.PreTrainedModel], transformers.PreTrainedConfig]:
     """Return the model's class and its config. `known` has the fields that follow from the tokens and tensors."""
-    sizes = {name: metadata.take(key) for key, name in _SIZES.items()}
-    metadata.settings |= {key: sizes[name] for key, name in _SIZES.items()}
+    sizes = metadata.sizes = {name: metadata.take(key) for key, name in _SIZES.items()}
     heads = sizes["num_attention_heads"]
-    metadata.head_size = metadata.take("attention.key_length", sizes["hidden_size"] // heads)
-    sizes |= {"head_dim": metadata.head_size, "num_key_value_heads": metadata.take("attention.head_count_kv", heads)}
+    head_size = metadata.take("attention.key_length", sizes["hidden_size"] // heads)
+    sizes |= {"head_dim": head_size, "num_key_value_heads": metadata.take("attention.head_count_kv", heads)}
     name, own = ARCHITECTURES[architecture](metadata)
-    own.setdefault("rope_parameters", _rope(metadata))
-    usual = {"attention.value_length": metadata.head_size, "rope.dimension_count": metadata.head_size}
-    usual |= {"attention.causal": True, "expert_used_count": 0}
+    if "rope_parameters" not in own:
+        own["rope_parameters"] = _rope(metadata)
+    usual = {"attention.value_length": head_size, "rope.dimension_count": head_size}
+    usual |= {"attention.causal": True, "expert_used_count": 0, "expert_shared_feed_forward_length": 0}
     for key, value in metadata.settings.items():
-        if key not in (*_SIZES, *_KNOWN_WITHOUT_EFFECT) and usual.get(key) != value:
+        if key not in _KNOWN_WITHOUT_EFFECT and usual.get(key) != value:
             raise UnusableCheckpoint(
                 f"The GGUF file has the setting '{architecture}.{key}', which is not applied, so the file would be "
                 "another model. Choose a checkpoint in another format."

@@ -10,7 +10,7 @@ from transformers.integrations.gguf import gguf_tokenizer_mapping as upstream
 from torch_onnx_q._errors import UnusableCheckpoint
 
 # By `tokenizer.ggml.pre`. transformers splits text as GPT-2 does for each name that it does not know.
-_AS_GPT2 = ("gpt-2", "phi-2", "mpt", "olmo", "jais")
+_AS_GPT2 = ("gpt-2", "phi-2")
 _DIGITS_FIRST = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone")
 _WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
 # llama.cpp stops at these too, since a file has room for only a few end tokens.
@@ -45,4 +45,6 @@ def tokenizer_of(path: str) -> PreTrainedTokenizerBase:
             backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
         backend.model.ignore_merges = splitting in _WHOLE_WORDS_FIRST
         settings.setdefault("add_bos_token", splitting in _WHOLE_WORDS_FIRST)
+    if vocabulary.get("add_prefix_space") is False and isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace):
+        backend.pre_tokenizer.prepend_scheme = "never"
     return PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
