@@ -159,6 +159,16 @@ def test_experts_keep_their_codes(name, tmp_path):
     assert File(tmp_path / "model.onnx").operators[kernel] >= count
 
 
+def test_weights_that_would_fill_the_memory_are_verified_without_unpacking_them_ahead(tmp_path, monkeypatch):
+    from torch_onnx_q._targets.onnxruntime import _host
+
+    source, _ = requantized(decoder(**SIZES), *by_fp8())
+    assert pretrained(source, tmp_path).timing is not None
+    monkeypatch.setattr(_host, "_MOST_FOLDED_BYTES", 4 * 128 * 128 * 6)  # The floats of its layers.
+    result = pretrained(source, tmp_path)
+    assert result.timing is None and sum("to unpack its weights" in note for note in result.notes) == 1
+
+
 def test_inexact_experts_verify(tmp_path):
     source, reference = EXPERTS["MXFP4"][0]()
     with torch_onnx_q.options(exact=False):

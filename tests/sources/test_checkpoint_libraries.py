@@ -69,6 +69,7 @@ llm_int8 = functools.partial(bitsandbytes, load_in_8bit=True)
 desc_act = functools.partial(packed, "gptq", desc_act=True, second_format=True)
 mx = functools.partial(torchao, "MXDynamicActivationMXWeightConfig")
 FP4 = torch.float4_e2m1fn_x2
+TWO_PLANES = "two MatMulNBits"
 GROUPS = {"strategy": "group", "group_size": 32}
 STATIC_W8A8 = {"weights": integers(8, strategy="channel"), "input_activations": integers(8, symmetric=False)}
 TOKENS = {
@@ -99,9 +100,15 @@ COMPRESSED_TENSORS = {
     "FP8": (lambda: compressed_tensors("FP8"), 30, f"{E4M3} per tensor", 8.1, EXPANDED),
     "FP8 channels": (lambda: compressed_tensors("FP8_DYNAMIC", float16), ROUNDED, f"{E4M3} per channel", 8.2, EXPANDED),
     "FP8 blocks": (lambda: compressed_tensors("FP8_BLOCK"), 30, E4M3, 8.1, EXPANDED),
-    "NVFP4A16": (lambda: compressed_tensors("NVFP4A16", bfloat16), 30, f"{E2M1} in groups of 16, with", 4.5, EXPANDED),
-    "NVFP4": (lambda: compressed_tensors("NVFP4", bfloat16), COARSE, f"{E2M1} in groups of 16", 4.5, EXPANDED),
-    "MXFP4": (lambda: compressed_tensors("MXFP4", bfloat16), COARSE, f"{E2M1} in groups of 32, with", 4.3, EXPANDED),
+    "NVFP4A16": (
+        lambda: compressed_tensors("NVFP4A16", bfloat16),
+        30,
+        f"{E2M1} in groups of 16, with",
+        4.5,
+        TWO_PLANES,
+    ),
+    "NVFP4": (lambda: compressed_tensors("NVFP4", bfloat16), COARSE, f"{E2M1} in groups of 16", 4.5, TWO_PLANES),
+    "MXFP4": (lambda: compressed_tensors("MXFP4", bfloat16), COARSE, f"{E2M1} in groups of 32, with", 4.3, TWO_PLANES),
     "in memory": (lambda: calibrated_by_compressed_tensors(llama(), "W4A16_ASYM"), 100, "int4", 4.4, NBITS),
     "lora": (lambda: with_lora(after_a_call(compressed_tensors("W4A16"))), 100, "int4", 4.9, NBITS),
 }
@@ -134,11 +141,17 @@ QUANTO = {
     "float8 lora": (lambda: with_lora(quanto("float8")), 100, f"{E4M3} per channel", 8.9, EXPANDED),
 }
 TORCHAO = {
-    "NVFP4": (lambda: torchao("NVFP4WeightOnlyConfig"), 30, f"{E2M1} in groups of 16", 4.5, EXPANDED),
-    "unwrapped": (lambda: torchao("NVFP4WeightOnlyConfig", unwrap=True), 30, f"{E2M1} in groups of 16", 4.5, EXPANDED),
+    "NVFP4": (lambda: torchao("NVFP4WeightOnlyConfig"), 30, f"{E2M1} in groups of 16", 4.5, TWO_PLANES),
+    "unwrapped": (
+        lambda: torchao("NVFP4WeightOnlyConfig", unwrap=True),
+        30,
+        f"{E2M1} in groups of 16",
+        4.5,
+        TWO_PLANES,
+    ),
     "MXFP8": (mx, 18, f"{E4M3} in groups of 32, with float8_e8m0 scales", 8.3, EXPANDED),
-    "lora": (lambda: with_lora(torchao("NVFP4WeightOnlyConfig")), 30, f"{E2M1} in groups of 16", 5.1, EXPANDED),
-    "MXFP4": (lambda: mx(weight_dtype=FP4, activation_dtype=FP4), COARSE, f"{E2M1} in groups of 32", 4.3, EXPANDED),
+    "lora": (lambda: with_lora(torchao("NVFP4WeightOnlyConfig")), 30, f"{E2M1} in groups of 16", 5.1, TWO_PLANES),
+    "MXFP4": (lambda: mx(weight_dtype=FP4, activation_dtype=FP4), COARSE, f"{E2M1} in groups of 32", 4.3, TWO_PLANES),
 }
 LIBRARIES = {
     "bitsandbytes": BITSANDBYTES,
@@ -182,9 +195,11 @@ def test_the_file_is_the_checkpoint(name):
     after_running = kept(model, tokens, db, target="onnxruntime", dynamic=(0, 1))
     expanded = [note for note in after_running.notes if "to float as it loads the file" in note]
     assert bool(expanded) == (kernel is EXPANDED), expanded
-    if kernel in (NBITS, BNB4):
-        nodes = (node for node in after_running.proto.graph.node if node.op_type == kernel)
-        assert sum(each.i for node in nodes for each in node.attribute if each.name == "N") == checkpoints.OUTPUTS
+    if kernel in (NBITS, BNB4, TWO_PLANES):
+        operator, copies = (NBITS, 2) if kernel is TWO_PLANES else (kernel, 1)
+        nodes = (node for node in after_running.proto.graph.node if node.op_type == operator)
+        outputs = sum(each.i for node in nodes for each in node.attribute if each.name == "N")
+        assert outputs == copies * checkpoints.OUTPUTS
 
 
 @pytest.mark.parametrize("scheme", ["NVFP4", "MXFP4", "MXFP8", "FP8_BLOCK"])

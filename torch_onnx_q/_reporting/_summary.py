@@ -57,4 +57,5 @@ def _of_verification(verification: Verification | None) -> str:
     sentences = [f"Verification passed in {' and in '.join(dict.fromkeys(verification.runtimes))}."]
     sentences += [f"{name} built its engine." for name in dict.fromkeys(verification.built_by)]
     sentences += [note for note in verification.notes if "greedy tokens" in note or "own runtime" in note][-1:]
+    sentences += [note for note in verification.notes if "to unpack its weights" in note][-1:]
     return " ".join([*sentences, *([verification.timing.duration()] if verification.timing else [])])

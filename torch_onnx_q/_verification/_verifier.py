@@ -179,7 +179,7 @@ class Verifier:
         if spared := file.host.memory_to_spare(file.path):
             self.result.notes.append(
                 f"ONNX Runtime takes {byte_size(spared)} more as it loads this file, to unpack its weights. "
-                "It was verified with those unpacked at each call."
+                "To spare that, it was verified without the runtime's optimizations."
             )
         has_timing = file.host.is_the_target and file.quantized_layers and not spared  # Other times say nothing.
         feeds = _inputs.feeds(file.inputs, self._samples[0])

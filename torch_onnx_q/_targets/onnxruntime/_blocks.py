@@ -20,7 +20,7 @@ from torch_onnx_q._ops._elements import FOUR_BIT_TABLES, packed_form
 from torch_onnx_q._ops._views import named_arguments
 from torch_onnx_q._ops._weight import Weight
 
-_EXPANDED = "ONNX Runtime has no packed kernel for {} here. It expands such a weight to float as it loads the file."
+_EXPANDED = "ONNX Runtime has no packed kernel for {} here, and expands it to float as it loads the file."
 _SLOW_IF_EXACT = (
     "ONNX Runtime's exact kernel for packed 8-bit weights is many times slower than float, so these are expanded to "
     "float as it loads the file. With exact=False they stay packed, and run faster than float."

@@ -15,10 +15,13 @@ class Driver:
         self._onnxruntime, self._provider, self.version = onnxruntime, provider, onnxruntime.__version__
         self._sessions: dict[int, onnxruntime.InferenceSession] = {}
 
-    def open(self, model: str | bytes, level: str, entries: dict[str, str], **settings: object) -> int:
+    def open(
+        self, model: str | bytes, level: str, entries: dict[str, str], order: str = "DEFAULT", **settings: object
+    ) -> int:
         """Return the number of a new session. `entries` are config entries, and `settings` other session options."""
         options = self._onnxruntime.SessionOptions()
         options.graph_optimization_level = getattr(self._onnxruntime.GraphOptimizationLevel, level)
+        options.execution_order = getattr(self._onnxruntime.ExecutionOrder, order)
         for key, text in entries.items():
             options.add_session_config_entry(key, text)
         for name, value in settings.items():

@@ -26,7 +26,7 @@ from torch_onnx_q._targets.onnxruntime._profile import time_outside_integer_kern
 from torch_onnx_q._text._log import tolerated
 
 _AGAINST_CRASHES = (keep_casts_from_matmuls, keep_shared_scalings, hide_sizes_from_transforms)
-_ALL_REWRITES = "ORT_ENABLE_ALL"
+_ALL_REWRITES, _NO_REWRITES = "ORT_ENABLE_ALL", "ORT_DISABLE_ALL"
 _MOST_FOLDED_BYTES = 10**9
 _WITHOUT_FOLDING = {"optimization.disable_specified_optimizers": "ConstantFolding"}
 _PROBE = """
@@ -49,14 +49,13 @@ class OnnxRuntimeHost:
             yield runtime, f"ONNX Runtime {runtime.load(pathlib.Path(__file__).with_name('_driver.py'), self.provider)}"
 
     def open(self, runtime: Runtime, path: pathlib.Path, may_saturate: bool = True) -> Session:
-        return _session(runtime, str(path), _ALL_REWRITES, may_saturate, self._within_memory(path))
+        if self.memory_to_spare(path):  # In the file's own order, each weight is unpacked just before its layer.
+            return _session(runtime, str(path), _NO_REWRITES, may_saturate, order="PRIORITY_BASED")
+        return _session(runtime, str(path), _ALL_REWRITES, may_saturate)
 
     def memory_to_spare(self, path: pathlib.Path) -> int:
         size = bytes_to_fold(path) if self.is_the_target else 0
         return size if size > _MOST_FOLDED_BYTES else 0
-
-    def _within_memory(self, path: pathlib.Path) -> Mapping[str, str]:
-        return _WITHOUT_FOLDING if self.memory_to_spare(path) else {}
 
     def saturates(self) -> bool:
         return _saturates(self.provider)
@@ -66,7 +65,7 @@ class OnnxRuntimeHost:
         entries = {
             "session.disable_prepacking": "1",  # It is never run.
             "session.optimized_model_external_initializers_file_name": "optimized.data",
-            **self._within_memory(path),
+            **(_WITHOUT_FOLDING if self.memory_to_spare(path) else {}),
         }
         level = "ORT_ENABLE_EXTENDED"  # The last level adds no integer kernel, and renames values.
         Session(
@@ -97,18 +96,15 @@ class ReferenceHost(OnnxRuntimeHost):
     workarounds: Sequence[IrPass] = _AGAINST_CRASHES
 
     def open(self, runtime: Runtime, path: pathlib.Path, may_saturate: bool = False) -> Session:
-        return _session(runtime, str(_without_float4(runtime, path)), "ORT_DISABLE_ALL", may_saturate)
+        return _session(runtime, str(_without_float4(runtime, path)), _NO_REWRITES, may_saturate)
 
 
-def _session(
-    runtime: Runtime, model: str | bytes, level: str, may_saturate: bool, more: Mapping[str, str] | None = None
-) -> Session:
+def _session(runtime: Runtime, model: str | bytes, level: str, may_saturate: bool, order: str = "DEFAULT") -> Session:
     entries = {
-        **(more or {}),
         "session.intra_op.allow_spinning": "0",  # PyTorch runs between our calls.
         "session.x64quantprecision": "0" if may_saturate else "1",
     }
-    return Session(runtime, runtime.ask("open", model, level, entries))
+    return Session(runtime, runtime.ask("open", model, level, entries, order))
 
 
 @functools.cache
