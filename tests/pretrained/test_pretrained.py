@@ -164,7 +164,7 @@ def with_code(folder):
         (lambda: edited(quantized_folder(), quantization_config=None, text_config=None), "is a float checkpoint"),
         (lambda: edited(quantized_folder(), quantization_config="int4", auto_map=None), "The config.json of"),
         (lambda: edited(quantized_folder(), num_hidden_layers=2), "would make them up"),
-        (lambda: truncated(quantized_folder()), "cannot be loaded"),
+        (lambda: truncated(quantized_folder()), "cut short or damaged"),
         (lambda: with_code(quantized_folder()), "--trust-remote-code"),
     ],
 )
@@ -173,7 +173,7 @@ def test_what_cannot_be_exported_gets_one_line(make, message, tmp_path, capsys):
     capsys.readouterr()
     assert main(["export", str(source), "-o", str(tmp_path / "out")]) == 2
     *progress, line = capsys.readouterr().err.splitlines()
-    assert not progress or message in ("would make them up", "cannot be loaded")  # Those show while it loads.
+    assert not progress or message == "would make them up"  # That shows while it loads.
     assert message in line and not list(tmp_path.iterdir()) and not (source / "ran").exists()
 
 
