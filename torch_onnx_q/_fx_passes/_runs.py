@@ -1,12 +1,13 @@
 """This module brings a matrix into even runs of columns, which is what block kernels take."""
 
+import functools
 import math
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
 
-from torch_onnx_q._graph._fx_nodes import aten
+from torch_onnx_q._graph._fx_nodes import aten, rank_of
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._ops._weight import Weight
 
@@ -64,3 +65,10 @@ def _by_rows(weight: Weight) -> Runs | None:
     scale, zero_point, offset = map(regrouped, weight.parameters)
     codes = weight.codes.reshape(rows, width)
     return Runs(Weight(weight.name, codes, weight.element, weight.block, cast(Tensor, scale), zero_point, offset))
+
+
+def sums_of_runs(program: Program, anchor: fx.Node, x: fx.Node, weight: Weight) -> fx.Node:
+    """Return the sum of each run of columns of `x` that shares a scale in the weight. An offset multiplies that."""
+    add, width, group = functools.partial(program.call, anchor), weight.sizes[1], weight.block[1]
+    leading = [program.size(anchor, x, axis) for axis in range(rank_of(x) - 1)]
+    return add(aten.sum.dim_IntList, add(aten.reshape.default, x, [*leading, width // group, group]), [-1])

@@ -9,9 +9,9 @@ from torch import Tensor, fx
 
 from torch_onnx_q._fx_passes import _native
 from torch_onnx_q._fx_passes._context import Context
-from torch_onnx_q._fx_passes._runs import in_runs
+from torch_onnx_q._fx_passes._runs import in_runs, sums_of_runs
 from torch_onnx_q._graph._aten_views import Embedding, WeightedLayer
-from torch_onnx_q._graph._fx_nodes import aten, dtype_of, module_path, rank_of
+from torch_onnx_q._graph._fx_nodes import aten, dtype_of, module_path
 from torch_onnx_q._graph._program import Program, same_tensor
 from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ops._affine import spread
@@ -118,6 +118,5 @@ def _matmul_with_shifts(program: Program, anchor: fx.Node, x: fx.Node, weight: W
         moved = add(aten.mul.Tensor, stored(weight.zero_point, "zero_point"), stored(weight.scales, "scale"))
         terms.append(add(aten.neg.default, moved))
     shifts = functools.reduce(functools.partial(add, aten.add.Tensor), terms)
-    leading = [program.size(anchor, x, axis) for axis in range(rank_of(x) - 1)]
-    sums = add(aten.sum.dim_IntList, add(aten.reshape.default, x, [*leading, shape[1], group]), [-1])
+    sums = sums_of_runs(program, anchor, x, weight)
     return add(aten.matmul.default, sums, program.cast(anchor, shifts, dtype_of(x)))

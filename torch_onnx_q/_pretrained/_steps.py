@@ -105,6 +105,7 @@ def verify_folder(source: str, folder: pathlib.Path, trust_remote_code: bool) ->
     with isolated(), _options.options(target=options.target, exact=options.exact):
         checkpoint = open_checkpoint(source, trust_remote_code)
         model = _without_wrappers(checkpoint.load())
+        # Only an encoder's inputs depend on its tokenizer, and a GGUF file may have one that we cannot build.
         processor = checkpoint.processor(None if model.can_generate() else checkpoint.tokenizer())
         task = task_for(model)(model, processor, target.capabilities, all_logits)
         files = layout_for(task.graphs(), target.capabilities).files()

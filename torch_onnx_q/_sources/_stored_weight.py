@@ -27,7 +27,8 @@ class StoredWeight(abc.ABC):
     def decode(self) -> Tensor:
         """Return its values as the format's own library computes them, which verification compares with."""
 
-    def give_to(self, layer: nn.Module, dtype: torch.dtype) -> None:
+    def give_to(self, layer: nn.Linear | nn.Embedding) -> None:
         """Make it the weight of a layer. Models ask a weight for its type, so an empty one stays."""
+        dtype = layer.weight.dtype
         delattr(layer, "weight")
         vars(layer).update({ATTRIBUTE: self, "weight": torch.empty(0, dtype=dtype)})

@@ -51,7 +51,7 @@ class Adapter(Checkpoint):
         import peft
 
         stored = tensors_of(self, _WEIGHTS)
-        self._refuse_what_needs_floats(stored)
+        self._refuse_unsupported_settings(stored)
         if self._base.is_float():
             raise UnusableCheckpoint(
                 f"The base model of '{self.place}' is the float checkpoint '{self._base.place}', and PEFT does not "
@@ -73,7 +73,7 @@ class Adapter(Checkpoint):
             )
         return model.eval()
 
-    def _refuse_what_needs_floats(self, stored: Collection[str]) -> None:
+    def _refuse_unsupported_settings(self, stored: Collection[str]) -> None:
         settings = self.json(ADAPTER_CONFIG) or {}
         start = str(settings.get("init_lora_weights"))
         reasons = {

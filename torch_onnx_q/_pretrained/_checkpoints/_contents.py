@@ -49,7 +49,7 @@ class Contents:
             refuse_other_bias(path, bias, layer)
             if bias is not None:
                 layer.bias = nn.Parameter(bias.to(layer.weight.dtype), requires_grad=False)
-            weight.give_to(layer, layer.weight.dtype)
+            weight.give_to(layer)
             return layer
 
         self.layers[path] = make

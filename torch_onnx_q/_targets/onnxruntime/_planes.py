@@ -16,9 +16,9 @@ from torch import Tensor, fx
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes import Context
-from torch_onnx_q._fx_passes._runs import BLOCK_SIZES
+from torch_onnx_q._fx_passes._runs import BLOCK_SIZES, sums_of_runs
 from torch_onnx_q._graph._aten_views import Embedding, WeightedLayer
-from torch_onnx_q._graph._fx_nodes import aten, dtype_of, rank_of
+from torch_onnx_q._graph._fx_nodes import aten, dtype_of
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._weights import find_any_weight, store_weight
 from torch_onnx_q._ops._affine import bits_of, pack
@@ -111,9 +111,7 @@ class _Stored:
             for packed, zero_point, factor in self._planes()
         ]
         if (offsets := self._offsets()) is not None:
-            leading = [self.program.size(self.layer, x, axis) for axis in range(rank_of(x) - 1)]
-            blocks = self.add(aten.view.default, x, [*leading, self.width // self.group, self.group])
-            sums = self.add(aten.sum.dim_IntList, blocks, [-1])
+            sums = sums_of_runs(self.program, self.layer, x, self.weight)
             terms.append(self.add(aten.matmul.default, sums, self.add(aten.permute.default, offsets, [1, 0])))
         return self._sum(terms if bias is None else [*terms, self.program.cast(self.layer, bias, torch.float32)])
 

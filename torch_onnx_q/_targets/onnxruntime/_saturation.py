@@ -99,7 +99,11 @@ def _unsigned_inputs(op: Builder, node: ir.Node) -> list[object]:
 
 
 def _on_unsigned_weights(op: Builder, node: ir.Node) -> list[ir.Value]:
-    inputs = _unsigned_inputs(op, node)
+    return _repeated(op, node, _unsigned_inputs(op, node))
+
+
+def _repeated(op: Builder, node: ir.Node, inputs: Iterable[object]) -> list[ir.Value]:
+    """Write the node again on other inputs, and return its outputs."""
     getattr(op, node.op_type)(*inputs, domain=node.domain, outputs=len(node.outputs), **settings_of(node))
     return list(op.nodes[-1].outputs)
 
@@ -125,8 +129,7 @@ def _moved_up(op: Builder, codes: object) -> ir.Value:
 
 def _side(node: ir.Node, inputs: Iterable[object]) -> ir.Graph:
     op = Builder()
-    getattr(op, node.op_type)(*inputs, domain=node.domain, outputs=len(node.outputs), **settings_of(node))
-    for result, like in zip(op.nodes[-1].outputs, node.outputs):
+    for result, like in zip(_repeated(op, node, inputs), node.outputs):
         result.dtype = like.dtype or _RESULTS[node.op_type]
     if MODULE in node.metadata_props:
         op.nodes[-1].metadata_props[MODULE] = node.metadata_props[MODULE]
