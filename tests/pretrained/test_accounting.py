@@ -61,6 +61,10 @@ REFUSED = {
         lambda: with_file(gptq(), "quantize_config.json", '{"bits": 4, "activation": {"bits": 8}}'),
         "'activation'",
     ),
+    "a rotation of another library": (
+        lambda: with_settings(gptq(), quant_method="auto-round", rotation="hadamard"),
+        "setting 'rotation'",
+    ),
     "an unknown setting": (lambda: with_settings(quantized_folder(), shuffle_heads=True), "'shuffle_heads'"),
     "code under a known name": (with_own_llama, "brings its own LlamaForCausalLM"),
     "a trailing comma": (

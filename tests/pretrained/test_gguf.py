@@ -120,6 +120,23 @@ def test_the_command_writes_a_folder_that_chats(tmp_path, monkeypatch):
     assert in_genai(folder, PROMPTS) == [in_pytorch(reference, prompt) for prompt in PROMPTS]
 
 
+@pytest.mark.parametrize("adds_a_space, tokens", [(True, ["▁", "▁a", "b"]), (False, ["▁a", "b"])])
+def test_sentencepiece_adds_its_space_before_one_that_is_there(adds_a_space, tokens, tmp_path):
+    import gguf
+
+    from torch_onnx_q._pretrained._checkpoints._gguf._tokenizer import tokenizer_of
+
+    writer = gguf.GGUFWriter(tmp_path / "words.gguf", "llama")
+    fields = {"tokenizer_model": "llama", "token_list": ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a"]}
+    fields |= {"token_scores": [0.0] * 7, "bos_token_id": 1, "add_space_prefix": adds_a_space}
+    for key, value in fields.items():
+        getattr(writer, f"add_{key}")(value)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert tokenizer_of(str(tmp_path / "words.gguf")).tokenize(" ab") == tokens
+
+
 def split(folder):
     write(folder / "model.gguf", "Q4_0", split_max_tensors=5)
     return sorted(folder.glob("model-*.gguf"))

@@ -29,7 +29,7 @@ _NO_OP_SETTINGS = {
 }
 _READS_ALL_SETTINGS = ("auto-round", "quark")  # Their own libraries get the whole of them.
 _APPLIED_BY_US = {"compressed-tensors": ("transform_config",), "gptq": ("rotation",), "fp8": ("ignored_layers",)}
-_NEVER_APPLIED = ("activation", "kv_cache_scheme")
+_IGNORED_BY_LOADERS = ("rotation", "activation", "kv_cache_scheme")
 _NO_OP_IF_ZERO = re.compile(r"(bias|zero_point)$")
 _PARAMETERS = re.compile(r"scale|absmax|zero|quant_state|quant_map|g_idx|_shape$|SCB|format")
 
@@ -37,12 +37,12 @@ _PARAMETERS = re.compile(r"scale|absmax|zero|quant_state|quant_map|g_idx|_shape$
 def refuse_unapplied_settings(place: str, method: str, settings: Mapping[str, object]) -> None:
     kind = AUTO_QUANTIZATION_CONFIG_MAPPING.get("bitsandbytes_4bit" if method == "bitsandbytes" else method)
     taken = {name for base in getattr(kind, "__mro__", ()) for name in inspect.signature(base.__init__).parameters}
-    taken |= set(_APPLIED_BY_US.get(method, ()))
     meta = settings.get("meta")
-    inner = {name: meta.get(name) for name in (*_NEVER_APPLIED, "rotation")} if isinstance(meta, Mapping) else {}
+    inner = {name: meta.get(name) for name in _IGNORED_BY_LOADERS} if isinstance(meta, Mapping) else {}
     for name, value in (*settings.items(), *inner.items()):
         is_known = name in taken or name in _NO_OP_SETTINGS or method in _READS_ALL_SETTINGS
-        if not _is_switched_off(name, value) and (name in _NEVER_APPLIED or not is_known):
+        is_applied = name in _APPLIED_BY_US.get(method, ()) or (is_known and name not in _IGNORED_BY_LOADERS)
+        if not is_applied and not _is_switched_off(name, value):
             raise UnusableCheckpoint(
                 f"'{place}' has the quantization setting '{name}', which is not applied as it loads, so "
                 "the file would be another model. Choose a checkpoint without it. If you know that it changes "

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import pre_tokenizers
+from tokenizers import normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.integrations.gguf import gguf_tokenizer_mapping as upstream
 
@@ -13,6 +13,7 @@ from torch_onnx_q._errors import UnusableCheckpoint
 _AS_GPT2 = ("gpt-2", "phi-2")
 _DIGITS_FIRST = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone")
 _WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
+_SPACE = "\u2581"  # As SentencePiece writes it.
 # llama.cpp stops at these too, since a file has room for only a few end tokens.
 _ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>")
 
@@ -45,6 +46,9 @@ def tokenizer_of(path: str) -> PreTrainedTokenizerBase:
             backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
         backend.model.ignore_merges = splitting in _WHOLE_WORDS_FIRST
         settings.setdefault("add_bos_token", splitting in _WHOLE_WORDS_FIRST)
-    if vocabulary.get("add_prefix_space") is False and isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace):
-        backend.pre_tokenizer.prepend_scheme = "never"
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace):
+        # SentencePiece adds its space even before one that is there, and Metaspace does not.
+        prefix = [normalizers.Prepend(_SPACE)] if vocabulary.get("add_prefix_space", True) else []
+        backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+        backend.pre_tokenizer = None
     return PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
