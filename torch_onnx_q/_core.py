@@ -13,8 +13,8 @@ from torch_onnx_q._findings import Findings, sentences
 from torch_onnx_q._inventory._layers import Layer
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporter, Reporting
+from torch_onnx_q._runner._reference import Sample
 from torch_onnx_q._verification import Verification, Verifier
-from torch_onnx_q._verification._reference import Sample
 
 
 @dataclasses.dataclass(frozen=True)

@@ -59,12 +59,38 @@ def behind_numpy(m, x):
         (behind_numpy, r"catches the error that numpy\(\)"),
         (lambda m, x: m.fc(x) * (1.05 if type(x.shape[0]) is int else 1), "isinstance"),
         (lambda m, x: m.fc(x.clamp(-9, 9) if type(x) is torch.Tensor else x), "computes something else"),
+        (lambda m, x: torch.sub(*[m.fc(x), x[:, :8]][:: 1 if type(x) is torch.Tensor else -1]), "something else"),
     ],
 )
 @pytest.mark.parametrize("flow", FLOWS)
 def test_another_path_under_the_tracer_is_refused(flow, function, cause):
     with pytest.raises(ExportError, match=rf"(?s){cause}.*test_comparison\.py"):
         exported(FLOWS[flow](Net(function, fc=nn.Linear(32, 8))), X, **axes(0))
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.fc(x) * (m.norm.weight if type(x) is torch.Tensor else m.norm.bias),
+        lambda m, x: (m.fc(x), x[:, :8] * 2)[type(x) is torch.Tensor],
+    ],
+)
+def test_the_same_calls_with_another_parameter_or_result_are_refused(flow, function):
+    with pytest.raises(ExportError, match="computes something else"):
+        exported(FLOWS[flow](Net(function, fc=nn.Linear(32, 8), norm=nn.LayerNorm(8))), X)
+
+
+def test_a_small_difference_does_not_drown_in_the_noise_of_many_dynamic_layers():
+    def function(m, x):
+        x = x if type(x) is torch.Tensor else x + 0.03
+        for layer in m.layers:
+            x = m.norm(x + layer(x))
+        return x
+
+    layers = nn.ModuleList(nn.Linear(256, 256) for _ in range(30))
+    with pytest.raises(ExportError, match="computes something else"):
+        exported(dynamic(Net(function, layers=layers, norm=nn.LayerNorm(256))), torch.randn(64, 256))
 
 
 @pytest.mark.parametrize("flow", FLOWS)

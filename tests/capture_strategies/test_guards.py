@@ -1,5 +1,6 @@
 """A decision on a dynamic size stays open, gets both sides, or makes the file stop. It is never wrong."""
 
+import logging
 import math
 
 import pytest
@@ -115,6 +116,12 @@ CHECKED = {
     "squeeze": lambda m, y: y.squeeze(0).sum(0),
     "squeezed_slice": lambda m, y: y[::8].squeeze(0),
     "ranks": lambda m, y: y if y.shape[0] > 3 else y.sum(0),
+    "text": lambda m, y: y * (2 if str(y.shape[0]) == "5" else 1),
+    "text_of_a_shape": lambda m, y: y * (2 if "[7," in f"{y.shape}" else 1),
+    "transposed_layout": lambda m, y: y * (2 if y.t().is_contiguous() else 1),
+    "sliced_layout": lambda m, y: y * (2 if y.t().contiguous()[:, :6].is_contiguous() else 1),
+    "write_to_a_copy": lambda m, y: (y.t().contiguous().mul_(2).sum(), y + 1)[1],
+    "write_to_the_source": lambda m, y: (copy := y.t().reshape(-1), y.mul_(2), copy + 1)[2],
 }
 
 
@@ -220,3 +227,19 @@ def with_a_batch_axis(y):
 def test_a_squeeze_near_the_end_takes_any_batch(then, example, flow):
     file = exported(after_a_layer(flow, lambda m, y: then(y.squeeze())), rows(example), verify=True, **axes(0))
     assert min(file.db(rows(count)) for count in (1, 2, 5)) > 100
+
+
+def with_messages(m, y):
+    message = f"The layer gave {y.shape[0]} rows"
+    message += f" of {y.shape}"
+    print(y.shape, message)
+    logging.getLogger("model").warning("%s", y.shape)
+    assert y.dim() == 2, message
+    turned = y.t()
+    return (turned if turned.is_contiguous() else turned.contiguous()).add(1).t().contiguous().mul_(2)
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+def test_messages_and_needless_copies_leave_no_guard(flow):
+    file = exported(after_a_layer(flow, with_messages), rows(6), **axes(0))
+    assert min(file.db(rows(n)) for n in (1, 2, 9)) > 100 and not file.operators["If"]

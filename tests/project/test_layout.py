@@ -67,7 +67,7 @@ def test_one_file_holds_what_is_patched_globally():
 
 def test_only_the_runner_and_the_tracer_make_a_stand_in():
     makers = {file for file, node in nodes(ast.Call) if ast.unparse(node.func) == "StandIn"}
-    assert makers == {"_runner.py", "_tracer/__init__.py"}
+    assert makers == {"_runner/__init__.py", "_tracer/__init__.py"}
 
 
 def test_each_package_of_tests_mirrors_one_of_the_source():

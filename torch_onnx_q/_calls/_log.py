@@ -2,26 +2,43 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_onnx_q._calls._operators import Function, Keywords, operator_name
 from torch_onnx_q._calls._position import Position
-from torch_onnx_q._graph._fx_nodes import SYMBOLS, example_size
+from torch_onnx_q._graph._fx_nodes import SYMBOLS, example_size, tensors_in
 from torch_onnx_q._graph._source_lines import user_frame
+from torch_onnx_q._tensor_tools._identity import ByIdentity
 from torch_onnx_q._tensor_tools._kinds import is_tensor_subclass, wraps_tensors
+from torch_onnx_q._tensor_tools._model_io import flatten_outputs
 from torch_onnx_q._tensor_tools._nesting import leaves
+
+_MOST_NAMED = 1000  # A longer container is data, such as a vocabulary.
+_NO_OPERANDS = (int, float, str, type(None), torch.dtype, torch.device)
+
+
+class Origin(NamedTuple):
+    """An `Origin` says where an operand comes from: a call in a module, or else an input or an attribute."""
+
+    module: str | None = None
+    name: str = ""
+    position: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class LoggedCall:
     operator: str
     numbers: tuple[object, ...]  # Among its arguments.
+    operands: tuple[Origin, ...]
     module: str
     source: str = dataclasses.field(compare=False)
     has_failed: bool = False
@@ -32,6 +49,21 @@ class CallLog:
         self._position = position
         self.calls: list[LoggedCall] = []
         self.may_round_to_16_bits = False
+        self._given: ByIdentity[Origin] = ByIdentity()
+        self._made: MutableMapping[Tensor, Origin] = WeakIdKeyDictionary()
+        self._counts: collections.Counter[str] = collections.Counter()
+
+    def start(self, inputs: object, attributes: Mapping[str, object]) -> None:
+        """Name the tensors and packed weights that a run begins with."""
+        for name, value in sorted({**attributes, "<input>": tensors_in(inputs)}.items()):
+            is_data = isinstance(value, (list, tuple, dict)) and len(value) > _MOST_NAMED
+            for index, leaf in enumerate(() if is_data else leaves([value])):
+                if not isinstance(leaf, _NO_OPERANDS):
+                    self._given.setdefault(leaf, Origin(None, name, index))
+
+    def finish(self, outputs: object) -> None:
+        """Log which values the model returns."""
+        self.add("return", tensors := tensors_in(flatten_outputs(outputs)), tensors)
 
     def add(self, operator: str, arguments: object, result: object) -> None:
         """Log a call that computes or writes a tensor, or that has raised `result`."""
@@ -41,14 +73,33 @@ class CallLog:
             return
         values = list(leaves([arguments]))
         numbers = tuple(example_size(value) for value in values if isinstance(value, (int, float, str, *SYMBOLS)))
-        source = self._position.source or user_frame()
-        self.calls.append(LoggedCall(operator, numbers, self._position.module, source, has_failed))
+        operands = tuple(self._origin(value) for value in values if isinstance(value, Tensor) or value in self._given)
+        module, source = self._position.module, self._position.source or user_frame()
+        self.calls.append(LoggedCall(operator, numbers, operands, module, source, has_failed))
+        self._counts[module] += 1
+        self._made.update((tensor, Origin(module, str(self._counts[module]), n)) for n, tensor in enumerate(tensors))
         self.may_round_to_16_bits |= any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors)
         self.may_round_to_16_bits |= any(isinstance(value, Tensor) and is_tensor_subclass(value) for value in values)
 
+    def _origin(self, operand: object) -> Origin:
+        made = self._made.get(operand) if isinstance(operand, Tensor) else None
+        return self._given.get(operand) or made or Origin()
+
+    def outside(self, modules: Collection[str]) -> list[LoggedCall]:
+        """Return the calls, but for those of these modules. What they have made has no known origin."""
+
+        def known(call: LoggedCall) -> tuple[Origin, ...]:
+            return tuple(Origin() if operand.module in modules else operand for operand in call.operands)
+
+        return [dataclasses.replace(call, operands=known(call)) for call in self.calls if call.module not in modules]
+
+    def attributes_read(self, without: Collection[str]) -> set[str]:
+        operands = (operand for call in self.outside(without) for operand in call.operands)
+        return {operand.name for operand in operands if operand.module is None and operand.name}
+
     def first_difference(self, other: CallLog, without: Collection[str]) -> LoggedCall | None:
         """Return the call at which the two part, outside the modules `without`. A caught error comes first."""
-        mine, theirs = ([call for call in log.calls if call.module not in without] for log in (self, other))
+        mine, theirs = self.outside(without), other.outside(without)
         caught = (call for call in mine if call.has_failed and call not in theirs)
         differing = (a or b for a, b in itertools.zip_longest(mine, theirs) if a != b)
         return next(itertools.chain(caught, differing), None)

@@ -1,10 +1,11 @@
 """This module compares a captured program with the model itself, on the example and on other inputs."""
 
+import contextlib
 import enum
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -14,27 +15,43 @@ from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._arguments._dynamic_shapes import tensor_inputs
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._calls._log import LoggedCall
+from torch_onnx_q._calls._position import Checkpoint
 from torch_onnx_q._capture_strategies._dry_run import DryRun
-from torch_onnx_q._capture_strategies._replay import replay
+from torch_onnx_q._capture_strategies._replay import layer_labels, replay, replay_between_layers
 from torch_onnx_q._errors import ExportError, ModelFailure
-from torch_onnx_q._graph._fx_nodes import CASTS, aten, calls, is_random, schema_name, shape_of, source_of, tensors_in
+from torch_onnx_q._graph._fx_nodes import (
+    CASTS,
+    aten,
+    calls,
+    dtype_of,
+    is_random,
+    schema_name,
+    shape_of,
+    source_of,
+    tensors_in,
+    writes_in_place,
+)
 from torch_onnx_q._graph._guards import Cause, Guard, Place, Sizes
 from torch_onnx_q._graph._input_sizes import InputSizes
 from torch_onnx_q._graph._source_lines import innermost_line
 from torch_onnx_q._model_state._streams import Call, loud, unlike, varied
 from torch_onnx_q._ops._markers import Stopped
 from torch_onnx_q._runner import Runner
+from torch_onnx_q._runner._reference import Reference
+from torch_onnx_q._runner._watchers import Recording
 from torch_onnx_q._stand_in._devices import on_cpu
 from torch_onnx_q._tensor_tools import _measures
 from torch_onnx_q._tensor_tools._kinds import is_float_input
-from torch_onnx_q._tensor_tools._model_io import copy_inputs, flatten_outputs, resized, with_tensors
+from torch_onnx_q._tensor_tools._model_io import copy_inputs, resized, with_tensors
 from torch_onnx_q._text._log import log_fallback, tolerated
 from torch_onnx_q._tracer import Captured
 
 _CLOSE, _MARGIN = 60, 10  # dB. Less than close still passes within this margin of the program's own noise floor.
+_APART = 40  # dB. Float steps between two layers that agree less are not the same.
 _FINE_NOISE, _COARSE_NOISE = 1e-4, 1e-2  # The second stands for roundings by a static quantizer or to 16 bits.
 _LARGEST_INPUT = 2**22  # Elements, unless the example has more.
 _NEAREST_VIOLATIONS, _MOST_VIOLATIONS = 3, 16
+_RESULTS = (Tensor, np.ndarray, int, float)
 
 
 class OtherPath(ExportError):
@@ -58,6 +75,8 @@ class Comparison:
         targets = {node.target for node in nodes}
         draws = any(is_random(node) and not _is_only_tagged_random(node.target) for node in nodes)
         self._can_run = not draws and targets.isdisjoint((_ops.opaque, _ops.loop_exit))
+        # The program shares the model's tensors. A `get_attr` node stands for a subgraph.
+        self._may_write = any(writes_in_place(node) or node.op == "get_attr" for node in nodes)
         self._is_coarse = dry_run.log.may_round_to_16_bits or _ops.quantize in targets or bool(captured.adapted)
         # Without VNNI, PyTorch's own kernels saturate on values beyond those that it was calibrated on.
         self._can_be_loud = not captured.saturating_weights
@@ -72,12 +91,12 @@ class Comparison:
     def is_the_model(self) -> bool:
         """Tell whether the program computes what the model does.
 
-        The same calls with the same numbers prove that. Libraries often take another path to the same result.
+        The same calls on the same operands prove that. Libraries often take another path to the same result.
         """
         if self._captured.log is not None and self.parting_call() is None:
             return True
         example = self._dry_run.call
-        on_example = self._judge(example, self._dry_run.outputs, on_failure=Verdict.UNKNOWN)
+        on_example = self._on(example, on_failure=Verdict.UNKNOWN)
         if on_example is not Verdict.SAME:
             return on_example is not Verdict.DIFFERENT
         others = unlike(example) if self._can_be_loud else [varied(example, 1)]
@@ -100,6 +119,8 @@ class Comparison:
     def is_needless(self, guard: Guard) -> bool:
         """Tell whether the program is right on each input that breaks a guard, and that the model takes."""
         if not (guard.only_rules_out_0_and_1 or guard.is_implied):
+            return False
+        if guard.cause is Cause.COPY:  # A replay shares memory as PyTorch does, and a file does not.
             return False
         if guard.cause is Cause.SQUEEZE and not all(map(_needs_no_rank, run_time_squeezes(self._captured.program))):
             return False
@@ -160,43 +181,69 @@ class Comparison:
             self._at_sizes[key] = verdict
         return self._at_sizes[key]
 
-    def _on(self, call: Call) -> Verdict:
+    @functools.cached_property
+    def _layers(self) -> dict[fx.Node, Checkpoint]:
+        """Return the labels of the layers that need not run, since the model's own calls give their results."""
+        log, adapted = self._captured.log, self._captured.adapted
+        if log is None or log.attributes_read(adapted) != self._dry_run.log.attributes_read(adapted):
+            return {}
+        return layer_labels(self._captured.program)
+
+    def _on(self, call: Call, on_failure: Verdict = Verdict.DIFFERENT) -> Verdict:
         try:
-            with Runner.of(self._request).standing_in() as stand_in:
-                expected = copy_inputs(flatten_outputs(stand_in.run(*copy_inputs(call))))
+            recording = self._record(call)
         except ModelFailure:
             log_fallback("the model does not take an input to compare on")
             return Verdict.NO_RESULT
-        has_values = any(tensor.numel() for tensor in tensors_in(expected))
-        return self._judge(call, expected, Verdict.DIFFERENT if has_values else Verdict.NO_RESULT)
-
-    def _judge(self, call: Call, expected: object, on_failure: Verdict) -> Verdict:
         if not self._can_run:
             return Verdict.UNKNOWN
+        if (between_layers := self._between_layers(call, recording)) >= _CLOSE:
+            return Verdict.SAME
+        expected = _arrays(recording.outputs)
         try:
-            actual = self._replay(call)
+            actual = self._replay(replay, call)
         except Stopped:
             log_fallback("the program stops on an input to compare on")
             return Verdict.NO_RESULT
         except Exception:
             log_fallback("the program fails on an input to compare on")
-            return on_failure
-        figure = _agreement(_arrays(expected), actual)
+            return on_failure if any(array.size for array in expected) else Verdict.NO_RESULT
+        if (figure := _agreement(expected, actual)) >= _CLOSE:
+            return Verdict.SAME
+        if -math.inf < between_layers < _APART and not self._is_coarse:  # Noise could hide that in a deep model.
+            return Verdict.DIFFERENT
         noise = _COARSE_NOISE if self._is_coarse else _FINE_NOISE
         floors = (self._floor(call, actual, noise, seed) for seed in range(3))
-        is_same = figure >= _CLOSE or any(figure >= floor - _MARGIN for floor in floors)
-        return Verdict.SAME if is_same else Verdict.DIFFERENT
+        return Verdict.SAME if any(figure >= floor - _MARGIN for floor in floors) else Verdict.DIFFERENT
+
+    def _record(self, call: Call) -> Recording:
+        if call is self._dry_run.call and not self._layers:
+            return Recording(_arrays(self._dry_run.outputs))
+        reference = Reference(self._request.model, self._request.evaluate, self._request.state)
+        return reference.record(call, set(self._layers.values()))
+
+    def _between_layers(self, call: Call, recording: Recording) -> float:
+        """Return the agreement of all that leads from layer to layer, or -inf if the model's calls do not fit it."""
+        if not self._layers or not all(point in recording.values for point in self._layers.values()):
+            return -math.inf
+        values = {node: recording.values[point] for node, point in self._layers.items()}
+        inputs = {node: values.pop(node) for node, point in self._layers.items() if point.side == "in"}
+        results = {node: torch.from_numpy(value).to(dtype_of(node)) for node, value in values.items()}
+        with tolerated("the program does not fit the results of the model's layers", Exception):
+            actual = self._replay(replay_between_layers, call, results, inputs)
+            return _agreement([*_arrays(recording.outputs), *inputs.values()], actual)
+        return -math.inf
 
     def _floor(self, call: Call, clean: list[np.ndarray], noise: float, seed: int) -> float:
         with tolerated("the program fails under noise", Exception):
-            return _agreement(clean, self._replay(call, noise, seed))
+            return _agreement(clean, self._replay(replay, call, noise, seed))
         return _CLOSE
 
-    def _replay(self, call: Call, noise: float = 0.0, seed: int = 0) -> list[np.ndarray]:
+    def _replay(self, run: Callable[..., list[object]], call: Call, *settings: object) -> list[np.ndarray]:
         inputs = copy_inputs(call)
         inputs = inputs if self._captured.is_stock else _upstream.pytree.tree_map(on_cpu, inputs)
-        with Runner.of(self._request).protecting():  # The program shares the model's tensors.
-            return _arrays(replay(self._captured.program, inputs, noise, seed))
+        with Runner.of(self._request).protecting() if self._may_write else contextlib.nullcontext():
+            return _arrays(run(self._captured.program, inputs, *settings))
 
 
 def run_time_squeezes(program: torch.export.ExportedProgram) -> list[fx.Node]:
@@ -218,14 +265,15 @@ def _is_only_tagged_random(target: object) -> bool:
 
 
 def _arrays(outputs: object) -> list[np.ndarray]:
-    leaves = (leaf for leaf in _upstream.pytree.tree_leaves(outputs) if isinstance(leaf, (Tensor, int, float)))
+    leaves = (leaf for leaf in _upstream.pytree.tree_leaves(outputs) if isinstance(leaf, _RESULTS))
     return [_measures.to_array(leaf) if isinstance(leaf, Tensor) else np.asarray(leaf) for leaf in leaves]
 
 
 def _agreement(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
     if [array.shape for array in expected] != [array.shape for array in actual]:
         return -math.inf
-    return min(map(_measures.sqnr, expected, actual), default=_measures.IDENTICAL)
+    differing = (pair for pair in zip(expected, actual) if not np.array_equal(*pair))
+    return min(itertools.starmap(_measures.sqnr, differing), default=_measures.IDENTICAL)
 
 
 def _with_sizes(call: Call, sizes: Sizes) -> Call | None:

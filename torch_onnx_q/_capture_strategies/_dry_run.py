@@ -59,8 +59,10 @@ def run_once(request: Request, call: Call, twice: bool = False) -> DryRun:
         with Runner.of(request).standing_in(assigned=set_elsewhere) as stand_in:
             log, attributes = CallLog(stand_in.position), stand_in.attributes
             before, inputs = attributes.snapshot(is_small), copy_inputs(call)
+            log.start(inputs, attributes.all())
             with attributes.noting_writes() as written, Logging(log), _autograd_functions.noted(functions):
                 outputs = stand_in.run(*inputs)
+            log.finish(outputs)
             outputs, keys = copy_inputs(flatten_outputs(outputs)), keys_of(outputs)
             changed = [*written, *changed_between(before, attributes.snapshot(is_small))]
             is_repeatable = not twice or bool(changed) or _repeats(stand_in, call, outputs)

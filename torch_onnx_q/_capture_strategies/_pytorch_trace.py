@@ -145,6 +145,7 @@ def trace_as_pytorch_does(request: Request, dry_run: DryRun | None) -> PytorchTr
         # Later strategies compile the model's Python, so its reads cannot be told from those of operators.
         for condition in axes.conditions() if errors else filter(pins_a_size, axes.equalities()):
             decisions.note(condition, Cause.CALL)
+        decisions.note_copies(program.graph)
         guards = decisions.guards(InputSizes(tensor_inputs(program)))
         return PytorchTrace(request, dry_run, Captured(program, is_stock=True, guards=guards))
     return PytorchTrace(request, dry_run, None, errors[0])

@@ -1,14 +1,19 @@
 """This module runs a captured program on real tensors, as its file would run."""
 
+import collections
 import dataclasses
+import json
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, fx
 from torch.export.graph_signature import InputKind, OutputKind
 
 from torch_onnx_q import _ops, _upstream
-from torch_onnx_q._graph._fx_nodes import schema_name
+from torch_onnx_q._calls._position import Checkpoint
+from torch_onnx_q._graph._fx_nodes import dtype_of, schema_name, writes_in_place
 from torch_onnx_q._model_state._streams import Call
+from torch_onnx_q._ops._views import Labelled
 from torch_onnx_q._tensor_tools._kinds import is_quantized_tensor
 from torch_onnx_q._text._log import log_fallback
 
@@ -29,6 +34,7 @@ class _Replay(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, noise: float, seed: int) -> None:
         super().__init__(module)
         self._noise, self._generator = noise, torch.Generator().manual_seed(seed)
+        self.kept: dict[fx.Node, object] = {}  # The nodes whose values outlast the run.
 
     def run_node(self, node: fx.Node) -> object:
         if node.op != "call_function":
@@ -46,6 +52,8 @@ class _Replay(fx.Interpreter):
         except Exception as error:
             log_fallback(f"the node {node.name} fails on real tensors")
             return _Failed(error)
+        if node in self.kept:
+            self.kept[node] = result
         is_layer = schema_name(node) in _LAYERS or schema_name(node).startswith("torch_onnx_q::")
         return self.shaken(result) if is_layer else result
 
@@ -57,14 +65,52 @@ class _Replay(fx.Interpreter):
 
 def replay(program: torch.export.ExportedProgram, call: Call, noise: float = 0.0, seed: int = 0) -> list[object]:
     """Return the program's outputs, with so much relative noise in its layers. It may write to `call`."""
-    interpreter = _Replay(program.graph_module, noise, seed)
+    return _outputs(_Replay(program.graph_module, noise, seed), program, call, {})
+
+
+def layer_labels(program: torch.export.ExportedProgram) -> dict[fx.Node, Checkpoint]:
+    """Return the labels of each layer that always runs, and that takes and gives floats."""
+    by_call = collections.defaultdict(list)
+    for node in program.graph.find_nodes(op="call_function", target=_ops.checkpoint):
+        point = Checkpoint.parse(json.loads(Labelled.of(node).label))
+        by_call[dataclasses.replace(point, role="")].append((node, point))
+    return {
+        node: point
+        for labels in by_call.values()
+        if {point.side for _, point in labels} == {"in", "out"}
+        and all(dtype_of(node).is_floating_point and not point.is_conditional for node, point in labels)
+        for node, point in labels
+    }
+
+
+def replay_between_layers(
+    program: torch.export.ExportedProgram, call: Call, results: Mapping[fx.Node, Tensor], inputs: Collection[fx.Node]
+) -> list[object]:
+    """Return the program's outputs, and then the values of its layers' `inputs`, where the layers give `results`.
+
+    The layers do not run. That saves their time, and no code that a last bit has flipped can spread.
+    """
+    skipped: set[fx.Node] = set()
+    for node in reversed(program.graph.nodes):
+        serves_only_layers = node.users and all(user in skipped or user in results for user in node.users)
+        if serves_only_layers and not (node.op == "placeholder" or node in inputs or writes_in_place(node)):
+            skipped.add(node)
+    interpreter = _Replay(program.graph_module, 0.0, 0)
+    interpreter.kept = dict.fromkeys(inputs)
+    outputs = _outputs(interpreter, program, call, {**dict.fromkeys(skipped), **results})
+    return [*outputs, *interpreter.kept.values()]
+
+
+def _outputs(
+    interpreter: _Replay, program: torch.export.ExportedProgram, call: Call, known: dict[fx.Node, Tensor | None]
+) -> list[object]:
     given, stored = iter(_upstream.pytree.tree_leaves(call)), {**program.state_dict, **program.constants}
     inputs = [
         interpreter.shaken(_as_codes(next(given))) if spec.kind == InputKind.USER_INPUT else stored[str(spec.target)]
         for spec in program.graph_signature.input_specs
     ]
     with torch.no_grad():
-        results = interpreter.run(*inputs, enable_io_processing=False)
+        results = interpreter.run(*inputs, initial_env=known, enable_io_processing=False)
     pairs = zip(results, program.graph_signature.output_specs)
     outputs = [result for result, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
     for failed in (output for output in outputs if isinstance(output, _Failed)):

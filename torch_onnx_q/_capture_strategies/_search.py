@@ -67,7 +67,7 @@ class Search:
         self.tried: set[type] = set()  # The kinds of attempts that were made on the present example.
         self.pytorch: PytorchTrace | None = None
         self.dry_run: DryRun | None = None  # On the user's example.
-        self.settings = Settings(takes_shortcuts=self.is_generation_step)
+        self.settings = Settings()
         self.traced: Traced | None = None
         self.failure: Failure | None = None
         self.need_for_stand_in = self._look_at_the_model()

@@ -26,6 +26,12 @@ class Cause(enum.Enum):
         "the model turns that size into a plain number",
         "To take all sizes, use tensor operators, torch.sym_int or torch.sym_float.",
     )
+    TEXT = "the model turns that size into text", "To take all sizes, use that text only in a print, a log or an error."
+    LAYOUT = "the model asks whether a tensor is contiguous", "To take all sizes, call contiguous() without asking."
+    COPY = (
+        "a write shows whether contiguous() or the like copies",
+        "To take all sizes, clone() before the write.",
+    )
     SQUEEZE = "squeeze() drops an axis of size 1", "To take all sizes, name the axes that it should drop."
     CALL = "an operator keeps what it chose for the example", "To take all sizes, write that step another way."
 

@@ -5,21 +5,26 @@ The export lock keeps two exports apart. `patch()` is the user's own wish, and h
 
 import contextlib
 import functools
+import inspect
 import logging
+import threading
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
+from unittest import mock
 
 import torch
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._graph._source_lines import is_users
 
 Patch = contextlib.AbstractContextManager[None]
 Namespace = dict[str, object]
 Container = TypeVar("Container")
+Owner = TypeVar("Owner")
 AutogradFunction = type[torch.autograd.Function]
 
 _NOISY_LOGGERS = (
@@ -118,6 +123,21 @@ def less_bookkeeping() -> Iterator[None]:
 def evaluating_sizes_by(evaluate: Callable[..., object]) -> Patch:
     """Replace the method through which each symbolic size becomes a Python value."""
     return switched(ShapeEnv, "evaluate_sym_node", evaluate)
+
+
+@contextlib.contextmanager
+def overhearing(kind: type[Owner], name: str, hear: Callable[[Owner, types.FrameType], None]) -> Iterator[None]:
+    """Tell `hear` of each call of a method that the user's own code makes in this thread, with the calling frame."""
+    method, thread = getattr(kind, name), threading.get_ident()
+
+    def overheard(owner: Owner, /, *args: object, **kwargs: object) -> object:
+        frame = cast(types.FrameType, cast(types.FrameType, inspect.currentframe()).f_back)
+        if threading.get_ident() == thread and is_users(frame.f_code.co_filename):
+            hear(owner, frame)
+        return method(owner, *args, **kwargs)
+
+    with mock.patch.object(kind, name, overheard):
+        yield
 
 
 @contextlib.contextmanager

@@ -1,9 +1,7 @@
 """This module notes each place where the model reads a dynamic size, since a trace keeps only one answer."""
 
-import ast
 import contextlib
 import dataclasses
-import functools
 import inspect
 import linecache
 import re
@@ -16,14 +14,16 @@ import torch
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 
+from torch_onnx_q import _upstream
+from torch_onnx_q._graph._fx_nodes import module_path, source_of
 from torch_onnx_q._graph._guards import Cause, Guard, size_at
 from torch_onnx_q._graph._input_sizes import InputSizes
-from torch_onnx_q._graph._source_lines import innermost_line, is_users, user_frame
-from torch_onnx_q._process._patches import evaluating_sizes_by, switched
-from torch_onnx_q._text._log import tolerated
+from torch_onnx_q._graph._source_lines import innermost_line, is_users, source_line, user_frame
+from torch_onnx_q._graph._strides import layout_conditions, observable_copies
+from torch_onnx_q._process._patches import evaluating_sizes_by, overhearing, switched
+from torch_onnx_q._recording._statements import checks_an_argument, writes_a_message
 
 _READERS = ("__bool__", "__int__", "__index__", "__float__")
-_EXITS = (ast.Return, ast.Break, ast.Continue, ast.Yield)
 _MENTIONS_0_OR_1 = re.compile(r"[=<>]\s*[01]\b|\b[01]\s*[=!<>]")
 
 
@@ -69,14 +69,32 @@ class SizeDecisions:
             if frame is None and not self._reads_are_the_models:
                 if with_operators and node.pytype is not bool and node.hint is not None:
                     self.note(condition_of(node), Cause.CALL)
-            elif frame is None or not _checks_an_argument(frame) or node.hint is None:
+            elif frame is None or not checks_an_argument(frame) or node.hint is None:
                 if (answer := self.on_read(node, frame)) is not None:
                     return answer
                 self._note_read(node, frame)
             return evaluate(environment, node, *args, **kwargs)
 
-        with evaluating_sizes_by(listen):
+        def hear_text(size: torch.SymInt, frame: types.FrameType) -> None:
+            if size.node.hint is not None and not writes_a_message(frame):
+                self.note(condition_of(size.node), Cause.TEXT)
+
+        def hear_layout(tensor: torch.Tensor, frame: types.FrameType) -> None:
+            for condition in () if checks_an_argument(frame) else layout_conditions(tensor):
+                self.note(condition, Cause.LAYOUT)
+
+        with (
+            evaluating_sizes_by(listen),
+            overhearing(torch.SymInt, "__repr__", hear_text),
+            overhearing(_upstream.FakeTensor, "is_contiguous", hear_layout),
+        ):
             yield
+
+    def note_copies(self, graph: torch.fx.Graph) -> None:
+        """Note each `contiguous()` and the like of which a write tells whether it has copied."""
+        for node in observable_copies(graph):
+            for condition in layout_conditions(source_of(node).meta["val"]):
+                self._noted.append(Guard(condition, Cause.COPY, module_path(node), source_line(node)))
 
     def _note_read(self, node: SymNode, frame: types.FrameType | None) -> None:
         if node.hint is None:
@@ -114,29 +132,3 @@ def _may_test_for_0(frame: types.FrameType) -> bool:
     """Tell whether a frame's line may test for 0. One without a comparison tests the truth of a size or a result."""
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
     return bool(_MENTIONS_0_OR_1.search(line)) or not re.search(r"[=!]=|[<>]", line)
-
-
-def _checks_an_argument(frame: types.FrameType) -> bool:
-    return frame.f_lineno in _argument_checks("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-
-
-@functools.lru_cache(maxsize=16)
-def _argument_checks(source: str) -> set[int]:
-    """Return the lines of each `assert`, and of each `if` with a side that raises. That side has no result."""
-    lines: set[int] = set()
-    with tolerated("a source file cannot be parsed for its argument checks", SyntaxError):
-        statements = list(ast.walk(ast.parse(source)))
-        tried = (node for outer in statements if isinstance(outer, ast.Try) and outer.handlers for node in outer.body)
-        caught = {inner for node in tried for inner in ast.walk(node)}
-        for statement in (statement for statement in statements if statement not in caught):
-            if isinstance(statement, ast.Assert) or (isinstance(statement, ast.If) and _has_raising_side(statement)):
-                lines.update(range(statement.lineno, (statement.test.end_lineno or 0) + 1))
-    return lines
-
-
-def _has_raising_side(statement: ast.If) -> bool:
-    def always_raises(side: list[ast.stmt]) -> bool:
-        exits = (node for each in side for node in ast.walk(each) if isinstance(node, _EXITS))
-        return bool(side) and isinstance(side[-1], ast.Raise) and not any(exits)
-
-    return always_raises(statement.body) or always_raises(statement.orelse)

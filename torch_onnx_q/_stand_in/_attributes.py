@@ -44,12 +44,22 @@ class Attributes:
         outside = {name: vars(helper) for helpers in found for name, helper in helpers}
         return {**tables, **self._others, **self._variables, **outside}
 
-    def _data(self) -> Iterator[tuple[str, object]]:
+    def _values(self) -> Iterator[tuple[str, object]]:
         buffers = [(path, cast(Table, _upstream.own_buffers(module))) for module, path in self._modules.items()]
         for path, table in (*self._tables().items(), *buffers):
-            for name in table:
-                if isinstance(name, str) and name not in _MODULE_INTERNALS and _is_data(value := table[name]):
-                    yield qualified(path, name), value
+            names = (name for name in table if isinstance(name, str) and name not in _MODULE_INTERNALS)
+            yield from ((qualified(path, name), table[name]) for name in names)
+
+    def _data(self) -> Iterator[tuple[str, object]]:
+        return ((name, value) for name, value in self._values() if _is_data(value))
+
+    def _parameters(self) -> Iterator[tuple[str, object]]:
+        for module, path in self._modules.items():
+            yield from ((qualified(path, name), value) for name, value in _upstream.own_parameters(module).items())
+
+    def all(self) -> dict[str, object]:
+        """Return each attribute, buffer and parameter by its path."""
+        return dict((*self._values(), *self._parameters()))
 
     def snapshot(self, is_wanted: Callable[[object], bool]) -> Snapshot:
         return {name: _copied(value) for name, value in self._data() if is_wanted(value)}
@@ -58,14 +68,10 @@ class Attributes:
     def noting_writes(self) -> Iterator[list[str]]:
         """List each attribute whose tensors the block replaces or writes to, even with equal values."""
 
-        def parameters() -> Iterator[tuple[str, object]]:
-            for module, path in self._modules.items():
-                yield from ((qualified(path, name), value) for name, value in _upstream.own_parameters(module).items())
-
         def tensors() -> dict[str, list[tuple[Tensor, int]]]:
             return {
                 name: [(leaf, 0 if leaf.is_inference() else _upstream.version_of(leaf)) for leaf in tensors_in(value)]
-                for name, value in (*self._data(), *parameters())
+                for name, value in (*self._data(), *self._parameters())
             }
 
         def marks(pairs: Sequence[tuple[Tensor, int]]) -> list[tuple[int, int]]:

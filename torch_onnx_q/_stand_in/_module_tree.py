@@ -149,7 +149,7 @@ class StandIn:
             may_be_written = table is not _upstream.own_parameters(twin) or vars(twin).get("max_norm") is not None
             needs_copies = are_settings or (may_be_written and not self._run.tracing and not is_read)
             for name, value in list(table.items()):
-                if name in ("_parameters", "_buffers") or not (isinstance(value, Tensor) or is_untraceable(value)):
+                if name in _MODULE_TABLES or not (isinstance(value, Tensor) or is_untraceable(value)):
                     continue
                 if isinstance(value, Tensor) and value.is_meta and table is not vars(twin):
                     raise ExportError(

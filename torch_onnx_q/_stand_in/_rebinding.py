@@ -12,6 +12,8 @@ from torch import nn
 from torch_onnx_q._tensor_tools._identity import ByIdentity
 from torch_onnx_q._text._log import tolerated
 
+_HOLDERS = (types.MethodType, types.FunctionType, functools.partial, list, tuple, dict)
+
 
 def _unchanged(new: Iterable[object], old: Iterable[object]) -> bool:
     return all(map(operator.is_, new, old))
@@ -28,7 +30,7 @@ class Rebinder:
     def __call__(self, value: object) -> Any:
         if isinstance(value, nn.Module):
             return self._twins.get(id(value), value)
-        if not isinstance(value, (types.MethodType, types.FunctionType, functools.partial, list, tuple, dict)):
+        if not (isinstance(value, _HOLDERS) and value):
             return value
         if value not in self._done:
             self._done[value] = value  # It may refer to itself.

@@ -74,7 +74,6 @@ class Settings:
     builtins: Sequence[tuple[Namespace, Namespace]] = ()  # Stand-ins for `len`, `int` and `float`.
     assumes: bool = False  # Whether the example decides branches on integer inputs, with a check in the file.
     squeezes_at_run_time: bool = False
-    takes_shortcuts: bool = False  # For a large program that never reaches the user.
     hides_tracing: bool = False  # From a model that asks.
     forks: Callable[[Guard], bool] | None = None  # Whether a branch on sizes gets both sides, in the place of a guard.
 
@@ -133,10 +132,10 @@ class Tracer:
         finally:
             vars(root).pop("_call_impl", None)
         assert self.mode is not None
-        guards = self.mode.trace.size_decisions.guards(self._sizes)
-        if self._settings.takes_shortcuts:
-            _shortcuts.write_code_on_demand(program)
+        _shortcuts.write_code_on_demand(program)
         finished = finish(program, self.mode.trace, self._stand_in)
+        self.mode.trace.size_decisions.note_copies(finished.graph)
+        guards = self.mode.trace.size_decisions.guards(self._sizes)
         recognised, found = _custom_quantizers.recognise(finished, self.mode.trace.has_read_modules)
         return Captured(
             recognised,
@@ -190,9 +189,8 @@ class Tracer:
     ) -> torch.export.ExportedProgram:
         export = functools.partial(torch.export.export, root, args, kwargs, strict=False)
         export = functools.partial(export, prefer_deferred_runtime_asserts_over_guards=True)
-        shortcuts = _patches.less_bookkeeping() if self._settings.takes_shortcuts else contextlib.nullcontext()
         size_1 = _patches.size_1_stays_dynamic(self._example.keeps_size_1_dynamic)
-        with torch.no_grad(), size_1, _patches.without_stack_traces(), shortcuts:
+        with torch.no_grad(), size_1, _patches.without_stack_traces(), _patches.less_bookkeeping():
             try:
                 return export(dynamic_shapes=dynamic_shapes)
             except _upstream.UserError as error:
@@ -233,12 +231,14 @@ class Tracer:
             try:
                 for hidden in stand_in.hidden:
                     vars(hidden.owner)[hidden.name] = _reveal(trace, hidden)
+                trace.log.start(inputs, stand_in.attributes.all())
                 opset = self._request.opset or _upstream.DEFAULT_OPSET
                 functions = _autograd_functions.intercepted(opset if self._request.uses_symbolics else None)
                 flags = _patches.as_if_not_traced() if self._settings.hides_tracing else contextlib.nullcontext()
                 call = functools.partial(stand_in.call_module, _upstream.call_module, stand_in.root)
                 with self.mode, stand_in.position.at(""), trace.size_decisions.watching(), functions, flags:
                     outputs = stand_in.with_state(call, args, kwargs)
+                trace.log.finish(outputs)
                 axes.refuse_if_fixed(self._example.must_stay_dynamic)
             except Exception as error:
                 if depends_on_values(error) and (found := failing_frame(error)):

@@ -9,7 +9,7 @@ from torch_onnx_q._arguments import _signatures
 from torch_onnx_q._arguments._caches import caches_as_lists
 from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._process._isolation import isolated
-from torch_onnx_q._verification._reference import Sample
+from torch_onnx_q._runner._reference import Sample
 from torch_onnx_q._verification._result import Verification
 from torch_onnx_q._verification._verifier import OnnxSource, Verifier
 

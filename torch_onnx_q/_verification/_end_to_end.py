@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from torch_onnx_q._runner._reference import Reference, Sample
 from torch_onnx_q._tensor_tools import _measures
 from torch_onnx_q._verification import _sets
-from torch_onnx_q._verification._reference import Reference, Sample
 from torch_onnx_q._verification._result import OutputResult
 from torch_onnx_q._verification._sets import Group
 from torch_onnx_q._verification._tolerances import wrong_quiet_part

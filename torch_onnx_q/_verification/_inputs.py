@@ -14,10 +14,10 @@ from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._caches import mask_with_length
 from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._model_state._streams import unlike
+from torch_onnx_q._runner._reference import Sample
 from torch_onnx_q._stand_in._attributes import same
 from torch_onnx_q._tensor_tools._measures import to_array
 from torch_onnx_q._tensor_tools._model_io import resized, with_tensors
-from torch_onnx_q._verification._reference import Sample
 
 
 def user_inputs(model: ir.Model) -> list[ir.Value]:

@@ -14,20 +14,21 @@ from torch_onnx_q._calls._position import MODULE_CALL, Checkpoint
 from torch_onnx_q._graph import _onnx_graph
 from torch_onnx_q._graph._onnx_layers import INTEGER_KERNELS, Kernels
 from torch_onnx_q._recording._table import Trait
+from torch_onnx_q._runner import _watchers
+from torch_onnx_q._runner._reference import Reference, Sample
+from torch_onnx_q._runner._watchers import Recording
 from torch_onnx_q._runtime import Runtime, RuntimeFailure, Session
 from torch_onnx_q._tensor_tools import _measures
 from torch_onnx_q._tensor_tools._kinds import is_float_input
 from torch_onnx_q._text._log import tolerated
-from torch_onnx_q._verification import _inputs, _sets, _tolerances, _watchers
+from torch_onnx_q._verification import _inputs, _sets, _tolerances
 from torch_onnx_q._verification._compiling import CutFile, Piece
 from torch_onnx_q._verification._end_to_end import EndToEnd
 from torch_onnx_q._verification._file import File
-from torch_onnx_q._verification._reference import Reference, Sample
 from torch_onnx_q._verification._result import LayerResult
 from torch_onnx_q._verification._segments import Segment, as_in_file, cut
 from torch_onnx_q._verification._tensors import TensorComparison
 from torch_onnx_q._verification._tolerances import Tolerance
-from torch_onnx_q._verification._watchers import Recording
 
 _FLOAT, _UNLABELLED = "float operators", "quantized operators"
 _Key = Checkpoint | ir.Value | tuple[str, ir.Value]  # A call, a piece without one, or a step that the file skips.

@@ -16,10 +16,10 @@ from torch_onnx_q._graph._onnx_graph import STATE
 from torch_onnx_q._model_state._exposing import find_state
 from torch_onnx_q._model_state._streams import CALLS, varied
 from torch_onnx_q._options import Options
+from torch_onnx_q._runner._reference import Reference, Sample
 from torch_onnx_q._tensor_tools._measures import to_array
 from torch_onnx_q._verification import _inputs
 from torch_onnx_q._verification._file import File
-from torch_onnx_q._verification._reference import Reference, Sample
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,10 +18,10 @@ from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._conversion._pipelines import Contents
 from torch_onnx_q._graph._onnx_graph import all_nodes, constant_array, is_from_the_model
 from torch_onnx_q._graph._provenance import provenance_of
+from torch_onnx_q._runner._reference import Sample
 from torch_onnx_q._tensor_tools._measures import to_array, unsigned
 from torch_onnx_q._verification import _inputs
 from torch_onnx_q._verification._file import File
-from torch_onnx_q._verification._reference import Sample
 
 _UNNAMED = "lifted_tensor_"
 _FUSED_WITH_NORMS = ("Conv", "ConvTranspose", "Gemm")  # PyTorch's optimizer changes their weights and keeps the names.

@@ -27,6 +27,7 @@ from torch_onnx_q._errors import ExportError, ModelFailure, summarize
 from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._graph._onnx_graph import CANNOT_SERVE, OUTPUT_KEY, STATE
 from torch_onnx_q._graph._onnx_layers import Kernels
+from torch_onnx_q._runner._reference import Reference, Sample
 from torch_onnx_q._runtime import RuntimeFailure
 from torch_onnx_q._targets import Driver
 from torch_onnx_q._tensor_tools import _measures
@@ -37,7 +38,6 @@ from torch_onnx_q._verification._compiling import CutFile, compile_and_run
 from torch_onnx_q._verification._end_to_end import Comparison, EndToEnd
 from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._layers import LayerChecker
-from torch_onnx_q._verification._reference import Reference, Sample
 from torch_onnx_q._verification._result import Verification
 from torch_onnx_q._verification._sequences import Turn
 from torch_onnx_q._verification._tensors import (

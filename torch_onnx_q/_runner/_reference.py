@@ -13,9 +13,9 @@ from torch_onnx_q._arguments._signatures import Model, runnable
 from torch_onnx_q._arguments._state import State
 from torch_onnx_q._calls._position import MODULE_CALL, Checkpoint
 from torch_onnx_q._runner import Runner
+from torch_onnx_q._runner._watchers import Change, Noise, Recorder, Recording, Watcher
 from torch_onnx_q._tensor_tools._measures import to_array
 from torch_onnx_q._tensor_tools._model_io import copy_inputs, flatten_outputs, keys_of
-from torch_onnx_q._verification._watchers import Change, Noise, Recorder, Recording, Watcher
 
 Sample = tuple[tuple[Any, ...], dict[str, Any]]
 
