@@ -24,6 +24,7 @@ MIXTURES = {
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
     "mixtral": {"num_local_experts": 3},
     "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "granitemoe": {"num_local_experts": 3, "num_experts_per_tok": 2},
 }
 MADE_BY = {"quantizer": ["gptqmodel:7.7.0"]}
 MATRICES = r"(_proj|\.w[123])\.weight$"
@@ -76,11 +77,11 @@ def by_compressed_tensors(scheme, form):
     return on_a_layer(quantize), settings | {"config_groups": {"all": group}, "ignore": ["lm_head"]}
 
 
-def by_bitsandbytes():
+def by_bitsandbytes(**options):
     import bitsandbytes
 
     def quantize(layer):
-        packed, state = bitsandbytes.functional.quantize_4bit(layer.weight.data, quant_type="nf4")
+        packed, state = bitsandbytes.functional.quantize_4bit(layer.weight.data, quant_type="nf4", **options)
         tensors = {f"weight.{name}": tensor for name, tensor in state.as_dict(packed=True).items()}
         return tensors | {"weight": packed}, bitsandbytes.functional.dequantize_4bit(packed, state)
 
@@ -123,6 +124,67 @@ def by_mxfp4():
     return quantize, {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
 
 
+def stacked(quantize, settings, joint="."):
+    """Quantize each expert of a stack as a layer, and stack the parts."""
+
+    def parts(name, weight):
+        if weight.dim() == 2:
+            return quantize(name, weight)
+        each, values = zip(*(quantize("weight", expert) for expert in weight))
+        stem = name.removesuffix(".weight")
+        names = {part: f"{stem}.{part}" if joint == "." else stem + part.removeprefix("weight") for part in each[0]}
+        return {names[part]: torch.stack([one[part] for one in each]) for part in names}, torch.stack(values)
+
+    return parts, settings
+
+
+def as_one_parameter(**options):
+    """bitsandbytes quantizes the whole stack."""
+    from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+    of_a_layer, settings = by_bitsandbytes(**options)
+
+    def parts(name, weight):
+        if weight.dim() == 2:
+            return of_a_layer(name, weight)
+        holder = nn.Module()
+        holder.stack = nn.Parameter(weight.clone())
+        replace_parameter_4bit(holder, "stack", **options)
+        return {key.replace("stack", name): tensor for key, tensor in holder.state_dict().items()}, holder.stack
+
+    return parts, settings | {"bnb_4bit_use_double_quant": bool(options)}
+
+
+def in_stacks(quantize, settings, kind="qwen3_moe", dtype=torch.float32):
+    return requantized(mixture(kind, dtype), quantize, settings, f"{STACKS}|{MATRICES}", save_original_format=False)
+
+
+def with_a_router(quantize, settings, dtype=torch.float32):
+    """As Mixtral was published, when its router was a linear layer. Packing needs a multiple of 32 outputs."""
+    model = decoder("mixtral", dtype, **SIZES | {"intermediate_size": 32}, num_local_experts=32)
+    return requantized(model, quantize, settings, rf"{MATRICES}|\.gate\.weight$")
+
+
+def by_old_names(method):
+    if method == "gptq":
+        quantize, settings = by_packing("gptq")
+        names = [f"block_sparse_moe.experts.{expert}.w{layer}" for expert in range(3) for layer in (1, 2, 3)]
+        settings["modules_in_block_to_quantize"] = [names]
+    else:
+        quantize, settings = by_compressed_tensors("W4A16", "pack-quantized")
+        settings["config_groups"]["all"]["targets"] = [r"re:.*block_sparse_moe\.experts.*"]
+    return requantized(mixture("mixtral", torch.float16), quantize, settings, r"\.w[123]\.weight$")
+
+
+def without_the_prefix(source, reference):
+    with_tensors(source, lambda tensors: {name.removeprefix("model."): each for name, each in tensors.items()})
+    return source, reference
+
+
+def w4a16_layers():
+    return by_compressed_tensors("W4A16", "pack-quantized")
+
+
 STACKS = r"experts\.(gate_up|down)_proj$"
 # The checkpoint; the dB that its arithmetic allows; a kernel, and how often the file has it at least.
 EXPERTS = {
@@ -141,10 +203,44 @@ EXPERTS = {
     "AWQ": (lambda: requantized(mixture(dtype=torch.float16), *by_packing("awq")), 40, "MatMulNBits", 8),
     "NF4": (lambda: requantized(mixture(), *by_bitsandbytes()), 95, "MatMulBnb4", 8),
     "fine-grained FP8": (lambda: requantized(mixture(), *by_fp8()), 95, "NonZero", 3),
-    "stacked FP8": (
-        lambda: requantized(mixture(), *by_fp8(), f"{STACKS}|{MATRICES}", save_original_format=False),
-        *(95, "NonZero", 3),
+    "stacked FP8": (lambda: in_stacks(*by_fp8()), 95, "NonZero", 3),
+    "transposed FP8": (lambda: in_stacks(*by_fp8(), "gpt_oss"), 95, "NonZero", 3),
+    "Granite's FP8": (
+        lambda: requantized(mixture("granitemoe"), *by_fp8(), r"(_proj|_linear).weight$"),
+        95,
+        "NonZero",
+        3,
     ),
+    "stacked W4A16": (lambda: in_stacks(*stacked(*w4a16_layers())), 95, "MatMulNBits", 8),
+    "W4A16 parameters": (lambda: in_stacks(*stacked(*w4a16_layers(), joint="_")), 95, "MatMulNBits", 8),
+    "stacked W8A8": (
+        lambda: in_stacks(*stacked(*by_compressed_tensors("W8A8", "int-quantized"))),
+        25,
+        "MatMulInteger",
+        8,
+    ),
+    "stacked FP8 by channel": (
+        lambda: in_stacks(*stacked(*by_compressed_tensors("FP8_DYNAMIC", "float-quantized"), joint="_")),
+        *(14, "NonZero", 3),
+    ),
+    "stacked NVFP4": (
+        lambda: in_stacks(*stacked(*by_compressed_tensors("NVFP4A16", "nvfp4-pack-quantized")), dtype=torch.bfloat16),
+        *(35, "MatMulNBits", 16),
+    ),
+    "stacked GPTQ": (lambda: in_stacks(*stacked(*by_packing("gptq")), dtype=torch.float16), 40, "MatMulNBits", 8),
+    "stacked AWQ": (lambda: in_stacks(*stacked(*by_packing("awq")), dtype=torch.float16), 40, "MatMulNBits", 8),
+    "stacked NF4": (lambda: in_stacks(*as_one_parameter()), 95, "MatMulBnb4", 8),
+    "stacked NF4 with quantized scales": (
+        lambda: in_stacks(*as_one_parameter(compress_statistics=True)),
+        95,
+        "MatMulBnb4",
+        8,
+    ),
+    "a router in NF4": (lambda: with_a_router(*by_bitsandbytes()), 95, "MatMulBnb4", 67),
+    "a router in GPTQ": (lambda: with_a_router(*by_packing("gptq"), torch.float16), 40, "MatMulNBits", 67),
+    "W4A16 by old names": (lambda: by_old_names("compressed-tensors"), 40, "MatMulNBits", 6),
+    "GPTQ by old names": (lambda: by_old_names("gptq"), 40, "MatMulNBits", 6),
+    "no prefix": (lambda: without_the_prefix(*requantized(mixture(), *w4a16_layers())), 95, "MatMulNBits", 8),
     "MXFP4": (lambda: requantized(mixture("gpt_oss"), *by_mxfp4(), STACKS), 95, "MatMulNBits", 12),
 }
 
@@ -314,6 +410,16 @@ def test_an_adapter_stays_beside_its_quantized_base(tmp_path):
     assert main(["verify", str(tmp_path / "adapter"), str(tmp_path / "out")]) == 0
 
 
+def test_a_float_base_is_quantized_as_the_adapters_folder_records(tmp_path):
+    settings = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    model = checkpoints.with_lora(checkpoints.bitsandbytes(**settings))
+    model.save_pretrained(tmp_path / "adapter")
+    model.config.save_pretrained(tmp_path / "adapter")
+    pretrained(tmp_path / "adapter", tmp_path / "out")
+    assert agreement(tmp_path / "out", model) > 90 and File(tmp_path / "out/model.onnx").operators["MatMulBnb4"] >= 4
+    assert main(["verify", str(tmp_path / "adapter"), str(tmp_path / "out")]) == 0
+
+
 def test_an_adapter_on_packed_codes_brings_its_end_tokens(tmp_path):
     base, plain = requantized(decoder(**SIZES), *by_compressed_tensors("W4A16", "pack-quantized"))
     model = checkpoints.with_lora(plain)
@@ -391,6 +497,7 @@ REFUSED = {
     "a short norm": (lambda _: with_tensors(fp8(), halved("model.norm")), r"model.norm.weight.*\[64\]"),
     "a missing expert": (lambda _: with_tensors(w4a16(), without("experts.1.")), r"lacks.*experts\.1\."),
     "a further expert": (lambda _: edited(w4a16(), num_experts=2, num_local_experts=2), "experts.2|gate.weight"),
+    "a short stack": (lambda _: with_tensors(in_stacks(*by_fp8())[0], halved("down_proj_scale")), "has 1 experts"),
     "a short expert": (lambda _: with_tensors(w4a16(), halved("1.up_proj.weight_packed")), r"1\.up_proj"),
     "a missing transform": (without_its_transform, "R_input.weight"),
     "a float base": (on_a_float_base, "does not record how it was quantized"),

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._pretrained._checkpoints._folder import Folder
@@ -52,13 +52,7 @@ class Adapter(Checkpoint):
 
         stored = tensors_of(self, _WEIGHTS)
         self._refuse_unsupported_settings(stored)
-        if self._base.is_float():
-            raise UnusableCheckpoint(
-                f"The base model of '{self.place}' is the float checkpoint '{self._base.place}', and PEFT does not "
-                "record how it was quantized for training. Load it as you did then, save it with save_pretrained(), "
-                f"and put that folder in {ADAPTER_CONFIG} as base_model_name_or_path."
-            )
-        base = self._base.load()
+        base = self._quantized_as_for_training() if self._base.is_float() else self._base.load()
         if (generation := self.generation_config()) is not None:
             base.generation_config = generation
         with explained("The adapter", self.place), _with_empty_weights(base):
@@ -72,6 +66,20 @@ class Adapter(Checkpoint):
                 f"another model. Check {ADAPTER_CONFIG}. A quantized layer cannot be among its modules_to_save."
             )
         return model.eval()
+
+    def _quantized_as_for_training(self) -> PreTrainedModel:
+        """Load a float base as QLoRA did. bitsandbytes needs no data, so the same settings give the same codes."""
+        config = self.json("config.json") or {}
+        settings = config.get("quantization_config") or {}
+        if settings.get("quant_method") != "bitsandbytes":
+            raise UnusableCheckpoint(
+                f"The base model of '{self.place}' is the float checkpoint '{self._base.place}', and PEFT does not "
+                "record how it was quantized for training. Load it with bitsandbytes as you did then, and call "
+                f"model.config.save_pretrained('{self.place}') to record that."
+            )
+        require("bitsandbytes", "bitsandbytes", f"'{self.place}'")
+        dtype = config.get("dtype") or config.get("torch_dtype") or "auto"
+        return self._base.load_float(quantization_config=BitsAndBytesConfig.from_dict(settings), dtype=dtype)
 
     def _refuse_unsupported_settings(self, stored: Collection[str]) -> None:
         settings = self.json(ADAPTER_CONFIG) or {}

@@ -1,18 +1,18 @@
 """This module builds a model from a checkpoint's tensors. transformers gives the architecture and loads the floats."""
 
-from collections.abc import Callable, Iterable
 from typing import TypedDict, cast
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, WeightTransform
+from transformers.core_model_loading import WeightTransform
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._pretrained._checkpoints import _experts
 from torch_onnx_q._pretrained._checkpoints._contents import Contents, LayerMaker
+from torch_onnx_q._pretrained._checkpoints._experts import _layers, _routers
+from torch_onnx_q._pretrained._checkpoints._names import renamer
 from torch_onnx_q._process._patches import filtering_conversions
 
 # A tensor of another shape is refused afterwards, by its name.
@@ -31,16 +31,18 @@ def assemble(
     """Return the model, and the tensors that are missing or unexpected. No quantized weight is ever expanded."""
     makers: dict[str, LayerMaker] = {}
     unstacked: list[nn.Module] = []
+    routers: list[nn.Module] = []
 
     def prepare(model: PreTrainedModel, config: PreTrainedConfig) -> None:
         kind.__init__(model, config)
         model.__class__ = kind
-        renamed = _renamer(model)
-        names = [*contents.tensors, *(f"{path}.weight" for path in contents.layers)]
-        unstacked.extend(_experts.unstack(model, map(renamed, names)))
+        renamed = renamer(model)
+        paths = [renamed(path) for path in (*_experts.by_layer(contents.tensors), *contents.layers)]
+        unstacked.extend(_layers.unstack(model, paths))
+        routers.extend(_routers.add_layer(model, path) for path in dict.fromkeys(paths) if _routers.has(path))
         modules = dict(model.named_modules())
         for stored, make in contents.layers.items():
-            if (path := _path_in(modules, model, renamed(f"{stored}.weight").removesuffix(".weight"))) is not None:
+            if (path := renamed(stored)) in modules:
                 makers[path] = make
             else:  # transformers reports it, unless the architecture is known to leave it out.
                 contents.tensors[f"{stored}.weight"] = torch.empty(0)
@@ -49,7 +51,7 @@ def assemble(
             _hide_tensors(modules[path])
 
     def is_kept(model: nn.Module, conversion: WeightTransform) -> bool:
-        return not (_experts.stacks(conversion) and unstacked and unstacked[0] in model.modules())
+        return not (_layers.stacks(conversion) and unstacked and unstacked[0] in model.modules())
 
     # from_pretrained() has no hook between making a model and loading it, other than the class itself.
     members = {"__init__": prepare, "__module__": kind.__module__}
@@ -58,28 +60,12 @@ def assemble(
         model, found = prepared.from_pretrained(None, config=config, state_dict=contents.tensors, **LOADING, **more)
     model.name_or_path = model.config.name_or_path = place
     for experts in unstacked:
-        _experts.drop_stacks(experts)
+        _layers.drop_stacks(experts)
+    for router in routers:
+        _routers.use_layer(router)
     for path, make in makers.items():
         model.set_submodule(path, make(model.get_submodule(path)))
     return model, found
-
-
-def _renamer(model: PreTrainedModel) -> Callable[[str], str]:
-    """Return a function from a tensor's name in a checkpoint to its name in today's architecture."""
-    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
-
-    def renamed(name: str) -> str:
-        for renaming in renamings:
-            name, _ = renaming.rename_source_key(name)
-        return name
-
-    return renamed
-
-
-def _path_in(paths: Iterable[str], model: PreTrainedModel, path: str) -> str | None:
-    """Find a layer's path, which a checkpoint of the model with or without its head spells otherwise."""
-    prefix = f"{model.base_model_prefix}."
-    return next((each for each in (path, prefix + path, path.removeprefix(prefix)) if each in paths), None)
 
 
 def _follow_ties(model: PreTrainedModel, makers: dict[str, LayerMaker]) -> None:

@@ -1,8 +1,10 @@
 """A `Folder` loads a checkpoint in the layout of transformers."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
@@ -36,24 +38,44 @@ class Folder(Checkpoint):
         with explained("The config.json", self.place):
             fields, _ = PreTrainedConfig.get_config_dict(self.place, **self.access)
             (method, settings), kind = self._quantization_of(fields), self._class_for(fields)
-        generation = self.generation_config()
         if library := _LIBRARIES.get(method):
             require(*library, f"'{self.place}'")
+        return self._loaded(lambda: self._load_weights(kind, method, settings))
+
+    def load_float(self, **quantization: object) -> PreTrainedModel:
+        """Load a float checkpoint, and let transformers quantize it by these arguments of `from_pretrained`."""
+
+        def load() -> PreTrainedModel:
+            kind = self._class_for(self.json("config.json") or {})
+            model, found = kind.from_pretrained(self.place, **LOADING, **quantization, **self.access)
+            _accounting.refuse_lost_tensors(self.place, found, stored_tensors(self))
+            return model
+
+        return self._loaded(load)
+
+    def _loaded(self, load: Callable[[], PreTrainedModel]) -> PreTrainedModel:
+        generation = self.generation_config()
         require("accelerate", "accelerate", f"'{self.place}'")
         with explained("The model", self.place):
-            model = self._load_weights(kind, method, settings)
+            model = load()
         if generation is not None and model.can_generate():
             model.generation_config = generation
         return model.eval()
 
     def _load_weights(self, kind: type[PreTrainedModel], method: str, settings: Mapping[str, Any]) -> PreTrainedModel:
         """Let transformers load what it keeps quantized, and assemble the other models from their tensors."""
-        tensors, more = _experts.one_by_one(stored_tensors(self)), _transforms.for_loading(settings)
+        tensors, config, more = stored_tensors(self), self._config(kind), _transforms.for_loading(settings)
+        if _experts.are_in(config):
+            with torch.device("meta"):
+                outline = kind(copy.deepcopy(config))
+            text = config.get_text_config(decoder=True)
+            own = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", {})
+            tensors = _experts.in_own_layers(outline, tensors, own)
         if method in FORMATS:
             contents = FORMATS[method].read(self, tensors, settings)
-            model, found = assemble(kind, _without_quantization(self._config(kind)), contents, self.place)
+            model, found = assemble(kind, _without_quantization(config), contents, self.place)
         elif _experts.need_own_layers(tensors, method):
-            model, found = assemble(kind, self._config(kind), Contents(tensors), self.place, **more)
+            model, found = assemble(kind, config, Contents(tensors), self.place, **more)
         else:
             model, found = kind.from_pretrained(self.place, **LOADING, **more, **self.access)
         found["unexpected_keys"] = set(found["unexpected_keys"]) - _transforms.apply(model, settings, tensors)

@@ -32,7 +32,7 @@ class _Fp8(StoredWeight):
     def read(self) -> Weight:
         is_exponent = self.scales.dtype == torch.uint8
         scales = (self.scales.float() - 127).exp2() if is_exponent else self.scales.float()
-        return dataclasses.replace(Weight.of(self.name, self.codes, scales), block=self.block)
+        return dataclasses.replace(Weight.of(self.name, self.codes.contiguous(), scales.contiguous()), block=self.block)
 
     def decode(self) -> Tensor:
         from transformers.integrations.finegrained_fp8 import Fp8Dequantize
@@ -55,6 +55,8 @@ def _read(checkpoint: Checkpoint, tensors: dict[str, Tensor], settings: Settings
         if codes.dtype != _CODE_TYPE or codes.dim() != 2:
             raise UnusableCheckpoint(f"'{name}' is not a matrix of {_CODE_TYPE}. Choose another format.")
         block = tuple(cast(Sequence[int], settings.get("weight_block_size", (128, 128)) or codes.shape))
+        if not codes.is_contiguous():  # A transposed view, of a stack whose inputs run along the rows.
+            block = block[::-1] if settings.get("weight_block_size") else block
         counts = [math.ceil(size / step) for size, step in zip(codes.shape, block)]
         scales = scales.reshape(1, 1) if scales.numel() == 1 else scales
         if list(scales.shape) != counts:

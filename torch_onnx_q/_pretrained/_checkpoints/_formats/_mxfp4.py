@@ -39,7 +39,7 @@ class _Mxfp4(StoredWeight):
 def _read(checkpoint: Checkpoint, tensors: dict[str, Tensor], settings: Settings) -> Contents:
     contents = Contents(dict(tensors))
     for path in contents.paths_with("weight_blocks"):
-        blocks, exponents = contents.take(path, "weight_blocks"), contents.take(path, "weight_scales")
+        blocks, exponents = contents.take(path, "weight_blocks"), contents.take(path, "scales")
         are_bytes = blocks.dtype == exponents.dtype == torch.uint8
         if not are_bytes or exponents.dim() != 2 or blocks.shape != (*exponents.shape, _BLOCK // 2):
             raise UnusableCheckpoint(
