@@ -20,7 +20,6 @@ class Window:
     groups: int
 
 
-@dataclasses.dataclass(frozen=True)
 class WeightedLayer(View):
     """A `WeightedLayer` is a linear layer or a convolution."""
 
@@ -55,7 +54,6 @@ class WeightedLayer(View):
         return Window(given["stride"], given["padding"], given["dilation"], given["groups"])
 
 
-@dataclasses.dataclass(frozen=True)
 class Embedding(View):
     operators = (aten.embedding.default,)
 
@@ -63,7 +61,6 @@ class Embedding(View):
     indices: fx.Node
 
 
-@dataclasses.dataclass(frozen=True)
 class MatMul(View):
     operators = (
         aten.mm.default,
@@ -74,7 +71,6 @@ class MatMul(View):
     right: fx.Node
 
 
-@dataclasses.dataclass(frozen=True)
 class AddMM(View):
     operators = (aten.addmm.default,)
 
@@ -85,7 +81,6 @@ class AddMM(View):
     alpha: float
 
 
-@dataclasses.dataclass(frozen=True)
 class Einsum(View):
     operators = (aten.einsum.default,)
 
@@ -93,7 +88,6 @@ class Einsum(View):
     tensors: list[fx.Node]
 
 
-@dataclasses.dataclass(frozen=True)
 class Arithmetic(View):
     operators = (
         aten.add.Tensor,
@@ -105,7 +99,6 @@ class Arithmetic(View):
     right: fx.Node | float
 
 
-@dataclasses.dataclass(frozen=True)
 class Clamp(View):
     operators = (
         aten.hardtanh.default,
@@ -117,7 +110,6 @@ class Clamp(View):
     high: fx.Node | float | None
 
 
-@dataclasses.dataclass(frozen=True)
 class FrozenBatchNorm(View):
     operators = (aten._native_batch_norm_legit_no_training.default,)
 
@@ -130,7 +122,6 @@ class FrozenBatchNorm(View):
     eps: float
 
 
-@dataclasses.dataclass(frozen=True)
 class BatchNorm(View):
     operators = (aten.batch_norm.default,)
 
@@ -144,7 +135,6 @@ class BatchNorm(View):
     eps: float
 
 
-@dataclasses.dataclass(frozen=True)
 class Dropout(View):
     operators = (
         aten.dropout.default,
@@ -158,7 +148,6 @@ class Dropout(View):
     training: bool
 
 
-@dataclasses.dataclass(frozen=True)
 class Split(View):
     operators = (
         aten.split.Tensor,
@@ -171,7 +160,6 @@ class Split(View):
     axis: int
 
 
-@dataclasses.dataclass(frozen=True)
 class Join(View):
     operators = (aten.cat.default,)
 
@@ -179,7 +167,6 @@ class Join(View):
     axis: int
 
 
-@dataclasses.dataclass(frozen=True)
 class Slice(View):
     operators = (aten.slice.Tensor,)
 
@@ -190,7 +177,6 @@ class Slice(View):
     step: int
 
 
-@dataclasses.dataclass(frozen=True)
 class Mean(View):
     operators = (aten.mean.dim,)
 
@@ -199,7 +185,6 @@ class Mean(View):
     keeps_axes: bool
 
 
-@dataclasses.dataclass(frozen=True)
 class Power(View):
     operators = (aten.pow.Tensor_Scalar,)
 
@@ -207,7 +192,6 @@ class Power(View):
     exponent: float
 
 
-@dataclasses.dataclass(frozen=True)
 class Transpose(View):
     operators = (aten.transpose.int,)
 
@@ -216,7 +200,6 @@ class Transpose(View):
     second_axis: int
 
 
-@dataclasses.dataclass(frozen=True)
 class Unsqueeze(View):
     operators = (aten.unsqueeze.default,)
 
@@ -224,7 +207,6 @@ class Unsqueeze(View):
     axis: int
 
 
-@dataclasses.dataclass(frozen=True)
 class Copy(View):
     operators = (aten.copy_.default,)
 

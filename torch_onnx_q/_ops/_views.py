@@ -1,7 +1,7 @@
 """These typed views give each argument of a primitive's node under its name."""
 
 import dataclasses
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self, cast, dataclass_transform
 
 import torch
 from torch import fx
@@ -16,8 +16,13 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
     return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
 
 
-@dataclasses.dataclass(frozen=True)
-class View:
+@dataclass_transform(frozen_default=True)
+class _Fields:
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True)(cls)
+
+
+class View(_Fields):
     """A `View` holds the arguments that a node had when viewed. A subclass lists the first ones of the schema."""
 
     operators: ClassVar[tuple[object, ...]] = ()
@@ -45,7 +50,6 @@ class View:
         return self.of(self.node)
 
 
-@dataclasses.dataclass(frozen=True)
 class Quantize(View):
     operators = (_ops.quantize,)
 
@@ -62,7 +66,6 @@ class Quantize(View):
         return self.scale, self.zero_point, self.low, self.high, self.dtype
 
 
-@dataclasses.dataclass(frozen=True)
 class Dequantize(View):
     operators = (_ops.dequantize,)
 
@@ -71,7 +74,6 @@ class Dequantize(View):
     zero_point: int
 
 
-@dataclasses.dataclass(frozen=True)
 class QuantizeBlocks(View):
     operators = (_ops.quantize_blocks,)
 
@@ -83,7 +85,6 @@ class QuantizeBlocks(View):
     dtype: torch.dtype
 
 
-@dataclasses.dataclass(frozen=True)
 class DequantizeBlocks(View):
     operators = (_ops.dequantize_blocks,)
 
@@ -93,7 +94,6 @@ class DequantizeBlocks(View):
     offset: fx.Node | None
 
 
-@dataclasses.dataclass(frozen=True)
 class DecodeWeight(View):
     operators = (_ops.decode_weight,)
 
@@ -109,7 +109,6 @@ class DecodeWeight(View):
     shape: list[int]
 
 
-@dataclasses.dataclass(frozen=True)
 class QuantizeDynamic(View):
     operators = (_ops.quantize_dynamic,)
 
@@ -118,7 +117,6 @@ class QuantizeDynamic(View):
     scale_of_zeros: bool
 
 
-@dataclasses.dataclass(frozen=True)
 class ClipCodes(View):
     operators = (_ops.clip_codes,)
 
@@ -127,7 +125,6 @@ class ClipCodes(View):
     high: int
 
 
-@dataclasses.dataclass(frozen=True)
 class DynamicLinear(View):
     operators = (_ops.dynamic_linear,)
 
@@ -139,7 +136,6 @@ class DynamicLinear(View):
     levels: int
 
 
-@dataclasses.dataclass(frozen=True)
 class SparseLinear(View):
     operators = (_ops.sparse_linear,)
 
@@ -151,7 +147,6 @@ class SparseLinear(View):
     axis: int
 
 
-@dataclasses.dataclass(frozen=True)
 class Recurrence(View):
     operators = (_ops.recurrence,)
 
@@ -167,7 +162,6 @@ class Recurrence(View):
     active: fx.Node | None
 
 
-@dataclasses.dataclass(frozen=True)
 class Attention(View):
     operators = (_ops.attention,)
 
@@ -179,7 +173,6 @@ class Attention(View):
     scale: float
 
 
-@dataclasses.dataclass(frozen=True)
 class Rotate(View):
     operators = (_ops.rotate,)
 
@@ -189,7 +182,6 @@ class Rotate(View):
     interleaved: bool
 
 
-@dataclasses.dataclass(frozen=True)
 class Labelled(View):
     operators = (_ops.checkpoint,)
 
@@ -197,7 +189,6 @@ class Labelled(View):
     label: str
 
 
-@dataclasses.dataclass(frozen=True)
 class Placeholder(View):
     operators = (_ops.stored,)
 
@@ -206,7 +197,6 @@ class Placeholder(View):
     dtype: torch.dtype
 
 
-@dataclasses.dataclass(frozen=True)
 class Opaque(View):
     operators = (_ops.opaque,)
 

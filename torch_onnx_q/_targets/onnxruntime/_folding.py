@@ -1,5 +1,6 @@
 """This module finds what ONNX Runtime folds as it loads a file. It holds all those results until it is done."""
 
+import functools
 import math
 import pathlib
 
@@ -19,6 +20,11 @@ def folded_values(graph: ir.Graph) -> set[ir.Value]:
 
 
 def bytes_to_fold(path: pathlib.Path) -> int:
+    return _bytes_to_fold(path, path.stat().st_mtime_ns, path.stat().st_size)
+
+
+@functools.lru_cache(maxsize=4)
+def _bytes_to_fold(path: pathlib.Path, *version: int) -> int:
     computed = (value for value in folded_values(ir.load(path).graph) if not value.is_initializer())
     return int(sum(map(_size, computed)))
 
