@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_onnx_q._calls._operators import Function, Keywords, operator_name
+from torch_onnx_q._calls._interceptor import Interceptor
+from torch_onnx_q._calls._operators import Function, Keywords
 from torch_onnx_q._calls._position import Position
 from torch_onnx_q._graph._fx_nodes import SYMBOLS, example_size, tensors_in
 from torch_onnx_q._graph._source_lines import user_frame
 from torch_onnx_q._tensor_tools._identity import ByIdentity
-from torch_onnx_q._tensor_tools._kinds import is_tensor_subclass, wraps_tensors
+from torch_onnx_q._tensor_tools._kinds import is_tensor_subclass
 from torch_onnx_q._tensor_tools._model_io import flatten_outputs
 from torch_onnx_q._tensor_tools._nesting import leaves
 
@@ -105,20 +105,14 @@ class CallLog:
         return next(itertools.chain(caught, differing), None)
 
 
-class Logging(TorchFunctionMode):
+class Logging(Interceptor):
     """This mode fills a log from a real run."""
 
     def __init__(self, log: CallLog) -> None:
         super().__init__()
         self._log = log
 
-    def __torch_function__(
-        self, func: Function, types: Sequence[type], args: Sequence[object] = (), kwargs: Keywords | None = None
-    ) -> object:
-        if torch.compiler.is_dynamo_compiling():  # The model compiles a part of itself, and this method with it.
-            return func(*args, **(kwargs or {}))
-        if wraps_tensors(types):
-            return NotImplemented
-        result = func(*args, **(kwargs or {}))
-        self._log.add(operator_name(func), (args, kwargs), result)
+    def intercept(self, name: str, func: Function, args: Sequence[object], kwargs: Keywords) -> object:
+        result = func(*args, **kwargs)
+        self._log.add(name, (args, kwargs), result)
         return result

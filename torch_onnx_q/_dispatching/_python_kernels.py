@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.overrides import TorchFunctionMode
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._calls._operators import Function
+from torch_onnx_q._calls._interceptor import Interceptor
+from torch_onnx_q._calls._operators import Function, Keywords
 from torch_onnx_q._graph._fx_nodes import is_random
 from torch_onnx_q._graph._source_lines import is_users
 from torch_onnx_q._text._log import log_fallback
@@ -46,17 +46,11 @@ def _first_code_run_by(call: Callable[[], Any]) -> types.CodeType | None:
     return next((code for code in seen if is_users(code.co_filename)), None)
 
 
-class _NoAddresses(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Function,
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
+class _NoAddresses(Interceptor):
+    def intercept(self, name: str, func: Function, args: Sequence[object], kwargs: Keywords) -> object:
         if getattr(func, "__name__", "") in _EXPOSE_MEMORY:
             raise TypeError("it hands a tensor's memory to code outside PyTorch")
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def check_traceable(body: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> None:

@@ -1,7 +1,5 @@
 """These modes watch a model's quantized calls, to record them or to add noise."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -9,21 +7,14 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from torch_onnx_q import _sources, _upstream
-from torch_onnx_q._calls import _operators
 from torch_onnx_q._calls._float_layers import count_call, count_rounding
+from torch_onnx_q._calls._interceptor import Interceptor
 from torch_onnx_q._calls._operators import Function, Keywords
 from torch_onnx_q._calls._position import MODULE_CALL, Checkpoint, Position
 from torch_onnx_q._recording._table import Check, Operator, Trait
-from torch_onnx_q._tensor_tools._kinds import (
-    is_float_input,
-    is_packed_object,
-    is_quantized_tensor,
-    is_tensor_subclass,
-    wraps_tensors,
-)
+from torch_onnx_q._tensor_tools._kinds import is_float_input, is_packed_object, is_quantized_tensor, is_tensor_subclass
 from torch_onnx_q._tensor_tools._measures import to_array
 from torch_onnx_q._tensor_tools._nesting import Values, leaves, map_leaves
 
@@ -73,21 +64,16 @@ def _is_activation(value: object) -> bool:
     return _sources.is_activation(cast(Tensor, value)) if is_subclass else is_float_input(value)
 
 
-class Watcher(TorchFunctionMode):
+class Watcher(Interceptor):
     position: Position
 
-    def __torch_function__(
-        self, func: Function, types: Sequence[type], args: Sequence[object] = (), kwargs: Keywords | None = None
-    ) -> object:
-        if wraps_tensors(types):
-            return NotImplemented
-        tensors = [value for value in leaves((args, kwargs or {})) if isinstance(value, Tensor)]
+    def intercept(self, name: str, func: Function, args: Sequence[object], kwargs: Keywords) -> object:
+        tensors = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
         has_subclass = any(map(is_tensor_subclass, tensors))
-        name = _operators.operator_name(func)
         row = _sources.find_row(name, not has_subclass and any(map(is_quantized_tensor, tensors)), has_subclass)
         if row is None and not has_subclass:
-            return self.plain_call(name, func, args, kwargs or {})
-        return self.call(name, row, func, args, kwargs or {})
+            return self.plain_call(name, func, args, kwargs)
+        return self.call(name, row, func, args, kwargs)
 
     def call(self, name: str, row: Operator | None, func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
         raise NotImplementedError

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from torch_onnx_q._calls._operators import Function, Keywords, is_in_place, operator_name
+from torch_onnx_q._calls._interceptor import Interceptor
+from torch_onnx_q._calls._operators import Function, Keywords, is_in_place
 from torch_onnx_q._graph._fx_nodes import storage_of
 from torch_onnx_q._stand_in._restoring import has_own_storage
 from torch_onnx_q._tensor_tools._nesting import leaves
@@ -15,7 +15,7 @@ _AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "pow", "mod", "
 _WRITING_METHODS = {"aten::__setitem__", *(f"aten::__i{name}__" for name in _AUGMENTED)}
 
 
-class WriteGuard(TorchFunctionMode):
+class WriteGuard(Interceptor):
     """This mode copies a parameter just before the first write to it."""
 
     def __init__(self, model: object) -> None:
@@ -28,12 +28,7 @@ class WriteGuard(TorchFunctionMode):
         for key, copy in self._copies.items():
             self._storages[key].copy_(copy)
 
-    def __torch_function__(
-        self, func: Function, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
-    ) -> object:
-        if torch.compiler.is_dynamo_compiling():  # The model compiles a part of itself, and this method with it.
-            return func(*args, **(kwargs or {}))
-        kwargs, name = kwargs or {}, operator_name(func)
+    def intercept(self, name: str, func: Function, args: Sequence[object], kwargs: Keywords) -> object:
         writes_first = is_in_place(name, kwargs) or name in _WRITING_METHODS
         written = [args[:1] if writes_first else (), kwargs.get("out"), kwargs.get("tensor")]
         for tensor in leaves(written):

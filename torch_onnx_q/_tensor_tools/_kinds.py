@@ -1,7 +1,5 @@
 """These tests tell kinds of values apart. PyTorch plans to remove some kinds, so no test needs its class to exist."""
 
-from collections.abc import Iterable
-
 from torch import Tensor
 
 from torch_onnx_q import _upstream
@@ -32,14 +30,6 @@ def is_tensor_subclass(value: object) -> bool:
         and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
         and not isinstance(value, _upstream.FakeTensor)
     )
-
-
-def wraps_tensors(types: Iterable[type]) -> bool:
-    """Tell whether a type wraps tensors, as Brevitas's QuantTensor does.
-
-    A mode that declines such a call sees the calls that the wrapper then makes.
-    """
-    return not all(issubclass(kind, Tensor) for kind in types)
 
 
 def is_untraceable(value: object) -> bool:

@@ -6,11 +6,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from torch_onnx_q import _sources
 from torch_onnx_q._calls import _operators
 from torch_onnx_q._calls._float_layers import count_call, count_rounding
+from torch_onnx_q._calls._interceptor import Interceptor
 from torch_onnx_q._calls._operators import Function, Keywords
 from torch_onnx_q._errors import ExportError, Unsupported
 from torch_onnx_q._graph._fx_nodes import SYMBOLS
@@ -21,13 +21,7 @@ from torch_onnx_q._recording._table import Check, Operator, When
 from torch_onnx_q._recording._trace import Trace, is_traced, untraced
 from torch_onnx_q._sources import _subclasses
 from torch_onnx_q._stand_in._devices import on_cpu
-from torch_onnx_q._tensor_tools._kinds import (
-    is_float_input,
-    is_packed_object,
-    is_quantized_tensor,
-    is_tensor_subclass,
-    wraps_tensors,
-)
+from torch_onnx_q._tensor_tools._kinds import is_float_input, is_packed_object, is_quantized_tensor, is_tensor_subclass
 from torch_onnx_q._tensor_tools._nesting import leaves, map_leaves
 from torch_onnx_q._text._log import log_fallback
 from torch_onnx_q._text._paths import qualified
@@ -38,24 +32,17 @@ _COMPARES_TENSORS = {f"aten::{name}" for name in ("allclose", "equal", "is_nonze
 _GRADIENT_SWITCH = "aten::_set_grad_enabled"
 
 
-class CaptureMode(TorchFunctionMode):
+class CaptureMode(Interceptor):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.trace = trace
 
-    def __torch_function__(
-        self, func: Function, types: Sequence[type], args: Sequence[object] = (), kwargs: Keywords | None = None
-    ) -> object:
-        if torch.compiler.is_dynamo_compiling():  # torch.cond compiles its branches, and this method with them.
-            return func(*args, **(kwargs or {}))
-        if wraps_tensors(types):
-            return NotImplemented
-        name = _operators.operator_name(func)
+    def intercept(self, name: str, func: Function, args: Sequence[object], kwargs: Keywords) -> object:
         if name.startswith("profiler::"):
             with untraced():
-                return func(*args, **(kwargs or {}))
+                return func(*args, **kwargs)
         try:
-            result = self._route(name, func, args, kwargs or {})
+            result = self._route(name, func, args, kwargs)
             self.trace.catch_up()
             self.trace.log.add(name, (args, kwargs), result)
             return result
