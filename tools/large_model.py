@@ -1,14 +1,15 @@
 """The time and the peak memory to export and verify a Llama with random weights, by the command.
 
-python tools/large_model.py [w4a16 | fp8 | gguf] [LAYERS]
+python tools/large_model.py [w4a16 | fp8 | gguf | experts] [LAYERS]
 
-With 32 layers it has 7 billion weights.
+With 32 layers it has 7 billion weights. `experts` is a Mixtral in W4A16, with 0.6 billion in each layer.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import pathlib
 import subprocess
 import sys
@@ -38,20 +39,31 @@ GGUF_NAMES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up",
 Parts = dict[str, torch.Tensor]
 
 
-def write_folder(folder: pathlib.Path, layers: int, parts_of: Callable[[int, int], Parts], settings: dict) -> None:
+def write_folder(
+    folder: pathlib.Path, layers: int, parts_of: Callable[[int, int], Parts], settings: dict, experts: int = 0
+) -> None:
+    linear = {name: shape for name, shape in LINEAR.items() if not (experts and name.startswith("mlp"))}
+    for expert in range(experts):
+        shapes = {"w1": (INNER, WIDTH), "w2": (WIDTH, INNER), "w3": (INNER, WIDTH)}
+        linear |= {f"block_sparse_moe.experts.{expert}.{name}": shape for name, shape in shapes.items()}
     tensors = {f"{name}.weight": torch.randn(VOCABULARY, WIDTH) / 50 for name in ("model.embed_tokens", "lm_head")}
     tensors["model.norm.weight"] = torch.ones(WIDTH)
     for layer in range(layers):
         for name in ("input_layernorm", "post_attention_layernorm"):
             tensors[f"model.layers.{layer}.{name}.weight"] = torch.ones(WIDTH)
-        for name, shape in LINEAR.items():
+        if experts:
+            tensors[f"model.layers.{layer}.block_sparse_moe.gate.weight"] = torch.randn(experts, WIDTH) / 50
+        for name, shape in linear.items():
             tensors |= {f"model.layers.{layer}.{name}.{part}": tensor for part, tensor in parts_of(*shape).items()}
     fields = {"architectures": ["LlamaForCausalLM"], "dtype": "float32", "quantization_config": settings}
-    transformers.LlamaConfig(num_hidden_layers=layers, **fields).save_pretrained(folder)
+    if experts:
+        fields |= {"architectures": ["MixtralForCausalLM"], "num_local_experts": experts, "num_key_value_heads": 32}
+    kind = transformers.MixtralConfig if experts else transformers.LlamaConfig
+    kind(num_hidden_layers=layers, intermediate_size=INNER, **fields).save_pretrained(folder)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def w4a16(folder: pathlib.Path, layers: int) -> pathlib.Path:
+def w4a16(folder: pathlib.Path, layers: int, experts: int = 0) -> pathlib.Path:
     """As llm-compressor writes it, in float32."""
 
     def parts_of(rows: int, columns: int) -> Parts:
@@ -64,7 +76,7 @@ def w4a16(folder: pathlib.Path, layers: int) -> pathlib.Path:
 
     settings = {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"]}
     settings |= {"quantization_status": "compressed", "config_groups": {"all": SCHEME}}
-    write_folder(folder, layers, parts_of, settings)
+    write_folder(folder, layers, parts_of, settings, experts)
     return folder
 
 
@@ -108,7 +120,7 @@ def q4_k_m(folder: pathlib.Path, layers: int) -> pathlib.Path:
     return folder / "model.gguf"
 
 
-FORMATS = {"w4a16": w4a16, "fp8": fp8, "gguf": q4_k_m}
+FORMATS = {"w4a16": w4a16, "fp8": fp8, "gguf": q4_k_m, "experts": functools.partial(w4a16, experts=4)}
 
 
 def size(folder: pathlib.Path) -> float:

@@ -24,6 +24,7 @@ MIXTURES = {
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
     "mixtral": {"num_local_experts": 3},
     "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "llama4_text": {"num_local_experts": 3, "intermediate_size_mlp": 128},
     "granitemoe": {"num_local_experts": 3, "num_experts_per_tok": 2},
 }
 MADE_BY = {"quantizer": ["gptqmodel:7.7.0"]}
@@ -229,6 +230,7 @@ EXPERTS = {
     ),
     "stacked GPTQ": (lambda: in_stacks(*stacked(*by_packing("gptq")), dtype=torch.float16), 40, "MatMulNBits", 8),
     "stacked AWQ": (lambda: in_stacks(*stacked(*by_packing("awq")), dtype=torch.float16), 40, "MatMulNBits", 8),
+    "stacked layers in NF4": (lambda: in_stacks(*stacked(*by_bitsandbytes())), 95, "MatMulBnb4", 8),
     "stacked NF4": (lambda: in_stacks(*as_one_parameter()), 95, "MatMulBnb4", 8),
     "stacked NF4 with quantized scales": (
         lambda: in_stacks(*as_one_parameter(compress_statistics=True)),
@@ -497,6 +499,8 @@ REFUSED = {
     "a short norm": (lambda _: with_tensors(fp8(), halved("model.norm")), r"model.norm.weight.*\[64\]"),
     "a missing expert": (lambda _: with_tensors(w4a16(), without("experts.1.")), r"lacks.*experts\.1\."),
     "a further expert": (lambda _: edited(w4a16(), num_experts=2, num_local_experts=2), "experts.2|gate.weight"),
+    "blocks across inputs": (lambda _: in_stacks(*as_one_parameter(), "gpt_oss")[0], "do not run along the inputs"),
+    "unusual experts": (lambda _: in_stacks(*by_fp8(), "llama4_text")[0], "Llama4TextExperts does not have"),
     "a short stack": (lambda _: with_tensors(in_stacks(*by_fp8())[0], halved("down_proj_scale")), "has 1 experts"),
     "a short expert": (lambda _: with_tensors(w4a16(), halved("1.up_proj.weight_packed")), r"1\.up_proj"),
     "a missing transform": (without_its_transform, "R_input.weight"),

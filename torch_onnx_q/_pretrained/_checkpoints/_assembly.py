@@ -41,9 +41,12 @@ def assemble(
         unstacked.extend(_layers.unstack(model, paths))
         routers.extend(_routers.add_layer(model, path) for path in dict.fromkeys(paths) if _routers.has(path))
         modules = dict(model.named_modules())
+        stacked = {path for path, module in modules.items() if "down_proj" in _upstream.own_parameters(module)}
         for stored, make in contents.layers.items():
             if (path := renamed(stored)) in modules:
                 makers[path] = make
+            elif (match := _layers.SINGLE.fullmatch(path)) and match["experts"] in stacked:
+                raise _layers.unknown_experts(path, modules[match["experts"]])
             else:  # transformers reports it, unless the architecture is known to leave it out.
                 contents.tensors[f"{stored}.weight"] = torch.empty(0)
         _follow_ties(model, makers)

@@ -45,6 +45,13 @@ def unstack(model: nn.Module, paths: Iterable[str]) -> list[nn.Module]:
     return list(found.values())
 
 
+def unknown_experts(path: str, experts: nn.Module) -> UnusableCheckpoint:
+    return UnusableCheckpoint(
+        f"'{path}' is quantized, and a {type(experts).__name__} does not have transformers' usual interface for "
+        "experts. Choose a checkpoint of compressed-tensors or bitsandbytes that has them one by one."
+    )
+
+
 def sizes_of(experts: nn.Module) -> tuple[int, ...]:
     """Return the number of experts, the model's width, and the width inside an expert."""
     stack = experts.get_parameter("down_proj")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._pretrained._checkpoints._contents import refuse_other_shape
-from torch_onnx_q._pretrained._checkpoints._experts._layers import sizes_of
+from torch_onnx_q._pretrained._checkpoints._experts._layers import sizes_of, unknown_experts
 from torch_onnx_q._sources._mixtures import are_experts
 
 Parts = dict[str, Tensor]
@@ -19,13 +19,10 @@ def split(path: str, experts: nn.Module | None, parts: Parts) -> dict[str, Parts
     if experts is None:  # The loader reports it, unless the architecture is known to leave it out.
         return {}
     if not are_experts(experts):
-        raise UnusableCheckpoint(
-            f"'{path}' is a stack of quantized experts, which cannot be split for a {type(experts).__name__}. "
-            "Choose a checkpoint that has them one by one."
-        )
+        raise unknown_experts(path, experts)
     count, width, inner = sizes_of(experts)
     shape = (width, inner) if layer == "down_proj" else (inner * (2 if layer == "gate_up_proj" else 1), width)
-    if any(part.startswith("weight.quant_state") for part in parts):
+    if any(part.startswith("weight.quant_state") and tensor.dim() == 1 for part, tensor in parts.items()):
         each = _of_bitsandbytes(path, parts, (count, *shape), bool(experts.is_transposed))
     else:
         turned = _is_transposed(parts.get("weight"), shape, bool(experts.is_transposed))
