@@ -42,6 +42,10 @@ SAMPLES = {
         *(floats(2, 1, 64), None, None, floats(2, 1, 3, 16), floats(2, 1, 3, 16)),
         *(torch.tensor([3, 1]).int(), torch.tensor(4).int(), floats(9, 8), floats(9, 8), 2, 0.3, 2, False),
     ),
+    "linear_attention": lambda: (
+        *(floats(2, 3, 2, 4), floats(2, 3, 2, 4), floats(2, 3, 2, 5), floats(2, 2, 4, 5)),
+        *(-scales(2, 3, 2, 1), scales(2, 3, 2, 1)),
+    ),
     "move_padding_last": lambda: (torch.tensor([[5, 6, 7]]), torch.tensor([[1, 0, 1, 1]])),
     "rms_norm": lambda: (floats(2, 3, 8), floats(8), 1e-6),
     "rotate": lambda: (floats(2, 3, 4, 8), floats(1, 1, 4, 2), floats(1, 1, 4, 2), True),

@@ -186,10 +186,10 @@ def test_a_checkpoints_code_runs_when_it_is_trusted(tmp_path):
 def test_models_in_memory_that_cannot_be_exported(tmp_path, monkeypatch):
     import transformers
 
-    mamba = transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=50, hidden_size=32, num_hidden_layers=1))
+    rwkv = transformers.RwkvForCausalLM(transformers.RwkvConfig(vocab_size=50, hidden_size=32, num_hidden_layers=2))
     for model, message in [
         (decoder(), "float model"),
-        (quantize_dynamic(mamba), "other state"),
+        (quantize_dynamic(rwkv), "other state"),
         (Net(None), "to export"),
     ]:
         with pytest.raises(ExportError, match=message):

@@ -57,6 +57,18 @@ class KeyValue(LayerState):
     PARTS, AXES = ("key", "value"), {0: BATCH, 2: PAST_LENGTH}
 
 
+class Convolution(LayerState):
+    """A causal convolution keeps its last inputs here. They are zeros before a prompt."""
+
+    PARTS, AXES = ("conv",), {0: BATCH}
+
+
+class Recurrent(LayerState):
+    """Linear attention and Mamba's scan sum all earlier tokens into this. It is zeros before a prompt."""
+
+    PARTS, AXES = ("recurrent",), {0: BATCH}
+
+
 class CrossAttention(LayerState):
     """The first step computes these from the encoding, and later steps only read them."""
 

@@ -24,6 +24,7 @@ from torch_onnx_q._ops._layers import (
     sparse_linear,
     table_matmul,
 )
+from torch_onnx_q._ops._linear_attention import linear_attention
 from torch_onnx_q._ops._markers import branch, checkpoint, loop_enter, loop_exit, opaque, stop_if, stored
 from torch_onnx_q._ops._native import dequantize_native
 from torch_onnx_q._ops._recurrent import fused_recurrence, recurrence, step

@@ -64,7 +64,6 @@ _ROWS = {
         """,
     ),
     "torchscript": LibraryEvidence(packages=("torch.jit",)),
-    "transformers": LibraryEvidence(attributes=("is_concatenated",)),
 }
 
 

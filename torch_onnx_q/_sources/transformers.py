@@ -1,4 +1,4 @@
-"""This source replaces transformers' mixtures of experts, which loop over values or copy a weight for each token."""
+"""This source replaces transformers' mixtures of experts and recurrent layers, whose loops cannot be traced."""
 
 import functools
 
@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from torch_onnx_q._calls._position import MODULE_CALL
 from torch_onnx_q._recording._trace import current
+from torch_onnx_q._sources._mixers import is_a_mixer, mix
 from torch_onnx_q._sources._mixtures import are_experts, are_unstacked, mixture
 from torch_onnx_q._sources._modules import between_labels
 from torch_onnx_q._sources._source import Source
@@ -27,6 +28,8 @@ class Transformers(Source):
     def adapt(self, copy: ModuleCopy, run: Run) -> None:
         if are_experts(copy.original) and (run.tracing or are_unstacked(copy.original)):
             vars(copy.twin)["forward"] = functools.partial(_trace if run.tracing else _run, copy.twin)
+        elif is_a_mixer(copy.original):
+            vars(copy.twin)["forward"] = functools.partial(mix, copy.twin)
 
 
 SOURCE = Transformers()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from transformers import GenerationConfig, PreTrainedModel
 
-from torch_onnx_q._arguments._graph_spec import Role, Stage
+from torch_onnx_q._arguments._graph_spec import PAST, PRESENT, Convolution, KeyValue, Role, Stage
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._onnx_graph import sizes_of
 from torch_onnx_q._pretrained._configs import length_of_long_rope
@@ -27,8 +27,8 @@ _LACKING = {
 _DEFAULTS = {"top_k": 50, "top_p": 1.0, "early_stopping": False}  # Those of transformers, where its own differ.
 _NO_TOKEN = -1
 _UNEVEN_CACHE = (
-    "The tensors of this model's cache differ in shape, which onnxruntime-genai cannot run, so the folder has no "
-    "genai_config.json. Call the file in ONNX Runtime."
+    "The tensors of this model's cache differ in shape or number, which onnxruntime-genai cannot run, so the folder "
+    "has no genai_config.json. Call the file in ONNX Runtime."
 )
 _NOT_IN_GENAI = "onnxruntime-genai has no place for these settings of generation_config.json, and runs without: {}."
 
@@ -43,7 +43,9 @@ class Genai(Layout):
     def write_configs(
         self, folder: pathlib.Path, model: PreTrainedModel, written: Sequence[Written], findings: Findings
     ) -> None:
-        if len({tensor.shape for state in self.graphs[0].state for tensor in state.examples}) > 1:
+        state = self.graphs[0].state
+        shapes = {(type(each), tensor.shape) for each in state for tensor in each.examples}
+        if len(shapes) > len(set(map(type, state))) or not all(each.scope.isdigit() for each in state):
             findings.warn(_UNEVEN_CACHE)
             return
         (folder / "genai_config.json").write_text(json.dumps(_settings(model, written[0]), indent=2), encoding="utf-8")
@@ -60,33 +62,35 @@ def _lacking_settings(model: PreTrainedModel) -> list[str]:
 def _settings(model: PreTrainedModel, written: Written) -> dict[str, object]:
     config, generation = model.config.get_text_config(decoder=True), model.generation_config or GenerationConfig()
     (graph,) = written.file.graphs
-    _, heads, _, width = graph.state[0].examples[0].shape
-    decoder = {
+    caches = [each.examples[0].shape for each in graph.state if isinstance(each, KeyValue)]
+    _, heads, _, width = caches[0] if caches else (1, 1, 1, 1)
+    parts = dict.fromkeys(part for each in graph.state for part in each.PARTS)
+    layers = 1 + max(int(each.scope) for each in graph.state)
+    decoder: dict[str, object] = {
         "filename": written.file.name,
         "session_options": {"log_id": "onnxruntime-genai", "provider_options": []},
         "head_size": width,
         "hidden_size": config.hidden_size,
         "num_attention_heads": getattr(config, "num_attention_heads", heads),
         "num_key_value_heads": heads,
-        "num_hidden_layers": len(graph.state),
+        "num_hidden_layers": layers,
         "inputs": {
             "input_ids": graph.name_of(Role.TOKENS),
             "attention_mask": graph.name_of(Role.MASK),
-            "past_key_names": "past_key_values.%d.key",
-            "past_value_names": "past_key_values.%d.value",
+            **{f"past_{part}_names": f"{PAST}.%d.{part}" for part in parts},
         },
-        "outputs": {
-            "logits": "logits",
-            "present_key_names": "present.%d.key",
-            "present_value_names": "present.%d.value",
-        },
+        "outputs": {"logits": "logits", **{f"present_{part}_names": f"{PRESENT}.%d.{part}" for part in parts}},
     }
+    kind = "phi3" if length_of_long_rope(config) == 4096 else "decoder"  # As that, it runs a text again at this length.
+    if "conv" in parts and "recurrent" not in parts:  # Only as this type does it keep a convolution's window alone.
+        windows = {int(each.scope): each.examples[0].shape[2] for each in graph.state if isinstance(each, Convolution)}
+        types = ["conv" if layer in windows else "full_attention" for layer in range(layers)]
+        kind, decoder = "lfm2", decoder | {"layer_types": types, "conv_cache_size": max(windows.values())}
     search = {name: value for name in _SEARCH if (value := getattr(generation, name, None)) is not None}
     search |= {"early_stopping": False} if search.get("early_stopping") == "never" else {}
     return {
         "model": {
-            # Under that name it runs a text again as it passes this length.
-            "type": "phi3" if length_of_long_rope(config) == 4096 else "decoder",
+            "type": kind,
             "vocab_size": sizes_of(written.model.graph.outputs[0])[2],
             "context_length": graph.context_length,
             **_special_tokens(generation, config),

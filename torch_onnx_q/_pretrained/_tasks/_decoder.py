@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
@@ -11,12 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import constrain_range
 from torch.nn import functional
-from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._arguments._caches import cache_of, tensors_of
 from torch_onnx_q._arguments._graph_spec import (
     BATCH,
     LENGTH,
@@ -31,10 +30,20 @@ from torch_onnx_q._arguments._graph_spec import (
     Stage,
     names_of,
 )
-from torch_onnx_q._errors import UnusableCheckpoint
+from torch_onnx_q._pretrained._tasks._decoder_state import (
+    Slot,
+    cache_with,
+    has_attention,
+    is_hybrid,
+    slots_of,
+    unknown_state,
+    use_our_kernels,
+)
 from torch_onnx_q._pretrained._tasks._examples import outputs_of, random_floats, random_tokens, takes
 from torch_onnx_q._pretrained._tasks._limits import Limits, limits_of
 from torch_onnx_q._pretrained._tasks._task import GENERATED_TOKENS, Generation, Graphs, Task
+from torch_onnx_q._recording._trace import is_traced
+from torch_onnx_q._sources._mixers import NewTokens
 from torch_onnx_q._tensor_tools._measures import to_array
 
 _DEFAULT_CONTEXT = 4096
@@ -52,28 +61,36 @@ def _positions(mask: Tensor, length: int) -> Tensor:
 
 def _call(model: PreTrainedModel, tokens: Tensor, mask: Tensor, cache: object) -> CausalLMOutputWithPast:
     more = {"position_ids": _positions(mask, tokens.shape[1])} if takes(model, "position_ids") else {}
+    if not has_attention(model):  # It takes the mask of the new tokens alone.
+        mask = mask.narrow(1, mask.shape[1] - tokens.shape[1], tokens.shape[1])
     return model(
         input_ids=tokens, attention_mask=mask, use_cache=True, return_dict=True, **{cache_name(model): cache}, **more
     )
 
 
 class _WithCache(nn.Module):
-    """This wrapper takes and returns the cache as plain tensors: key, value, key, value, by layer."""
+    """This wrapper takes and returns the cache as plain tensors, in the order of its slots."""
 
-    def __init__(self, model: PreTrainedModel, all_logits: bool, limits: Limits) -> None:
+    def __init__(self, model: PreTrainedModel, slots: Sequence[Slot], all_logits: bool, limits: Limits) -> None:
         super().__init__()
-        self.model, self.all_logits, self.limits = model, all_logits, limits
+        self.model, self.slots, self.all_logits, self.limits = model, tuple(slots), all_logits, limits
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
-        cache, length = cache_of(past), input_ids.shape[1]
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        length, past = input_ids.shape[1], _keys_and_values(self.slots, state)
         constrain_range(cast(torch.SymInt, length), min=1)  # Or sizes that are 1 for any token would stay dynamic.
-        for tensor in past:  # With one symbol for each size, a trace takes half the time.
+        for tensor in state:  # With one symbol for each size, a trace takes half the time.
             _upstream.assume(tensor.shape[0] == input_ids.shape[0])
+        for tensor in past:
             _upstream.assume(tensor.shape[2] == past[0].shape[2])
         if past:
             _upstream.assume(past[0].shape[2] + length == attention_mask.shape[1])
+        cache = cache_with(self.model, self.slots, state, attention_mask.shape[1] - length)
         input_ids = self.limits.checked(input_ids, attention_mask, past)
         new = attention_mask.narrow(1, attention_mask.shape[1] - length, length)
+        # Without padding, a real run keeps the model's own kernels, and so verification compares ours with those.
+        if len(past) < len(state) and (is_traced(new) or not new.all()):
+            is_a_later_step = (torch.ones_like(new[:1]).sum() == 1) & (attention_mask.sum(1).amax() > 1)
+            use_our_kernels(self.model, cache, NewTokens(new, is_a_later_step))
         last = new.cumsum(1).argmax(1, keepdim=True)  # Each row's last token that is no padding.
         picked = []
 
@@ -85,7 +102,26 @@ class _WithCache(nn.Module):
             if not self.all_logits and (head := self.model.get_output_embeddings()) is not None:
                 stack.enter_context(head.register_forward_pre_hook(lambda _, args: (pick(args[0]),)))
             logits = _call(self.model, input_ids, attention_mask, cache).logits
-        return logits if self.all_logits or picked else pick(logits), *tensors_of(cache)
+        return logits if self.all_logits or picked else pick(logits), *(
+            x for slot in self.slots for x in slot.read(cache)
+        )
+
+
+def _keys_and_values(slots: Sequence[Slot], state: Sequence[Tensor]) -> list[Tensor]:
+    kinds = (slot.kind for slot in slots for _ in slot.kind.PARTS)
+    return [tensor for kind, tensor in zip(kinds, state) if kind is KeyValue]
+
+
+class _Prompt(nn.Module):
+    """This wrapper runs a prompt, and returns what the cache then holds."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor) -> dict[Slot, list[Tensor]]:
+        _call(self.model, tokens, torch.ones_like(tokens), cache := cache_with(self.model, (), (), 0))
+        return {slot: slot.read(cache) for slot in slots_of(cache)}
 
 
 class _Greedy(nn.Module):
@@ -112,36 +148,40 @@ class Decoder(Task):
 
     def graphs(self) -> list[GraphSpec]:
         model = self.model
-        kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
-        if not takes(model, cache_name(model)) or not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
-            raise UnusableCheckpoint(
-                f"{type(model).__name__} keeps other state than keys and values between tokens. "
-                "Write a wrapper that takes and returns that state, and pass it to export()."
-            )
+        if not takes(model, cache_name(model)):
+            raise unknown_state(model)
+        further = 1 if is_hybrid(model) else 3  # Some of transformers' scans forget their state before several tokens.
+        self._cache = outputs_of(_Prompt(model), {"input_ids": random_tokens(model, 1, 2)})
         lengths = (getattr(model.config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
         context_length = next(filter(None, lengths), _DEFAULT_CONTEXT)
         limits = limits_of(model, self._probe, context_length)
         self._limits = dataclasses.replace(limits, checks_width=self.capabilities.stops_on_checks)
-        module = _WithCache(model, self.all_logits or not self.capabilities.gives_last_logits, self._limits)
+        module = _WithCache(
+            model, list(self._cache), self.all_logits or not self.capabilities.gives_last_logits, self._limits
+        )
         tokens, mask, *_ = self._feeds(2, 3, 4).values()
         inputs = {
             "input_ids": Input(tokens, {0: BATCH, 1: LENGTH}, Role.TOKENS),
             "attention_mask": Input(mask, {0: BATCH, 1: "total_sequence_length"}, Role.MASK),
         }
-        state, samples = self._state(2, 4), [self._feeds(3, 5, 0), self._feeds(1, 3, 4)]  # A prompt, and a further one.
+        state, samples = self._state(2, 4), [self._feeds(3, 5, 0), self._feeds(1, further, 4)]
         outputs = ["logits", *names_of(state, PRESENT)]
         return [GraphSpec(Stage.DECODER, module, inputs, outputs, state, samples, context_length)]
 
-    def _probe(self, tokens: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
-        """Run a prompt, which also shows what the cache is like."""
-        results = outputs_of(_WithCache(self.model, False, Limits()), {"input_ids": tokens, "attention_mask": mask})
-        _, *self._cache = results
-        return results
+    def _probe(self, tokens: Tensor, mask: Tensor) -> list[Tensor]:
+        """Run a prompt, and return its logits, keys and values."""
+        feeds = self._feeds(len(tokens), 1, 0) | {"input_ids": tokens, "attention_mask": mask}
+        logits, *state = outputs_of(_WithCache(self.model, list(self._cache), False, Limits()), feeds)
+        return [logits, *_keys_and_values(list(self._cache), state)]
 
     def _state(self, batch: int, past: int) -> list[LayerState]:
-        shapes = ((like, (batch, like.shape[1], past, like.shape[3])) for like in self._cache)
-        tensors = [random_floats(like, *shape, seed=seed) for seed, (like, shape) in enumerate(shapes)]
-        return [KeyValue(str(layer), pair) for layer, pair in enumerate(zip(tensors[::2], tensors[1::2]))]
+        seeds = itertools.count()
+
+        def example(slot: Slot, like: Tensor) -> Tensor:
+            shape = (like.shape[1], past, like.shape[3]) if slot.kind is KeyValue else like.shape[1:]
+            return random_floats(like, batch, *shape, seed=next(seeds)) * bool(past)
+
+        return [slot.kind(slot.scope, [example(slot, like) for like in parts]) for slot, parts in self._cache.items()]
 
     def _feeds(self, batch: int, length: int, past: int) -> Feeds:
         tokens, state = random_tokens(self.model, batch, length), self._state(batch, past)

@@ -75,7 +75,9 @@ class Limits:
 
 
 def _window_of(config: PreTrainedConfig, context_length: int) -> int | None:
-    windows = [layer.sliding_window for layer in DynamicCache(config=config).layers if layer.is_sliding]
+    windows = [
+        layer.sliding_window for layer in DynamicCache(config=config).layers if getattr(layer, "is_sliding", False)
+    ]
     if "local" in getattr(config, "attention_layers", ()):  # GPT-Neo's cache does not know of its window.
         windows.append(config.window_size)
     return min((window for window in windows if window < context_length), default=None)

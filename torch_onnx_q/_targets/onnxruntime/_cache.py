@@ -64,7 +64,7 @@ def fuse_cached_attention(context: Context) -> None:
             layer = _match(node)
             probes.window(layer.visible)
             layers.append(layer)
-    if len(layers) == len(attentions):
+    if inputs.past and len(layers) == len(attentions):
         with noting_mismatch(context, _WHAT, inputs.tokens):
             _check_the_rest(program, inputs, layers)
             _fuse(context, inputs, layers, probes)
@@ -99,8 +99,7 @@ def _match(node: fx.Node) -> _Cached:
 
 
 def _check_the_rest(program: Program, inputs: Inputs, layers: Sequence[_Cached]) -> None:
-    past = inputs.past
-    logits, *present = program.outputs()
+    past, present = inputs.past, inputs.present
     if not layers:
         raise Mismatch(
             "the model does not call scaled_dot_product_attention, as it would with attn_implementation='sdpa'"
@@ -110,7 +109,8 @@ def _check_the_rest(program: Program, inputs: Inputs, layers: Sequence[_Cached])
     ]:
         raise Mismatch("the cache is not read once in each layer, and returned as it is then")
     fused = {layer.node for layer in layers}
-    outputs = [logits, *(operand for layer in layers for operand in layer.operands)]
+    outputs = [node for node in program.outputs() if node not in present]
+    outputs += [operand for layer in layers for operand in layer.operands]
     left_out = {*fused, *_needless_checks(program)}
     kept = {step for output in outputs for step in ancestry(output, left_out.__contains__)}
     for reader in (user for node in past for user in node.users if user in kept):
@@ -125,7 +125,7 @@ def _needless_checks(program: Program) -> list[fx.Node]:
 
 
 def _fuse(context: Context, inputs: Inputs, layers: Sequence[_Cached], probes: Probes) -> None:
-    program, (tokens, mask, (past, *_)) = context.program, inputs
+    program, (tokens, mask, (past, *_), _) = context.program, inputs
     # Before the graph changes under the probes.
     windows = [probes.window(layer.visible) for layer in layers]
     rotaries = [_rotary_table(context, probes, layer) for layer in layers]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from torch_onnx_q._arguments._graph_spec import PAST, GraphSpec, KeyValue, Role, names_of
+from torch_onnx_q._arguments._graph_spec import PAST, PRESENT, GraphSpec, KeyValue, Role, names_of
 from torch_onnx_q._graph._fx_nodes import (
     SYMBOLS,
     ancestry,
@@ -40,18 +40,21 @@ class Inputs(NamedTuple):
     tokens: fx.Node
     mask: fx.Node
     past: Sequence[fx.Node]  # The key and the value of each attention layer.
+    present: Sequence[fx.Node]  # The outputs that follow from those.
 
     @classmethod
     def of(cls, program: Program, spec: GraphSpec) -> Inputs:
         nodes = dict(zip(spec.all_inputs(), program.inputs()))
-        past = names_of([state for state in spec.state if isinstance(state, KeyValue)], PAST)
-        return cls(nodes[spec.name_of(Role.TOKENS)], nodes[spec.name_of(Role.MASK)], [nodes[name] for name in past])
+        nodes |= dict(zip(spec.outputs, program.outputs()))
+        state = [each for each in spec.state if isinstance(each, KeyValue)]
+        past, present = ([nodes[name] for name in names_of(state, prefix)] for prefix in (PAST, PRESENT))
+        return cls(nodes[spec.name_of(Role.TOKENS)], nodes[spec.name_of(Role.MASK)], past, present)
 
 
 class Probes:
     def __init__(self, program: Program, inputs: Inputs, context_length: int) -> None:
         self._program, self._longest = program, context_length
-        self._tokens, self._mask, self._past = inputs
+        self._tokens, self._mask, self._past, _ = inputs
         self.window = functools.cache(self._window)
         self.rotary_table = functools.cache(self._rotary_table)
 

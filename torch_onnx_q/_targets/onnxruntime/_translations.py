@@ -180,6 +180,24 @@ def fused_attention(
     return op.MultiHeadAttention(*inputs, domain=RUNTIME_DOMAIN, num_heads=heads, scale=scale)
 
 
+@translates(_ops.linear_attention)
+def linear_attention(
+    op: Builder,
+    query: ir.Value,
+    key: ir.Value,
+    value: ir.Value,
+    state: ir.Value,
+    decay: ir.Value,
+    rate: ir.Value | None,
+) -> tuple[ir.Value, ir.Value]:
+    heads, rule = sizes_of(value)[2], "gated" if rate is None else "gated_delta"
+    *operands, decays = (op.Reshape(each, [0, 0, -1]) for each in (query, key, value, decay))
+    rates = [] if rate is None else [op.Reshape(rate, [0, 0, -1])]
+    settings = {"q_num_heads": heads, "kv_num_heads": heads, "scale": 1.0, "update_rule": rule}
+    y, last = op.LinearAttention(*operands, state, decays, *rates, outputs=2, domain=RUNTIME_DOMAIN, **settings)
+    return op.Reshape(y, [0, 0, heads, -1]), last
+
+
 @translates(_ops.fused_recurrence)
 def fused_recurrence(op: Builder, *layer: Any) -> list[ir.Value]:
     """Use DynamicQuantizeLSTM for a layer that has scales and zero points."""

@@ -1,0 +1,89 @@
+"""Decoders with convolution windows and recurrent states. The judge is the model on one whole text, with no cache."""
+
+import numpy as np
+import pytest
+import torch
+
+from architectures import decoder, int4
+from folders import PROMPTS, in_genai, in_pytorch, pretrained
+from measuring import sqnr
+from support import File
+
+pytestmark = pytest.mark.libraries
+DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "head_dim": 32}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 4, "mamba_n_groups": 2}
+NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 4}
+HYBRIDS = {
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "qwen3_5_text": DELTA,
+    "granitemoehybrid": MAMBA
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 64},
+    "nemotron_h": NEMOTRON | {"hybrid_override_pattern": "M*-", "num_hidden_layers": None, "time_step_min": 1e-9},
+    "mamba": {"intermediate_size": None, "num_attention_heads": None, "num_key_value_heads": None},
+}
+
+
+def hybrid(kind):
+    from torchao import quantization as ao
+
+    model = decoder(kind, **HYBRIDS[kind])
+    if kind != "mamba":
+        return int4(model)
+    ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)), lambda _, path: path.endswith("in_proj"))
+    return model
+
+
+class Chat:
+    """Calls a file again and again, with the state that it has returned."""
+
+    def __init__(self, file, rows):
+        self.session, self.mask = file.session, np.zeros((rows, 0), np.int64)
+        sizes = {"batch_size": rows, "past_sequence_length": 0}
+        inputs = self.session.get_inputs()[2:]
+        self.state = {
+            each.name: np.zeros([sizes.get(size, size) for size in each.shape], np.float32) for each in inputs
+        }
+
+    def say(self, tokens):
+        """Return the logits of each row's last token. A 0 is padding."""
+        tokens = np.array(tokens)
+        self.mask = np.concatenate([self.mask, tokens != 0], 1)
+        logits, *state = self.session.run(None, {"input_ids": tokens, "attention_mask": self.mask, **self.state})
+        self.state = dict(zip(self.state, state))
+        last = (tokens != 0).cumsum(1).argmax(1) if logits.shape[1] > 1 else np.zeros(len(tokens), int)
+        return logits[np.arange(len(tokens)), last]
+
+
+def agreements(file, model, calls):
+    chat, texts = Chat(file, len(calls[0])), [[] for _ in calls[0]]
+    for call in calls:
+        for text, new, logits in zip(texts, call, chat.say(call)):
+            text += filter(None, new)
+            with torch.no_grad():
+                expected = model(torch.tensor([text]), use_cache=False).logits[0, -1].numpy()
+            yield sqnr(expected, logits)
+
+
+CALLS = [
+    [[5, 17, 33, 8, 61, 20, 9], [0, 0, 0, 0, 44, 12, 70], [3, 4, 0, 0, 0, 0, 0]],
+    [[7], [8], [9]],
+    [[21, 22, 23, 24, 25], [31, 0, 0, 32, 33], [0, 0, 41, 42, 0]],
+    [[50], [51], [52]],
+]
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("kind", HYBRIDS)
+def test_each_row_of_a_padded_chat_is_its_text_alone(kind, target, tmp_path):
+    model = hybrid(kind)
+    pretrained(model, tmp_path, target)
+    file = File(tmp_path / "model.onnx")
+    # GroupQueryAttention takes several tokens after a past only for one row.
+    chats = [CALLS] if target == "onnx" else [CALLS[:2], *([[call[row]] for call in CALLS] for row in range(3))]
+    assert min(figure for calls in chats for figure in agreements(file, model, calls)) > 80
+    scans = {"lfm2": 0, "mamba": 2}.get(kind, 1)
+    assert file.operators["Scan" if target == "onnx" else "LinearAttention"] == scans
+    assert file.operators["GroupQueryAttention"] == (target == "onnxruntime" and kind != "mamba")
+    if target == "onnxruntime":
+        assert in_genai(tmp_path, PROMPTS) == [in_pytorch(model, prompt) for prompt in PROMPTS]

@@ -1,0 +1,172 @@
+"""These kernels take the place of those that transformers' hybrid decoders share, which loop over the tokens.
+
+They take any number of tokens after any state, and a state passes over padding unchanged, wherever that stands.
+"""
+
+import dataclasses
+import functools
+import inspect
+import math
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torch_onnx_q import _ops
+from torch_onnx_q._tensor_tools._kinds import is_from
+
+if TYPE_CHECKING:
+    from transformers import Cache
+
+TOKENS = "torch_onnx_q_tokens"  # A cache asks for these kernels with this attribute, which holds `NewTokens`.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NewTokens:
+    mask: Tensor  # [batch, length], with 0 for padding.
+    is_a_later_step: Tensor  # Whether it is one token after earlier ones.
+
+    def without_padding(self, x: Tensor) -> Tensor:
+        return x * self.mask[:, :, None, None].to(x.dtype)
+
+    def windows(self, kept: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return where to gather from `kept` earlier columns and the new ones, as `[batch, 1, columns]`.
+
+        The first moves padding to the end. The second finds each new token after that, and the third the last `kept`.
+        """
+        counts, slots = self.mask.cumsum(1), torch.ones_like(self.mask).cumsum(1)
+        total = counts[:, -1:]
+        places = torch.where(self.mask != 0, counts, total + slots - counts) - 1
+        order = torch.zeros_like(places).scatter(1, places, slots - 1 + kept)
+        earlier = torch.arange(kept, device=self.mask.device) + torch.zeros_like(total)
+        return torch.cat([earlier, order], 1)[:, None], places[:, None], (total + earlier)[:, None]
+
+
+def _tokens_of(cache: "Cache") -> NewTokens:
+    return cast(NewTokens, getattr(cache, TOKENS))
+
+
+def _causal_convolution(
+    conv: nn.Conv1d,
+    x: Tensor,
+    cache: "Cache",
+    layer_idx: int,
+    activation: str | None = None,
+    state_idx: int = 0,
+    **_: object,
+) -> Tensor:
+    from transformers.activations import ACT2FN
+
+    states = cache.layers[layer_idx].conv_states
+    channels, kept = states[state_idx].shape[1:]
+    order, places, last = (each.expand(-1, channels, -1) for each in _tokens_of(cache).windows(kept))
+    columns = torch.cat([states[state_idx], x.to(states[state_idx].dtype)], 2).gather(2, order)
+    states[state_idx] = columns.gather(2, last)
+    seen = columns[:, :, kept - conv.kernel_size[0] + 1 :].to(conv.weight.dtype)
+    y = functional.conv1d(seen, conv.weight, conv.bias, groups=channels).gather(2, places)
+    return (y if activation is None else ACT2FN[activation](y)).to(x.dtype)
+
+
+def _attend(
+    cache: "Cache", query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: Tensor, rate: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Give each head its query and key, and keep padding from the state."""
+    tokens, heads = _tokens_of(cache), value.shape[2]
+    query, key = (part.float()[:, :, :, None].expand(-1, -1, -1, heads // part.shape[2], -1) for part in (query, key))
+    return _ops.linear_attention(
+        query.flatten(2, 3),
+        key.flatten(2, 3),
+        tokens.without_padding(value.float()) if rate is None else value.float(),
+        state.float(),
+        tokens.without_padding(decay.float()),
+        None if rate is None else tokens.without_padding(rate.float()),
+    )
+
+
+def _delta_rule(
+    cache: "Cache",
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+    **_: object,
+) -> tuple[Tensor, Tensor]:
+    parts = [query.float(), key.float()]
+    if use_qk_l2norm_in_kernel:
+        parts = [part * ((part * part).sum(3, keepdim=True) + 1e-6).rsqrt() for part in parts]
+    decay, queries = g if g.dim() == 4 else g[..., None], parts[0] / math.sqrt(query.shape[3])
+    y, state = _attend(cache, queries, parts[1], value, initial_state, decay, beta[..., None])
+    return y.to(query.dtype), state
+
+
+def _mamba(
+    mixer: nn.Module, x: Tensor, step: Tensor, keys: Tensor, queries: Tensor, gate: Tensor, cache: "Cache", **_: object
+) -> Tensor:
+    """Make each channel a head. `x`, `step` and `gate` have their channels first."""
+    states, bias = cache.layers[mixer.layer_idx].recurrent_states, mixer.get_submodule("dt_proj").bias
+    values, step = x.transpose(1, 2).float(), step.transpose(1, 2).float()
+    step = functional.softplus(step if bias is None else step + cast(Tensor, bias).float())[..., None]
+    decay = -mixer.get_parameter("A_log").float().exp() * step
+    y, state = _attend(
+        cache, queries[:, :, None], keys[:, :, None], values[..., None] * step, states[0][..., None], decay
+    )
+    states[0] = state.flatten(2).to(states[0].dtype)
+    y = y.flatten(2) + values * mixer.get_parameter("D").float()
+    return (y.transpose(1, 2) * functional.silu(gate.float())).to(x.dtype)
+
+
+def _mamba2(
+    mixer: nn.Module, x: Tensor, keys: Tensor, queries: Tensor, step: Tensor, cache: "Cache", **_: object
+) -> Tensor:
+    states, sizes = cache.layers[mixer.layer_idx].recurrent_states, vars(mixer)
+    values = x.float().unflatten(2, (sizes["num_heads"], -1))
+    keys, queries = (part.unflatten(2, (sizes["n_groups"], -1)) for part in (keys, queries))
+    step = functional.softplus(step + mixer.get_parameter("dt_bias").to(step.dtype)).float()
+    if (limits := tuple(sizes["time_step_limit"])) != (0, math.inf):  # transformers leaves them out of a later step.
+        step = torch.where(_tokens_of(cache).is_a_later_step, step, step.clamp(*limits))
+    decay = -mixer.get_parameter("A_log").float().exp() * step
+    y, state = _attend(cache, queries, keys, values * step[..., None], states[0].mT, decay[..., None])
+    states[0] = state.mT.to(states[0].dtype)
+    return (y + values * mixer.get_parameter("D").float()[:, None]).flatten(2)
+
+
+_WITH_A_CACHE = {
+    "causal_conv1d_forward": _causal_convolution,
+    "mamba_scan_forward": _mamba,
+    "mamba2_scan_forward": _mamba2,
+}
+_DELTA_RULES = (
+    *("torch_recurrent_gated_delta_rule", "torch_chunk_gated_delta_rule"),
+    *("recurrent_kimi_delta_attention", "chunk_kimi_delta_attention"),
+)
+
+
+@functools.cache
+def _plain(forward: Callable[..., object]) -> types.FunctionType:
+    """Return a `forward` without its decorators. That for offloaded weights does not say what it wraps."""
+    function = inspect.unwrap(forward)
+    return inspect.unwrap(inspect.getclosurevars(function).nonlocals.get("forward_func", function))
+
+
+def is_a_mixer(module: nn.Module) -> bool:
+    """Tell whether a module of transformers calls one of those kernels in its own `forward`."""
+    if not is_from(type(module), "transformers"):
+        return False
+    return not {*_WITH_A_CACHE, *_DELTA_RULES}.isdisjoint(_plain(type(module).forward).__code__.co_names)
+
+
+def mix(mixer: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """Call a mixer, with our kernels among its globals if its cache asks for them."""
+    cache = next((value for value in (*args, *kwargs.values()) if hasattr(value, TOKENS)), None)
+    if cache is None:
+        return type(mixer).forward(mixer, *args, **kwargs)
+    plain = _plain(type(mixer).forward)
+    names = plain.__globals__ | _WITH_A_CACHE | dict.fromkeys(_DELTA_RULES, functools.partial(_delta_rule, cache))
+    forward = types.FunctionType(plain.__code__, names, None, plain.__defaults__, plain.__closure__)
+    return forward(mixer, *args, **kwargs)
