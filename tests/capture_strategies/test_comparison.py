@@ -81,6 +81,25 @@ def test_the_same_calls_with_another_parameter_or_result_are_refused(flow, funct
         exported(FLOWS[flow](Net(function, fc=nn.Linear(32, 8), norm=nn.LayerNorm(8))), X)
 
 
+def on_codes(weight):
+    return torch.fake_quantize_per_tensor_affine(weight, 0.02, 0, -128, 127)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x, is_real: nn.functional.linear(x, on_codes(m.weight * (1 if is_real else 2))),
+        lambda m, x, is_real: nn.functional.linear(x, on_codes(m.weight if is_real else m.weight.t())),
+        lambda m, x, is_real: nn.functional.linear(x, on_codes(m.weight), m.weight[0 if is_real else 1]),
+        lambda m, x, is_real: nn.functional.linear(x, on_codes(m.weight))[:, : 4 if is_real else 5].sum(1),
+    ],
+)
+def test_a_layer_with_other_settings_under_the_tracer_is_refused(function):
+    model = Net(lambda m, x: function(m, x, type(x) is torch.Tensor), weight=nn.Parameter(torch.randn(32, 32) / 2))
+    with pytest.raises(ExportError, match="computes something else"):
+        exported(model.eval(), X)
+
+
 def test_a_small_difference_does_not_drown_in_the_noise_of_many_dynamic_layers():
     def function(m, x):
         x = x if type(x) is torch.Tensor else x + 0.03

@@ -120,6 +120,9 @@ CHECKED = {
     "text_of_a_shape": lambda m, y: y * (2 if "[7," in f"{y.shape}" else 1),
     "transposed_layout": lambda m, y: y * (2 if y.t().is_contiguous() else 1),
     "sliced_layout": lambda m, y: y * (2 if y.t().contiguous()[:, :6].is_contiguous() else 1),
+    "channels_last": lambda m, y: y * (1 + y[None, :, :, None].is_contiguous(memory_format=torch.channels_last)),
+    "unbound_layout": lambda m, y: y * (2 if Tensor.is_contiguous(y.t()) else 1),
+    "write_to_a_later_view": lambda m, y: (copy := y.t().contiguous(), y[:, 0].zero_(), copy + 1)[2],
     "write_to_a_copy": lambda m, y: (y.t().contiguous().mul_(2).sum(), y + 1)[1],
     "write_to_the_source": lambda m, y: (copy := y.t().reshape(-1), y.mul_(2), copy + 1)[2],
 }
@@ -235,11 +238,17 @@ def with_messages(m, y):
     print(y.shape, message)
     logging.getLogger("model").warning("%s", y.shape)
     assert y.dim() == 2, message
+    scales = {}
+    y = y * scales.setdefault(f"{y.shape[0]}_{y.device}", 2)
+    first, second = y.chunk(2, 1)
+    y = torch.cat([first.reshape(-1, 2, 2).mul_(2).flatten(1), second], 1)
+    start = y.t().contiguous()[:, :4]
+    y = y + (start if start.is_contiguous() else start.contiguous()).sum()
     turned = y.t()
     return (turned if turned.is_contiguous() else turned.contiguous()).add(1).t().contiguous().mul_(2)
 
 
 @pytest.mark.parametrize("flow", FLOWS)
-def test_messages_and_needless_copies_leave_no_guard(flow):
+def test_messages_keys_and_needless_copies_leave_no_guard(flow):
     file = exported(after_a_layer(flow, with_messages), rows(6), **axes(0))
     assert min(file.db(rows(n)) for n in (1, 2, 9)) > 100 and not file.operators["If"]

@@ -177,6 +177,12 @@ def by_old_names(method):
     return requantized(mixture("mixtral", torch.float16), quantize, settings, r"\.w[123]\.weight$")
 
 
+def but_for_one_expert():
+    quantize, settings = w4a16_layers()
+    settings["ignore"] += [r"re:.*block_sparse_moe\.experts\.1\..*"]
+    return requantized(mixture("mixtral"), quantize, settings, r"(_proj|[02]\.w[123])\.weight$")
+
+
 def without_the_prefix(source, reference):
     with_tensors(source, lambda tensors: {name.removeprefix("model."): each for name, each in tensors.items()})
     return source, reference
@@ -242,6 +248,7 @@ EXPERTS = {
     "a router in GPTQ": (lambda: with_a_router(*by_packing("gptq"), torch.float16), 40, "MatMulNBits", 67),
     "W4A16 by old names": (lambda: by_old_names("compressed-tensors"), 40, "MatMulNBits", 6),
     "GPTQ by old names": (lambda: by_old_names("gptq"), 40, "MatMulNBits", 6),
+    "one float expert": (but_for_one_expert, 95, "MatMulNBits", 6),
     "no prefix": (lambda: without_the_prefix(*requantized(mixture(), *w4a16_layers())), 95, "MatMulNBits", 8),
     "MXFP4": (lambda: requantized(mixture("gpt_oss"), *by_mxfp4(), STACKS), 95, "MatMulNBits", 12),
 }
@@ -413,8 +420,13 @@ def test_an_adapter_stays_beside_its_quantized_base(tmp_path):
 
 
 def test_a_float_base_is_quantized_as_the_adapters_folder_records(tmp_path):
+    from transformers import BitsAndBytesConfig
+
     settings = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-    model = checkpoints.with_lora(checkpoints.bitsandbytes(**settings))
+    rope = {"rope_type": "default", "rope_theta": 50.0}  # The adapter's config counts as a whole.
+    quantization = BitsAndBytesConfig(**settings)
+    base = checkpoints.published(checkpoints.llama())
+    model = checkpoints.with_lora(checkpoints.loaded(base, quantization_config=quantization, rope_parameters=rope))
     model.save_pretrained(tmp_path / "adapter")
     model.config.save_pretrained(tmp_path / "adapter")
     pretrained(tmp_path / "adapter", tmp_path / "out")

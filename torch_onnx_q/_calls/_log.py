@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from torch_onnx_q._tensor_tools._model_io import flatten_outputs
 from torch_onnx_q._tensor_tools._nesting import leaves
 
 _MOST_NAMED = 1000  # A longer container is data, such as a vocabulary.
+ASKS_FOR_LAYOUT = "aten::is_contiguous"
+_INPUT = "<input>"
 _NO_OPERANDS = (int, float, str, type(None), torch.dtype, torch.device)
 
 
@@ -42,20 +44,22 @@ class LoggedCall:
     module: str
     source: str = dataclasses.field(compare=False)
     has_failed: bool = False
+    # For each operand: a hash of how it is computed from attributes and numbers, or None if it depends on an input.
+    recipes: tuple[int | None, ...] = dataclasses.field(default=(), compare=False)
 
 
 class CallLog:
     def __init__(self, position: Position) -> None:
         self._position = position
         self.calls: list[LoggedCall] = []
-        self.may_round_to_16_bits = False
+        self.may_round_to_16_bits = self.asks_for_layout = False
         self._given: ByIdentity[Origin] = ByIdentity()
-        self._made: MutableMapping[Tensor, Origin] = WeakIdKeyDictionary()
+        self._made: MutableMapping[Tensor, tuple[Origin, int | None]] = WeakIdKeyDictionary()
         self._counts: collections.Counter[str] = collections.Counter()
 
     def start(self, inputs: object, attributes: Mapping[str, object]) -> None:
         """Name the tensors and packed weights that a run begins with."""
-        for name, value in sorted({**attributes, "<input>": tensors_in(inputs)}.items()):
+        for name, value in sorted({**attributes, _INPUT: tensors_in(inputs)}.items()):
             is_data = isinstance(value, (list, tuple, dict)) and len(value) > _MOST_NAMED
             for index, leaf in enumerate(() if is_data else leaves([value])):
                 if not isinstance(leaf, _NO_OPERANDS):
@@ -69,21 +73,26 @@ class CallLog:
         """Log a call that computes or writes a tensor, or that has raised `result`."""
         tensors = [leaf for leaf in leaves([result]) if isinstance(leaf, Tensor)]
         has_failed = isinstance(result, Exception)
+        self.asks_for_layout |= operator == ASKS_FOR_LAYOUT
         if not (tensors or has_failed or operator == "aten::__setitem__"):
             return
-        values = list(leaves([arguments]))
+        values = list(leaves(_bounds_if_a_slice(value) for value in leaves([arguments])))
         numbers = tuple(example_size(value) for value in values if isinstance(value, (int, float, str, *SYMBOLS)))
-        operands = tuple(self._origin(value) for value in values if isinstance(value, Tensor) or value in self._given)
+        known = [self._known(value) for value in values if isinstance(value, Tensor) or value in self._given]
+        operands, recipes = tuple(origin for origin, _ in known), tuple(recipe for _, recipe in known)
         module, source = self._position.module, self._position.source or user_frame()
-        self.calls.append(LoggedCall(operator, numbers, operands, module, source, has_failed))
+        self.calls.append(LoggedCall(operator, numbers, operands, module, source, has_failed, recipes))
         self._counts[module] += 1
-        self._made.update((tensor, Origin(module, str(self._counts[module]), n)) for n, tensor in enumerate(tensors))
+        for position, tensor in enumerate(tensors):
+            recipe = None if None in recipes else hash((operator, repr(numbers), recipes, position))
+            self._made[tensor] = Origin(module, str(self._counts[module]), position), recipe
         self.may_round_to_16_bits |= any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors)
         self.may_round_to_16_bits |= any(isinstance(value, Tensor) and is_tensor_subclass(value) for value in values)
 
-    def _origin(self, operand: object) -> Origin:
-        made = self._made.get(operand) if isinstance(operand, Tensor) else None
-        return self._given.get(operand) or made or Origin()
+    def _known(self, operand: object) -> tuple[Origin, int | None]:
+        if (given := self._given.get(operand)) is not None:
+            return given, None if given.name == _INPUT else hash(given)
+        return self._made.get(cast(Tensor, operand), (Origin(), None))
 
     def outside(self, modules: Collection[str]) -> list[LoggedCall]:
         """Return the calls, but for those of these modules. What they have made has no known origin."""
@@ -93,9 +102,11 @@ class CallLog:
 
         return [dataclasses.replace(call, operands=known(call)) for call in self.calls if call.module not in modules]
 
-    def attributes_read(self, without: Collection[str]) -> set[str]:
-        operands = (operand for call in self.outside(without) for operand in call.operands)
-        return {operand.name for operand in operands if operand.module is None and operand.name}
+    def settings_in(self, modules: Collection[str]) -> list[object]:
+        """Return all that decides the calls of these modules, but for the values that depend on an input."""
+        return [
+            (call.module, call.operator, call.numbers, call.recipes) for call in self.calls if call.module in modules
+        ]
 
     def first_difference(self, other: CallLog, without: Collection[str]) -> LoggedCall | None:
         """Return the call at which the two part, outside the modules `without`. A caught error comes first."""
@@ -103,6 +114,10 @@ class CallLog:
         caught = (call for call in mine if call.has_failed and call not in theirs)
         differing = (a or b for a, b in itertools.zip_longest(mine, theirs) if a != b)
         return next(itertools.chain(caught, differing), None)
+
+
+def _bounds_if_a_slice(value: object) -> object:
+    return (value.start, value.stop, value.step) if isinstance(value, slice) else value
 
 
 class Logging(Interceptor):

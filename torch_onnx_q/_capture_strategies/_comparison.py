@@ -15,7 +15,6 @@ from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._arguments._dynamic_shapes import tensor_inputs
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._calls._log import LoggedCall
-from torch_onnx_q._calls._position import Checkpoint
 from torch_onnx_q._capture_strategies._dry_run import DryRun
 from torch_onnx_q._capture_strategies._replay import layer_labels, replay, replay_between_layers
 from torch_onnx_q._errors import ExportError, ModelFailure
@@ -80,6 +79,7 @@ class Comparison:
         self._is_coarse = dry_run.log.may_round_to_16_bits or _ops.quantize in targets or bool(captured.adapted)
         # Without VNNI, PyTorch's own kernels saturate on values beyond those that it was calibrated on.
         self._can_be_loud = not captured.saturating_weights
+        self._layers = {} if captured.log is None else layer_labels(captured.program)
         self._all_ones = self.sizes.following(dict.fromkeys(self.sizes.example, 1))
         self._at_sizes: dict[frozenset[object], Verdict] = {}
 
@@ -118,9 +118,13 @@ class Comparison:
 
     def is_needless(self, guard: Guard) -> bool:
         """Tell whether the program is right on each input that breaks a guard, and that the model takes."""
-        if not (guard.only_rules_out_0_and_1 or guard.is_implied):
-            return False
-        if guard.cause is Cause.COPY:  # A replay shares memory as PyTorch does, and a file does not.
+        if guard.cause is Cause.TEXT:
+            changes = [dict.fromkeys(guard.places, size) for size in guard.suspects]
+            tried = (self._beyond(guard, change)[0] for change in changes[:_MOST_VIOLATIONS])
+            return len(changes) <= _MOST_VIOLATIONS and all(each in (Verdict.SAME, Verdict.NO_RESULT) for each in tried)
+        # All sizes that break such a guard take one other path, so a few of them stand for the rest.
+        can_be_tried = guard.only_rules_out_0_and_1 or guard.cause is Cause.LAYOUT
+        if not (can_be_tried or guard.is_implied):
             return False
         if guard.cause is Cause.SQUEEZE and not all(map(_needs_no_rank, run_time_squeezes(self._captured.program))):
             return False
@@ -128,7 +132,7 @@ class Comparison:
         is_about_1 = guard.cause is not Cause.CALL and not guard.only_rules_out_0
         if is_about_1 and self._at(self._all_ones) is Verdict.DIFFERENT:
             return False
-        return all(verdict is Verdict.SAME and guard.only_rules_out_0_and_1 for verdict in verdicts) and (
+        return all(verdict is Verdict.SAME and can_be_tried for verdict in verdicts) and (
             bool(verdicts) or any(guard.violations(self.sizes.example))
         )
 
@@ -181,14 +185,6 @@ class Comparison:
             self._at_sizes[key] = verdict
         return self._at_sizes[key]
 
-    @functools.cached_property
-    def _layers(self) -> dict[fx.Node, Checkpoint]:
-        """Return the labels of the layers that need not run, since the model's own calls give their results."""
-        log, adapted = self._captured.log, self._captured.adapted
-        if log is None or log.attributes_read(adapted) != self._dry_run.log.attributes_read(adapted):
-            return {}
-        return layer_labels(self._captured.program)
-
     def _on(self, call: Call, on_failure: Verdict = Verdict.DIFFERENT) -> Verdict:
         try:
             recording = self._record(call)
@@ -219,12 +215,16 @@ class Comparison:
     def _record(self, call: Call) -> Recording:
         if call is self._dry_run.call and not self._layers:
             return Recording(_arrays(self._dry_run.outputs))
-        reference = Reference(self._request.model, self._request.evaluate, self._request.state)
+        reference = Reference(self._request.model, self._request.evaluate, self._request.state, bool(self._layers))
         return reference.record(call, set(self._layers.values()))
 
     def _between_layers(self, call: Call, recording: Recording) -> float:
         """Return the agreement of all that leads from layer to layer, or -inf if the model's calls do not fit it."""
-        if not self._layers or not all(point in recording.values for point in self._layers.values()):
+        ours, theirs, points = self._captured.log, recording.log, self._layers.values()
+        if ours is None or theirs is None or not all(point in recording.values for point in points):
+            return -math.inf
+        modules = {point.module for point in points} - self._captured.adapted
+        if ours.settings_in(modules) != theirs.settings_in(modules):  # The layers themselves may differ.
             return -math.inf
         values = {node: recording.values[point] for node, point in self._layers.items()}
         inputs = {node: values.pop(node) for node, point in self._layers.items() if point.side == "in"}

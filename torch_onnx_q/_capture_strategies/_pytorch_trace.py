@@ -54,6 +54,7 @@ class PytorchTrace:
         self._may_hide_tests = any(guard.may_hide_a_test for guard in captured.guards)
         self._may_hide_tests |= bool(comparison.sizes.example and functions_that_ask(request.model))
         self._may_hide_tests |= bool(Axes(tensor_inputs(program), request.axis_label).equalities())
+        self._may_hide_tests |= bool(comparison.sizes.example and dry_run.log.asks_for_layout)
         captured.output_keys = dry_run.output_keys
         captured.guards = [guard for guard in captured.guards if not comparison.is_needless(guard)]
         has_guards = not all(guard.only_rules_out_0 for guard in captured.guards)

@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._calls._position import Checkpoint
 from torch_onnx_q._graph._fx_nodes import dtype_of, schema_name, writes_in_place
+from torch_onnx_q._graph._strides import is_a_copy
 from torch_onnx_q._model_state._streams import Call
 from torch_onnx_q._ops._views import Labelled
 from torch_onnx_q._tensor_tools._kinds import is_quantized_tensor
@@ -52,6 +53,8 @@ class _Replay(fx.Interpreter):
         except Exception as error:
             log_fallback(f"the node {node.name} fails on real tensors")
             return _Failed(error)
+        if isinstance(result, Tensor) and is_a_copy(node):  # The file copies at each size.
+            result = result.clone()
         if node in self.kept:
             self.kept[node] = result
         is_layer = schema_name(node) in _LAYERS or schema_name(node).startswith("torch_onnx_q::")

@@ -16,7 +16,7 @@ from torch_onnx_q._detection import detect
 from torch_onnx_q._errors import ExportError
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._fx_nodes import writes_in_place
-from torch_onnx_q._graph._guards import Guard
+from torch_onnx_q._graph._guards import Cause, Guard
 from torch_onnx_q._process._patches import Namespace, shadowing_builtins
 from torch_onnx_q._stand_in._restoring import restored, unshare_arrays
 from torch_onnx_q._tensor_tools._kinds import is_script
@@ -56,7 +56,8 @@ class Traced:
     def guards(self) -> list[Guard]:
         """Return the guards that the file must check. The program is right without the others."""
         if self.comparison is None:  # The task that made this graph checks its sizes, and verifies it by generating.
-            return [each for each in self.captured.guards if not (each.only_rules_out_0_and_1 or each.is_implied)]
+            guards = (guard for guard in self.captured.guards if guard.cause is not Cause.TEXT)
+            return [guard for guard in guards if not (guard.only_rules_out_0_and_1 or guard.is_implied)]
         return [guard for guard in self.captured.guards if not self.comparison.is_needless(guard)]
 
 

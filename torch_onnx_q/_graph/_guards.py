@@ -26,7 +26,7 @@ class Cause(enum.Enum):
         "the model turns that size into a plain number",
         "To take all sizes, use tensor operators, torch.sym_int or torch.sym_float.",
     )
-    TEXT = "the model turns that size into text", "To take all sizes, use that text only in a print, a log or an error."
+    TEXT = "the result may depend on that size as text", "To take all sizes, compare the size itself."
     LAYOUT = "the model asks whether a tensor is contiguous", "To take all sizes, call contiguous() without asking."
     COPY = (
         "a write shows whether contiguous() or the like copies",
@@ -55,6 +55,7 @@ class Guard:
     module: str = dataclasses.field(default="", compare=False)
     line: str = dataclasses.field(default="", compare=False)  # Of the user's code.
     is_implied: bool = dataclasses.field(default=False, compare=False)  # By a declared range or by an earlier call.
+    suspects: tuple[int, ...] = dataclasses.field(default=(), compare=False)  # Sizes whose text the model may look for.
 
     @property
     def places(self) -> list[Place]:

@@ -12,7 +12,6 @@ import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar, cast
-from unittest import mock
 
 import torch
 from torch.fx.experimental import proxy_tensor
@@ -24,7 +23,6 @@ from torch_onnx_q._graph._source_lines import is_users
 Patch = contextlib.AbstractContextManager[None]
 Namespace = dict[str, object]
 Container = TypeVar("Container")
-Owner = TypeVar("Owner")
 AutogradFunction = type[torch.autograd.Function]
 
 _NOISY_LOGGERS = (
@@ -125,19 +123,17 @@ def evaluating_sizes_by(evaluate: Callable[..., object]) -> Patch:
     return switched(ShapeEnv, "evaluate_sym_node", evaluate)
 
 
-@contextlib.contextmanager
-def overhearing(kind: type[Owner], name: str, hear: Callable[[Owner, types.FrameType], None]) -> Iterator[None]:
-    """Tell `hear` of each call of a method that the user's own code makes in this thread, with the calling frame."""
-    method, thread = getattr(kind, name), threading.get_ident()
+def hearing_sizes_as_text(hear: Callable[[types.FrameType, torch.SymInt], None]) -> Patch:
+    """Tell `hear` of each size that the user's own code turns into text in this thread."""
+    as_text, thread = torch.SymInt.__repr__, threading.get_ident()
 
-    def overheard(owner: Owner, /, *args: object, **kwargs: object) -> object:
-        frame = cast(types.FrameType, cast(types.FrameType, inspect.currentframe()).f_back)
-        if threading.get_ident() == thread and is_users(frame.f_code.co_filename):
-            hear(owner, frame)
-        return method(owner, *args, **kwargs)
+    def heard(size: torch.SymInt) -> str:
+        frame = cast(types.FrameType, inspect.currentframe()).f_back
+        if threading.get_ident() == thread and frame is not None and is_users(frame.f_code.co_filename):
+            hear(frame, size)
+        return as_text(size)
 
-    with mock.patch.object(kind, name, overheard):
-        yield
+    return switched(torch.SymInt, "__repr__", heard)
 
 
 @contextlib.contextmanager

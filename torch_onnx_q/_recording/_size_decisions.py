@@ -14,14 +14,13 @@ import torch
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 
-from torch_onnx_q import _upstream
-from torch_onnx_q._graph._fx_nodes import module_path, source_of
+from torch_onnx_q._graph._fx_nodes import module_path
 from torch_onnx_q._graph._guards import Cause, Guard, size_at
 from torch_onnx_q._graph._input_sizes import InputSizes
 from torch_onnx_q._graph._source_lines import innermost_line, is_users, source_line, user_frame
 from torch_onnx_q._graph._strides import layout_conditions, observable_copies
-from torch_onnx_q._process._patches import evaluating_sizes_by, overhearing, switched
-from torch_onnx_q._recording._statements import checks_an_argument, writes_a_message
+from torch_onnx_q._process._patches import evaluating_sizes_by, hearing_sizes_as_text, switched
+from torch_onnx_q._recording._statements import checks_an_argument, numbers_in_texts, writes_a_message
 
 _READERS = ("__bool__", "__int__", "__index__", "__float__")
 _MENTIONS_0_OR_1 = re.compile(r"[=<>]\s*[01]\b|\b[01]\s*[=!<>]")
@@ -46,7 +45,9 @@ class SizeDecisions:
         ]
         if self._test_for_0 is not None:
             found += [dataclasses.replace(self._test_for_0, condition=size_at(at) > 0) for at in sizes.free_places()]
-        return [guard for guard in dict.fromkeys(found) if guard.places]
+        suspects = tuple(sorted({size for guard in found for size in guard.suspects}))
+        found.sort(key=lambda guard: guard.cause in (Cause.TEXT, Cause.LAYOUT))  # Of equal guards, the first stays.
+        return [dataclasses.replace(guard, suspects=suspects) for guard in dict.fromkeys(found) if guard.places]
 
     def note(self, condition: sympy.Basic, cause: Cause, is_implied: bool = False) -> None:
         self._noted.append(self._guard(condition, cause, is_implied))
@@ -75,26 +76,22 @@ class SizeDecisions:
                 self._note_read(node, frame)
             return evaluate(environment, node, *args, **kwargs)
 
-        def hear_text(size: torch.SymInt, frame: types.FrameType) -> None:
+        def hear_text(frame: types.FrameType, size: torch.SymInt) -> None:
             if size.node.hint is not None and not writes_a_message(frame):
-                self.note(condition_of(size.node), Cause.TEXT)
+                guard = self._guard(condition_of(size.node), Cause.TEXT)
+                self._noted.append(dataclasses.replace(guard, suspects=numbers_in_texts(frame)))
 
-        def hear_layout(tensor: torch.Tensor, frame: types.FrameType) -> None:
-            for condition in () if checks_an_argument(frame) else layout_conditions(tensor):
-                self.note(condition, Cause.LAYOUT)
-
-        with (
-            evaluating_sizes_by(listen),
-            overhearing(torch.SymInt, "__repr__", hear_text),
-            overhearing(_upstream.FakeTensor, "is_contiguous", hear_layout),
-        ):
+        with evaluating_sizes_by(listen), hearing_sizes_as_text(hear_text):
             yield
+
+    def note_layout(self, tensor: torch.Tensor, memory_format: object = None) -> None:
+        for condition in layout_conditions(tensor, memory_format):
+            self.note(condition, Cause.LAYOUT)
 
     def note_copies(self, graph: torch.fx.Graph) -> None:
         """Note each `contiguous()` and the like of which a write tells whether it has copied."""
-        for node in observable_copies(graph):
-            for condition in layout_conditions(source_of(node).meta["val"]):
-                self._noted.append(Guard(condition, Cause.COPY, module_path(node), source_line(node)))
+        for node, conditions in observable_copies(graph):
+            self._noted += [Guard(each, Cause.COPY, module_path(node), source_line(node)) for each in conditions]
 
     def _note_read(self, node: SymNode, frame: types.FrameType | None) -> None:
         if node.hint is None:

@@ -1,18 +1,23 @@
-"""This module reads the user's source, to tell the statements whose use of a size cannot change a result."""
+"""This module reads the user's source, to tell whether its use of a size can change a result."""
 
 import ast
 import functools
+import itertools
 import linecache
 import re
 import traceback
 import types
-from collections.abc import Iterator
+from typing import TypeGuard
+
+from torch import nn
 
 from torch_onnx_q._graph._source_lines import is_users
 from torch_onnx_q._text._log import tolerated
 
 _EXITS = (ast.Return, ast.Break, ast.Continue, ast.Yield)
-_TAKES_A_MESSAGE = re.compile(r"print|log|warn|debug|info|error|check|assert|write|record_function|range_push", re.I)
+_TAKES_A_MESSAGE = re.compile(r"(^|[._])(print|log|debug|info|warn|warning|warning_once|error|check|assert)$")
+_COLLECTIONS = (dict, list, tuple, set, frozenset, nn.ModuleDict, nn.ParameterDict)
+_LONGEST_KEY = 40  # A longer text is prose.
 
 
 def checks_an_argument(frame: types.FrameType) -> bool:
@@ -65,23 +70,27 @@ def _has_raising_side(statement: ast.If) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _messages(source: str) -> set[int]:
-    """Return the lines that print, log or raise, and those that set a variable which only such lines read."""
-    nodes = _nodes(source)
-    lines = {line for node in nodes for message in _messages_of(node) for line in _lines(message, message)}
-    for function in (node for node in nodes if isinstance(node, ast.FunctionDef)):
-        names = [node for node in ast.walk(function) if isinstance(node, ast.Name)]
-        needed = {name.id for name in names if isinstance(name.ctx, ast.Load) and name.lineno not in lines}
-        for node in (node for node in ast.walk(function) if isinstance(node, (ast.Assign, ast.AugAssign))):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            if all(isinstance(target, ast.Name) and target.id not in needed for target in targets):
-                lines.update(_lines(node, node))
-    return lines
+    """Return the lines that print, log or raise."""
+    return {line for node in _nodes(source) if _is_a_message(node) for line in _lines(node, node)}
 
 
-def _messages_of(node: ast.AST) -> Iterator[ast.stmt | ast.expr]:
-    if isinstance(node, (ast.Raise, ast.Assert)):
-        yield node
-    elif isinstance(node, (ast.Expr, ast.withitem)):  # A call whose result is not used.
-        call = node.value if isinstance(node, ast.Expr) else node.context_expr
-        if isinstance(call, ast.Call) and _TAKES_A_MESSAGE.search(ast.unparse(call.func)):
-            yield call
+def _is_a_message(node: ast.AST) -> TypeGuard[ast.stmt]:
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return bool(_TAKES_A_MESSAGE.search(ast.unparse(node.value.func)))
+    return isinstance(node, (ast.Raise, ast.Assert))
+
+
+def numbers_in_texts(frame: types.FrameType) -> tuple[int, ...]:
+    """Return the numbers in the texts that running code has at hand, and one of each length.
+
+    A traced size reads "s7" or the like. So a trace is wrong only at sizes whose text matches one of those.
+    """
+    values: list[object] = []
+    for outer, _ in itertools.takewhile(lambda pair: is_users(pair[0].f_code.co_filename), traceback.walk_stack(frame)):
+        named = (outer.f_globals.get(name) for name in outer.f_code.co_names)
+        values += [*outer.f_code.co_consts, *outer.f_locals.values(), *named]
+    for module in [value for value in values if isinstance(value, nn.Module)]:
+        values += [*vars(module).values(), *module.children()]
+    items = (item for value in values for item in (value if isinstance(value, _COLLECTIONS) else [value]))
+    texts = (item for item in items if isinstance(item, str) and len(item) <= _LONGEST_KEY)
+    return (1, 10, 100, *(int(number) for text in texts for number in re.findall(r"\d+", text)))

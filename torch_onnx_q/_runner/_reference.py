@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._signatures import Model, runnable
 from torch_onnx_q._arguments._state import State
+from torch_onnx_q._calls._log import CallLog, Logging
 from torch_onnx_q._calls._position import MODULE_CALL, Checkpoint
 from torch_onnx_q._runner import Runner
 from torch_onnx_q._runner._watchers import Change, Noise, Recorder, Recording, Watcher
@@ -28,9 +29,9 @@ def _as_arrays(outputs: object) -> list[np.ndarray]:
 class Reference:
     """A `Reference` runs the model on a fresh stand-in each time, so its observers, buffers and caches stay intact."""
 
-    def __init__(self, model: Model, evaluate: bool, state: State | None = None) -> None:
+    def __init__(self, model: Model, evaluate: bool, state: State | None = None, logs: bool = False) -> None:
         self._runner, self._state = Runner(runnable(model), evaluate, state), state
-        self._has_run = False
+        self._has_run, self._logs = False, logs
         self.output_keys: list[str | None] = []  # Of the latest run.
 
     def _run(self, sample: Sample, watcher: Watcher | None, quantizers: Collection[str] = ()) -> list[np.ndarray]:
@@ -44,6 +45,10 @@ class Reference:
                 for module, path in stand_in.paths.items():
                     if path in quantizers or any(source.reads(stand_in.originals[module]) for source in sources):
                         vars(module)["forward"] = functools.partial(watcher.module_call, module.forward)
+            if self._logs and isinstance(watcher, Recorder):
+                watcher.recording.log = log = CallLog(stand_in.position)
+                log.start((args, kwargs), stand_in.attributes.all())
+                stack.enter_context(Logging(log))
             outputs = stand_in.run(args, kwargs)
             self.output_keys = keys_of(outputs)
             return _as_arrays(outputs)

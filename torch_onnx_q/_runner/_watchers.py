@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_onnx_q import _sources, _upstream
 from torch_onnx_q._calls._float_layers import count_call, count_rounding
 from torch_onnx_q._calls._interceptor import Interceptor
+from torch_onnx_q._calls._log import CallLog
 from torch_onnx_q._calls._operators import Function, Keywords
 from torch_onnx_q._calls._position import MODULE_CALL, Checkpoint, Position
 from torch_onnx_q._recording._table import Check, Operator, Trait
@@ -32,6 +33,7 @@ class Recording:
     traits: dict[Checkpoint, Trait] = dataclasses.field(default_factory=dict)  # Of the same calls.
     # Of each dynamic layer's outputs: the same kernel's, on slightly other inputs.
     nudged: dict[Checkpoint, np.ndarray] = dataclasses.field(default_factory=dict)
+    log: CallLog | None = None  # If it was asked for.
     # By module: the 16-bit types that it computes in, which a float32 model may do too.
     narrow_types: dict[str, set[torch.dtype]] = dataclasses.field(default_factory=dict)
 

@@ -11,6 +11,7 @@ from torch_onnx_q import _sources
 from torch_onnx_q._calls import _operators
 from torch_onnx_q._calls._float_layers import count_call, count_rounding
 from torch_onnx_q._calls._interceptor import Interceptor
+from torch_onnx_q._calls._log import ASKS_FOR_LAYOUT
 from torch_onnx_q._calls._operators import Function, Keywords
 from torch_onnx_q._errors import ExportError, Unsupported
 from torch_onnx_q._graph._fx_nodes import SYMBOLS
@@ -41,6 +42,8 @@ class CaptureMode(Interceptor):
         if name.startswith("profiler::"):
             with untraced():
                 return func(*args, **kwargs)
+        if name == ASKS_FOR_LAYOUT:
+            self.trace.size_decisions.note_layout(cast(Tensor, args[0]), kwargs.get("memory_format"))
         try:
             result = self._route(name, func, args, kwargs)
             self.trace.catch_up()

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 
 import torch
 from torch import nn
-from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._pretrained._checkpoints._folder import Folder
@@ -69,8 +69,7 @@ class Adapter(Checkpoint):
 
     def _quantized_as_for_training(self) -> PreTrainedModel:
         """Load a float base as QLoRA did. bitsandbytes needs no data, so the same settings give the same codes."""
-        config = self.json("config.json") or {}
-        settings = config.get("quantization_config") or {}
+        settings = (self.json("config.json") or {}).get("quantization_config") or {}
         if settings.get("quant_method") != "bitsandbytes":
             raise UnusableCheckpoint(
                 f"The base model of '{self.place}' is the float checkpoint '{self._base.place}', and PEFT does not "
@@ -78,8 +77,7 @@ class Adapter(Checkpoint):
                 f"model.config.save_pretrained('{self.place}') to record that."
             )
         require("bitsandbytes", "bitsandbytes", f"'{self.place}'")
-        dtype = config.get("dtype") or config.get("torch_dtype") or "auto"
-        return self._base.load_float(quantization_config=BitsAndBytesConfig.from_dict(settings), dtype=dtype)
+        return self._base.load_float(Folder(self.place, self.may_download, self.trust_remote_code))
 
     def _refuse_unsupported_settings(self, stored: Collection[str]) -> None:
         settings = self.json(ADAPTER_CONFIG) or {}

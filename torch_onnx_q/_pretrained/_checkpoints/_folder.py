@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -42,12 +42,15 @@ class Folder(Checkpoint):
             require(*library, f"'{self.place}'")
         return self._loaded(lambda: self._load_weights(kind, method, settings))
 
-    def load_float(self, **quantization: object) -> PreTrainedModel:
-        """Load a float checkpoint, and let transformers quantize it by these arguments of `from_pretrained`."""
+    def load_float(self, described: Self) -> PreTrainedModel:
+        """Load a float checkpoint under the config of another folder, and let bitsandbytes quantize it as that says."""
 
         def load() -> PreTrainedModel:
             kind = self._class_for(self.json("config.json") or {})
-            model, found = kind.from_pretrained(self.place, **LOADING, **quantization, **self.access)
+            config = described._config(kind)
+            quantization = transformers.BitsAndBytesConfig.from_dict(config.quantization_config)
+            more = {"config": _without_quantization(config), "quantization_config": quantization}
+            model, found = kind.from_pretrained(self.place, **LOADING, **more, **self.access)
             _accounting.refuse_lost_tensors(self.place, found, stored_tensors(self))
             return model
 

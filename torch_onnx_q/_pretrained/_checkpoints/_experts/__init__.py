@@ -37,16 +37,14 @@ def in_own_layers(
     for stored, names in by_layer(tensors).items():
         path, parts = renamed(stored), {part: tensors[name] for part, name in names.items()}
         layers: Layers = {}
-        if SINGLE.fullmatch(path):
-            stored_as[path] = stored
-        elif any(map(holds_codes, parts.values())) and STACKED.fullmatch(path):
+        if any(map(holds_codes, parts.values())) and STACKED.fullmatch(path):
             layers = _stacks.split(path, modules.get(path.rpartition(".")[0]), parts)
-        elif any(map(holds_codes, parts.values())) and _routers.is_one(modules, path):
+        elif any(map(holds_codes, parts.values())) and _routers.needs_a_layer(modules, path, parts):
             layers = _routers.with_a_layer(path, parts)
         for name in names.values() if layers else ():
             del result[name]
         result |= {f"{layer}.{part}": tensor for layer, own in layers.items() for part, tensor in own.items()}
-        stored_as |= dict.fromkeys(layers, stored)
+        stored_as |= dict.fromkeys(layers or [path], stored)
     _settings.add_names(settings, stored_as)
     return result
 

@@ -1,7 +1,7 @@
 """These functions give a quantized router a linear layer, which it was when the checkpoint was made."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn, cast
+from typing import NoReturn, Self, cast
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -13,9 +13,12 @@ from torch_onnx_q._sources._mixtures import are_experts
 _LAYER = "quantized_layer"
 
 
-def is_one(modules: Mapping[str, nn.Module], path: str) -> bool:
-    """Tell whether a module stands beside experts, and has a weight though it is no linear layer."""
-    if path not in modules or isinstance(modules[path], nn.Linear):
+def needs_a_layer(modules: Mapping[str, nn.Module], path: str, parts: Mapping[str, Tensor]) -> bool:
+    """Tell whether a module stands beside experts, and has a weight that its library would not load."""
+    replaces_layers = not {"qweight", "SCB", "weight.absmax"}.isdisjoint(parts)  # The others keep a subclass.
+    if path not in modules or type(modules[path]) is nn.Linear:
+        return False
+    if isinstance(modules[path], nn.Linear) and not replaces_layers:
         return False
     siblings = modules[path.rpartition(".")[0]].children()
     return "weight" in _upstream.own_parameters(modules[path]) and any(map(are_experts, siblings))
@@ -50,6 +53,12 @@ def use_layer(router: nn.Module) -> None:
 class _LayerAsWeight:
     def __init__(self, layer: nn.Module) -> None:
         self.layer = layer
+
+    def to(self, *dtype: object) -> Self:
+        """Leave the type to the layer, which follows its input."""
+        return self
+
+    type = float = to
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"A quantized router's weight has no '{name}'. Choose a checkpoint with a float router.")

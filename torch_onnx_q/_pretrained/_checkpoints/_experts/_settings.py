@@ -15,10 +15,12 @@ def add_names(settings: dict[str, Any], stored_as: Mapping[str, str]) -> None:
     elif lists := settings.get("modules_in_block_to_quantize"):
         ends = tuple(name for names in lists for name in names)
         lists.append([path for path, stored in moved.items() if stored.endswith(ends)])
+    for names in filter(None, map(settings.get, ("llm_int8_skip_modules", "modules_to_not_convert"))):
+        names += [path for path, stored in moved.items() if any(f".{name}." in f".{stored}." for name in names)]
 
 
 def _for_compressed_tensors(target: str, moved: Mapping[str, str]) -> list[str]:
-    """Return the further targets. A pattern stays one for all experts, since each layer is tried on each target."""
+    """Return the further targets. One pattern serves all experts if it can, as each layer is tried on each."""
     from compressed_tensors.utils import match_name
 
     paths = [
@@ -29,4 +31,10 @@ def _for_compressed_tensors(target: str, moved: Mapping[str, str]) -> list[str]:
     ]
     if not target.startswith("re:"):
         return paths
-    return ["re:" + re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(path)) + "$" for path in paths]
+    left_out = set(map(_for_any_expert, moved.keys() - set(paths)))
+    patterns = (re.escape(path) if _for_any_expert(path) in left_out else _for_any_expert(path) for path in paths)
+    return [f"re:{pattern}$" for pattern in patterns]
+
+
+def _for_any_expert(path: str) -> str:
+    return re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(path))
