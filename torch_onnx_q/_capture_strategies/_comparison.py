@@ -32,6 +32,7 @@ from torch_onnx_q._graph._fx_nodes import (
 )
 from torch_onnx_q._graph._guards import Cause, Guard, Place, Sizes
 from torch_onnx_q._graph._input_sizes import InputSizes
+from torch_onnx_q._graph._mutation import is_no_op
 from torch_onnx_q._graph._source_lines import innermost_line
 from torch_onnx_q._model_state._streams import Call, loud, unlike, varied
 from torch_onnx_q._ops._markers import Stopped
@@ -75,7 +76,7 @@ class Comparison:
         draws = any(is_random(node) and not _is_only_tagged_random(node.target) for node in nodes)
         self._can_run = not draws and targets.isdisjoint((_ops.opaque, _ops.loop_exit))
         # The program shares the model's tensors. A `get_attr` node stands for a subgraph.
-        self._may_write = any(writes_in_place(node) or node.op == "get_attr" for node in nodes)
+        self._may_write = any((writes_in_place(node) and not is_no_op(node)) or node.op == "get_attr" for node in nodes)
         self._is_coarse = dry_run.log.may_round_to_16_bits or _ops.quantize in targets or bool(captured.adapted)
         # Without VNNI, PyTorch's own kernels saturate on values beyond those that it was calibrated on.
         self._can_be_loud = not captured.saturating_weights

@@ -170,6 +170,11 @@ def _restore_data(tensor: Tensor, before: Tensor) -> None:
 
 def _restore_values(buffer: Tensor, before: Tensor) -> None:
     """Put a buffer's values back if they differ. Bytes are compared, so that NaN equals itself."""
-    old, new = (before.new_empty(t.numel()).copy_(t.detach().flatten()).view(torch.uint8) for t in (before, buffer))
-    if not torch.equal(old, new):
+    if not np.array_equal(_bytes_of(before), _bytes_of(buffer)):
         buffer.data.copy_(before)
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    flat = tensor.detach().flatten()
+    is_dense = flat.stride() == (1,) and not (flat.is_conj() or flat.is_neg())
+    return (flat if is_dense else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8).cpu().numpy()
