@@ -13,7 +13,7 @@ import checkpoints
 import torch_onnx_q
 import zoo
 from architectures import DECODERS, VOCABULARY, decoder, int4
-from folders import PROMPTS, SMALL, edited, in_genai, in_pytorch, pretrained, quantized_folder
+from folders import PROMPTS, SMALL, agreement, edited, in_genai, in_pytorch, pretrained, quantized_folder
 from measuring import sqnr
 from support import File, Net
 from torch_onnx_q import ExportError
@@ -181,6 +181,12 @@ def test_a_checkpoints_code_runs_when_it_is_trusted(tmp_path):
     source = with_code(quantized_folder())
     pretrained(source, tmp_path, trust_remote_code=True, verify=False)
     assert (source / "ran").exists() and File(tmp_path / "model.onnx").operators[GQA] == 1
+
+
+def test_positions_start_where_the_model_itself_starts_them(tmp_path):
+    model = int4(decoder("roberta", is_decoder=True, num_key_value_heads=None))
+    pretrained(model, tmp_path)
+    assert agreement(tmp_path, model) > 90
 
 
 def test_models_in_memory_that_cannot_be_exported(tmp_path, monkeypatch):

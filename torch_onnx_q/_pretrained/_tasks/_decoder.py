@@ -30,6 +30,8 @@ from torch_onnx_q._arguments._graph_spec import (
     Stage,
     names_of,
 )
+from torch_onnx_q._errors import UnusableCheckpoint
+from torch_onnx_q._model_state._streams import agree
 from torch_onnx_q._pretrained._tasks._decoder_state import (
     Slot,
     cache_with,
@@ -59,8 +61,12 @@ def _positions(mask: Tensor, length: int) -> Tensor:
     return (mask.cumsum(1) - 1).clamp(min=0).narrow(1, mask.shape[1] - length, length)
 
 
-def _call(model: PreTrainedModel, tokens: Tensor, mask: Tensor, cache: object) -> CausalLMOutputWithPast:
-    more = {"position_ids": _positions(mask, tokens.shape[1])} if takes(model, "position_ids") else {}
+def _call(
+    model: PreTrainedModel, first_position: int | None, tokens: Tensor, mask: Tensor, cache: object
+) -> CausalLMOutputWithPast:
+    """Call the model. Without a first position, it counts the positions itself."""
+    positions = None if first_position is None else _positions(mask, tokens.shape[1])
+    more = {} if positions is None else {"position_ids": positions + first_position if first_position else positions}
     if not has_attention(model):  # It takes the mask of the new tokens alone.
         mask = mask.narrow(1, mask.shape[1] - tokens.shape[1], tokens.shape[1])
     return model(
@@ -71,8 +77,16 @@ def _call(model: PreTrainedModel, tokens: Tensor, mask: Tensor, cache: object) -
 class _WithCache(nn.Module):
     """This wrapper takes and returns the cache as plain tensors, in the order of its slots."""
 
-    def __init__(self, model: PreTrainedModel, slots: Sequence[Slot], all_logits: bool, limits: Limits) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        first_position: int | None,
+        slots: Sequence[Slot],
+        all_logits: bool,
+        limits: Limits,
+    ) -> None:
         super().__init__()
+        self.first_position = first_position
         self.model, self.slots, self.all_logits, self.limits = model, tuple(slots), all_logits, limits
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
@@ -101,7 +115,7 @@ class _WithCache(nn.Module):
         with contextlib.ExitStack() as stack:
             if not self.all_logits and (head := self.model.get_output_embeddings()) is not None:
                 stack.enter_context(head.register_forward_pre_hook(lambda _, args: (pick(args[0]),)))
-            logits = _call(self.model, input_ids, attention_mask, cache).logits
+            logits = _call(self.model, self.first_position, input_ids, attention_mask, cache).logits
         return logits if self.all_logits or picked else pick(logits), *(
             x for slot in self.slots for x in slot.read(cache)
         )
@@ -113,32 +127,43 @@ def _keys_and_values(slots: Sequence[Slot], state: Sequence[Tensor]) -> list[Ten
 
 
 class _Prompt(nn.Module):
-    """This wrapper runs a prompt, and returns what the cache then holds."""
+    """This wrapper runs a prompt, and returns its logits and what the cache then holds."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, first_position: int | None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.first_position = model, first_position
 
-    def forward(self, tokens: Tensor) -> dict[Slot, list[Tensor]]:
-        _call(self.model, tokens, torch.ones_like(tokens), cache := cache_with(self.model, (), (), 0))
-        return {slot: slot.read(cache) for slot in slots_of(cache)}
+    def forward(self, tokens: Tensor) -> tuple[Tensor, dict[Slot, list[Tensor]]]:
+        cache = cache_with(self.model, (), (), 0)
+        logits = _call(self.model, self.first_position, tokens, torch.ones_like(tokens), cache).logits
+        return logits, {slot: slot.read(cache) for slot in slots_of(cache)}
 
 
 class _Greedy(nn.Module):
     """This wrapper decodes greedily as `generate` would, with the model's own cache."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, first_position: int | None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.first_position = model, first_position
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         cache, logits = None, []
         for _ in range(GENERATED_TOKENS):
-            outputs = _call(self.model, tokens, mask, cache)
+            outputs = _call(self.model, self.first_position, tokens, mask, cache)
             logits.append(outputs.logits[:, -1:])
             tokens, cache = logits[-1].argmax(-1), outputs[cache_name(self.model)]
             mask = functional.pad(mask, (0, 1), value=1)
         return torch.cat(logits, 1)
+
+
+def _first_position(model: PreTrainedModel, prompt: Feeds, logits: Tensor) -> int:
+    """Return the position that the model itself gives a first token. RoBERTa's comes after its padding token."""
+    for first in (0, (getattr(model.config, "pad_token_id", None) or 0) + 1):
+        if agree([outputs_of(_Prompt(model, first), prompt)[0]], [logits]):
+            return first
+    raise UnusableCheckpoint(
+        f"{type(model).__name__} counts positions in a way of its own. Pass it with example inputs to export()."
+    )
 
 
 class Decoder(Task):
@@ -151,13 +176,21 @@ class Decoder(Task):
         if not takes(model, cache_name(model)):
             raise unknown_state(model)
         further = 1 if is_hybrid(model) else 3  # Some of transformers' scans forget their state before several tokens.
-        self._cache = outputs_of(_Prompt(model), {"input_ids": random_tokens(model, 1, 2)})
+        prompt = {"input_ids": random_tokens(model, 1, 2)}
+        logits, self._cache = outputs_of(_Prompt(model, None), prompt)
+        if any(slot.kind is KeyValue and parts[0].shape[2:3] != (2,) for slot, parts in self._cache.items()):
+            raise unknown_state(model)  # Its cache has more than the prompt's tokens.
+        self._first = _first_position(model, prompt, logits) if takes(model, "position_ids") else None
         lengths = (getattr(model.config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
-        context_length = next(filter(None, lengths), _DEFAULT_CONTEXT)
+        context_length = next(filter(None, lengths), _DEFAULT_CONTEXT) - (self._first or 0)
         limits = limits_of(model, self._probe, context_length)
         self._limits = dataclasses.replace(limits, checks_width=self.capabilities.stops_on_checks)
         module = _WithCache(
-            model, list(self._cache), self.all_logits or not self.capabilities.gives_last_logits, self._limits
+            model,
+            self._first,
+            list(self._cache),
+            self.all_logits or not self.capabilities.gives_last_logits,
+            self._limits,
         )
         tokens, mask, *_ = self._feeds(2, 3, 4).values()
         inputs = {
@@ -171,7 +204,7 @@ class Decoder(Task):
     def _probe(self, tokens: Tensor, mask: Tensor) -> list[Tensor]:
         """Run a prompt, and return its logits, keys and values."""
         feeds = self._feeds(len(tokens), 1, 0) | {"input_ids": tokens, "attention_mask": mask}
-        logits, *state = outputs_of(_WithCache(self.model, list(self._cache), False, Limits()), feeds)
+        logits, *state = outputs_of(_WithCache(self.model, self._first, list(self._cache), False, Limits()), feeds)
         return [logits, *_keys_and_values(list(self._cache), state)]
 
     def _state(self, batch: int, past: int) -> list[LayerState]:
@@ -197,7 +230,7 @@ class Decoder(Task):
         if self._limits.takes_padding_first:
             prompts["attention_mask"][1, :4] = 0
         return Generation(
-            lambda: outputs_of(_Greedy(self.model), dict(itertools.islice(prompts.items(), 2))),
+            lambda: outputs_of(_Greedy(self.model, self._first), dict(itertools.islice(prompts.items(), 2))),
             functools.partial(_generated, prompts),
         )
 
