@@ -47,7 +47,7 @@ class Folder(Checkpoint):
 
         def load() -> PreTrainedModel:
             kind = self._class_for(self.json("config.json") or {})
-            config = described._config(kind)
+            config = described.config_for(kind)
             quantization = transformers.BitsAndBytesConfig.from_dict(config.quantization_config)
             more = {"config": _without_quantization(config), "quantization_config": quantization}
             model, found = kind.from_pretrained(self.place, **LOADING, **more, **self.access)
@@ -67,7 +67,7 @@ class Folder(Checkpoint):
 
     def _load_weights(self, kind: type[PreTrainedModel], method: str, settings: Mapping[str, Any]) -> PreTrainedModel:
         """Let transformers load what it keeps quantized, and assemble the other models from their tensors."""
-        tensors, config, more = stored_tensors(self), self._config(kind), _transforms.for_loading(settings)
+        tensors, config, more = stored_tensors(self), self.config_for(kind), _transforms.for_loading(settings)
         if _experts.are_in(config):
             with torch.device("meta"):
                 outline = kind(copy.deepcopy(config))
@@ -87,7 +87,7 @@ class Folder(Checkpoint):
             _accounting.refuse_expanded_codes(self.place, model, tensors)
         return model
 
-    def _config(self, kind: type[PreTrainedModel]) -> PreTrainedConfig:
+    def config_for(self, kind: type[PreTrainedModel]) -> PreTrainedConfig:
         config = (kind.config_class or transformers.AutoConfig).from_pretrained(self.place, **self.access)
         config.name_or_path = self.place
         return config

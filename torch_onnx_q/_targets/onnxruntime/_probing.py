@@ -45,7 +45,7 @@ class Inputs(NamedTuple):
     @classmethod
     def of(cls, program: Program, spec: GraphSpec) -> Inputs:
         nodes = dict(zip(spec.all_inputs(), program.inputs()))
-        nodes |= dict(zip(spec.outputs, program.outputs()))
+        nodes |= dict(zip(names_of(spec.state, PRESENT), program.outputs()[1:]))  # The state follows the logits.
         state = [each for each in spec.state if isinstance(each, KeyValue)]
         past, present = ([nodes[name] for name in names_of(state, prefix)] for prefix in (PAST, PRESENT))
         return cls(nodes[spec.name_of(Role.TOKENS)], nodes[spec.name_of(Role.MASK)], past, present)
