@@ -28,7 +28,7 @@ def _has_valid_scales(weight: Weight) -> bool:
 
 _KERNELS = Kernels(
     lambda layer, weight: _has_valid_scales(weight),
-    int4_block_sizes=(128, 64),  # Those of its manual.
+    int4_block_sizes=(128, 64),
     has_zero_points=False,
     reads_tables=True,
 )
