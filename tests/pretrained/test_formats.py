@@ -160,6 +160,18 @@ def in_stacks(quantize, settings, kind="qwen3_moe", dtype=torch.float32):
     return requantized(mixture(kind, dtype), quantize, settings, f"{STACKS}|{MATRICES}", save_original_format=False)
 
 
+def turned(kind):
+    """The stacks lie the other way than the architecture has them, and one of the two is square."""
+    quantize, settings = by_fp8((64, 64))
+
+    def parts(name, weight):
+        tensors, values = quantize(name, weight.mT if weight.dim() == 3 else weight)
+        return tensors, values.mT if weight.dim() == 3 else values
+
+    model = decoder(kind, **SIZES, **MIXTURES[kind] | {"moe_intermediate_size": 64})
+    return requantized(model, parts, settings, f"{STACKS}|{MATRICES}", save_original_format=False)
+
+
 def with_a_router(quantize, settings, dtype=torch.float32):
     """As Mixtral was published, when its router was a linear layer. Packing needs a multiple of 32 outputs."""
     model = decoder("mixtral", dtype, **SIZES | {"intermediate_size": 32}, num_local_experts=32)
@@ -218,6 +230,8 @@ EXPERTS = {
         "NonZero",
         3,
     ),
+    "a square stack as a linear layer's": (lambda: turned("gpt_oss"), 95, "NonZero", 3),
+    "a square transposed stack": (lambda: turned("qwen3_moe"), 95, "NonZero", 3),
     "stacked W4A16": (lambda: in_stacks(*stacked(*w4a16_layers())), 95, "MatMulNBits", 8),
     "W4A16 parameters": (lambda: in_stacks(*stacked(*w4a16_layers(), joint="_")), 95, "MatMulNBits", 8),
     "stacked W8A8": (

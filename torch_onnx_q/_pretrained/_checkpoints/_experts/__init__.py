@@ -34,11 +34,15 @@ def in_own_layers(
     renamed, modules = renamer(outline), dict(outline.named_modules())
     result: dict[str, Tensor] = dict(tensors)
     stored_as: dict[str, str] = {}
-    for stored, names in by_layer(tensors).items():
-        path, parts = renamed(stored), {part: tensors[name] for part, name in names.items()}
+    found = [(stored, renamed(stored), names) for stored, names in by_layer(tensors).items()]
+    by_path: Layers = collections.defaultdict(dict)
+    for _, path, names in found:
+        by_path[path] |= {part: tensors[name] for part, name in names.items()}
+    for stored, path, names in found:
+        parts = by_path[path]
         layers: Layers = {}
         if any(map(holds_codes, parts.values())) and STACKED.fullmatch(path):
-            layers = _stacks.split(path, modules.get(path.rpartition(".")[0]), parts)
+            layers = _stacks.split(path, modules.get(path.rpartition(".")[0]), by_path)
         elif any(map(holds_codes, parts.values())) and _routers.needs_a_layer(modules, path, parts):
             layers = _routers.with_a_layer(path, parts)
         for name in names.values() if layers else ():

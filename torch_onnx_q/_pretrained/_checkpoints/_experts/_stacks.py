@@ -13,26 +13,32 @@ from torch_onnx_q._sources._mixtures import are_experts
 Parts = dict[str, Tensor]
 
 
-def split(path: str, experts: nn.Module | None, parts: Parts) -> dict[str, Parts]:
-    """Return each expert's parts by its path: experts.down_proj  ->  experts.0.down_proj, experts.1.down_proj, ..."""
-    owner, _, layer = path.rpartition(".")
+def split(path: str, experts: nn.Module | None, stored: Mapping[str, Parts]) -> dict[str, Parts]:
+    """Return each expert's parts by its path: experts.down_proj  ->  experts.0.down_proj, experts.1.down_proj, ...
+
+    `stored` has the parts of each of the checkpoint's layers, by its path in the model.
+    """
+    (owner, _, layer), parts = path.rpartition("."), stored[path]
     if experts is None:  # The loader reports it, unless the architecture is known to leave it out.
         return {}
     if not are_experts(experts):
         raise unknown_experts(path, experts)
     count, width, inner = sizes_of(experts)
-    shape = (width, inner) if layer == "down_proj" else (inner * (2 if layer == "gate_up_proj" else 1), width)
+    shapes = {"gate_up_proj": (2 * inner, width), "gate_proj": (inner, width), "up_proj": (inner, width)}
+    shapes["down_proj"] = (width, inner)
     if any(part.startswith("weight.quant_state") and tensor.dim() == 1 for part, tensor in parts.items()):
-        each = _of_bitsandbytes(path, parts, (count, *shape), bool(experts.is_transposed))
+        each = _of_bitsandbytes(path, parts, (count, *shapes[layer]), bool(experts.is_transposed))
     else:
-        turned = _is_transposed(parts.get("weight"), shape, bool(experts.is_transposed))
+        codes = {name: stored.get(f"{owner}.{name}", {}).get("weight") for name in shapes}
+        turned = codes[layer] is not None and _is_transposed(codes, shapes, bool(experts.is_transposed))
         each = [{part: _piece(part, tensor, n, count, turned) for part, tensor in parts.items()} for n in range(count)]
     return {f"{owner}.{number}.{layer}": own for number, own in enumerate(each)}
 
 
-def _is_transposed(codes: Tensor | None, shape: tuple[int, int], if_square: bool) -> bool:
-    """Tell whether the inputs run along the rows. Packed codes always lie as those of a linear layer."""
-    return codes is not None and codes.shape[1:] == shape[::-1] and (shape != shape[::-1] or if_square)
+def _is_transposed(codes: Mapping[str, Tensor | None], shapes: Mapping[str, tuple[int, int]], if_square: bool) -> bool:
+    """Tell whether the inputs run along the rows. A square stack lies as the other stacks of its experts do."""
+    stacks = ((tuple(stack.shape[1:]), shapes[name]) for name, stack in codes.items() if stack is not None)
+    return next((own == shape[::-1] for own, shape in stacks if shape != shape[::-1]), if_square)
 
 
 def _piece(part: str, stack: Tensor, number: int, count: int, is_transposed: bool) -> Tensor:
