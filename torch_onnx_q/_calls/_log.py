@@ -22,7 +22,6 @@ from torch_onnx_q._tensor_tools._kinds import is_tensor_subclass
 from torch_onnx_q._tensor_tools._model_io import flatten_outputs
 from torch_onnx_q._tensor_tools._nesting import leaves
 
-_MOST_NAMED = 1000  # A longer container is data, such as a vocabulary.
 ASKS_FOR_LAYOUT = "aten::is_contiguous"
 _INPUT = "<input>"
 _NO_OPERANDS = (int, float, str, type(None), torch.dtype, torch.device)
@@ -60,8 +59,7 @@ class CallLog:
     def start(self, inputs: object, attributes: Mapping[str, object]) -> None:
         """Name the tensors and packed weights that a run begins with."""
         for name, value in sorted({**attributes, _INPUT: tensors_in(inputs)}.items()):
-            is_data = isinstance(value, (list, tuple, dict)) and len(value) > _MOST_NAMED
-            for index, leaf in enumerate(() if is_data else leaves([value])):
+            for index, leaf in enumerate(leaves([value])):
                 if not isinstance(leaf, _NO_OPERANDS):
                     self._given.setdefault(leaf, Origin(None, name, index))
 

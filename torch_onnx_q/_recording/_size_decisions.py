@@ -89,7 +89,7 @@ class SizeDecisions:
             self.note(condition, Cause.LAYOUT)
 
     def note_copies(self, graph: torch.fx.Graph) -> None:
-        """Note each `contiguous()` and the like of which a write tells whether it has copied."""
+        """Note a guard for each call such as `contiguous()`, if a later write shows whether it has copied."""
         for node, conditions in observable_copies(graph):
             self._noted += [Guard(each, Cause.COPY, module_path(node), source_line(node)) for each in conditions]
 

@@ -58,8 +58,9 @@ class Attributes:
             yield from ((qualified(path, name), value) for name, value in _upstream.own_parameters(module).items())
 
     def all(self) -> dict[str, object]:
-        """Return each attribute, buffer and parameter by its path."""
-        return dict((*self._values(), *self._parameters()))
+        """Return each attribute, buffer and parameter by its path, but for large containers such as a vocabulary."""
+        pairs = (*self._values(), *self._parameters())
+        return {name: each for name, each in pairs if not (isinstance(each, _CONTAINERS) and len(each) > MOST_ITEMS)}
 
     def snapshot(self, is_wanted: Callable[[object], bool]) -> Snapshot:
         return {name: _copied(value) for name, value in self._data() if is_wanted(value)}

@@ -39,7 +39,7 @@ def assemble(
         renamed = renamer(model)
         paths = [renamed(path) for path in (*_experts.by_layer(contents.tensors), *contents.layers)]
         unstacked.extend(_layers.unstack(model, paths))
-        routers.extend(_routers.add_layer(model, path) for path in dict.fromkeys(paths) if _routers.has(path))
+        routers.extend(_routers.add_layer(model, path) for path in dict.fromkeys(paths) if _routers.is_own_layer(path))
         modules = dict(model.named_modules())
         stacked = {path for path, module in modules.items() if "down_proj" in _upstream.own_parameters(module)}
         for stored, make in contents.layers.items():

@@ -81,8 +81,9 @@ def _settings(model: PreTrainedModel, written: Written) -> dict[str, object]:
         },
         "outputs": {"logits": "logits", **{f"present_{part}_names": f"{PRESENT}.%d.{part}" for part in parts}},
     }
-    kind = "phi3" if length_of_long_rope(config) == 4096 else "decoder"  # As that, it runs a text again at this length.
-    if "conv" in parts and "recurrent" not in parts:  # Only as this type does it keep a convolution's window alone.
+    # For the type "phi3", onnxruntime-genai runs a text again as it passes 4,096 tokens.
+    kind = "phi3" if length_of_long_rope(config) == 4096 else "decoder"
+    if "conv" in parts and "recurrent" not in parts:  # Only the type "lfm2" has windows without recurrent states.
         windows = {int(each.scope): each.examples[0].shape[2] for each in graph.state if isinstance(each, Convolution)}
         types = ["conv" if layer in windows else "full_attention" for layer in range(layers)]
         kind, decoder = "lfm2", decoder | {"layer_types": types, "conv_cache_size": max(windows.values())}

@@ -1,4 +1,4 @@
-"""These classes turn a decoder's cache into plain tensors and back. What the cache holds after a prompt decides."""
+"""This module turns a decoder's cache into plain tensors and back. A prompt shows which tensors there are."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -54,9 +54,8 @@ def is_hybrid(model: PreTrainedModel) -> bool:
 
 
 def has_attention(model: PreTrainedModel) -> bool:
-    return not is_hybrid(model) or any(
-        isinstance(each, DynamicLayer) for each in DynamicCache(config=model.config).layers
-    )
+    layers = DynamicCache(config=model.config).layers
+    return not layers or any(isinstance(layer, DynamicLayer) for layer in layers)
 
 
 def unknown_state(model: PreTrainedModel) -> UnusableCheckpoint:

@@ -67,6 +67,7 @@ def by_layer(names: Iterable[str]) -> dict[str, dict[str, str]]:
 
 def need_own_layers(tensors: Mapping[str, Tensor], method: str) -> bool:
     """Tell whether there are such layers. For compressed-tensors, transformers cannot stack float ones either."""
-    layers = (layer for layer in by_layer(tensors).items() if SINGLE.fullmatch(layer[0]) or _routers.has(layer[0]))
-    parts = (tensors[name] for _, names in layers for name in names.values())
+    layers = by_layer(tensors)
+    paths = (path for path in layers if SINGLE.fullmatch(path) or _routers.is_own_layer(path))
+    parts = (tensors[name] for path in paths for name in layers[path].values())
     return any(method == "compressed-tensors" or holds_codes(part) for part in parts)

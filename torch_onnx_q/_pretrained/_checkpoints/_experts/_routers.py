@@ -30,7 +30,8 @@ def with_a_layer(path: str, parts: Mapping[str, Tensor]) -> dict[str, dict[str, 
     return {path: own, f"{path}.{_LAYER}": {part: tensor for part, tensor in parts.items() if part not in own}}
 
 
-def has(path: str) -> bool:
+def is_own_layer(path: str) -> bool:
+    """Tell whether a path names the layer that a quantized router is given."""
     return path.endswith(f".{_LAYER}")
 
 
