@@ -84,6 +84,8 @@ NAMES = {
     "ModuleObject": "torch._C:ScriptModule",
     "OptimizedModule": "torch._dynamo.eval_frame:OptimizedModule",
     "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "interpret_sympy": "torch.utils._sympy.interp:sympy_interp",
+    "PythonArithmetic": "torch.utils._sympy.reference:PythonReferenceAnalysis",
     "Mod": "torch.utils._sympy.functions:Mod",
     "PythonMod": "torch.utils._sympy.functions:PythonMod",
     "ScriptChildren": "torch._C:ModuleDict",

@@ -16,8 +16,12 @@ Feeds = dict[str, Tensor]  # By their names in the file, and in its order.
 class Role(enum.Enum):
     """A role says what an input means, where a pass or a layout needs to know."""
 
-    TOKENS = enum.auto()  # The new ones.
+    TOKENS = enum.auto()  # The new ones, or their embeddings.
+    POSITIONS = enum.auto()  # Of the new tokens, as `[axis, batch, length]`.
     MASK = enum.auto()  # It covers the past and the new tokens.
+    PATCHES = enum.auto()  # Those of all pictures in turn. Each picture has as many as its row of the grid holds.
+    GRID = enum.auto()
+    PICTURE_SIZES = enum.auto()  # The height and the width of each picture, without its padding.
     DATA = enum.auto()
 
 
@@ -25,6 +29,8 @@ class Stage(enum.Enum):
     """A stage says when a graph runs."""
 
     ENCODER = enum.auto()
+    VISION = enum.auto()  # For each picture. Where the target allows it, the file loops over them.
+    EMBEDDING = enum.auto()  # Before each call of the decoder.
     DECODER = enum.auto()  # For the prompt, and for each token after it.
     FIRST_STEP = enum.auto()
     LATER_STEP = enum.auto()
@@ -35,6 +41,10 @@ class Input:
     example: Tensor
     axes: Mapping[int, str]  # The dynamic ones.
     role: Role = Role.DATA
+
+
+def examples_of(inputs: Mapping[str, Input]) -> Feeds:
+    return {name: each.example for name, each in inputs.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +107,8 @@ class GraphSpec:
         return {**self.inputs, **{name: Input(x, each.AXES) for each, named in pairs for name, x in named}}
 
     def example(self) -> Feeds:
-        return {name: each.example for name, each in self.all_inputs().items()}
+        return examples_of(self.all_inputs())
 
     def name_of(self, role: Role) -> str:
-        return next(name for name, each in self.inputs.items() if each.role is role)
+        """Return the name of the input that has this role, or "" if there is none."""
+        return next((name for name, each in self.inputs.items() if each.role is role), "")

@@ -64,7 +64,7 @@ class Traced:
 class Search:
     def __init__(self, request: Request) -> None:
         self.given = request
-        self.is_generation_step = request.spec is not None and request.spec.stage is not Stage.ENCODER
+        self.is_generation_step = request.spec is not None and request.spec.stage not in (Stage.ENCODER, Stage.VISION)
         self.tried: set[type] = set()  # The kinds of attempts that were made on the present example.
         self.pytorch: PytorchTrace | None = None
         self.dry_run: DryRun | None = None  # On the user's example.

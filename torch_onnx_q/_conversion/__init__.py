@@ -11,6 +11,7 @@ from torch import fx
 from torch_onnx_q import _capture_strategies, _dispatching, _fx_passes, _ir_passes, _ops, _upstream
 from torch_onnx_q._arguments import _dynamic_shapes
 from torch_onnx_q._arguments._dynamic_shapes import AxisKind
+from torch_onnx_q._arguments._graph_spec import Stage
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._conversion import _pipelines
 from torch_onnx_q._conversion._pipelines import Pipeline
@@ -113,7 +114,8 @@ class Conversion:
         suspicions = {layer.module: layer.suspicion for layer in reversed(self.layers) if layer.suspicion}
         for module, suspicion in reversed(suspicions.items()):
             self.findings.warn(suspicion.value, module or "(root)")
-        if not suspicions and not any(layer.is_quantized for layer in self.layers):
+        is_often_float = self.request.spec is not None and self.request.spec.stage in (Stage.VISION, Stage.EMBEDDING)
+        if not (suspicions or is_often_float or any(layer.is_quantized for layer in self.layers)):
             modules = [layer.module or "(root)" for layer in self.layers]
             _float_warnings.warn_of_configuration(self.request.model, modules, self.findings)
 

@@ -13,14 +13,14 @@ from torch_onnx_q._reporting import Reporting
 from torch_onnx_q._verification._result import Verification
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 
 def export_pretrained(
     model_or_folder: torch.nn.Module | str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
-    tokenizer: PreTrainedTokenizerBase | None = None,
+    tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None,
     all_logits: bool = False,
     trust_remote_code: bool = False,
     opset_version: int | None = None,
@@ -35,7 +35,7 @@ def export_pretrained(
         model_or_folder: A model, a checkpoint's or an adapter's folder, a GGUF file, or "hf://organisation/name",
             perhaps followed by "/model.gguf". Only a name on the Hub uses the network.
         output: The folder to write. It appears whole or not at all.
-        tokenizer: By default the checkpoint's own, if it is on this machine.
+        tokenizer: By default the checkpoint's own, if it is on this machine. For a model that sees, its processor.
         all_logits: With `target="onnxruntime"`, give a decoder's logits for each position, and not just the last.
         trust_remote_code: Run the code that a checkpoint brings.
 

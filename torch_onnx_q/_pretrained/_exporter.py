@@ -16,6 +16,7 @@ from torch_onnx_q._findings import Findings
 from torch_onnx_q._inventory._layers import Layer
 from torch_onnx_q._pretrained._generation import compare_generation
 from torch_onnx_q._pretrained._layouts._layout import OnnxFile, Written
+from torch_onnx_q._pretrained._looping import for_each_picture
 from torch_onnx_q._pretrained._merging import either
 from torch_onnx_q._pretrained._tasks._task import Generation
 from torch_onnx_q._reporting import Reporting
@@ -40,11 +41,12 @@ class Exporter:
 
     def write(self, folder: pathlib.Path, file: OnnxFile) -> Written:
         (path := folder / file.name).parent.mkdir(parents=True, exist_ok=True)
-        if not file.switch:
+        if not (file.switch or file.loops):
             outcome = self._export(file.graphs[0], _core.Destination(path, file.external_data, is_draft=True))
             return Written(file, outcome.program.model, outcome.shares_cache)
-        then, otherwise = (self._export(graph, _core.Destination()).program.model for graph in file.graphs)
-        merged = torch.onnx.ONNXProgram(either(file.switch, then, otherwise), None)
+        parts = [self._export(graph, _core.Destination()).program.model for graph in file.graphs]
+        whole = either(file.switch, *parts) if file.switch else for_each_picture(parts[0], file.graphs[0])
+        merged = torch.onnx.ONNXProgram(whole, None)
         _saving.save(merged, path, external_data=file.external_data, with_weights=True, weights_as_inputs=False)
         return Written(file, merged.model, shares_cache=False)
 

@@ -7,7 +7,7 @@ from operator import methodcaller
 from typing import TypeGuard
 
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from torch_onnx_q import _options, _targets, _upstream
 from torch_onnx_q._arguments._request import Request
@@ -16,11 +16,12 @@ from torch_onnx_q._errors import UnusableCheckpoint, VerificationFailure, summar
 from torch_onnx_q._findings import Findings, sentences
 from torch_onnx_q._pretrained import _stored
 from torch_onnx_q._pretrained._checkpoints import open_checkpoint
-from torch_onnx_q._pretrained._checkpoints._place import QUANTIZE_FIRST, Checkpoint
+from torch_onnx_q._pretrained._checkpoints._place import QUANTIZE_FIRST, Checkpoint, Tokenizer
 from torch_onnx_q._pretrained._configs import write_configs
 from torch_onnx_q._pretrained._exporter import Exporter
 from torch_onnx_q._pretrained._layouts import layout_for
 from torch_onnx_q._pretrained._tasks import task_for
+from torch_onnx_q._pretrained._tasks._decoder import Decoder
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporting
 from torch_onnx_q._reporting._summary import summary
@@ -41,7 +42,7 @@ def write_folder(
     source: object,
     folder: pathlib.Path,
     exporter: Exporter,
-    tokenizer: PreTrainedTokenizerBase | None,
+    tokenizer: Tokenizer | None,
     all_logits: bool,
     trust_remote_code: bool,
 ) -> None:
@@ -67,7 +68,7 @@ def write_folder(
         elif checkpoint.place:
             checkpoint.copy_settings(draft)
         if checkpoint.place and tokenizer is None:
-            tokenizer = checkpoint.tokenizer() if is_named else _tokenizer_on_disk(checkpoint, model, findings)
+            tokenizer = checkpoint.tokenizer_for(model) if is_named else _tokenizer_on_disk(checkpoint, model, findings)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
         elif model.main_input_name == "input_ids" or model.can_generate():
@@ -81,7 +82,7 @@ def write_folder(
         written = [exporter.write(draft, file) for file in files]
         for note in task.notes(any(each.shares_cache for each in written)):
             findings.note(note)
-        layout.write_configs(draft, model, written, findings)
+        layout.write_configs(draft, model, task.processor, written, findings)
         if (generation := task.generation()) is not None:
             exporter.compare(generation, target.host, draft, files)
         size = sum(path.stat().st_size for path in draft.rglob("*.onnx*"))
@@ -105,9 +106,10 @@ def verify_folder(source: str, folder: pathlib.Path, trust_remote_code: bool) ->
     with isolated(), _options.options(target=options.target, exact=options.exact):
         checkpoint = open_checkpoint(source, trust_remote_code)
         model = _without_wrappers(checkpoint.load())
-        # Only an encoder's inputs depend on its tokenizer, and a GGUF file may have one that we cannot build.
-        processor = checkpoint.processor(None if model.can_generate() else checkpoint.tokenizer())
-        task = task_for(model)(model, processor, target.capabilities, all_logits)
+        kind = task_for(model)
+        # A decoder's inputs do not depend on its tokenizer, and a GGUF file may have one that we cannot build.
+        processor = checkpoint.processor(None if kind is Decoder else checkpoint.tokenizer_for(model))
+        task = kind(model, processor, target.capabilities, all_logits)
         files = layout_for(task.graphs(), target.capabilities).files()
         for file in files:
             _stored.verify_file(folder, file, exporter)
@@ -117,12 +119,10 @@ def verify_folder(source: str, folder: pathlib.Path, trust_remote_code: bool) ->
     return verification
 
 
-def _tokenizer_on_disk(
-    checkpoint: Checkpoint, model: PreTrainedModel, findings: Findings
-) -> PreTrainedTokenizerBase | None:
+def _tokenizer_on_disk(checkpoint: Checkpoint, model: PreTrainedModel, findings: Findings) -> Tokenizer | None:
     """Load the tokenizer of a model in memory, if it still fits. The user has not named its place, which may change."""
     with tolerated("the tokenizer cannot be loaded", UnusableCheckpoint):
-        tokenizer = checkpoint.tokenizer()
+        tokenizer = checkpoint.tokenizer_for(model)
         if tokenizer is None or checkpoint.has_vocabulary_of(model):
             return tokenizer
         findings.warn(

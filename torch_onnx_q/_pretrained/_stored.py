@@ -12,6 +12,7 @@ from torch_onnx_q._graph._provenance import recorded_options
 from torch_onnx_q._options import Options
 from torch_onnx_q._pretrained._exporter import Exporter, calls_of
 from torch_onnx_q._pretrained._layouts._layout import OnnxFile
+from torch_onnx_q._pretrained._looping import for_one_picture
 from torch_onnx_q._pretrained._merging import sides_of
 from torch_onnx_q._verification import Verifier
 from torch_onnx_q._verification._verifier import OnnxSource
@@ -36,13 +37,17 @@ def settings_of(folder: pathlib.Path) -> tuple[Options, bool]:
     return recorded_options(model), shape is None or list(shape)[1:2] != [1]
 
 
+def _graphs_in(path: pathlib.Path, file: OnnxFile) -> Iterable[OnnxSource]:
+    model = stored_model(path)
+    if file.switch:
+        return (torch.onnx.ONNXProgram(side, None) for side in sides_of(lambda: stored_model(path), file.graphs))
+    return [torch.onnx.ONNXProgram(for_one_picture(model, file.graphs[0]), None) if file.loops else path]
+
+
 def verify_file(folder: pathlib.Path, file: OnnxFile, exporter: Exporter) -> None:
     """Add the verification of each of a file's graphs to that of the folder."""
     path = folder / file.name
-    stored_model(path)
-    sides = (torch.onnx.ONNXProgram(side, None) for side in sides_of(lambda: stored_model(path), file.graphs))
-    sources: Iterable[OnnxSource] = sides if file.switch else [path]
-    for graph, source in zip(file.graphs, sources):
+    for graph, source in zip(file.graphs, _graphs_in(path, file)):
         request = request_for_spec(graph, None)
         with Verifier(graph.module, source, calls_of(graph), True, request=request) as verifier:
             all(step() for _, step in verifier.steps())

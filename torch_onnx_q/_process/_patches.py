@@ -10,7 +10,7 @@ import logging
 import threading
 import types
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import TypeVar, cast
 
 import torch
@@ -190,3 +190,22 @@ def filtering_conversions(loader: types.ModuleType, is_kept: Callable[[torch.nn.
         return [each for each in conversions(model, *args, **kwargs) if is_kept(model, each)]
 
     return switched(loader, "get_model_conversion_mapping", kept)
+
+
+@contextlib.contextmanager
+def masks_without_vmap(makers: MutableMapping[str, Callable[..., object]]) -> Iterator[None]:
+    """Make transformers broadcast the rule of each attention mask, as it does a plain one. No trace enters vmap."""
+
+    def broadcast(make: Callable[..., object], **arguments: object) -> object:
+        return make(**arguments | {"use_vmap": False})
+
+    def restore(name: str, make: Callable[..., object]) -> None:
+        del makers[name]  # That uncovers the registered one, unless the user had covered it too.
+        if makers[name] is not make:
+            makers[name] = make
+
+    with contextlib.ExitStack() as stack:
+        for name in ("sdpa", "eager"):
+            stack.callback(restore, name, makers[name])
+            makers[name] = functools.partial(broadcast, makers[name])
+        yield

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import sympy
 import torch
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, statically_known_true
 
 from torch_onnx_q._graph._fx_nodes import module_path
 from torch_onnx_q._graph._guards import Cause, Guard, size_at
@@ -36,6 +36,8 @@ class SizeDecisions:
         self._reads_are_the_models = False
         # It sees each of the model's reads first, and may answer a test in the place of the example.
         self.on_read: Callable[[SymNode, types.FrameType | None], bool | None] = lambda node, frame: None
+        # It may answer a test that depends on a tensor's values, where the trace would fail.
+        self.on_unknown: Callable[[sympy.Basic], bool | None] = lambda test: None
 
     def guards(self, sizes: InputSizes) -> list[Guard]:
         found = [
@@ -74,7 +76,12 @@ class SizeDecisions:
                 if (answer := self.on_read(node, frame)) is not None:
                     return answer
                 self._note_read(node, frame)
-            return evaluate(environment, node, *args, **kwargs)
+            try:
+                return evaluate(environment, node, *args, **kwargs)
+            except GuardOnDataDependentSymNode:
+                if node.pytype is not bool or (answer := self.on_unknown(node.expr)) is None:
+                    raise
+                return answer
 
         def hear_text(frame: types.FrameType, size: torch.SymInt) -> None:
             if size.node.hint is not None and not writes_a_message(frame):

@@ -203,6 +203,14 @@ class Trace:
             self.findings.note(f"The model branches on a tensor made from sizes. {message}", self.position.module)
         return value
 
+    def value_with(self, node: fx.Node, examples: Mapping[fx.Node, Tensor]) -> object:
+        """Compute a node from the real values of all inputs."""
+        self.catch_up()
+        return self._evaluate(ancestry(node, lambda node: _example_number(node) is not None), examples)
+
+    def nodes(self) -> Iterable[fx.Node]:
+        return self._tracer.graph.nodes
+
     def origin(self, tensor: Tensor) -> Tensor | None:
         """Return the largest parameter or buffer that a constant was computed from."""
         if not is_traced(tensor):
@@ -273,7 +281,8 @@ class Trace:
             return self._values.get(node, given.get(node, _example_number(node)))
 
         with untraced():
-            return evaluate(steps, stored).detach()
+            value = evaluate(steps, stored)
+            return value.detach() if isinstance(value, Tensor) else value
 
 
 def _example_number(node: fx.Node) -> int | None:

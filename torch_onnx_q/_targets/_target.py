@@ -68,7 +68,7 @@ class Capabilities:
     stops_on_checks: bool = False  # An index out of range is an error.
     stops_on_reshapes: bool = False  # So is a shape that does not fit, which may be computed from values.
     chooses_weights_at_load: bool = False  # It folds the choice between signed and unsigned weights.
-    loads_merged_graphs: bool = False  # It takes two graphs as the sides of an If.
+    loads_merged_graphs: bool = False  # It takes two graphs as the sides of an If, and one as the body of a Loop.
     runs_on_this_cpu: bool = False  # So its integer kernels saturate where the host's do.
     gives_last_logits: bool = False  # A pretrained decoder has only those, unless all are asked for.
 

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torch_onnx_q import _custom_quantizers, _ops, _sources, _upstream
 from torch_onnx_q._arguments._caches import mask_with_length
+from torch_onnx_q._arguments._graph_spec import Stage
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._arguments._signatures import signature_for, with_signature
 from torch_onnx_q._calls._log import CallLog
@@ -28,6 +29,7 @@ from torch_onnx_q._ops._opaque_call import OpaqueCall
 from torch_onnx_q._process import _memory, _patches
 from torch_onnx_q._recording import _values
 from torch_onnx_q._recording._packed import Packed, weight_name
+from torch_onnx_q._recording._picture_sizes import PictureSizes
 from torch_onnx_q._recording._trace import Trace, current
 from torch_onnx_q._stand_in._devices import on_cpu
 from torch_onnx_q._stand_in._module_tree import Hidden, StandIn
@@ -228,6 +230,9 @@ class Tracer:
                 tag_input(inputs[position], example)
             if self._assumable is not None:
                 trace.allow_assuming([(inputs[position], example) for position, example in self._assumable.items()])
+            if self._request.spec is not None and self._request.spec.stage is Stage.VISION:
+                self.mode.picture_sizes = PictureSizes(trace, list(zip(inputs, tensors_in(self._example.args))))
+                trace.size_decisions.on_unknown = self.mode.picture_sizes.answer
             try:
                 for hidden in stand_in.hidden:
                     vars(hidden.owner)[hidden.name] = _reveal(trace, hidden)
@@ -239,6 +244,8 @@ class Tracer:
                 with self.mode, stand_in.position.at(""), trace.size_decisions.watching(), functions, flags:
                     outputs = stand_in.with_state(call, args, kwargs)
                 trace.log.finish(outputs)
+                if self.mode.picture_sizes is not None:
+                    self.mode.picture_sizes.add_checks()
                 axes.refuse_if_fixed(self._example.must_stay_dynamic)
             except Exception as error:
                 if depends_on_values(error) and (found := failing_frame(error)):

@@ -18,6 +18,7 @@ from torch_onnx_q._graph._fx_nodes import SYMBOLS
 from torch_onnx_q._recording import _plain_calls, _values
 from torch_onnx_q._recording._labels import mark
 from torch_onnx_q._recording._packed import Packed
+from torch_onnx_q._recording._picture_sizes import PictureSizes
 from torch_onnx_q._recording._table import Check, Operator, When
 from torch_onnx_q._recording._trace import Trace, is_traced, untraced
 from torch_onnx_q._sources import _subclasses
@@ -37,6 +38,7 @@ class CaptureMode(Interceptor):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.trace = trace
+        self.picture_sizes: PictureSizes | None = None  # Only in the trace of a vision tower.
 
     def intercept(self, name: str, func: Function, args: Sequence[object], kwargs: Keywords) -> object:
         if name.startswith("profiler::"):
@@ -107,6 +109,9 @@ class CaptureMode(Interceptor):
                 return func(*constants, *args[2:], **kwargs)
         if name in ("aten::__bool__", "aten::item") and (assumed := self.trace.assume(args[0])) is not None:
             return assumed
+        if name == "aten::unbind" and self.picture_sizes is not None:
+            axis = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+            args = [self.picture_sizes.with_example_shape(args[0], axis), *args[1:]]
         if real and all(value in self.trace.settings for value in values if isinstance(value, Tensor)):
             with untraced():
                 result = func(*args, **kwargs)

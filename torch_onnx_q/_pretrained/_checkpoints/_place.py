@@ -11,12 +11,14 @@ from typing import Any
 
 import transformers
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from torch_onnx_q._errors import UnusableCheckpoint, summarize
 from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
+from torch_onnx_q._pretrained._tasks._vision_language import VisionLanguage
 from torch_onnx_q._text._log import tolerated
 
+Tokenizer = PreTrainedTokenizerBase | ProcessorMixin
 QUANTIZE_FIRST = "Quantize it first, or export a float model with optimum."
 # What describes the inputs and the pooling. They are copied as they are.
 _SETTINGS = (
@@ -75,12 +77,20 @@ class Checkpoint:
         stored = (fields.get("text_config") or fields).get("vocab_size")
         return stored in (None, getattr(model.config.get_text_config(), "vocab_size", None))
 
-    def processor(self, tokenizer: PreTrainedTokenizerBase | None) -> Processor:
+    def processor(self, tokenizer: Tokenizer | None) -> Processor:
         settings = self.json("preprocessor_config.json") if self.place else None
         if settings is None and self.place:
             parts = self.json("processor_config.json") or {}
             settings = parts.get("image_processor") or parts.get("feature_extractor")
-        return Processor(getattr(tokenizer, "model_input_names", ()), settings or {})
+        own = tokenizer if isinstance(tokenizer, ProcessorMixin) else None
+        return Processor(getattr(tokenizer, "model_input_names", ()), settings or {}, own)
+
+    def tokenizer_for(self, model: PreTrainedModel) -> Tokenizer | None:
+        """Return the tokenizer. For a model that sees, return the whole processor that holds it, if there is one."""
+        if not (VisionLanguage.takes(model) and any(map(self.file, _TOKENIZERS)) and self.processor(None).settings):
+            return self.tokenizer()
+        with explained("The processor", self.place):
+            return transformers.AutoProcessor.from_pretrained(self.place, **self.access)
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         if not any(map(self.file, _TOKENIZERS)):

@@ -2,7 +2,8 @@
 
 import json
 import pathlib
-from collections.abc import Sequence
+import types
+from collections.abc import Mapping, Sequence
 
 from transformers import GenerationConfig, PreTrainedModel
 
@@ -11,6 +12,7 @@ from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._onnx_graph import sizes_of
 from torch_onnx_q._pretrained._configs import length_of_long_rope
 from torch_onnx_q._pretrained._layouts._layout import Layout, OnnxFile, Written
+from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
 
 # Those that mean the same to both libraries.
 _SEARCH = (
@@ -41,16 +43,33 @@ class Genai(Layout):
         return [OnnxFile("model.onnx", self.graphs, external_data=True)]
 
     def write_configs(
-        self, folder: pathlib.Path, model: PreTrainedModel, written: Sequence[Written], findings: Findings
+        self,
+        folder: pathlib.Path,
+        model: PreTrainedModel,
+        processor: Processor,
+        written: Sequence[Written],
+        findings: Findings,
     ) -> None:
-        state = self.graphs[0].state
-        shapes = {(type(each), tensor.shape) for each in state for tensor in each.examples}
-        if len(shapes) > len(set(map(type, state))) or not all(each.scope.isdigit() for each in state):
-            findings.warn(_UNEVEN_CACHE)
-            return
-        (folder / "genai_config.json").write_text(json.dumps(_settings(model, written[0]), indent=2), encoding="utf-8")
-        if lacking := _lacking_settings(model):
-            findings.warn(_NOT_IN_GENAI.format(", ".join(lacking)))
+        write_genai_config(folder, model, written[0], findings)
+
+
+def write_genai_config(
+    folder: pathlib.Path,
+    model: PreTrainedModel,
+    decoder: Written,
+    findings: Findings,
+    more: Mapping[str, object] = types.MappingProxyType({}),
+) -> None:
+    """Write the settings of a decoder, and `more` in their section on the model."""
+    state = decoder.file.graphs[0].state
+    shapes = {(type(each), tensor.shape) for each in state for tensor in each.examples}
+    if len(shapes) > len(set(map(type, state))) or not all(each.scope.isdigit() for each in state):
+        findings.warn(_UNEVEN_CACHE)
+        return
+    settings = {"model": {**_model_settings(model, decoder), **more}, "search": _search_settings(model, decoder)}
+    (folder / "genai_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+    if lacking := _lacking_settings(model):
+        findings.warn(_NOT_IN_GENAI.format(", ".join(lacking)))
 
 
 def _lacking_settings(model: PreTrainedModel) -> list[str]:
@@ -59,24 +78,24 @@ def _lacking_settings(model: PreTrainedModel) -> list[str]:
     return [name for name, value in values.items() if value not in (None, [], _LACKING[name])]
 
 
-def _settings(model: PreTrainedModel, written: Written) -> dict[str, object]:
+def _model_settings(model: PreTrainedModel, written: Written) -> dict[str, object]:
     config, generation = model.config.get_text_config(decoder=True), model.generation_config or GenerationConfig()
     (graph,) = written.file.graphs
     caches = [each.examples[0].shape for each in graph.state if isinstance(each, KeyValue)]
     _, heads, _, width = caches[0] if caches else (1, 1, 1, 1)
     parts = dict.fromkeys(part for each in graph.state for part in each.PARTS)
     layers = 1 + max(int(each.scope) for each in graph.state)
+    tokens = graph.inputs[graph.name_of(Role.TOKENS)].example
     decoder: dict[str, object] = {
         "filename": written.file.name,
         "session_options": {"log_id": "onnxruntime-genai", "provider_options": []},
         "head_size": width,
-        "hidden_size": config.hidden_size,
+        "hidden_size": tokens.shape[2] if tokens.dim() == 3 else config.hidden_size,
         "num_attention_heads": getattr(config, "num_attention_heads", heads),
         "num_key_value_heads": heads,
         "num_hidden_layers": layers,
         "inputs": {
-            "input_ids": graph.name_of(Role.TOKENS),
-            "attention_mask": graph.name_of(Role.MASK),
+            **{name: name for name in graph.inputs},
             **{f"past_{part}_names": f"{PAST}.%d.{part}" for part in parts},
         },
         "outputs": {"logits": "logits", **{f"present_{part}_names": f"{PRESENT}.%d.{part}" for part in parts}},
@@ -85,25 +104,22 @@ def _settings(model: PreTrainedModel, written: Written) -> dict[str, object]:
     kind = "phi3" if length_of_long_rope(config) == 4096 else "decoder"
     if "conv" in parts and "recurrent" not in parts:  # Only the type "lfm2" has windows without recurrent states.
         windows = {int(each.scope): each.examples[0].shape[2] for each in graph.state if isinstance(each, Convolution)}
-        types = ["conv" if layer in windows else "full_attention" for layer in range(layers)]
-        kind, decoder = "lfm2", decoder | {"layer_types": types, "conv_cache_size": max(windows.values())}
-    search = {name: value for name in _SEARCH if (value := getattr(generation, name, None)) is not None}
-    search |= {"early_stopping": False} if search.get("early_stopping") == "never" else {}
+        layer_types = ["conv" if layer in windows else "full_attention" for layer in range(layers)]
+        kind, decoder = "lfm2", decoder | {"layer_types": layer_types, "conv_cache_size": max(windows.values())}
     return {
-        "model": {
-            "type": kind,
-            "vocab_size": sizes_of(written.model.graph.outputs[0])[2],
-            "context_length": graph.context_length,
-            **_special_tokens(generation, config),
-            "decoder": decoder,
-        },
-        "search": {
-            **_DEFAULTS,
-            **search,
-            "max_length": graph.context_length,
-            "past_present_share_buffer": written.shares_cache,
-        },
+        "type": kind,
+        "vocab_size": sizes_of(written.model.graph.outputs[0])[2],
+        "context_length": graph.context_length,
+        **_special_tokens(generation, config),
+        "decoder": decoder,
     }
+
+
+def _search_settings(model: PreTrainedModel, written: Written) -> dict[str, object]:
+    search = {name: value for name in _SEARCH if (value := getattr(model.generation_config, name, None)) is not None}
+    search |= {"early_stopping": False} if search.get("early_stopping") == "never" else {}
+    longest = written.file.graphs[0].context_length
+    return {**_DEFAULTS, **search, "max_length": longest, "past_present_share_buffer": written.shares_cache}
 
 
 def _special_tokens(*owners: object) -> dict[str, int | list[int]]:

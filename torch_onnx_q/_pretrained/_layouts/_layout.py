@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from torch_onnx_q._arguments._graph_spec import GraphSpec
 from torch_onnx_q._findings import Findings
+from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
 from torch_onnx_q._targets import Capabilities
 
 
@@ -19,6 +20,7 @@ class OnnxFile:
     graphs: Sequence[GraphSpec]  # One, or two as the sides of an If.
     switch: str = ""  # The input that runs the first of two graphs if it is true.
     external_data: bool = False  # Even below 2 GB.
+    loops: bool = False  # It runs its graph on each picture in turn.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,12 @@ class Layout(abc.ABC):
     def files(self) -> list[OnnxFile]: ...
 
     def write_configs(
-        self, folder: pathlib.Path, model: PreTrainedModel, written: Sequence[Written], findings: Findings
+        self,
+        folder: pathlib.Path,
+        model: PreTrainedModel,
+        processor: Processor,
+        written: Sequence[Written],
+        findings: Findings,
     ) -> None:
         """Write what its consumer needs beside the files and the configs of transformers."""
         return None

@@ -7,14 +7,15 @@ from torch_onnx_q._pretrained._tasks._decoder import Decoder
 from torch_onnx_q._pretrained._tasks._encoder import Encoder
 from torch_onnx_q._pretrained._tasks._encoder_decoder import EncoderDecoder
 from torch_onnx_q._pretrained._tasks._task import Task
+from torch_onnx_q._pretrained._tasks._vision_language import VisionLanguage
 
-TASKS: tuple[type[Task], ...] = (Encoder, EncoderDecoder, Decoder)
+TASKS: tuple[type[Task], ...] = (Encoder, EncoderDecoder, VisionLanguage, Decoder)
 
 
 def task_for(model: PreTrainedModel) -> type[Task]:
     if (task := next((task for task in TASKS if task.takes(model)), None)) is None:
         raise UnusableCheckpoint(
-            f"The task of {type(model).__name__} is unknown: it generates from more than text. "
+            f"The task of {type(model).__name__} is unknown: it generates from more than text and pictures. "
             "Export its language model alone, or pass example inputs to export()."
         )
     return task

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import constrain_range
 from torch.nn import functional
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._graph_spec import (
@@ -28,14 +27,15 @@ from torch_onnx_q._arguments._graph_spec import (
     LayerState,
     Role,
     Stage,
+    examples_of,
     names_of,
 )
 from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._model_state._streams import agree
+from torch_onnx_q._pretrained._tasks._decoder_calls import Caller, cache_name
 from torch_onnx_q._pretrained._tasks._decoder_state import (
     Slot,
     cache_with,
-    has_attention,
     is_hybrid,
     slots_of,
     unknown_state,
@@ -43,35 +43,12 @@ from torch_onnx_q._pretrained._tasks._decoder_state import (
 )
 from torch_onnx_q._pretrained._tasks._examples import outputs_of, random_floats, random_tokens, takes
 from torch_onnx_q._pretrained._tasks._limits import Limits, limits_of
-from torch_onnx_q._pretrained._tasks._task import GENERATED_TOKENS, Generation, Graphs, Task
+from torch_onnx_q._pretrained._tasks._task import GENERATED_TOKENS, Arrays, Generation, Graphs, Task
 from torch_onnx_q._recording._trace import is_traced
 from torch_onnx_q._sources._mixers import NewTokens
 from torch_onnx_q._tensor_tools._measures import to_array
 
 _DEFAULT_CONTEXT = 4096
-
-
-def cache_name(model: PreTrainedModel) -> str:
-    """Return the cache's name among the model's arguments and outputs. Releases of transformers differ."""
-    return "cache" if takes(model, "cache") else "past_key_values"
-
-
-def _positions(mask: Tensor, length: int) -> Tensor:
-    """Return the positions of the last tokens, with padding left out of the count."""
-    return (mask.cumsum(1) - 1).clamp(min=0).narrow(1, mask.shape[1] - length, length)
-
-
-def _call(
-    model: PreTrainedModel, first_position: int | None, tokens: Tensor, mask: Tensor, cache: object
-) -> CausalLMOutputWithPast:
-    """Call the model. Without a first position, it counts the positions itself."""
-    positions = None if first_position is None else _positions(mask, tokens.shape[1])
-    more = {} if positions is None else {"position_ids": positions + first_position if first_position else positions}
-    if not has_attention(model):  # It takes the mask of the new tokens alone.
-        mask = mask.narrow(1, mask.shape[1] - tokens.shape[1], tokens.shape[1])
-    return model(
-        input_ids=tokens, attention_mask=mask, use_cache=True, return_dict=True, **{cache_name(model): cache}, **more
-    )
 
 
 class _WithCache(nn.Module):
@@ -80,20 +57,26 @@ class _WithCache(nn.Module):
     def __init__(
         self,
         model: PreTrainedModel,
-        first_position: int | None,
+        caller: Caller,
         slots: Sequence[Slot],
         all_logits: bool,
         limits: Limits,
     ) -> None:
         super().__init__()
-        self.first_position = first_position
-        self.model, self.slots, self.all_logits, self.limits = model, tuple(slots), all_logits, limits
+        self.model, self.caller, self.slots = model, caller, tuple(slots)
+        self.all_logits, self.limits = all_logits, limits
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        """Run the new tokens, which may be embeddings. Their positions may come before the state."""
+        count = len(rest) - sum(len(slot.kind.PARTS) for slot in self.slots)
+        positions, state = rest[:count], rest[count:]
         length, past = input_ids.shape[1], _keys_and_values(self.slots, state)
         constrain_range(cast(torch.SymInt, length), min=1)  # Or sizes that are 1 for any token would stay dynamic.
         for tensor in state:  # With one symbol for each size, a trace takes half the time.
             _upstream.assume(tensor.shape[0] == input_ids.shape[0])
+        for tensor in positions:
+            _upstream.assume(tensor.shape[1] == input_ids.shape[0])
+            _upstream.assume(tensor.shape[2] == length)
         for tensor in past:
             _upstream.assume(tensor.shape[2] == past[0].shape[2])
         if past:
@@ -115,7 +98,7 @@ class _WithCache(nn.Module):
         with contextlib.ExitStack() as stack:
             if not self.all_logits and (head := self.model.get_output_embeddings()) is not None:
                 stack.enter_context(head.register_forward_pre_hook(lambda _, args: (pick(args[0]),)))
-            logits = _call(self.model, self.first_position, input_ids, attention_mask, cache).logits
+            logits = self.caller.call(self.model, [input_ids, *positions], attention_mask, cache).logits
         return logits if self.all_logits or picked else pick(logits), *(
             x for slot in self.slots for x in slot.read(cache)
         )
@@ -129,82 +112,87 @@ def _keys_and_values(slots: Sequence[Slot], state: Sequence[Tensor]) -> list[Ten
 class _Prompt(nn.Module):
     """This wrapper runs a prompt, and returns its logits and what the cache then holds."""
 
-    def __init__(self, model: PreTrainedModel, first_position: int | None) -> None:
+    def __init__(self, model: PreTrainedModel, caller: Caller) -> None:
         super().__init__()
-        self.model, self.first_position = model, first_position
+        self.model, self.caller = model, caller
 
-    def forward(self, tokens: Tensor) -> tuple[Tensor, dict[Slot, list[Tensor]]]:
+    def forward(self, tokens: Tensor, mask: Tensor, *positions: Tensor) -> tuple[Tensor, dict[Slot, list[Tensor]]]:
         cache = cache_with(self.model, (), (), 0)
-        logits = _call(self.model, self.first_position, tokens, torch.ones_like(tokens), cache).logits
+        logits = self.caller.call(self.model, [tokens, *positions], mask, cache).logits
         return logits, {slot: slot.read(cache) for slot in slots_of(cache)}
 
 
 class _Greedy(nn.Module):
     """This wrapper decodes greedily as `generate` would, with the model's own cache."""
 
-    def __init__(self, model: PreTrainedModel, first_position: int | None) -> None:
+    def __init__(self, model: PreTrainedModel, caller: Caller) -> None:
         super().__init__()
-        self.model, self.first_position = model, first_position
+        self.model, self.caller = model, caller
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         cache, logits = None, []
         for _ in range(GENERATED_TOKENS):
-            outputs = _call(self.model, self.first_position, tokens, mask, cache)
+            outputs = self.caller.call(self.model, [tokens], mask, cache)
             logits.append(outputs.logits[:, -1:])
             tokens, cache = logits[-1].argmax(-1), outputs[cache_name(self.model)]
             mask = functional.pad(mask, (0, 1), value=1)
         return torch.cat(logits, 1)
 
 
-def _first_position(model: PreTrainedModel, prompt: Feeds, logits: Tensor) -> int:
-    """Return the position that the model itself gives a first token. RoBERTa's comes after its padding token."""
-    for first in (0, (getattr(model.config, "pad_token_id", None) or 0) + 1):
-        if agree([outputs_of(_Prompt(model, first), prompt)[0]], [logits]):
-            return first
+def _with_first_position(model: PreTrainedModel, caller: Caller, prompt: Feeds, logits: Tensor) -> Caller:
+    """Find the position that the model itself gives a first token. RoBERTa's comes after its padding token."""
+    for first in dict.fromkeys((0, (getattr(model.config, "pad_token_id", None) or 0) + 1, 1)):
+        counting = dataclasses.replace(caller, first_position=first)
+        if agree([outputs_of(_Prompt(model, counting), prompt)[0]], [logits]):
+            return counting
     raise UnusableCheckpoint(
         f"{type(model).__name__} counts positions in a way of its own. Pass it with example inputs to export()."
     )
 
 
 class Decoder(Task):
+    caller = Caller()
+
     @staticmethod
     def takes(model: PreTrainedModel) -> bool:
         return model.config.get_text_config(decoder=True) is model.config and model.main_input_name == "input_ids"
 
     def graphs(self) -> list[GraphSpec]:
-        model = self.model
+        model, config = self.model, self.model.config.get_text_config(decoder=True)
         if not takes(model, cache_name(model)):
             raise unknown_state(model)
         further = 1 if is_hybrid(model) else 3  # Some of transformers' scans forget their state before several tokens.
-        prompt = {"input_ids": random_tokens(model, 1, 2)}
-        logits, self._cache = outputs_of(_Prompt(model, None), prompt)
+        prompt = examples_of(self._unpadded(1, 2, 0))
+        logits, self._cache = outputs_of(_Prompt(model, self.caller), prompt)
         if any(slot.kind is KeyValue and parts[0].shape[2:3] != (2,) for slot, parts in self._cache.items()):
             raise unknown_state(model)  # Its cache has more than the prompt's tokens.
-        self._first = _first_position(model, prompt, logits) if takes(model, "position_ids") else None
-        lengths = (getattr(model.config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
-        context_length = next(filter(None, lengths), _DEFAULT_CONTEXT) - (self._first or 0)
+        if takes(model, "position_ids"):
+            self.caller = _with_first_position(model, self.caller, prompt, logits)
+        lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+        context_length = next(filter(None, lengths), _DEFAULT_CONTEXT) - (self.caller.first_position or 0)
         limits = limits_of(model, self._probe, context_length)
         self._limits = dataclasses.replace(limits, checks_width=self.capabilities.stops_on_checks)
-        module = _WithCache(
-            model,
-            self._first,
-            list(self._cache),
-            self.all_logits or not self.capabilities.gives_last_logits,
-            self._limits,
-        )
-        tokens, mask, *_ = self._feeds(2, 3, 4).values()
-        inputs = {
+        all_logits = self.all_logits or not self.capabilities.gives_last_logits
+        module = _WithCache(model, self.caller, list(self._cache), all_logits, self._limits)
+        state, samples = self._state(2, 4), [self._feeds(3, 5, 0), self._feeds(1, further, 4)]
+        outputs = ["logits", *names_of(state, PRESENT)]
+        return [GraphSpec(Stage.DECODER, module, self._unpadded(2, 3, 4), outputs, state, samples, context_length)]
+
+    def inputs_for(self, tokens: Tensor, mask: Tensor) -> dict[str, Input]:
+        """Return the graph's inputs but for its state. The tokens come first, and then the mask."""
+        return {
             "input_ids": Input(tokens, {0: BATCH, 1: LENGTH}, Role.TOKENS),
             "attention_mask": Input(mask, {0: BATCH, 1: "total_sequence_length"}, Role.MASK),
         }
-        state, samples = self._state(2, 4), [self._feeds(3, 5, 0), self._feeds(1, further, 4)]
-        outputs = ["logits", *names_of(state, PRESENT)]
-        return [GraphSpec(Stage.DECODER, module, inputs, outputs, state, samples, context_length)]
+
+    def _unpadded(self, batch: int, length: int, past: int) -> dict[str, Input]:
+        tokens = random_tokens(self.model, batch, length)
+        return self.inputs_for(tokens, tokens.new_ones(batch, past + length))
 
     def _probe(self, tokens: Tensor, mask: Tensor) -> list[Tensor]:
         """Run a prompt, and return its logits, keys and values."""
-        feeds = self._feeds(len(tokens), 1, 0) | {"input_ids": tokens, "attention_mask": mask}
-        logits, *state = outputs_of(_WithCache(self.model, self._first, list(self._cache), False, Limits()), feeds)
+        feeds = self._feeds(len(tokens), 1, 0) | examples_of(self.inputs_for(tokens, mask))
+        logits, *state = outputs_of(_WithCache(self.model, self.caller, list(self._cache), False, Limits()), feeds)
         return [logits, *_keys_and_values(list(self._cache), state)]
 
     def _state(self, batch: int, past: int) -> list[LayerState]:
@@ -217,9 +205,11 @@ class Decoder(Task):
         return [slot.kind(slot.scope, [example(slot, like) for like in parts]) for slot, parts in self._cache.items()]
 
     def _feeds(self, batch: int, length: int, past: int) -> Feeds:
-        tokens, state = random_tokens(self.model, batch, length), self._state(batch, past)
-        cache = zip(names_of(state, PAST), (tensor for each in state for tensor in each.examples))
-        return {"input_ids": tokens, "attention_mask": tokens.new_ones(batch, past + length), **dict(cache)}
+        return examples_of(self._unpadded(batch, length, past)) | self.state_for(batch, past)
+
+    def state_for(self, batch: int, past: int) -> Feeds:
+        state = self._state(batch, past)
+        return dict(zip(names_of(state, PAST), (tensor for each in state for tensor in each.examples)))
 
     def notes(self, has_fused_cache: bool) -> list[str]:
         return self._limits.sentences(has_fused_cache)
@@ -230,17 +220,25 @@ class Decoder(Task):
         if self._limits.takes_padding_first:
             prompts["attention_mask"][1, :4] = 0
         return Generation(
-            lambda: outputs_of(_Greedy(self.model, self._first), dict(itertools.islice(prompts.items(), 2))),
+            lambda: outputs_of(_Greedy(self.model, self.caller), dict(itertools.islice(prompts.items(), 2))),
             functools.partial(_generated, prompts),
         )
 
 
 def _generated(prompts: Feeds, graphs: Graphs, tokens: np.ndarray) -> np.ndarray:
-    feeds, logits = {name: to_array(tensor) for name, tensor in prompts.items()}, []
+    feeds = {name: to_array(tensor) for name, tensor in prompts.items()}
+    return decoded(graphs, feeds, tokens, lambda token: {"input_ids": token})
+
+
+def decoded(
+    graphs: Graphs, feeds: Arrays, tokens: np.ndarray, inputs_for: Callable[[np.ndarray], Arrays]
+) -> np.ndarray:
+    """Run a prompt and then each of the tokens, and return the logits that come before each."""
+    logits = []
     for token in tokens.T:
         results = graphs[Stage.DECODER](feeds)
         logits.append(results.pop("logits")[:, -1])
         mask = np.pad(feeds["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
         feeds = {name.replace(PRESENT, PAST): value for name, value in results.items()}
-        feeds |= {"input_ids": token[:, None], "attention_mask": mask}
+        feeds |= {**inputs_for(token[:, None]), "attention_mask": mask}
     return np.stack(logits, 1)

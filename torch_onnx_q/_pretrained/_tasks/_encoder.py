@@ -5,11 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from torch_onnx_q._arguments._graph_spec import (
-    Feeds,
-    GraphSpec,
-    Stage,
-)
+from torch_onnx_q._arguments._graph_spec import Feeds, GraphSpec, Stage, examples_of
 from torch_onnx_q._pretrained._tasks._encoder_inputs import usual_inputs
 from torch_onnx_q._pretrained._tasks._examples import outputs_of, takes
 from torch_onnx_q._pretrained._tasks._task import Task
@@ -33,7 +29,7 @@ class Encoder(Task):
 
     def graphs(self) -> list[GraphSpec]:
         inputs = usual_inputs(self.model, self.model, self._run, self.processor)
-        outputs = self._run({name: each.example for name, each in inputs.items()})
+        outputs = self._run(examples_of(inputs))
         return [GraphSpec(Stage.ENCODER, _ByPosition(self.model, list(inputs)), inputs, list(outputs))]
 
     def _run(self, inputs: Feeds) -> dict[str, Tensor]:

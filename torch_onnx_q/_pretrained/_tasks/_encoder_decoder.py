@@ -27,7 +27,7 @@ from torch_onnx_q._arguments._graph_spec import (
     Stage,
     names_of,
 )
-from torch_onnx_q._pretrained._tasks._decoder import cache_name
+from torch_onnx_q._pretrained._tasks._decoder_calls import cache_name
 from torch_onnx_q._pretrained._tasks._encoder_inputs import usual_inputs
 from torch_onnx_q._pretrained._tasks._examples import outputs_of, random_tokens
 from torch_onnx_q._pretrained._tasks._task import GENERATED_TOKENS, Generation, Graphs, Task

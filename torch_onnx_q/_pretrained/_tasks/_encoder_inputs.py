@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, ProcessorMixin
 
 from torch_onnx_q._arguments._graph_spec import (
     BATCH,
@@ -34,6 +34,7 @@ class Processor:
 
     input_names: Collection[str] = ()
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    own: ProcessorMixin | None = None  # Of a model that takes pictures with its text.
 
     @property
     def image_size(self) -> tuple[int, int] | None:

@@ -43,7 +43,7 @@ class Limits:
     def _violations(self, tokens: Tensor, mask: Tensor, past: Sequence[Tensor]) -> Iterator[tuple[Tensor, str]]:
         """Yield the condition and the message of each check. Those that fused attention does without come first."""
         if self.checks_width and past:
-            rows = mask, tokens, past[0][..., 0][:, 0]
+            rows = mask, tokens if tokens.dim() == 2 else tokens[..., 0], past[0][..., 0][:, 0]
             width, new, earlier = (torch.ones_like(each, dtype=torch.int64).sum(1) for each in rows)
             yield width != new + earlier, MASK_OF_ANOTHER_WIDTH
         is_token = (mask != 0).long()
@@ -88,7 +88,8 @@ def limits_of(model: PreTrainedModel, run: Callable[[Tensor, Tensor], Sequence[T
 
     `run` takes tokens and their mask, and gives the logits of each row's last token and the cache.
     """
-    window, switch = _window_of(model.config, longest), length_of_long_rope(model.config)
+    config = model.config.get_text_config(decoder=True)
+    window, switch = _window_of(config, longest), length_of_long_rope(config)
     padding = min(_PADDING, longest - _TOKENS)
     mask = torch.zeros(3, _TOKENS + padding, dtype=torch.int64, device=model.device)
     # A window is checked by its length, so the gap stays inside it.

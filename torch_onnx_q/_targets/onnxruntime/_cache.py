@@ -125,26 +125,41 @@ def _needless_checks(program: Program) -> list[fx.Node]:
 
 
 def _fuse(context: Context, inputs: Inputs, layers: Sequence[_Cached], probes: Probes) -> None:
-    program, (tokens, mask, (past, *_), _) = context.program, inputs
+    program, tokens = context.program, inputs.tokens
     # Before the graph changes under the probes.
     windows = [probes.window(layer.visible) for layer in layers]
     rotaries = [_rotary_table(context, probes, layer) for layer in layers]
     for check in _needless_checks(program):
         program.replace(check, source_of(check))
-    readers = {
-        source: [user for user in source.users if user.target is not aten.sym_size.int] for source in (tokens, mask)
-    }
-    add = functools.partial(program.call, next(program.nodes()))
-    moved = add(_ops.move_padding_last, tokens, add(_ops.align_mask, mask, tokens, past))
-    new_tokens, new_mask, order, *lengths = results_of(program, moved)
-    for old, new in ((tokens, new_tokens), (mask, new_mask)):
-        for reader in readers[old]:
-            reader.replace_input_with(old, new)
-    sizes = [program.size(moved, tokens, axis) for axis in (0, 1)]
+    order, *lengths = _move_padding_last(program, inputs)
+    sizes = [program.size(source_of(order), tokens, axis) for axis in (0, 1)]
     for layer, window, rotary in zip(layers, windows, rotaries):
         _replace(context, layer, sizes, lengths, window, rotary)
     _put_logits_back(program, order)
     context.result.shares_cache = True
+
+
+def _move_padding_last(program: Program, inputs: Inputs) -> Sequence[fx.Node]:
+    """Reorder all that describes the new tokens. Return the order, and the lengths for `cached_attention`."""
+    tokens, mask, (past, *_), _, positions = inputs
+    readers = {
+        source: [user for user in source.users if user.target is not aten.sym_size.int]
+        for source in filter(None, (tokens, mask, positions))
+    }
+    anchor = next(program.nodes())
+    add, are_embedded = functools.partial(program.call, anchor), rank_of(tokens) == 3
+    ids = add(aten.select.int, tokens, 2, 0) if are_embedded else tokens
+    moved = add(_ops.move_padding_last, ids, add(_ops.align_mask, mask, ids, past))
+    new_ids, new_mask, order, *lengths = results_of(program, moved)
+    replaced = {tokens: new_ids, mask: new_mask}
+    for source, missing_axis in ((tokens if are_embedded else None, 2), (positions, 0)):
+        if source is not None:
+            index = add(aten.expand_as.default, add(aten.unsqueeze.default, order, missing_axis), source)
+            replaced[source] = add(aten.gather.default, source, 1 if missing_axis else 2, index)
+    for old, new in replaced.items():
+        for reader in readers[old]:
+            reader.replace_input_with(old, new)
+    return order, *lengths
 
 
 def _rotary_table(context: Context, probes: Probes, layer: _Cached) -> RotaryTable | None:

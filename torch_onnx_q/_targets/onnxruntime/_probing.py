@@ -41,6 +41,7 @@ class Inputs(NamedTuple):
     mask: fx.Node
     past: Sequence[fx.Node]  # The key and the value of each attention layer.
     present: Sequence[fx.Node]  # The outputs that follow from those.
+    positions: fx.Node | None
 
     @classmethod
     def of(cls, program: Program, spec: GraphSpec) -> Inputs:
@@ -48,13 +49,14 @@ class Inputs(NamedTuple):
         nodes |= dict(zip(names_of(spec.state, PRESENT), program.outputs()[1:]))  # The state follows the logits.
         state = [each for each in spec.state if isinstance(each, KeyValue)]
         past, present = ([nodes[name] for name in names_of(state, prefix)] for prefix in (PAST, PRESENT))
-        return cls(nodes[spec.name_of(Role.TOKENS)], nodes[spec.name_of(Role.MASK)], past, present)
+        tokens, mask = nodes[spec.name_of(Role.TOKENS)], nodes[spec.name_of(Role.MASK)]
+        return cls(tokens, mask, past, present, nodes.get(spec.name_of(Role.POSITIONS)))
 
 
 class Probes:
     def __init__(self, program: Program, inputs: Inputs, context_length: int) -> None:
         self._program, self._longest = program, context_length
-        self._tokens, self._mask, self._past, _ = inputs
+        self._tokens, self._mask, self._past, _, self._positions = inputs
         self.window = functools.cache(self._window)
         self.rotary_table = functools.cache(self._rotary_table)
 
@@ -104,7 +106,8 @@ class Probes:
         """Return the rotary table, if it follows from each token's position alone, not counting padding."""
         steps = list(ancestry(cos, _is_a_size))
         cosines = [step for step in steps if calls(step, aten.cos.default)]
-        if len(cosines) != 1 or not {self._tokens, *self._past}.isdisjoint([*steps, *ancestry(sin, _is_a_size)]):
+        other_inputs = {self._tokens, self._positions, *self._past}
+        if len(cosines) != 1 or not other_inputs.isdisjoint([*steps, *ancestry(sin, _is_a_size)]):
             return None
         two, pairs = torch.ones(1, 2, dtype=dtype_of(self._mask)), shape_of(cos)[-1]
         at_one = self._value(source_of(cosines[0]), two, 1).flatten()

@@ -1,0 +1,49 @@
+"""A `Caller` calls a decoder on its new tokens, with their positions and the cache."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from torch_onnx_q._pretrained._tasks._decoder_state import has_attention
+from torch_onnx_q._pretrained._tasks._examples import takes
+from torch_onnx_q._process._patches import masks_without_vmap
+from torch_onnx_q._recording._trace import is_traced
+
+
+def cache_name(model: PreTrainedModel) -> str:
+    """Return the cache's name among the model's arguments and outputs. Releases of transformers differ."""
+    return "cache" if takes(model, "cache") else "past_key_values"
+
+
+def positions_of(mask: Tensor, length: int) -> Tensor:
+    """Return the positions of the last tokens, with padding left out of the count."""
+    return (mask.cumsum(1) - 1).clamp(min=0).narrow(1, mask.shape[1] - length, length)
+
+
+@dataclasses.dataclass(frozen=True)
+class Caller:
+    first_position: int | None = None  # Without one, the model counts the positions itself.
+
+    def call(
+        self, model: PreTrainedModel, new: Sequence[Tensor], mask: Tensor, cache: object
+    ) -> CausalLMOutputWithPast:
+        """Call the model. `new` has the file's inputs that describe the new tokens."""
+        return self._call_with(model, {"input_ids": new[0]}, new[0].shape[1], mask, cache)
+
+    def _call_with(
+        self, model: PreTrainedModel, arguments: dict[str, Tensor], length: int, mask: Tensor, cache: object
+    ) -> CausalLMOutputWithPast:
+        if self.first_position is not None and "position_ids" not in arguments:
+            positions = positions_of(mask, length)
+            arguments["position_ids"] = positions + self.first_position if self.first_position else positions
+        if not has_attention(model):  # It takes the mask of the new tokens alone.
+            mask = mask.narrow(1, mask.shape[1] - length, length)
+        with masks_without_vmap(ALL_MASK_ATTENTION_FUNCTIONS) if is_traced(mask) else contextlib.nullcontext():
+            return model(
+                **arguments, attention_mask=mask, use_cache=True, return_dict=True, **{cache_name(model): cache}
+            )

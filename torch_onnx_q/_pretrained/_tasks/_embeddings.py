@@ -1,0 +1,120 @@
+"""These wrappers cut a vision-language model into its three graphs, which pass a row for each token.
+
+A row starts with the token's embedding. Whatever else a model's decoder must know of a token follows in that row, so
+each model has the same inputs and outputs.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from torch_onnx_q import _ops
+from torch_onnx_q._graph._fx_nodes import tensors_in
+from torch_onnx_q._pretrained._tasks._decoder_calls import Caller
+
+DEEP_FEATURES, DEEP_MASK = "deepstack_visual_embeds", "visual_pos_masks"  # Arguments of the language model.
+_OTHER_COUNT = "there must be one row of image_features for each image token, or none at all"
+_STEPS = 3  # The columns that place a picture's token: its row, its column, and how far it moves the next position.
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """`Columns` say what a token's row holds."""
+
+    hidden: int
+    deep_features: int = 0  # Further embeddings, which the first layers add to the tokens of pictures.
+    token_types: str = ""  # The model's argument that marks those tokens, if it needs one. A column holds the mark.
+    merge: int = 0  # If positions have three axes, a token stands for a square of patches with this side.
+
+    @property
+    def width(self) -> int:
+        return self.hidden * (1 + self.deep_features) + bool(self.token_types)
+
+
+def rows_of(features: object) -> Tensor:
+    """Join one tensor of features, or one for each picture, into `[tokens, width]`."""
+    return torch.cat([part.flatten(0, -2) for part in tensors_in(features)])
+
+
+class Vision(nn.Module):
+    """This wrapper gives the rows of one picture's tokens. `stacks` gives them as `[1, tokens, width]`."""
+
+    def __init__(self, model: PreTrainedModel, names: Sequence[str], columns: Columns, stacks: bool) -> None:
+        super().__init__()
+        self.model, self.names, self.columns, self.stacks = model, names, columns, stacks
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        given, columns = dict(zip(self.names, inputs)), self.columns
+        outputs = self.model.base_model.get_image_features(**given, return_dict=True)
+        deep = outputs.deepstack_features if columns.deep_features else ()
+        parts = [rows_of(features) for features in (outputs.pooler_output, *deep)]
+        if columns.token_types:
+            parts.append(torch.ones_like(parts[0][:, :1]))
+        if columns.merge:
+            parts.append(_steps(given["image_grid_thw"], columns.merge, parts[0].shape[0]).to(parts[0].dtype))
+        rows = torch.cat(parts, 1)
+        return rows[None] if self.stacks else rows
+
+
+def _steps(grid: Tensor, merge: int, count: int) -> Tensor:
+    """Place the tokens of one picture. The text after it goes on beyond its longer side."""
+    height, width = grid[0, 1] // merge, grid[0, 2] // merge
+    index = torch.arange(count, device=grid.device)
+    return torch.stack([index // width, index % width, (index == count - 1) * torch.maximum(height, width)], 1)
+
+
+class Embedding(nn.Module):
+    """This wrapper gives each token's row, and its positions from 0 if those have three axes."""
+
+    def __init__(self, model: PreTrainedModel, columns: Columns) -> None:
+        super().__init__()
+        self.model, self.columns = model, columns
+
+    def forward(self, input_ids: Tensor, image_features: Tensor) -> tuple[Tensor, ...]:
+        config, columns, features = self.model.config, self.columns, image_features.flatten(0, -2)
+        is_picture = input_ids == config.image_token_id
+        if config.image_token_id >= config.get_text_config(decoder=True).vocab_size:
+            input_ids = input_ids.masked_fill(is_picture, 0)
+        rows = self.model.get_input_embeddings()(input_ids)
+        rows = functional.pad(rows, (0, features.shape[1] - columns.hidden))
+        if columns.merge:
+            rows = torch.cat([rows[..., :-1], torch.ones_like(rows[..., -1:])], 2)
+        # Without features an image token is text, as it is to the model. It may have been generated.
+        count = torch.ones_like(features[:, 0], dtype=torch.int64).sum()
+        is_picture = _ops.stop_if(is_picture, (count > 0) & (count != is_picture.sum()), _OTHER_COUNT) & (count > 0)
+        numbers = is_picture.flatten().cumsum(0).view_as(is_picture) * is_picture
+        rows = torch.where(is_picture[..., None], functional.pad(features, (0, 0, 1, 0))[numbers], rows)
+        if not columns.merge:
+            return (rows,)
+        down, across, moves = rows[..., -_STEPS:].long().unbind(2)
+        start = moves.cumsum(1) - moves
+        return rows[..., : columns.width], torch.stack([start, start + down, start + across])
+
+
+@dataclasses.dataclass(frozen=True)
+class RowCaller(Caller):
+    """A `RowCaller` takes the rows apart again for the model."""
+
+    columns: Columns = Columns(0)
+
+    def call(
+        self, model: PreTrainedModel, new: Sequence[Tensor], mask: Tensor, cache: object
+    ) -> CausalLMOutputWithPast:
+        (rows, *positions), columns = new, self.columns
+        hidden, length = columns.hidden, rows.shape[1]
+        embeddings, *deep = (rows[..., n * hidden : (n + 1) * hidden] for n in range(1 + columns.deep_features))
+        arguments = {"inputs_embeds": embeddings, **dict(zip(["position_ids"], positions))}
+        if columns.token_types:
+            arguments[columns.token_types] = functional.pad(rows[..., -1].long(), (mask.shape[1] - length, 0))
+        with contextlib.ExitStack() as stack:
+            if deep:  # They are zeros for text.
+                more = {DEEP_MASK: torch.ones_like(rows[..., 0]).bool(), DEEP_FEATURES: list(map(rows_of, deep))}
+                hook = model.get_decoder().register_forward_pre_hook
+                stack.enter_context(hook(lambda _, args, kwargs: (args, kwargs | more), with_kwargs=True))
+            return self._call_with(model, arguments, length, mask, cache)

@@ -1,0 +1,103 @@
+"""A `Prompter` makes the inputs of a vision-language model as its users do: from pictures, by its processor."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
+from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+from torch_onnx_q._arguments._graph_spec import Feeds
+from torch_onnx_q._errors import UnusableCheckpoint, summarize
+from torch_onnx_q._pretrained._tasks._examples import random_tokens, takes
+
+Size = tuple[int, int]  # A height and a width.
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # By these a processor marks the tokens of pictures.
+_QUESTION = "What is in these pictures?"
+_FEWER_TILES = {"do_image_splitting": False}
+
+
+def _picture(size: Size) -> np.ndarray:
+    """Return a picture with slopes and noise, in which no two patches are alike."""
+    slopes = np.indices((*size, 3)).transpose(1, 2, 3, 0) @ [1.3, 0.7, 40]
+    return (slopes + np.random.default_rng(size).integers(0, 60, slopes.shape)).astype(np.int64).astype(np.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompter:
+    model: PreTrainedModel
+    own: ProcessorMixin | None  # Without it, the architecture's usual image processor is fitted to the config.
+
+    def pixels(self, sizes: Sequence[Size], is_small: bool = True) -> Feeds:
+        """Return the vision tower's inputs for one prompt with pictures of these sizes."""
+        parameters = inspect.signature(self.model.base_model.get_image_features).parameters
+        made = self._processed(sizes, is_small)
+        return {name: made[name] for name in parameters if name in made}
+
+    def prompt(self, sizes: Sequence[Size], counts: Sequence[int]) -> Feeds:
+        """Return the whole model's inputs. Without a processor, `counts` says how many tokens each picture takes."""
+        made = self._processed(sizes, is_small=True)
+        if self.own is None:
+            made = self._random_text(counts) | made
+        return {name: value for name, value in made.items() if takes(self.model, name)}
+
+    def _processed(self, sizes: Sequence[Size], is_small: bool) -> Feeds:
+        pictures = list(map(_picture, sizes))
+        try:
+            images = self.own.image_processor if self.own else _usual_image_processor(self.model.config)
+            settings = {name: value for name, value in _FEWER_TILES.items() if is_small and hasattr(images, name)}
+            if self.own is None:
+                made = images(pictures, return_tensors="pt", **settings)
+            else:
+                text = _text_for(self.own, len(pictures))
+                made = self.own(text=[text], images=[pictures], return_tensors="pt", **settings)
+        except Exception as error:
+            raise UnusableCheckpoint(
+                f"No example picture can be made for {type(self.model).__name__}. Pass its processor as tokenizer=, "
+                f"or pass the model and example inputs to export(). {summarize(error)}"
+            ) from error
+        tensors = {name: value for name, value in made.items() if isinstance(value, Tensor)}
+        return {
+            name: value.to(self.model.device, self.model.dtype if value.is_floating_point() else None)
+            for name, value in tensors.items()
+        }
+
+    def _random_text(self, counts: Sequence[int]) -> Feeds:
+        config = self.model.config
+        special = [value for name, value in vars(config).items() if "token" in name]
+        words = [word for word in random_tokens(self.model, 64).tolist() if word not in special]
+        tokens = words[:3]
+        for number, count in enumerate(counts, 1):
+            tokens += [config.image_token_id] * count + words[3 * number : 3 * number + 3]
+        ids = torch.tensor([tokens], device=self.model.device)
+        types = dict.fromkeys(TOKEN_TYPES, (ids == config.image_token_id).long())
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **types}
+
+
+def _text_for(processor: ProcessorMixin, pictures: int) -> str:
+    if not processor.chat_template:
+        return f"{processor.image_token} " * pictures + _QUESTION
+    content = [*[{"type": "image"}] * pictures, {"type": "text", "text": _QUESTION}]
+    return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+
+
+def _usual_image_processor(config: PreTrainedConfig) -> BaseImageProcessor:
+    processor = PROCESSOR_MAPPING_NAMES.get(config.model_type)
+    relatives = (kind for kind in IMAGE_PROCESSOR_MAPPING if PROCESSOR_MAPPING_NAMES.get(kind.model_type) == processor)
+    kinds = IMAGE_PROCESSOR_MAPPING[type(config) if type(config) in IMAGE_PROCESSOR_MAPPING else next(relatives)]
+    kind = (kinds.get("pil") or kinds["torchvision"]) if isinstance(kinds, Mapping) else next(filter(None, kinds))
+    vision, usual = getattr(config, "vision_config", config), kind().to_dict()
+    fitted = {
+        "patch_size": getattr(vision, "patch_size", None),
+        "temporal_patch_size": getattr(vision, "temporal_patch_size", None),
+        "merge_size": getattr(vision, "spatial_merge_size", None),
+    }
+    for name in ("size", "crop_size", "max_image_size"):
+        is_a_range = {"shortest_edge", "longest_edge"} <= set(usual.get(name) or ())
+        if usual.get(name) and not is_a_range and isinstance(side := getattr(vision, "image_size", None), int):
+            fitted[name] = dict.fromkeys(usual[name], side)
+    return kind(**{name: value for name, value in fitted.items() if value and name in usual})

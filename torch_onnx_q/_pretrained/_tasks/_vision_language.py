@@ -1,0 +1,226 @@
+"""A model that generates from pictures and text gets a vision graph, an embedding graph and a decoder."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
+
+from torch_onnx_q._arguments._graph_spec import BATCH, LENGTH, Feeds, GraphSpec, Input, Role, Stage
+from torch_onnx_q._errors import UnusableCheckpoint
+from torch_onnx_q._graph._fx_nodes import tensors_in
+from torch_onnx_q._pretrained._tasks._decoder import Decoder, decoded
+from torch_onnx_q._pretrained._tasks._decoder_calls import cache_name, positions_of
+from torch_onnx_q._pretrained._tasks._embeddings import DEEP_FEATURES, DEEP_MASK, Columns, Embedding, RowCaller, Vision
+from torch_onnx_q._pretrained._tasks._examples import outputs_of, takes
+from torch_onnx_q._pretrained._tasks._pictures import TOKEN_TYPES, Prompter
+from torch_onnx_q._pretrained._tasks._task import GENERATED_TOKENS, Arrays, Generation, Graphs
+from torch_onnx_q._tensor_tools._measures import sqnr, to_array
+
+Received = dict[str, list[Tensor]]  # The tensors in each argument of the language model.
+_SIZES, _LARGE = ((96, 160), (200, 128)), (900, 1400)  # Of the pictures.
+_FEATURES = "image_features"
+_ALIKE = 20  # dB. With quantized activations, a picture alone is not rounded as it is in a batch.
+_NO_PROCESSOR = "The folder has no processor for pictures. Pass the model's own as tokenizer=, or save it there."
+
+
+class _Reached(BaseException):
+    """This ends a run early. It passes any handler of the model's."""
+
+
+class _UpToTheLanguageModel(nn.Module):
+    """This wrapper runs another, and returns what the language model in that one's `model` would have received."""
+
+    def __init__(self, wrapper: nn.Module) -> None:
+        super().__init__()
+        self.wrapper = wrapper
+
+    def forward(self, *inputs: Tensor) -> Received:
+        def stop(*_: object, **kwargs: object) -> None:
+            raise _Reached({name: tensors for name, value in kwargs.items() if (tensors := tensors_in(value))})
+
+        vars(cast(PreTrainedModel, self.wrapper.model).get_decoder())["forward"] = stop  # On the stand-in.
+        try:
+            self.wrapper(*inputs)
+        except _Reached as reached:
+            return reached.args[0]
+        return {}
+
+
+class _Generating(nn.Module):
+    """This wrapper calls the model's own `generate`, greedily and without an end token."""
+
+    def __init__(self, model: PreTrainedModel, names: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        self.model.generation_config = GenerationConfig(
+            max_new_tokens=GENERATED_TOKENS, output_logits=True, return_dict_in_generate=True
+        )
+        return torch.stack(self.model.generate(**dict(zip(self.names, inputs))).logits, 1)
+
+
+class _Prompting(_Generating):
+    """This wrapper only runs the prompt."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(**dict(zip(self.names, inputs)), use_cache=True).logits
+
+
+class VisionLanguage(Decoder):
+    @staticmethod
+    def takes(model: PreTrainedModel) -> bool:
+        is_a_decoder = model.can_generate() and not model.config.is_encoder_decoder
+        return is_a_decoder and hasattr(model.base_model, "get_image_features")
+
+    def graphs(self) -> list[GraphSpec]:
+        model = self.model
+        if not isinstance(getattr(model.config, "image_token_id", None), int) or not takes(model, "inputs_embeds"):
+            raise self._refusal("puts its pictures elsewhere than in the place of one image token")
+        self._prompter = prompter = Prompter(model, self.processor.own)
+        self._pixels = prompter.pixels(_SIZES)
+        inputs = self._vision_inputs()
+        plain = Vision(model, list(inputs), Columns(0), stacks=False)
+        counts = [len(outputs_of(plain, prompter.pixels([size]))) for size in _SIZES] if prompter.own is None else []
+        self._prompt = prompter.prompt(_SIZES, counts)
+        received = outputs_of(_UpToTheLanguageModel(_Prompting(model, list(self._prompt))), self._prompt)
+        self._columns = columns = self._columns_for(received)
+        self.caller = RowCaller(None, columns)
+
+        stacks = [each.axes for each in inputs.values()] == [{}]  # Then each picture takes as many tokens.
+        vision = Vision(model, list(inputs), columns, stacks)
+        self._pictures = pictures = _by_picture(self._pixels, inputs)
+        self._features = torch.cat([outputs_of(vision, each) for each in pictures])
+        (decoder,) = super().graphs()
+        self._refuse_other_arguments(decoder, received)
+        inputs = {name: dataclasses.replace(each, example=pictures[0][name]) for name, each in inputs.items()}
+        return [GraphSpec(Stage.VISION, vision, inputs, [_FEATURES], samples=pictures), self._embedding(), decoder]
+
+    def _refusal(self, reason: str) -> UnusableCheckpoint:
+        return UnusableCheckpoint(
+            f"{type(self.model).__name__} {reason}. Export its language model alone, or pass inputs to export()."
+        )
+
+    def _vision_inputs(self) -> dict[str, Input]:
+        """Find which axes the processor varies, and which rows belong to a picture."""
+        others = [self._prompter.pixels([size], is_small=False) for size in (*_SIZES, _LARGE)]
+        inputs = {}
+        for name, example in self._pixels.items():
+            varies = [
+                len({each[name].shape[axis] for each in (self._pixels, *others)}) > 1 for axis in range(example.dim())
+            ]
+            inputs[name] = Input(example, {axis: f"{name}_{axis}" for axis in range(1, example.dim()) if varies[axis]})
+        if not inputs:
+            raise self._refusal("takes no pixels from its processor")
+        pixels, *rest = inputs
+        for name in rest:
+            values = [each[name] for each in others]
+            if [value.prod().item() for value in values] == [len(each[pixels]) for each in others] != [1] * len(others):
+                inputs[pixels] = Input(self._pixels[pixels], {**inputs[pixels].axes, 0: "patches"}, Role.PATCHES)
+                inputs[name] = Input(self._pixels[name], {}, Role.GRID)
+            elif [value.flatten().tolist() for value in values] == [list(each[pixels].shape[-2:]) for each in others]:
+                inputs[name] = Input(self._pixels[name], {}, Role.PICTURE_SIZES)
+        if len({len(each.example) for each in inputs.values() if each.role is not Role.PATCHES}) > 1:
+            raise self._refusal("takes its pictures in a form that cannot be split into single ones")
+        return inputs
+
+    def _columns_for(self, received: Received) -> Columns:
+        """Find what the language model gets beside embeddings."""
+        if "inputs_embeds" not in received:
+            raise self._refusal("does not give embeddings to a language model")
+        (embeddings,), prompt = received["inputs_embeds"], self._prompt
+        columns = Columns(embeddings.shape[2], len(received.get(DEEP_FEATURES, ())))
+        if "image_grid_thw" in prompt and [each.dim() for each in received.get("position_ids", ())] == [3]:
+            tokens = int((prompt["input_ids"] == self.model.config.image_token_id).sum())
+            patches = int(prompt["image_grid_thw"].prod(1).sum())
+            columns = dataclasses.replace(columns, merge=math.isqrt(patches // tokens))
+        name = next((name for name in TOKEN_TYPES if name in prompt), "")
+        return dataclasses.replace(columns, token_types=name if _sees_ahead(received) else "")
+
+    def _refuse_other_arguments(self, decoder: GraphSpec, received: Received) -> None:
+        """Refuse the model unless the three graphs give its language model just what it gives that itself."""
+        tokens, mask = self._prompt["input_ids"], self._prompt["attention_mask"]
+        rows, *positions = self._embedded(tokens, self._features)
+        feeds = dict(zip(decoder.inputs, (rows, mask, *positions))) | self.state_for(1, 0)
+        ours = outputs_of(_UpToTheLanguageModel(decoder.module), feeds)
+        if DEEP_MASK in received:
+            is_picture = received[DEEP_MASK][0]
+            deep = [each[is_picture.flatten()] for each in ours[DEEP_FEATURES]]
+            ours |= {DEEP_MASK: [is_picture], DEEP_FEATURES: deep}
+        for name in received.keys() - {cache_name(self.model)}:
+            if not _are_alike(ours.get(name, []), received[name]):
+                raise self._refusal(f"makes the '{name}' of its language model in a way of its own")
+
+    def _embedded(self, tokens: Tensor, features: Tensor) -> tuple[Tensor, ...]:
+        return outputs_of(Embedding(self.model, self._columns), {"input_ids": tokens, _FEATURES: features})
+
+    def inputs_for(self, tokens: Tensor, mask: Tensor) -> dict[str, Input]:
+        rows, *positions = self._embedded(tokens, self._features[:0])
+        text, mask_input = super().inputs_for(tokens, mask).values()
+        inputs = {"inputs_embeds": dataclasses.replace(text, example=rows), "attention_mask": mask_input}
+        if positions:
+            counted = positions_of(mask, tokens.shape[1]).repeat(3, 1, 1)
+            inputs["position_ids"] = Input(counted, {1: BATCH, 2: LENGTH}, Role.POSITIONS)
+        return inputs
+
+    def _embedding(self) -> GraphSpec:
+        tokens, features = self._prompt["input_ids"].repeat(2, 1), torch.cat([self._features] * 2)
+        axes = {0: "image_tokens"} if features.dim() == 2 else {0: "pictures", 1: "image_tokens"}
+        inputs = {"input_ids": Input(tokens, {0: BATCH, 1: LENGTH}), _FEATURES: Input(features, axes)}
+        samples = [
+            {"input_ids": tokens, _FEATURES: features},
+            {"input_ids": tokens[:1, -1:], _FEATURES: features[:0]},
+        ]
+        outputs = ["inputs_embeds", *["position_ids"] * bool(self._columns.merge)]
+        return GraphSpec(Stage.EMBEDDING, Embedding(self.model, self._columns), inputs, outputs, samples=samples)
+
+    def notes(self, has_fused_cache: bool) -> list[str]:
+        return [*super().notes(has_fused_cache), *[_NO_PROCESSOR] * (self.processor.own is None)]
+
+    def generation(self) -> Generation:
+        module = _Generating(self.model, list(self._prompt))
+        return Generation(lambda: outputs_of(module, self._prompt), self._generated)
+
+    def _generated(self, graphs: Graphs, tokens: np.ndarray) -> np.ndarray:
+        calls = [self._pixels] if self.capabilities.loads_merged_graphs else self._pictures
+        results = (graphs[Stage.VISION]({name: to_array(value) for name, value in each.items()}) for each in calls)
+        features, start = np.concatenate([each[_FEATURES] for each in results]), 0
+
+        def embedded(input_ids: np.ndarray, features: np.ndarray) -> Arrays:
+            nonlocal start
+            new = graphs[Stage.EMBEDDING]({"input_ids": input_ids, _FEATURES: features})
+            if "position_ids" in new:
+                new["position_ids"] = new["position_ids"] + start
+                start = new["position_ids"].max() + 1
+            return new
+
+        feeds = {name: to_array(value) for name, value in (self._prompt | self.state_for(1, 0)).items()}
+        feeds |= embedded(feeds["input_ids"], features)
+        return decoded(graphs, feeds, tokens, functools.partial(embedded, features=features[:0]))
+
+
+def _sees_ahead(received: Received) -> bool:
+    """Tell whether a token attends to later ones, as those of a picture may."""
+    masks = (mask for mask in received.get("attention_mask", ()) if mask.dim() == 4)
+    return any((mask == 0 if mask.is_floating_point() else mask).triu(1).any() for mask in masks)
+
+
+def _are_alike(a: Sequence[Tensor], b: Sequence[Tensor]) -> bool:
+    if [each.shape for each in a] != [each.shape for each in b]:
+        return False
+    return all(x.equal(y) or (x.is_floating_point() and sqnr(to_array(x), to_array(y)) > _ALIKE) for x, y in zip(a, b))
+
+
+def _by_picture(pixels: Feeds, inputs: Mapping[str, Input]) -> list[Feeds]:
+    grids = [pixels[name] for name, each in inputs.items() if each.role is Role.GRID]
+    parts = (
+        pixels[name].split(grids[0].prod(1).tolist() if each.role is Role.PATCHES else 1)
+        for name, each in inputs.items()
+    )
+    return [dict(zip(inputs, rows)) for rows in zip(*parts)]
