@@ -30,51 +30,88 @@ SIZES = {
     0: "pad_token_id num_kv_shared_layers",
 }
 TINY = {name: size for size, names in SIZES.items() for name in names.split()}
-SECTIONS = [2, 3, 3]  # Of a rotary embedding on three axes, for heads of 16.
+_ROTARY = {"rope_type": "default", "rope_theta": 10000.0}
+_TILES = {"vision_config.image_size": 56, "image_grid_pinpoints": [[56, 112], [112, 56], [112, 112], [168, 168]]}
+_CODEBOOK = {"vq_config.base_channels": 32, "vq_config.latent_channels": 32, "vq_config.num_embeddings": 32}
+_MAMBA = {"mamba_d_head": 16, "mamba_n_heads": 8}
+
+
+def _axes(*sections: int, **more: object) -> dict[str, object]:
+    """Return the settings of a rotary embedding on three axes. Its sections add up to half of what turns."""
+    return {"text_config.rope_parameters": {**_ROTARY, "mrope_section": list(sections), **more}}
+
+
 # What the names do not tell. A dot leads into a part of the config.
-BY_TYPE: dict[str, dict[str, object]] = {}
+_BY_TYPES: dict[str, dict[str, object]] = {
+    "glm46v glm4v glmga glm_ocr paddleocr_vl qwen2_vl qwen2_5_vl cosmos3_edge ernie4_5_vl_moe": _axes(3, 3, 2),
+    "qwen2_5_omni_thinker qwen3_omni_moe_thinker": _axes(3, 3, 2),
+    "glm4v_moe": _axes(2, 1, 1, partial_rotary_factor=0.5),
+    "hy_v4_vl": _axes(2, 1, 1),
+    "hunyuan_vl": _axes(2, 2, 2, 2),
+    "cohere_compass": {"text_config.rope_parameters": {"full_attention": {**_ROTARY, "mrope_section": [3, 3, 2]}}},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {**_ROTARY, "mrope_section": [3, 3, 2]}}},
+    "gemma3 shieldgemma2": {"mm_tokens_per_image": 49},
+    "gemma4 gemma4_unified": {"vision_config": {}},
+    "idefics3 smolvlm": {"vision_config.image_size": 128},
+    "internvl qianfan_ocr": {"vision_config.image_size": [56, 56]},
+    "llava_next llava_next_video llava_onevision": _TILES,
+    "vipllava": {"vision_feature_layer": [-2, 1]},
+    "llama4": {"vision_config.intermediate_size": 256, "vision_config.image_size": 112},
+    "muse_glimmer": {"out_hidden_size": 256},
+    "janus": _CODEBOOK,
+    "chameleon": {
+        **_CODEBOOK,
+        "vocabulary_map": {"<image>": 90, **{f"IMGIMG{x}Z": 70 + n for n, x in enumerate("ABCDEFGHIJ")}},
+    },
+    "minicpm_ocr minicpmv4_6 minicpmv4_7": {"image_token_id": 90, "insert_layer_id": 1},
+    "molmo2 molmo3": {"adapter_config.vision_feature_layer": [1, 2]},
+    "deepseek_ocr2": {"text_config.mlp_layer_types": ["dense", "sparse"] * 2},
+    "bailing_hybrid": {"num_expert_group": 1},
+    "bamba": {**_MAMBA, "attn_layer_indices": [1]},
+    "dbrx": {"attn_config.rope_theta": 10000.0, "attn_config.clip_qkv": 8.0},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "reformer": {"axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
+    "zamba zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_head_dim": 32},
+    "zaya": {"num_experts_per_tok": 1},
+}
+BY_TYPE = {kind: fields for kinds, fields in _BY_TYPES.items() for kind in kinds.split()}
 
 
 def _fields(config: PreTrainedConfig, fills_gaps: bool) -> dict[str, object]:
-    own = vars(config)
-    fields: dict[str, object] = {
-        name: size
-        for name, size in TINY.items()
-        if name in own and (isinstance(own[name], int) or (fills_gaps and own[name] is None))
-    }
+    own, types = vars(config), (int, type(None)) if fills_gaps else int
+    fields: dict[str, object] = {name: size for name, size in TINY.items() if isinstance(own.get(name, ""), types)}
     fields |= {"head_dim": TINY["qk_rope_head_dim"]} if {"qk_rope_head_dim", "head_dim"} <= fields.keys() else {}
     fields |= {"is_decoder": True} if "is_decoder" in own else {}
-    layers = getattr(config, "num_hidden_layers", None)
-    for name, value in own.items():
+    for number, (name, value) in enumerate(own.items()):
         if isinstance(value, PreTrainedConfig):
             fields[name] = {"model_type": value.model_type, **_fields(value, fills_gaps)}
-        elif isinstance(value, list) and len(value) == layers and name.endswith("types"):
+        elif isinstance(value, list) and name.endswith("types") and len(value) == config.num_hidden_layers:
             fields[name] = (list(dict.fromkeys(value)) * LAYERS)[:LAYERS]  # Each kind of layer stays.
         elif isinstance(value, int) and name.endswith(("token_id", "token_index")) and name not in TINY:
-            fields[name] = TINY["vocab_size"] - 1 - list(own).index(name) % 32
-        elif name.endswith("indexes") and isinstance(value, (list, tuple)):
+            fields[name] = TINY["vocab_size"] - 1 - number % 24
+        elif isinstance(value, (list, tuple)) and name.endswith("indexes"):
             fields[name] = [1, LAYERS - 1]
     return fields
 
 
-def _config(kind: str, fills_gaps: bool) -> PreTrainedConfig:
-    fields = _fields(usual := transformers.AutoConfig.for_model(kind), fills_gaps)
-    for path, value in BY_TYPE.get(kind, {}).items():
+def tiny(kind: str, auto: type, fills_gaps: bool) -> torch.nn.Module:
+    """Build a float model. `fills_gaps` also sets the sizes that its config leaves open, as some types need."""
+    changes = BY_TYPE.get(kind, {})
+    usual = transformers.AutoConfig.for_model(kind, **{name: {} for name, value in changes.items() if value == {}})
+    fields = _fields(usual, fills_gaps)
+    for path, value in changes.items():
         part, _, name = path.rpartition(".")
-        (fields[part] if part else fields)[name] = value
-    return type(usual)(**fields)
-
-
-def tiny_models(kind: str, auto: type):
-    """Yield ways to build the type. The second also sets the sizes that its config leaves open."""
-    for fills_gaps in (False, True):
-
-        def build(fills_gaps: bool = fills_gaps) -> torch.nn.Module:
-            config = _config(kind, fills_gaps)
-            with torch.device("meta"):
-                if auto.from_config(config).num_parameters() > MOST_WEIGHTS:
-                    raise ValueError("It has sizes that this tool does not know.")
-            torch.manual_seed(0)
-            return auto.from_config(config, dtype=torch.float32).eval()
-
-        yield build
+        if value != {}:
+            (fields[part] if part else fields)[name] = value
+    config = type(usual)(**fields)
+    with torch.device("meta"):
+        if auto.from_config(config).num_parameters() > MOST_WEIGHTS:
+            raise ValueError("It has sizes that this tool does not know.")
+    torch.manual_seed(0)
+    return auto.from_config(config, dtype=torch.float32).eval()

@@ -1,8 +1,8 @@
 """Decoders with convolution windows and recurrent states. The judge is the model on one whole text, with no cache."""
 
-import numpy as np
 import pytest
 import torch
+from chatting import Chat
 
 from architectures import decoder, int4
 from folders import PROMPTS, in_genai, in_pytorch, pretrained
@@ -34,29 +34,8 @@ def hybrid(kind):
     return model
 
 
-class Chat:
-    """Calls a file again and again, with the state that it has returned."""
-
-    def __init__(self, file, rows):
-        self.session, self.mask = file.session, np.zeros((rows, 0), np.int64)
-        sizes = {"batch_size": rows, "past_sequence_length": 0}
-        inputs = self.session.get_inputs()[2:]
-        self.state = {
-            each.name: np.zeros([sizes.get(size, size) for size in each.shape], np.float32) for each in inputs
-        }
-
-    def say(self, tokens):
-        """Return the logits of each row's last token. A 0 is padding."""
-        tokens = np.array(tokens)
-        self.mask = np.concatenate([self.mask, tokens != 0], 1)
-        logits, *state = self.session.run(None, {"input_ids": tokens, "attention_mask": self.mask, **self.state})
-        self.state = dict(zip(self.state, state))
-        last = (tokens != 0).cumsum(1).argmax(1) if logits.shape[1] > 1 else np.zeros(len(tokens), int)
-        return logits[np.arange(len(tokens)), last]
-
-
-def agreements(file, model, calls):
-    chat, texts = Chat(file, len(calls[0])), [[] for _ in calls[0]]
+def agreements(folder, model, calls):
+    chat, texts = Chat(folder, len(calls[0])), [[] for _ in calls[0]]
     for call in calls:
         for text, new, logits in zip(texts, call, chat.say(call)):
             text += filter(None, new)
@@ -81,7 +60,7 @@ def test_each_row_of_a_padded_chat_is_its_text_alone(kind, target, tmp_path):
     file = File(tmp_path / "model.onnx")
     # GroupQueryAttention takes several tokens after a past only for one row.
     chats = [CALLS] if target == "onnx" else [CALLS[:2], *([[call[row]] for call in CALLS] for row in range(3))]
-    assert min(figure for calls in chats for figure in agreements(file, model, calls)) > 80
+    assert min(figure for calls in chats for figure in agreements(tmp_path, model, calls)) > 80
     scans = {"lfm2": 0, "mamba": 2}.get(kind, 1)
     assert file.operators["Scan" if target == "onnx" else "LinearAttention"] == scans
     assert file.operators["GroupQueryAttention"] == (target == "onnxruntime" and kind != "mamba")

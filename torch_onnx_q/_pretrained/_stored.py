@@ -38,10 +38,13 @@ def settings_of(folder: pathlib.Path) -> tuple[Options, bool]:
 
 
 def _graphs_in(path: pathlib.Path, file: OnnxFile) -> Iterable[OnnxSource]:
-    model = stored_model(path)
+    def with_weights() -> ir.Model:
+        return ir.external_data.load_to_model(stored_model(path))
+
+    stored_model(path)
     if file.switch:
-        return (torch.onnx.ONNXProgram(side, None) for side in sides_of(lambda: stored_model(path), file.graphs))
-    return [torch.onnx.ONNXProgram(for_one_picture(model, file.graphs[0]), None) if file.loops else path]
+        return (torch.onnx.ONNXProgram(side, None) for side in sides_of(with_weights, file.graphs))
+    return [torch.onnx.ONNXProgram(for_one_picture(with_weights(), file.graphs[0]), None) if file.loops else path]
 
 
 def verify_file(folder: pathlib.Path, file: OnnxFile, exporter: Exporter) -> None:

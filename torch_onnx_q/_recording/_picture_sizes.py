@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _upstream
+from torch_onnx_q._errors import ExportError
 from torch_onnx_q._recording._trace import Trace
 from torch_onnx_q._recording._values import scalar_tensor
 
@@ -49,6 +50,8 @@ class PictureSizes:
         sizes = {symbol: _size(node.meta["val"], axis) for symbol, (node, axis) in self._sources().items()}
         for condition in self._conditions:
             holds = _upstream.interpret_sympy(_upstream.PythonArithmetic, sizes, condition)
+            if isinstance(holds, sympy.Basic):
+                raise ExportError(f"The vision tower decides by the sizes of its pictures, as in {condition}.")
             self._trace.violations.append(~scalar_tensor(holds).reshape(1))
 
     def _sources(self) -> dict[sympy.Symbol, Source]:

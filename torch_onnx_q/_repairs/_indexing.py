@@ -104,3 +104,9 @@ def _chunk_cat(call: Call) -> Tensor:
         return torch.constant_pad_nd(x, padding).reshape(*x.shape[:dim], call.num_chunks, -1)
 
     return torch.cat(list(map(in_chunks, call.tensors)), -1)
+
+
+@repairs("repeat_interleave", "Its translation takes no `output_size`", lambda call: call.output_size is not None)
+def _without_output_size(call: Call) -> Tensor:
+    axis = getattr(call, "dim", None) or 0
+    return call.again(output_size=None).index_select(axis, torch.arange(call.output_size))

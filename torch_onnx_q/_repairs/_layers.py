@@ -84,6 +84,11 @@ def _transposed_convolution(call: Call) -> Tensor:
     return y if call.bias is None else y + call.bias.reshape(-1, *[1] * rank)
 
 
+@repairs("conv3d", "Its translation makes a bias of the wrong shape", lambda call: call.bias is None)
+def _with_a_bias_of_zeros(call: Call) -> Tensor:
+    return call.again(bias=call.weight.new_zeros(call.weight.shape[0]))
+
+
 def _reads_first_result_only(call: Call) -> bool:
     return not any(index_of(user) != 0 and user.users for user in call.node.users)
 

@@ -28,9 +28,8 @@ def _of_gemma(images: BaseImageProcessor, config: PreTrainedConfig) -> list[Step
 def _of_qwen(images: BaseImageProcessor, config: PreTrainedConfig) -> list[Step]:
     sizes = _patch_sizes(config)
     areas = {"min_pixels": images.size["shortest_edge"], "max_pixels": images.size["longest_edge"]}
-    *steps, (normalize, settings) = _resized(images, {"smart_resize": 1, **areas, **sizes})
     patches: Step = ("PatchImage", {**sizes, "temporal_patch_size": images.temporal_patch_size})
-    return [*steps, (normalize, settings | {"qwen3_vl": 1}), patches]
+    return [*_resized(images, {"smart_resize": 1, **areas, **sizes}), patches]
 
 
 def _of_pixtral(images: BaseImageProcessor, config: PreTrainedConfig) -> list[Step]:

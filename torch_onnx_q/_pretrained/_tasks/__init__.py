@@ -15,7 +15,7 @@ TASKS: tuple[type[Task], ...] = (Encoder, EncoderDecoder, VisionLanguage, Decode
 def task_for(model: PreTrainedModel) -> type[Task]:
     if (task := next((task for task in TASKS if task.takes(model)), None)) is None:
         raise UnusableCheckpoint(
-            f"The task of {type(model).__name__} is unknown: it generates from more than text and pictures. "
+            f"The task of {type(model).__name__} is unknown: it generates from more than text and image tokens. "
             "Export its language model alone, or pass example inputs to export()."
         )
     return task

@@ -155,7 +155,8 @@ class Decoder(Task):
 
     @staticmethod
     def takes(model: PreTrainedModel) -> bool:
-        return model.config.get_text_config(decoder=True) is model.config and model.main_input_name == "input_ids"
+        is_all_text = model.config.get_text_config(decoder=True) is model.config and not takes(model, "pixel_values")
+        return is_all_text and model.main_input_name == "input_ids"
 
     def graphs(self) -> list[GraphSpec]:
         model, config = self.model, self.model.config.get_text_config(decoder=True)

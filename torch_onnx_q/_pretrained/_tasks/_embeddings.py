@@ -6,7 +6,7 @@ each model has the same inputs and outputs.
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,8 @@ from torch_onnx_q import _ops
 from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._pretrained._tasks._decoder_calls import Caller
 
-DEEP_FEATURES, DEEP_MASK = "deepstack_visual_embeds", "visual_pos_masks"  # Arguments of the language model.
+# Arguments of the language model.
+DEEP_FEATURES, DEEP_MASK, PER_LAYER = "deepstack_visual_embeds", "visual_pos_masks", "per_layer_inputs"
 _OTHER_COUNT = "there must be one row of image_features for each image token, or none at all"
 _STEPS = 3  # The columns that place a picture's token: its row, its column, and how far it moves the next position.
 
@@ -31,9 +32,12 @@ class Columns:
     deep_features: int = 0  # Further embeddings, which the first layers add to the tokens of pictures.
     token_types: str = ""  # The model's argument that marks those tokens, if it needs one. A column holds the mark.
     merge: int = 0  # If positions have three axes, a token stands for a square of patches with this side.
+    per_layer: Sequence[int] = ()  # The shape of a token's further embeddings, one for each layer. They come last.
+    replaced: Mapping[int, int] = dataclasses.field(default_factory=dict)  # Tokens that are embedded as others.
 
     @property
     def width(self) -> int:
+        """Return the width of the part that a picture gives."""
         return self.hidden * (1 + self.deep_features) + bool(self.token_types)
 
 
@@ -43,11 +47,11 @@ def rows_of(features: object) -> Tensor:
 
 
 class Vision(nn.Module):
-    """This wrapper gives the rows of one picture's tokens. `stacks` gives them as `[1, tokens, width]`."""
+    """This wrapper gives the rows of one picture's tokens."""
 
-    def __init__(self, model: PreTrainedModel, names: Sequence[str], columns: Columns, stacks: bool) -> None:
+    def __init__(self, model: PreTrainedModel, names: Sequence[str], columns: Columns) -> None:
         super().__init__()
-        self.model, self.names, self.columns, self.stacks = model, names, columns, stacks
+        self.model, self.names, self.columns = model, names, columns
 
     def forward(self, *inputs: Tensor) -> Tensor:
         given, columns = dict(zip(self.names, inputs)), self.columns
@@ -58,8 +62,7 @@ class Vision(nn.Module):
             parts.append(torch.ones_like(parts[0][:, :1]))
         if columns.merge:
             parts.append(_steps(given["image_grid_thw"], columns.merge, parts[0].shape[0]).to(parts[0].dtype))
-        rows = torch.cat(parts, 1)
-        return rows[None] if self.stacks else rows
+        return torch.cat(parts, 1)
 
 
 def _steps(grid: Tensor, merge: int, count: int) -> Tensor:
@@ -76,11 +79,10 @@ class Embedding(nn.Module):
         super().__init__()
         self.model, self.columns = model, columns
 
-    def forward(self, input_ids: Tensor, image_features: Tensor) -> tuple[Tensor, ...]:
-        config, columns, features = self.model.config, self.columns, image_features.flatten(0, -2)
-        is_picture = input_ids == config.image_token_id
-        if config.image_token_id >= config.get_text_config(decoder=True).vocab_size:
-            input_ids = input_ids.masked_fill(is_picture, 0)
+    def forward(self, input_ids: Tensor, features: Tensor) -> tuple[Tensor, ...]:
+        columns, is_picture = self.columns, input_ids == self.model.config.image_token_id
+        for token, other in columns.replaced.items():
+            input_ids = input_ids.masked_fill(input_ids == token, other)
         rows = self.model.get_input_embeddings()(input_ids)
         rows = functional.pad(rows, (0, features.shape[1] - columns.hidden))
         if columns.merge:
@@ -90,11 +92,16 @@ class Embedding(nn.Module):
         is_picture = _ops.stop_if(is_picture, (count > 0) & (count != is_picture.sum()), _OTHER_COUNT) & (count > 0)
         numbers = is_picture.flatten().cumsum(0).view_as(is_picture) * is_picture
         rows = torch.where(is_picture[..., None], functional.pad(features, (0, 0, 1, 0))[numbers], rows)
-        if not columns.merge:
-            return (rows,)
-        down, across, moves = rows[..., -_STEPS:].long().unbind(2)
-        start = moves.cumsum(1) - moves
-        return rows[..., : columns.width], torch.stack([start, start + down, start + across])
+        parts = [rows[..., : columns.width]]
+        if columns.per_layer:
+            parts.append(self.model.get_decoder().get_per_layer_inputs(input_ids, None).flatten(2))
+        return torch.cat(parts, 2), *([_positions(rows[..., -_STEPS:].long())] if columns.merge else [])
+
+
+def _positions(steps: Tensor) -> Tensor:
+    down, across, moves = steps.unbind(2)
+    start = moves.cumsum(1) - moves
+    return torch.stack([start, start + down, start + across])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +118,11 @@ class RowCaller(Caller):
         embeddings, *deep = (rows[..., n * hidden : (n + 1) * hidden] for n in range(1 + columns.deep_features))
         arguments = {"inputs_embeds": embeddings, **dict(zip(["position_ids"], positions))}
         if columns.token_types:
-            arguments[columns.token_types] = functional.pad(rows[..., -1].long(), (mask.shape[1] - length, 0))
+            arguments[columns.token_types] = functional.pad(
+                rows[..., columns.width - 1].long(), (mask.shape[1] - length, 0)
+            )
+        if columns.per_layer:
+            arguments[PER_LAYER] = rows[..., columns.width :].unflatten(2, columns.per_layer)
         with contextlib.ExitStack() as stack:
             if deep:  # They are zeros for text.
                 more = {DEEP_MASK: torch.ones_like(rows[..., 0]).bool(), DEEP_FEATURES: list(map(rows_of, deep))}

@@ -87,7 +87,9 @@ def _text_for(processor: ProcessorMixin, pictures: int) -> str:
 
 def _usual_image_processor(config: PreTrainedConfig) -> BaseImageProcessor:
     processor = PROCESSOR_MAPPING_NAMES.get(config.model_type)
-    relatives = (kind for kind in IMAGE_PROCESSOR_MAPPING if PROCESSOR_MAPPING_NAMES.get(kind.model_type) == processor)
+    relatives = (
+        kind for kind in IMAGE_PROCESSOR_MAPPING if PROCESSOR_MAPPING_NAMES.get(kind.model_type, "") == processor
+    )
     kinds = IMAGE_PROCESSOR_MAPPING[type(config) if type(config) in IMAGE_PROCESSOR_MAPPING else next(relatives)]
     kind = (kinds.get("pil") or kinds["torchvision"]) if isinstance(kinds, Mapping) else next(filter(None, kinds))
     vision, usual = getattr(config, "vision_config", config), kind().to_dict()
@@ -96,8 +98,9 @@ def _usual_image_processor(config: PreTrainedConfig) -> BaseImageProcessor:
         "temporal_patch_size": getattr(vision, "temporal_patch_size", None),
         "merge_size": getattr(vision, "spatial_merge_size", None),
     }
+    side = np.max(getattr(vision, "image_size", None) or 0).item()
     for name in ("size", "crop_size", "max_image_size"):
-        is_a_range = {"shortest_edge", "longest_edge"} <= set(usual.get(name) or ())
-        if usual.get(name) and not is_a_range and isinstance(side := getattr(vision, "image_size", None), int):
+        # Both edges together give a range of areas, which any tower of that kind takes.
+        if side and isinstance(usual.get(name), Mapping) and not {"shortest_edge", "longest_edge"} <= set(usual[name]):
             fitted[name] = dict.fromkeys(usual[name], side)
     return kind(**{name: value for name, value in fitted.items() if value and name in usual})

@@ -14,13 +14,23 @@ from transformers import GenerationConfig, PreTrainedModel
 from torch_onnx_q._arguments._graph_spec import BATCH, LENGTH, Feeds, GraphSpec, Input, Role, Stage
 from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._graph._fx_nodes import tensors_in
+from torch_onnx_q._model_state._streams import agree
 from torch_onnx_q._pretrained._tasks._decoder import Decoder, decoded
 from torch_onnx_q._pretrained._tasks._decoder_calls import cache_name, positions_of
-from torch_onnx_q._pretrained._tasks._embeddings import DEEP_FEATURES, DEEP_MASK, Columns, Embedding, RowCaller, Vision
+from torch_onnx_q._pretrained._tasks._embeddings import (
+    DEEP_FEATURES,
+    DEEP_MASK,
+    PER_LAYER,
+    Columns,
+    Embedding,
+    RowCaller,
+    Vision,
+)
 from torch_onnx_q._pretrained._tasks._examples import outputs_of, takes
 from torch_onnx_q._pretrained._tasks._pictures import TOKEN_TYPES, Prompter
 from torch_onnx_q._pretrained._tasks._task import GENERATED_TOKENS, Arrays, Generation, Graphs
 from torch_onnx_q._tensor_tools._measures import sqnr, to_array
+from torch_onnx_q._text._log import tolerated
 
 Received = dict[str, list[Tensor]]  # The tensors in each argument of the language model.
 _SIZES, _LARGE = ((96, 160), (200, 128)), (900, 1400)  # Of the pictures.
@@ -86,15 +96,14 @@ class VisionLanguage(Decoder):
         self._prompter = prompter = Prompter(model, self.processor.own)
         self._pixels = prompter.pixels(_SIZES)
         inputs = self._vision_inputs()
-        plain = Vision(model, list(inputs), Columns(0), stacks=False)
+        plain = Vision(model, list(inputs), Columns(0))
         counts = [len(outputs_of(plain, prompter.pixels([size]))) for size in _SIZES] if prompter.own is None else []
         self._prompt = prompter.prompt(_SIZES, counts)
         received = outputs_of(_UpToTheLanguageModel(_Prompting(model, list(self._prompt))), self._prompt)
         self._columns = columns = self._columns_for(received)
         self.caller = RowCaller(None, columns)
 
-        stacks = [each.axes for each in inputs.values()] == [{}]  # Then each picture takes as many tokens.
-        vision = Vision(model, list(inputs), columns, stacks)
+        vision = Vision(model, list(inputs), columns)
         self._pictures = pictures = _by_picture(self._pixels, inputs)
         self._features = torch.cat([outputs_of(vision, each) for each in pictures])
         (decoder,) = super().graphs()
@@ -135,13 +144,32 @@ class VisionLanguage(Decoder):
         if "inputs_embeds" not in received:
             raise self._refusal("does not give embeddings to a language model")
         (embeddings,), prompt = received["inputs_embeds"], self._prompt
-        columns = Columns(embeddings.shape[2], len(received.get(DEEP_FEATURES, ())))
-        if "image_grid_thw" in prompt and [each.dim() for each in received.get("position_ids", ())] == [3]:
+        columns = Columns(embeddings.shape[2], len(received.get(DEEP_FEATURES, ())), replaced=self._replaced_tokens())
+        if PER_LAYER in received:
+            columns = dataclasses.replace(columns, per_layer=received[PER_LAYER][0].shape[2:])
+        if "image_grid_thw" in prompt and [each.shape[:-2] for each in received.get("position_ids", ())] == [(3,)]:
             tokens = int((prompt["input_ids"] == self.model.config.image_token_id).sum())
             patches = int(prompt["image_grid_thw"].prod(1).sum())
             columns = dataclasses.replace(columns, merge=math.isqrt(patches // tokens))
         name = next((name for name in TOKEN_TYPES if name in prompt), "")
         return dataclasses.replace(columns, token_types=name if _sees_ahead(received) else "")
+
+    def _replaced_tokens(self) -> dict[int, int]:
+        """Find the placeholders that the model embeds as padding, or that lie beyond its vocabulary."""
+        config, text = self.model.config, self.model.config.get_text_config(decoder=True)
+        padding = getattr(text, "pad_token_id", None) or 0
+        tokens = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+        wrapper = _UpToTheLanguageModel(_Prompting(self.model, ["input_ids"]))
+
+        def embedding_of(token: int) -> list[Tensor]:
+            with tolerated("the model takes no placeholder without its features", UnusableCheckpoint):
+                return outputs_of(wrapper, {"input_ids": self._prompt["input_ids"].new_tensor([[token]])})[
+                    "inputs_embeds"
+                ]
+            return []
+
+        beyond = {config.image_token_id: 0} if config.image_token_id >= text.vocab_size else {}
+        return beyond | {each: padding for each in tokens if each and agree(embedding_of(each), embedding_of(padding))}
 
     def _refuse_other_arguments(self, decoder: GraphSpec, received: Received) -> None:
         """Refuse the model unless the three graphs give its language model just what it gives that itself."""
@@ -171,8 +199,7 @@ class VisionLanguage(Decoder):
 
     def _embedding(self) -> GraphSpec:
         tokens, features = self._prompt["input_ids"].repeat(2, 1), torch.cat([self._features] * 2)
-        axes = {0: "image_tokens"} if features.dim() == 2 else {0: "pictures", 1: "image_tokens"}
-        inputs = {"input_ids": Input(tokens, {0: BATCH, 1: LENGTH}), _FEATURES: Input(features, axes)}
+        inputs = {"input_ids": Input(tokens, {0: BATCH, 1: LENGTH}), _FEATURES: Input(features, {0: "image_tokens"})}
         samples = [
             {"input_ids": tokens, _FEATURES: features},
             {"input_ids": tokens[:1, -1:], _FEATURES: features[:0]},

@@ -1,0 +1,246 @@
+"""Models that see. The judge is the whole model in PyTorch, on what its own processor makes, with no cache."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+import torch
+from chatting import Chat
+
+import torch_onnx_q
+from architectures import int4
+from folders import pretrained
+from measuring import sqnr
+from support import File
+
+pytestmark = pytest.mark.libraries
+TEXT = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32, "initializer_range": 0.1}
+TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048, "vocab_size": 288}
+TEXT |= {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
+VISION |= {"image_size": 64, "initializer_range": 0.1}
+QWEN = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64, "patch_size": 8}
+QWEN |= {"num_position_embeddings": 16, "initializer_range": 0.1}
+AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5], "partial_rotary_factor": 1.0}
+DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+SPECIAL = [
+    *("<pad>", "<eos>", "<bos>", "<start_of_image>", "<image_soft_token>", "<end_of_image>", "<|vision_start|>"),
+    *("<|image_pad|>", "<|vision_end|>", "<|video_pad|>", "[IMG]", "[IMG_BREAK]", "[IMG_END]", "[INST]", "<image>"),
+    *("<fake_token_around_image>", "<end_of_utterance>", "<global-img>"),
+]
+QWEN_TOKENS = {"vision_start_token_id": 6, "image_token_id": 7, "vision_end_token_id": 8, "video_token_id": 9}
+MARKS = {"gemma3": "<start_of_image>", "idefics3": "<image>", "mistral3": "[IMG]"}
+CONFIGS = {
+    "gemma3": {"text_config": TEXT | {"sliding_window": 300}, "vision_config": VISION, "image_token_index": 4},
+    "idefics3": {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VISION, "image_token_id": 14}
+    | {"scale_factor": 8},
+    "mistral3": {"text_config": TEXT | {"model_type": "mistral"}, "image_token_index": 10}
+    | {"vision_config": VISION | {"model_type": "pixtral", "head_dim": 16}},
+    "qwen3_vl": {"text_config": TEXT | {"rope_parameters": AXES}, **QWEN_TOKENS}
+    | {"vision_config": QWEN | {"deepstack_visual_indexes": [0]}},
+    "qwen3_5": {"text_config": TEXT | DELTA | {"rope_parameters": AXES}, "vision_config": QWEN, **QWEN_TOKENS},
+}
+
+
+def processor_of(kind):
+    import tokenizers
+    import transformers as hf
+
+    vocabulary = {
+        token: n for n, token in enumerate([*SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())])
+    }
+    marks = {"boi_token": SPECIAL[3], "image_token": SPECIAL[4], "eoi_token": SPECIAL[5]} if kind == "gemma3" else {}
+    ends = {"unk_token": "<eos>", "bos_token": "<bos>", "eos_token": "<eos>"}
+    tokenizer = hf.GPT2Tokenizer(vocabulary, [], **ends, pad_token="<pad>", padding_side="left", **marks)
+    tokenizer.add_tokens(SPECIAL, special_tokens=True)
+    if kind == "gemma3":
+        return hf.Gemma3Processor(hf.Gemma3ImageProcessor(size={"height": 64, "width": 64}), tokenizer)
+    if kind == "idefics3":
+        images = hf.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
+        return hf.Idefics3Processor(images, tokenizer, image_seq_len=4)
+    if kind == "mistral3":
+        images = hf.PixtralImageProcessor(size={"longest_edge": 64}, patch_size=4)
+        return hf.PixtralProcessor(images, tokenizer, patch_size=4, spatial_merge_size=2)
+    images = hf.Qwen2VLImageProcessor(patch_size=8, size={"shortest_edge": 256, "longest_edge": 128 * 128})
+    return hf.Qwen3VLProcessor(images, tokenizer, hf.Qwen3VLVideoProcessor())
+
+
+def model_of(kind):
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
+    for parameter in model.parameters():
+        if not parameter.any():  # Gemma's projection starts as zeros, which would hide each picture.
+            parameter.data.normal_(std=0.1)
+    return model
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    @functools.cache
+    def export(kind, target="onnxruntime"):
+        model, processor, folder = model_of(kind), processor_of(kind), tmp_path_factory.mktemp(kind)
+        int4(model.get_decoder())
+        pretrained(model, folder, target, tokenizer=processor)
+        return model, processor, folder
+
+    return export
+
+
+def picture(height, width):
+    import PIL.Image
+
+    coarse = np.random.default_rng([height, width]).integers(0, 256, (4, 4, 3), np.uint8)
+    return PIL.Image.fromarray(coarse).resize((width, height))
+
+
+def text_with(kind, count):
+    return "See " + f"{MARKS.get(kind, '<|vision_start|><|image_pad|><|vision_end|>')} and " * count + "say."
+
+
+def processed(kind, processor, *rows):
+    pictures = [[picture(*size) for size in row] for row in rows]
+    texts = [text_with(kind, len(row)) for row in rows]
+    return processor(text=texts, images=pictures if any(rows) else None, padding=True, return_tensors="pt")
+
+
+def said(chat, inputs):
+    arrays = {name: value.numpy() for name, value in inputs.items()}
+    return chat.say(arrays["input_ids"], arrays["attention_mask"], arrays if "pixel_values" in arrays else None)
+
+
+def whole(model, inputs, later=()):
+    ends = {"input_ids": later, "attention_mask": [1] * len(later)}
+    longer = {
+        name: torch.tensor([[*inputs[name][0], *ends.get(name, [0] * len(later))]])
+        for name in ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+        if name in inputs
+    }
+    with torch.no_grad():
+        return model(**{**inputs, **longer}, use_cache=False).logits[0, -1].numpy()
+
+
+ROWS = [[(40, 100), (16, 16), (90, 33)], [], [(64, 48)]]
+CASES = [*((kind, "onnxruntime") for kind in CONFIGS), ("qwen3_vl", "onnx")]
+
+
+@pytest.mark.parametrize(("kind", "target"), CASES)
+def test_each_row_with_any_pictures_is_its_prompt_alone(exported, kind, target):
+    model, processor, folder = exported(kind, target)
+    for rows in (ROWS, [[]]):
+        chat = Chat(folder, len(rows))
+        steps = [said(chat, processed(kind, processor, *rows)), *(chat.say([[n]] * len(rows)) for n in (50, 60))]
+        for number, row in enumerate(rows):
+            alone = processed(kind, processor, row)
+            assert min(sqnr(whole(model, alone, [50, 60][:n]), step[number]) for n, step in enumerate(steps)) > 80
+    decoder = File(folder / "model.onnx").operators
+    fused = {"gemma3": 0, "qwen3_5": 1}.get(kind, 2) * (target == "onnxruntime")
+    assert (decoder["GroupQueryAttention"], File(folder / "vision.onnx").operators["Loop"]) == (fused, 1)
+    assert (decoder["MatMulNBits"] >= 8) == (target == "onnxruntime")
+    assert sum(tensor.dtype == np.uint8 for tensor in File(folder / "model.onnx").tensors.values()) >= 8
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_vl"])
+def test_a_later_turn_may_bring_a_picture(exported, kind):
+    model, processor, folder = exported(kind)
+    chat, turns = Chat(folder), [processed(kind, processor, [size]) for size in ((40, 100), (64, 48))]
+    logits = [said(chat, turn) for turn in turns][-1]
+    both = {
+        name: torch.cat([turn[name] for turn in turns], 0 if "pixel" in name or "grid" in name else 1)
+        for name in turns[0]
+    }
+    assert sqnr(whole(model, both), logits[0]) > 80
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "mistral3", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("sizes", [[], [(64, 64)], [(32, 48), (48, 64)]], ids=len)
+def test_genai_runs_it_with_its_own_processor(exported, kind, sizes, tmp_path):
+    import onnxruntime_genai as genai
+
+    reference, processor, folder = exported(kind)
+    for number, size in enumerate(sizes):
+        picture(*size).save(tmp_path / f"{number}.png")
+    images = genai.Images.open(*map(str, sorted(tmp_path.iterdir()))) if sizes else None
+    model = genai.Model(str(folder))
+    given = model.create_multimodal_processor()(text_with(kind, len(sizes)), images=images)
+    if kind == "gemma3" and len(sizes) > 1:  # Its processor counts the tokens of one picture only.
+        given["num_image_tokens"] = np.array([256 * len(sizes)])
+    generator = genai.Generator(model, genai.GeneratorParams(model))
+    generator.set_inputs(given)
+    inputs, logits = processed(kind, processor, sizes), []
+    assert generator.get_sequence(0).tolist() == inputs["input_ids"][0].tolist()
+    for _ in range(3):
+        generator.generate_next_token()
+        logits.append(generator.get_output("logits")[0, -1].copy())
+    tokens = generator.get_sequence(0)[-3:].tolist()
+    needed = 35 if kind == "gemma3" and len(sizes) > 1 else 80  # Only these are resized, which rounds in another way.
+    assert min(sqnr(whole(reference, inputs, tokens[:n]), each) for n, each in enumerate(logits)) > needed
+
+
+def test_the_files_stop_on_inputs_that_do_not_belong_together(exported):
+    _, processor, folder = exported("qwen3_vl")
+    inputs = processed("qwen3_vl", processor, [(40, 100), (64, 48)])
+    for name, cause in (("image_grid_thw", "cannot be reshaped"), ("input_ids", "one row of image_features")):
+        shorter = inputs[name][:1] if name == "image_grid_thw" else inputs[name][:, :9]
+        with pytest.raises(Exception, match=cause):
+            said(Chat(folder), {**inputs, name: shorter})
+
+
+def test_a_checkpoint_brings_its_processor_and_its_folder_verifies_again(tmp_path):
+    import transformers
+    from torchao import quantization as ao
+
+    from torch_onnx_q._cli import main
+
+    model_of("mistral3").save_pretrained(tmp_path / "float")
+    settings = transformers.TorchAoConfig(ao.Int8WeightOnlyConfig(version=2))
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "float", quantization_config=settings)
+    for part in (model, processor_of("mistral3")):
+        part.save_pretrained(tmp_path / "int8")
+    pretrained(tmp_path / "int8", tmp_path / "out")
+    assert type(transformers.AutoProcessor.from_pretrained(tmp_path / "out")) is transformers.PixtralProcessor
+    assert json.loads((tmp_path / "out/genai_config.json").read_text())["model"]["type"] == "mistral3"
+    assert sum(tensor.dtype == np.int8 for tensor in File(tmp_path / "out/vision.onnx").tensors.values()) == 10
+    assert main(["verify", str(tmp_path / "int8"), str(tmp_path / "out")]) == 0
+
+
+def test_a_model_that_treats_pictures_in_another_way_is_refused(tmp_path):
+    model = int4(model_of("idefics3"))
+
+    class Scaled(type(model.model)):
+        def inputs_merger(self, **kwargs):
+            return super().inputs_merger(**kwargs) * 2
+
+    model.model.__class__ = Scaled
+    with pytest.raises(torch_onnx_q.ExportError, match="makes the 'inputs_embeds' of its language model"):
+        pretrained(model, tmp_path / "out", verify=False)
+
+
+@pytest.mark.slow
+def test_the_real_smolvlm_describes_a_picture_as_pytorch_does(tmp_path):
+    import PIL.Image
+    import PIL.ImageDraw
+    import transformers
+    from torchao import quantization as ao
+
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    ao.quantize_(model, ao.Int8WeightOnlyConfig())
+    pretrained(model, tmp_path)
+    image = PIL.Image.new("RGB", (400, 100), "white")
+    PIL.ImageDraw.Draw(image).ellipse((160, 10, 240, 90), "red")
+    content = [{"type": "image", "image": image}, {"type": "text", "text": "Describe this picture."}]
+    settings = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    inputs = processor.apply_chat_template([{"role": "user", "content": content}], **settings)
+    expected = model.generate(**inputs, max_new_tokens=20, do_sample=False)[0, inputs["input_ids"].shape[1] :].tolist()
+    chat = Chat(tmp_path)
+    tokens = [int(said(chat, inputs).argmax())]
+    while len(tokens) < len(expected):
+        tokens.append(int(chat.say([tokens[-1:]]).argmax()))
+    assert tokens == expected
+    assert "red" in processor.decode(tokens)
