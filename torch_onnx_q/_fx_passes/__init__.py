@@ -14,6 +14,7 @@ from torch_onnx_q._fx_passes._context import Context, FxPass, Lowered
 from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
 from torch_onnx_q._fx_passes._dynamic import lower_dynamic_linear, lower_dynamic_recurrence
 from torch_onnx_q._fx_passes._expansion import Expander
+from torch_onnx_q._fx_passes._experts import loop_over_experts
 from torch_onnx_q._fx_passes._float16 import keep_float16
 from torch_onnx_q._fx_passes._folding import fold_channel_arithmetic
 from torch_onnx_q._fx_passes._gates import average_codes, gate_on_codes
@@ -80,6 +81,7 @@ ORDER: tuple[tuple[FxPass, FxPass, str], ...] = (
     (use_integer_kernels, share_sparse_weights, "the integer matmul decides how the weight is stored"),
     (split_into_bit_planes, pack_narrow_codes, "3-bit codes would be packed as 4-bit ones"),
     (gather_before_dequantizing, pack_narrow_codes, "a table's rows are unpacked after the gather"),
+    (pack_narrow_codes, loop_over_experts, "a gathered weight is no constant, so no later pass would know it"),
 )
 
 

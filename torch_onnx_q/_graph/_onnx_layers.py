@@ -12,11 +12,11 @@ INTEGER_KERNELS = {
 }
 _HEAVY_KERNELS = INTEGER_KERNELS | {
     *("Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulNBits", "GRU", "LSTM"),
-    *("MatMulBnb4", "RNN", "DeformConv", "Einsum", "Attention", "MultiHeadAttention"),
+    *("MatMulBnb4", "QMoE", "RNN", "DeformConv", "Einsum", "Attention", "MultiHeadAttention"),
 }
 _INTEGERS = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
 # Where the second factor stands, if not second.
-_WEIGHT_POSITIONS = {"QGemm": 3, "QLinearMatMul": 3, "QLinearConv": 3}
+_WEIGHT_POSITIONS = {"QGemm": 3, "QLinearMatMul": 3, "QLinearConv": 3, "QMoE": 2}
 
 
 def is_heavy(node: ir.Node) -> bool:

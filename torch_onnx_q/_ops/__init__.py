@@ -11,6 +11,7 @@ from torch_onnx_q._ops._affine import (
     unpack,
 )
 from torch_onnx_q._ops._decoding import decode_weight
+from torch_onnx_q._ops._experts import add_expert, chosen_experts, expert_input, gated_experts
 from torch_onnx_q._ops._layers import (
     attention,
     block_gather,

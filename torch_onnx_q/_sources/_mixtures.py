@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torch_onnx_q import _upstream
+from torch_onnx_q import _ops, _upstream
 
 LAYER_NAMES = "layer_names"  # The attribute that orders an expert's layers. Loaders reorder a module's children.
 
@@ -45,13 +45,12 @@ def mixture(experts: Any, choices: Tensor, shares: Tensor, x: Tensor) -> Tensor:
     total = torch.zeros_like(x)
     count = sum(map(str.isdigit, _upstream.own_modules(experts))) or experts.down_proj.shape[0]
     for index in range(count):
-        is_chosen = choices == index
-        rows = is_chosen.any(1).nonzero()[:, 0]
+        number = torch.scalar_tensor(index, dtype=choices.dtype, device=choices.device)
+        rows = _ops.expert_input(x, choices, number)
         if isinstance(rows.shape[0], int) and not rows.shape[0]:  # Some libraries' kernels fail on no rows.
             continue
-        result = _expert(experts, index, x.index_select(0, rows))
-        share = (shares * is_chosen).sum(1, keepdim=True).index_select(0, rows)
+        result = _expert(experts, index, rows)
         if getattr(experts, "has_post_expert_norm", False):
-            result = experts._apply_post_expert_norm(result, torch.full_like(rows, index))
-        total = total.index_put((rows,), (result * share).to(x.dtype), accumulate=True)
+            result = experts._apply_post_expert_norm(result, number.expand(rows.shape[0]))
+        total = _ops.add_expert(total, result, choices, shares, number)
     return total

@@ -8,6 +8,7 @@ from torch_onnx_q._fx_passes._native import is_integer
 from torch_onnx_q._fx_passes._runs import BLOCK_SIZES
 from torch_onnx_q._graph._aten_views import WeightedLayer
 from torch_onnx_q._graph._fx_nodes import behind_casts, module_path
+from torch_onnx_q._graph._mixtures import steps_of_experts
 from torch_onnx_q._graph._onnx_graph import Builder, all_nodes, insert_before, operands, producer
 from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ops._views import Dequantize
@@ -26,7 +27,11 @@ _PACKED = " target='onnxruntime' keeps most narrow weights packed, and so does e
 def use_standard_form_if_inexact(context: Context) -> None:
     """Use the form that ONNX Runtime keeps packed. It then quantizes the input, unless the session forbids it."""
     if not context.options.exact:
-        for layer in _fx_passes.use_standard_form(context, Kernels(_has_a_packed_kernel, BLOCK_SIZES)):
+        of_experts = steps_of_experts(context.program)  # Their weights are gathered, and so no runtime packs them.
+        kernels = Kernels(
+            lambda layer, weight: layer.node not in of_experts and _has_a_packed_kernel(layer, weight), BLOCK_SIZES
+        )
+        for layer in _fx_passes.use_standard_form(context, kernels):
             context.note_inexact(layer, _INEXACT)
 
 
@@ -37,8 +42,9 @@ def _has_a_packed_kernel(layer: WeightedLayer, weight: Weight) -> bool:
 
 def note_expanded_weights(context: Context) -> None:
     """Note the layers that are left with a float kernel."""
+    of_experts = steps_of_experts(context.program)
     for layer in context.views(WeightedLayer):
-        if find_any_weight(context.program, layer.weight, layer.node) is not None:
+        if layer.node not in of_experts and find_any_weight(context.program, layer.weight, layer.node) is not None:
             has_remedy = layer.is_linear and context.options.exact
             context.findings.note(_EXPANDED + _PACKED * has_remedy, module_path(layer.node))
 
@@ -71,6 +77,7 @@ TARGET = Target(
         _fx_passes.cancel_head_split,
         _fx_passes.merge_repeated_calls,
         *_fx_passes.STORING,
+        _fx_passes.loop_over_experts,
     ),
     ir_passes=(*FAITHFUL_AND_FAST, keep_matmuls_packed, keep_biases_from_opencv, choose_weights_at_load),
     host=OnnxRuntimeHost(),

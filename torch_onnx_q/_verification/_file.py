@@ -83,7 +83,7 @@ class File:
             return self.is_quantized(segment)
         # ONNX Runtime turns these into MatMulNBits, unless it stands in for another runtime.
         is_packed = self.host.is_the_target and any(map(_onnx_graph.is_packed_matmul, segment.all_nodes()))
-        return is_packed or segment.has("MatMulNBits", "DynamicQuantizeLinear") or segment.hides_checkpoints()
+        return is_packed or segment.has("MatMulNBits", "QMoE", "DynamicQuantizeLinear") or segment.hides_checkpoints()
 
     def rounding_of(self, segment: Segment) -> Tolerance:
         """Return the tolerance for PyTorch's own rounding to 16 bits. The file does not round at each step."""

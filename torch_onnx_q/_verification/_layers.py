@@ -249,7 +249,7 @@ class LayerChecker:
         is_recurrent = call is not None and (segment.has(*_RECURRENT) or call.operator.endswith(("_gru", "_lstm")))
         if is_inexact and not is_recurrent:
             problem = _tolerances.INEXACT.violation(expected, error)
-            takes_a_probe = is_call and not segment.has("NonZero")  # It would not reach the layers of experts.
+            takes_a_probe = is_call and not segment.has("NonZero", "QMoE")  # It would not reach the layers of experts.
             return problem or (self._violation_on_probe(segment, probe(), rounding) if takes_a_probe else "")
         strict = _tolerances.QUANTIZED_LAYER if is_call and segment.heavy_nodes() else _tolerances.FLOAT_OPERATORS
         tolerance = strict.or_looser(rounding)

@@ -18,6 +18,7 @@ from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._targets._target import Capabilities, Target
 from torch_onnx_q._targets.onnxruntime._blocks import use_block_kernels
 from torch_onnx_q._targets.onnxruntime._cache import fuse_cached_attention
+from torch_onnx_q._targets.onnxruntime._experts import fuse_experts
 from torch_onnx_q._targets.onnxruntime._host import OnnxRuntimeHost
 from torch_onnx_q._targets.onnxruntime._joining import join_layers
 from torch_onnx_q._targets.onnxruntime._norms import fuse_rms_norms
@@ -93,6 +94,7 @@ TARGET = Target(
         _fx_passes.split_off_offsets,
         _fx_passes.use_integer_kernels,
         _fx_passes.keep_float16,
+        fuse_experts,
         use_four_bit_planes,
         use_block_kernels,  # Before gathers are split and codes are packed the portable way.
         fuse_rms_norms,
@@ -104,6 +106,7 @@ TARGET = Target(
         _fx_passes.cancel_head_split,
         _fx_passes.merge_repeated_calls,
         *_fx_passes.STORING,
+        _fx_passes.loop_over_experts,
     ),
     ir_passes=(*FAITHFUL_AND_FAST, choose_weights_at_load),
     host=OnnxRuntimeHost(),

@@ -27,8 +27,8 @@ _SLOW_IF_EXACT = (
 )
 
 
-class _Blocks(NamedTuple):
-    """`_Blocks` holds a weight in the layout of the block operators."""
+class Blocks(NamedTuple):
+    """`Blocks` holds a weight in the layout of the block operators."""
 
     bits: int
     packed: Tensor
@@ -47,7 +47,7 @@ class _Blocks(NamedTuple):
         return scale, program.constant(self.zero_point, weight.part("zero_point"))
 
 
-def _arithmetic_for(layer: fx.Node, scale: Tensor) -> torch.dtype:
+def arithmetic_for(layer: fx.Node, scale: Tensor) -> torch.dtype:
     """Choose the type to compute in. Scales get it too, so float16 stays only if they lose at most a last bit."""
     is_kept = dtype_of(layer) == torch.float16 and torch.allclose(scale.half().float(), scale.float(), 2**-10, 0)
     return torch.float16 if is_kept else torch.float32
@@ -82,16 +82,16 @@ def _is_slow_if_exact(layer: fx.Node, weight: Weight) -> bool:
     """Tell whether the CPU's 8-bit kernel would dequantize the weight on each call. float16 is for other providers."""
     if weight.code_type not in (torch.int8, torch.uint8) or weight.packed_width or weight.element.levels is not None:
         return False
-    return narrowest_bits(weight.stored) == 8 and _arithmetic_for(layer, weight.scales) == torch.float32
+    return narrowest_bits(weight.stored) == 8 and arithmetic_for(layer, weight.scales) == torch.float32
 
 
 def _as_block_gather(program: Program, layer: Embedding, weight: Weight) -> fx.Node | None:
-    if not weight.is_affine or (blocks := _in_blocks(weight, is_table=True)) is None:
+    if not weight.is_affine or (blocks := in_blocks(weight, is_table=True)) is None:
         return None
     matrices = (named_arguments(node)["packed"] for node in program.nodes(_ops.block_matmul))
     tied = next((node for node in matrices if same_tensor(program.tensor(node), blocks.by_block)), None)
     packed, parameters = tied or program.constant(blocks.packed, weight.name), blocks.parameters(program, weight)
-    in_float16 = _arithmetic_for(layer.node, blocks.scale) == torch.float16
+    in_float16 = arithmetic_for(layer.node, blocks.scale) == torch.float16
     gather = _ops.block_gather_half if in_float16 else _ops.block_gather
     return program.call(layer.node, gather, packed, layer.indices, *parameters, blocks.bits)
 
@@ -101,10 +101,10 @@ def _as_block_matmul(context: Context, layer: WeightedLayer, weight: Weight) -> 
     if weight.element.levels is not None or weight.is_nested:
         return None
     runs = in_runs(weight)
-    if runs is None or (blocks := _in_blocks(runs.weight, is_table=False)) is None:
+    if runs is None or (blocks := in_blocks(runs.weight, is_table=False)) is None:
         return None
     stored = program.constant(blocks.by_block, weight.name), *blocks.parameters(program, weight)
-    dtype = _arithmetic_for(node, blocks.scale)
+    dtype = arithmetic_for(node, blocks.scale)
     x = runs.input(program, node, program.cast(node, layer.x, dtype))
     bias = None if layer.bias is None else program.cast(node, layer.bias, dtype)
     if not exact:
@@ -132,16 +132,17 @@ def _as_table_matmul(program: Program, layer: WeightedLayer, weight: Weight) -> 
         scale = add(aten.reshape.default, store_weight(program, node, weight.scale), [-1])
     else:
         scale = program.cast(node, program.constant(weight.scale.flatten(), weight.part("scale")), torch.float32)
-    x = program.cast(node, layer.x, _arithmetic_for(node, weight.scales))
+    x = program.cast(node, layer.x, arithmetic_for(node, weight.scales))
     y = add(_ops.table_matmul, x, packed, scale, table, block, weight.shape[0])
     return y if layer.bias is None else add(aten.add.Tensor, y, program.cast(node, layer.bias, dtype_of(x)))
 
 
-def _in_blocks(weight: Weight, is_table: bool) -> _Blocks | None:
+def in_blocks(weight: Weight, is_table: bool, block: int | None = None) -> Blocks | None:
+    """Lay a weight out in blocks of this size, or else of the largest that divides its groups."""
     if len(weight.sizes) != 2 or weight.code_type not in (torch.int8, torch.uint8) or not weight.stored.numel():
         return None
     (rows, width), (_, group) = weight.sizes, weight.block
-    block = next((size for size in BLOCK_SIZES if group % size == 0), None)
+    block = block or next((size for size in BLOCK_SIZES if group % size == 0), None)
     if block is None:
         return None
 
@@ -160,8 +161,8 @@ def _in_blocks(weight: Weight, is_table: bool) -> _Blocks | None:
         zero_point = zero_point - per_block(offsets).float() / scale.float()
     packed = weight.stored if bits == own_bits else pack(weight.codes, bits)  # No copy of what is laid out so already.
     if (zero_point == middle).all():
-        return _Blocks(bits, packed, scale, None)
+        return Blocks(bits, packed, scale, None)
     if torch.equal(zero_point, zero_point.round().clamp(0, 2**bits - 1)):
-        return _Blocks(bits, packed, scale, pack(zero_point.to(torch.uint8), bits))
+        return Blocks(bits, packed, scale, pack(zero_point.to(torch.uint8), bits))
     takes_fractions = not is_table and bits == 4 and zero_point.isfinite().all()
-    return _Blocks(bits, packed, scale, zero_point) if takes_fractions else None
+    return Blocks(bits, packed, scale, zero_point) if takes_fractions else None

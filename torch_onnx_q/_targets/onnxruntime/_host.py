@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib.metadata
 import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -33,6 +34,13 @@ _PROBE = """
 <ir_version: 8, opset_import: ["": 13]>
 probe (uint8[2, 4] x, int8[4, 2] weight) => (int32[2, 2] y) { y = MatMulInteger(x, weight) }
 """
+
+
+@functools.cache
+def is_at_least(*release: int) -> bool:
+    """Tell whether the installed ONNX Runtime, which must verify the file, has what that release added."""
+    (package, *_) = importlib.metadata.packages_distributions()["onnxruntime"]
+    return tuple(map(int, importlib.metadata.version(package).split(".")[:2])) >= release
 
 
 @dataclasses.dataclass(frozen=True)

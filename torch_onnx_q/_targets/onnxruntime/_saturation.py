@@ -71,8 +71,10 @@ def _dequantizer_of(value: ir.Value | None) -> ir.Node | None:
 
 
 def _stored(value: ir.Value | None) -> np.ndarray | None:
-    view = producer(value, "Unsqueeze")
-    return constant_array(value if view is None else view.inputs[0])
+    """Return a weight's codes. Those of an expert are gathered from a stack, and any of that may be meant."""
+    while (view := producer(value, "Unsqueeze", "Squeeze", "Reshape", "Gather")) is not None:
+        value = view.inputs[0]
+    return constant_array(value)
 
 
 def _is_exposed(node: ir.Node) -> bool:

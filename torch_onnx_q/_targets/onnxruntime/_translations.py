@@ -128,6 +128,55 @@ def block_matmul(
     return y if bias is None else op.Add(y, bias)  # Older CUDA kernels reject a bias input. The CPU's fuses this.
 
 
+@translates(_ops.gated_experts)
+def gated_experts(
+    op: Builder,
+    x: ir.Value,
+    choices: ir.Value,
+    shares: ir.Value,
+    up: ir.Value,
+    up_scale: ir.Value,
+    up_zero_point: ir.Value | None,
+    up_bias: ir.Value | None,
+    down: ir.Value,
+    down_scale: ir.Value,
+    down_zero_point: ir.Value | None,
+    down_bias: ir.Value | None,
+    bits: int,
+    alpha: float,
+    beta: float,
+    limit: float | None,
+    exact: bool,
+) -> ir.Value:
+    """Write QMoE. It chooses the experts itself, so it is given scores that leave it no other choice."""
+    (count, _, blocks), dtype = sizes_of(up_scale), type_of(x)
+    zeros = op.Expand(dtype.numpy().type(0), op.Concat(op.Shape(choices, end=1), [count], axis=0))
+    scores = op.ScatterElements(zeros, choices, op.Expand(dtype.numpy().type(1), op.Shape(choices)), axis=1)
+    weights = up, op.cast(up_scale, dtype), up_bias, down, op.cast(down_scale, dtype), down_bias, None, None, None
+    return op.QMoE(
+        *(
+            x,
+            scores,
+            *weights,
+            up_zero_point,
+            down_zero_point,
+            None,
+            op.ScatterElements(zeros, choices, shares, axis=1),
+        ),
+        domain=RUNTIME_DOMAIN,
+        k=sizes_of(choices)[1],
+        expert_weight_bits=bits,
+        block_size=sizes_of(x)[1] // blocks,
+        activation_type="swiglu",
+        swiglu_fusion=1,
+        activation_alpha=alpha,
+        activation_beta=beta,
+        swiglu_limit=limit,
+        normalize_routing_weights=0,
+        accuracy_level=None if exact else 4,
+    )
+
+
 @translates(_ops.table_matmul)
 def table_matmul(
     op: Builder, x: ir.Value, packed: ir.Value, scale: ir.Value, table: str, block: int, outputs: int
