@@ -46,6 +46,10 @@ CONSTANTS = {
     "w8": floats(16, 32).to(torch.float8_e4m3fn),
     "gain": torch.rand(16, generator=_random) + 0.5,
     "tiles": codes(16, 16, 2, 2),
+    "first_expert": codes(64, 32, limit=8),
+    "second_expert": codes(64, 32, limit=8),
+    "down": codes(32, 32, limit=8),
+    "unit": torch.full((1, 1), 0.03),
 }
 LARGE_IMAGE = floats(2, 16, 8, 8)
 
@@ -146,6 +150,7 @@ class Case:
     tolerance: float = 1e-5
     share_a_step_off: float = 0  # Where the results are codes.
     check: object = lambda program: True
+    runs_in_pytorch: bool = True  # A loop runs only as ONNX, so whole exports compare its values.
 
 
 def types_of(program, operator):
@@ -156,10 +161,24 @@ def stored_types(program):
     return {tensor.dtype for tensor in program.exported.constants.values()}
 
 
+def mixture(m, x):
+    choices, shares, total = x[:, :2].argsort(1), x[:, :2].abs(), torch.zeros_like(x)
+    for index, stored in enumerate((m.first_expert, m.second_expert)):
+        number = torch.scalar_tensor(index, dtype=torch.int64)
+        gate, value = F.linear(
+            _ops.expert_input(x, choices, number), _ops.dequantize_blocks(stored, m.unit, None, None)
+        ).chunk(2, 1)
+        result = F.linear(F.silu(gate) * value, _ops.dequantize_blocks(m.down, m.unit, None, None))
+        total = _ops.add_expert(total, result, choices, shares, number)
+    return total
+
+
 INEXACT = {"options": Options(exact=False), "tolerance": 0.05}
 STANDARD_FORM = {"linear": -1, "dequantize_blocks": -1, "dequantize_native": 1, "matmul": 1}
 CASES = [
     Case("split_into_bit_planes", lambda m, x: F.linear(x, weight(m, "w3")), X, {"unpack": 2}),
+    Case("fuse_experts", mixture, X, {"linear": -4, "gated_experts": 1}, "onnxruntime"),
+    Case("loop_over_experts", mixture, X, {"linear": -2, "loop_exit": 1}, runs_in_pytorch=False),
     Case(
         "share_sparse_weights",
         lambda m, x: _ops.sparse_linear(x, x[0].relu(), m.w, m.bias, None, 1),
@@ -463,6 +482,8 @@ def test_a_pass_alone(case):
     after = counts(context.program)
     assert {name: after[name] - before[name] for name in case.changes} == case.changes
     assert case.check(context.program)
+    if not case.runs_in_pytorch:
+        return
     actual = context.program.finish().module()(case.x)
     if case.share_a_step_off:
         steps = (actual.int() - expected).abs()

@@ -34,6 +34,7 @@ def loop_exit():
     return 0, trips, flag, flag, [shapeless(3)], [shapeless(3)], [shapeless(2)], [0], 5
 
 
+CHOICES = torch.tensor([[0, 1], [2, 0], [1, 2]])
 SAMPLES = {
     "add_and_rms_norm": lambda: (floats(2, 3, 8), floats(2, 3, 8), floats(8), 1e-6),
     "align_mask": lambda: (torch.tensor([[1, 1, 0, 0]]), torch.tensor([[5]]), floats(1, 1, 4, 8)),
@@ -41,6 +42,13 @@ SAMPLES = {
     "cached_attention": lambda: (
         *(floats(2, 1, 64), None, None, floats(2, 1, 3, 16), floats(2, 1, 3, 16)),
         *(torch.tensor([3, 1]).int(), torch.tensor(4).int(), floats(9, 8), floats(9, 8), 2, 0.3, 2, False),
+    ),
+    "expert_input": lambda: (floats(3, 4), CHOICES, torch.tensor(1)),
+    "add_expert": lambda: (floats(3, 4), floats(2, 4), CHOICES, scales(3, 2), torch.tensor(1)),
+    "chosen_experts": lambda: (CHOICES,),
+    "gated_experts": lambda: (
+        *(floats(3, 32), CHOICES, scales(3, 2), codes(3, 64, 16), scales(3, 64, 2), codes(3, 64, 1), floats(3, 64)),
+        *(codes(3, 32, 16), scales(3, 32, 2), None, None, 4, 1.5, 1.0, 2.0, True),
     ),
     "linear_attention": lambda: (
         *(floats(2, 3, 2, 4), floats(2, 3, 2, 4), floats(2, 3, 2, 5), floats(2, 2, 4, 5)),

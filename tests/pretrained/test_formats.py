@@ -4,8 +4,10 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from chatting import Chat
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -13,7 +15,8 @@ import checkpoints
 import torch_onnx_q
 from architectures import decoder
 from folders import agreement, edited, pretrained, size
-from support import File
+from measuring import sqnr
+from support import File, all_nodes
 from torch_onnx_q import ExportError
 from torch_onnx_q._cli import main
 
@@ -27,6 +30,8 @@ MIXTURES = {
     "llama4_text": {"num_local_experts": 3, "intermediate_size_mlp": 128},
     "granitemoe": {"num_local_experts": 3, "num_experts_per_tok": 2},
 }
+LATENT = {"q_lora_rank": 128, "kv_lora_rank": 128, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32}
+LATENT |= {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 0, "head_dim": None, "num_key_value_heads": 4}
 MADE_BY = {"quantizer": ["gptqmodel:7.7.0"]}
 MATRICES = r"(_proj|\.w[123])\.weight$"
 
@@ -205,77 +210,103 @@ def w4a16_layers():
 
 
 STACKS = r"experts\.(gate_up|down)_proj$"
-# The checkpoint; the dB that its arithmetic allows; a kernel, and how often the file has it at least.
+# The checkpoint; the dB that its arithmetic allows; QMoE, or else the kernel in the loop over experts.
 EXPERTS = {
-    "W4A16": (lambda: requantized(mixture(), *by_compressed_tensors("W4A16", "pack-quantized")), 95, "MatMulNBits", 8),
+    "W4A16": (lambda: requantized(mixture(), *by_compressed_tensors("W4A16", "pack-quantized")), 95, "QMoE"),
     "W4A16 of Mixtral": (
         lambda: requantized(mixture("mixtral"), *by_compressed_tensors("W4A16", "pack-quantized")),
-        *(95, "MatMulNBits", 8),
+        *(95, "QMoE"),
     ),
-    "W8A8": (lambda: requantized(mixture(), *by_compressed_tensors("W8A8", "int-quantized")), 25, "MatMulInteger", 8),
-    "FP8": (lambda: requantized(mixture(), *by_compressed_tensors("FP8_DYNAMIC", "float-quantized")), 14, "NonZero", 3),
+    "W8A8": (lambda: requantized(mixture(), *by_compressed_tensors("W8A8", "int-quantized")), 25, "MatMulInteger"),
+    "FP8": (lambda: requantized(mixture(), *by_compressed_tensors("FP8_DYNAMIC", "float-quantized")), 14, "Gemm"),
     "NVFP4": (
         lambda: requantized(mixture(dtype=torch.bfloat16), *by_compressed_tensors("NVFP4A16", "nvfp4-pack-quantized")),
-        *(35, "MatMulNBits", 16),
+        *(35, "QMoE"),
     ),
-    "GPTQ": (lambda: requantized(mixture(dtype=torch.float16), *by_packing("gptq")), 40, "MatMulNBits", 8),
-    "AWQ": (lambda: requantized(mixture(dtype=torch.float16), *by_packing("awq")), 40, "MatMulNBits", 8),
-    "NF4": (lambda: requantized(mixture(), *by_bitsandbytes()), 95, "MatMulBnb4", 8),
-    "fine-grained FP8": (lambda: requantized(mixture(), *by_fp8()), 95, "NonZero", 3),
-    "stacked FP8": (lambda: in_stacks(*by_fp8()), 95, "NonZero", 3),
-    "transposed FP8": (lambda: in_stacks(*by_fp8(), "gpt_oss"), 95, "NonZero", 3),
+    "GPTQ": (lambda: requantized(mixture(dtype=torch.float16), *by_packing("gptq")), 40, "QMoE"),
+    "AWQ": (lambda: requantized(mixture(dtype=torch.float16), *by_packing("awq")), 40, "QMoE"),
+    "NF4": (lambda: requantized(mixture(), *by_bitsandbytes()), 95, "MatMulBnb4"),
+    "fine-grained FP8": (lambda: requantized(mixture(), *by_fp8()), 95, "Gemm"),
+    "stacked FP8": (lambda: in_stacks(*by_fp8()), 95, "Gemm"),
+    "transposed FP8": (lambda: in_stacks(*by_fp8(), "gpt_oss"), 95, "Gemm"),
     "Granite's FP8": (
         lambda: requantized(mixture("granitemoe"), *by_fp8(), r"(_proj|_linear).weight$"),
         95,
-        "NonZero",
-        3,
+        "Gemm",
     ),
-    "a square stack as a linear layer's": (lambda: turned("gpt_oss"), 95, "NonZero", 3),
-    "a square transposed stack": (lambda: turned("qwen3_moe"), 95, "NonZero", 3),
-    "stacked W4A16": (lambda: in_stacks(*stacked(*w4a16_layers())), 95, "MatMulNBits", 8),
-    "W4A16 parameters": (lambda: in_stacks(*stacked(*w4a16_layers(), joint="_")), 95, "MatMulNBits", 8),
+    "a square stack as a linear layer's": (lambda: turned("gpt_oss"), 95, "Gemm"),
+    "a square transposed stack": (lambda: turned("qwen3_moe"), 95, "Gemm"),
+    "stacked W4A16": (lambda: in_stacks(*stacked(*w4a16_layers())), 95, "QMoE"),
+    "W4A16 parameters": (lambda: in_stacks(*stacked(*w4a16_layers(), joint="_")), 95, "QMoE"),
     "stacked W8A8": (
         lambda: in_stacks(*stacked(*by_compressed_tensors("W8A8", "int-quantized"))),
         25,
         "MatMulInteger",
-        8,
     ),
     "stacked FP8 by channel": (
         lambda: in_stacks(*stacked(*by_compressed_tensors("FP8_DYNAMIC", "float-quantized"), joint="_")),
-        *(14, "NonZero", 3),
+        *(14, "Gemm"),
     ),
     "stacked NVFP4": (
         lambda: in_stacks(*stacked(*by_compressed_tensors("NVFP4A16", "nvfp4-pack-quantized")), dtype=torch.bfloat16),
-        *(35, "MatMulNBits", 16),
+        *(35, "QMoE"),
     ),
-    "stacked GPTQ": (lambda: in_stacks(*stacked(*by_packing("gptq")), dtype=torch.float16), 40, "MatMulNBits", 8),
-    "stacked AWQ": (lambda: in_stacks(*stacked(*by_packing("awq")), dtype=torch.float16), 40, "MatMulNBits", 8),
-    "stacked layers in NF4": (lambda: in_stacks(*stacked(*by_bitsandbytes())), 95, "MatMulBnb4", 8),
-    "stacked NF4": (lambda: in_stacks(*as_one_parameter()), 95, "MatMulBnb4", 8),
+    "stacked GPTQ": (lambda: in_stacks(*stacked(*by_packing("gptq")), dtype=torch.float16), 40, "QMoE"),
+    "stacked AWQ": (lambda: in_stacks(*stacked(*by_packing("awq")), dtype=torch.float16), 40, "QMoE"),
+    "stacked layers in NF4": (lambda: in_stacks(*stacked(*by_bitsandbytes())), 95, "MatMulBnb4"),
+    "stacked NF4": (lambda: in_stacks(*as_one_parameter()), 95, "MatMulBnb4"),
     "stacked NF4 with quantized scales": (
         lambda: in_stacks(*as_one_parameter(compress_statistics=True)),
         95,
         "MatMulBnb4",
-        8,
     ),
-    "a router in NF4": (lambda: with_a_router(*by_bitsandbytes()), 95, "MatMulBnb4", 67),
-    "a router in GPTQ": (lambda: with_a_router(*by_packing("gptq"), torch.float16), 40, "MatMulNBits", 67),
-    "W4A16 by old names": (lambda: by_old_names("compressed-tensors"), 40, "MatMulNBits", 6),
-    "GPTQ by old names": (lambda: by_old_names("gptq"), 40, "MatMulNBits", 6),
-    "one float expert": (but_for_one_expert, 95, "MatMulNBits", 6),
-    "no prefix": (lambda: without_the_prefix(*requantized(mixture(), *w4a16_layers())), 95, "MatMulNBits", 8),
-    "MXFP4": (lambda: requantized(mixture("gpt_oss"), *by_mxfp4(), STACKS), 95, "MatMulNBits", 12),
+    "a router in NF4": (lambda: with_a_router(*by_bitsandbytes()), 95, "MatMulBnb4"),
+    "a router in GPTQ": (lambda: with_a_router(*by_packing("gptq"), torch.float16), 40, "QMoE"),
+    "W4A16 by old names": (lambda: by_old_names("compressed-tensors"), 40, "QMoE"),
+    "GPTQ by old names": (lambda: by_old_names("gptq"), 40, "QMoE"),
+    "one float expert": (but_for_one_expert, 95, "one by one"),
+    "no prefix": (lambda: without_the_prefix(*requantized(mixture(), *w4a16_layers())), 95, "QMoE"),
+    "MXFP4": (lambda: requantized(mixture("gpt_oss"), *by_mxfp4(), STACKS), 95, "QMoE"),
 }
 
 
 @pytest.mark.parametrize("name", EXPERTS)
 def test_experts_keep_their_codes(name, tmp_path):
-    make, decibels, kernel, count = EXPERTS[name]
+    make, decibels, kernel = EXPERTS[name]
     source, reference = make()
     pretrained(source, tmp_path)
     assert agreement(tmp_path, reference) > decibels
     assert size(tmp_path, "*.data") < 1.2 * size(source, "*.safetensors")
-    assert File(tmp_path / "model.onnx").operators[kernel] >= count
+    file = File(tmp_path / "model.onnx")
+    loops = [node.attribute[0].g for node in file.proto.graph.node if node.op_type == "Loop"]
+    expected = {"QMoE": (1, 0), "one by one": (0, 3)}.get(kernel, (0, 1))
+    assert (file.operators["QMoE"], file.operators["NonZero"]) == expected
+    assert all(kernel in {node.op_type for node in all_nodes(body)} for body in loops)
+
+
+@pytest.mark.parametrize(
+    ("target", "scheme", "kind"),
+    [
+        ("onnxruntime", "W4A16_ASYM", "deepseek_v3"),
+        ("onnxruntime", "W8A16", "qwen2_moe"),
+        ("onnx", "W4A16", "qwen2_moe"),
+    ],
+)
+def test_ten_times_the_experts_take_no_more_nodes(target, scheme, kind, tmp_path):
+    """Both families have a shared expert, and DeepSeek chooses in groups, by other scores than the shares."""
+    tokens, counts = np.random.default_rng(0).integers(3, 48, (1, 60)), []
+    for experts in (4, 40):
+        sizes = {"moe_intermediate_size": 128, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 128}
+        sizes |= {"num_experts": experts} if kind == "qwen2_moe" else LATENT | {"n_routed_experts": experts}
+        quantizer = by_compressed_tensors(scheme, "pack-quantized")
+        source, reference = requantized(decoder(kind, **SIZES | sizes), *quantizer)
+        pretrained(source, folder := tmp_path / str(experts), target, all_logits=True)
+        file, feeds = File(folder / "model.onnx"), {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
+        (logits,) = file.session.run(["logits"], feeds | Chat(folder).state)
+        assert sqnr(reference(torch.tensor(tokens)).logits.detach().numpy(), logits) > 95
+        assert (file.operators["QMoE"], file.operators["Loop"]) == ((1, 0) if target == "onnxruntime" else (0, 1))
+        counts.append(file.operators.total())
+    assert counts[0] == counts[1]
 
 
 def test_weights_that_would_fill_the_memory_are_verified_without_unpacking_them_ahead(tmp_path, monkeypatch):
@@ -288,8 +319,19 @@ def test_weights_that_would_fill_the_memory_are_verified_without_unpacking_them_
     assert result.timing is None and sum("to unpack its weights" in note for note in result.notes) == 1
 
 
-def test_inexact_experts_verify(tmp_path):
-    source, reference = EXPERTS["MXFP4"][0]()
+def test_experts_in_planes_verify_without_the_runtimes_folding(tmp_path, monkeypatch):
+    from torch_onnx_q._targets.onnxruntime import _host
+
+    monkeypatch.setattr(_host, "_MOST_FOLDED_BYTES", 0)
+    assert any("to unpack its weights" in note for note in pretrained(EXPERTS["MXFP4"][0]()[0], tmp_path).notes)
+
+
+@pytest.mark.parametrize("name", ["MXFP4", "W8A16"])
+def test_inexact_experts_verify(name, tmp_path):
+    in_8_bits = name == "W8A16"
+    source, reference = (
+        requantized(mixture(), *by_compressed_tensors(name, "pack-quantized")) if in_8_bits else EXPERTS[name][0]()
+    )
     with torch_onnx_q.options(exact=False):
         pretrained(source, tmp_path)
     assert 25 < agreement(tmp_path, reference) < 60

@@ -63,7 +63,7 @@ def test_attention_that_folds_or_slices_its_sizes(kind, tmp_path):
 @pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
 def test_experts_in_float16_run(target, tmp_path):
     pretrained(int4(decoder("mixtral", torch.float16, num_hidden_layers=1)), tmp_path, target)
-    assert File(tmp_path / "model.onnx").operators["ScatterND"] == 4
+    assert File(tmp_path / "model.onnx").operators["Loop"] == 1
 
 
 def test_experts_with_a_norm_of_their_own(tmp_path):
@@ -71,7 +71,7 @@ def test_experts_with_a_norm_of_their_own(tmp_path):
     (gains,) = (tensor for name, tensor in model.named_parameters() if "post_expert_norm" in name)
     gains.data.uniform_(0.5, 2)  # Each expert's own, so that a wrong one shows.
     pretrained(model, tmp_path)
-    assert File(tmp_path / "model.onnx").operators["NonZero"] == 4
+    assert File(tmp_path / "model.onnx").operators["Loop"] == 2
     assert in_genai(tmp_path, PROMPTS[:1]) == [in_pytorch(model, PROMPTS[0])]
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional
 
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes import Context
@@ -26,10 +27,11 @@ from torch_onnx_q._graph._fx_nodes import (
 from torch_onnx_q._graph._mixtures import Expert, mixtures_in
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._graph._weights import find_any_weight
-from torch_onnx_q._ops._affine import pack
+from torch_onnx_q._ops._affine import narrowest_bits
 from torch_onnx_q._ops._experts import swiglu
 from torch_onnx_q._ops._weight import Weight
-from torch_onnx_q._targets.onnxruntime._blocks import Blocks, arithmetic_for, in_blocks
+from torch_onnx_q._targets.onnxruntime._blocks import arithmetic_for
+from torch_onnx_q._targets.onnxruntime._expert_stacks import joined, planes_of, side_by_side
 from torch_onnx_q._targets.onnxruntime._host import is_at_least
 from torch_onnx_q._targets.onnxruntime._matching import Mismatch, noting_mismatch
 
@@ -108,8 +110,8 @@ def _parts_of(program: Program, expert: Expert) -> _Parts:
 def _layer(program: Program, node: fx.Node) -> _Layer:
     layer = WeightedLayer.match(node)
     weight = find_any_weight(program, layer.weight, node) if layer is not None and layer.is_linear else None
-    if layer is None or weight is None or not weight.is_affine:
-        raise Mismatch("its experts are not linear layers on integer weights in plain groups")
+    if layer is None or weight is None:
+        raise Mismatch("its experts are not linear layers on quantized weights")
     bias = None if layer.bias is None else program.computed(layer.bias)
     if layer.bias is not None and (bias is None or bias.shape != weight.shape[:1]):
         raise Mismatch("its biases are not stored vectors")
@@ -124,67 +126,55 @@ def _likely_gates(parts: _Parts) -> Iterator[_Gate]:
 
 
 def _fuse(context: Context, experts: Sequence[Expert], parts: Sequence[_Parts], gate: _Gate) -> None:
-    program, anchor = context.program, experts[-1].node
-    weights = [layer.weight for each in parts for layer in (*each.first, each.last)]
+    """Write the operator. Several planes stand side by side: the input is repeated, and the output's copies add up."""
+    program, anchor, count = context.program, experts[-1].node, len(experts)
+    hidden, inner = parts[0].last.weight.shape
+    rows = torch.arange(count * 2 * inner)
+    orders = rows if gate.is_interleaved else rows.view(count, 2, inner).mT.flatten(), torch.arange(count * hidden)
+    layers = [layer for each in parts for layer in each.first], [each.last for each in parts]
+    weights = [joined([layer.weight for layer in each], order, _name(each)) for each, order in zip(layers, orders)]
     # Release 1.27 takes no row of a single block.
     longest = math.gcd(*(size for weight in weights for size in (weight.block[1], weight.sizes[1] // 2)))
-    block = next((size for size in _BLOCKS if longest % size == 0), None)
+    if (block := next((size for size in _BLOCKS if longest % size == 0), None)) is None:
+        raise Mismatch("its groups are no multiples of 16, or its rows no multiples of 32")
     exact = context.options.exact or not is_at_least(1, 32)
-    up = [[_in_blocks(layer, block, exact) for layer in each.first] for each in parts]
-    down = [[_in_blocks(each.last, block, exact)] for each in parts]
-    if len({blocks.bits for each in (*up, *down) for blocks in each}) > 1:
-        raise Mismatch("its weights differ in their bits")
-    is_half = all(arithmetic_for(anchor, blocks.scale) == torch.float16 for each in (*up, *down) for blocks in each)
-    dtype, rows = torch.float16 if is_half else torch.float32, torch.arange(2 * parts[0].last.weight.shape[1])
-    order = rows if gate.is_interleaved else rows.view(2, -1).T.flatten()
-    stored = (
-        *_stacks(program, [each.first for each in parts], up, order, dtype),
-        *_stacks(program, [[each.last] for each in parts], down, slice(None), dtype),
+    takes_8_bits = not exact and all(
+        each.is_affine and each.offset is None and narrowest_bits(each.stored) == 8 and not each.packed_width
+        for each in weights
     )
+    up, down = (planes_of(program, anchor, weight, block, takes_8_bits) for weight in weights)
+    if up[0].bits != down[0].bits:
+        raise Mismatch("its layers differ in their bits")
+    copies = max(len(up), len(down))
+    is_half = copies == 1 and all(arithmetic_for(anchor, each.scales) == torch.float16 for each in weights)
+    dtype = torch.float16 if is_half else torch.float32
+    stored = (
+        *side_by_side(program, anchor, up, copies, count, axis=2),
+        _biases(program, layers[0], orders[0].view(count, -1), 0, dtype),
+        *side_by_side(program, anchor, down, copies, count, axis=1),
+        _biases(program, layers[1], orders[1].view(count, -1), (copies - 1) * hidden, dtype),
+    )
+
     add, first = functools.partial(program.call, anchor), experts[0]
     is_negative = add(aten.any.default, add(aten.lt.Scalar, first.shares, 0))
     shares = program.cast(anchor, add(_ops.stop_if, first.shares, is_negative, _NEGATIVE_SHARE), dtype)
     x = program.cast(anchor, source_of(first.input), dtype)
-    y = add(_ops.gated_experts, x, first.choices, shares, *stored, up[0][0].bits, *gate[1:], exact)
+    x = add(aten.cat.default, [x] * copies, 1) if copies > 1 else x
+    y = add(_ops.gated_experts, x, first.choices, shares, *stored, up[0].bits, *gate[1:], exact)
+    y = add(aten.sum.dim_IntList, add(aten.reshape.default, y, [-1, copies, hidden]), [1]) if copies > 1 else y
     if not exact:
         context.note_inexact(anchor, _INEXACT)
     program.replace(anchor, program.cast(anchor, y, dtype_of(anchor)))
 
 
-def _in_blocks(layer: _Layer, block: int | None, exact: bool) -> Blocks:
-    blocks = None if block is None else in_blocks(layer.weight, is_table=False, block=block)
-    if blocks is None or (blocks.zero_point is not None and blocks.zero_point.is_floating_point()):
-        raise Mismatch("its weights are not integers with whole zero points, in groups of a multiple of 16")
-    if blocks.bits not in ((4,) if exact else (4, 8)):
-        raise Mismatch("QMoE is exact only for 4 bits")
-    return blocks
+def _name(layers: Sequence[_Layer]) -> str:
+    return name_of_stack(layers[0].weight.name, layers[-1].weight.name)
 
 
-def _stacks(
-    program: Program,
-    layers: Sequence[Sequence[_Layer]],
-    blocks: Sequence[Sequence[Blocks]],
-    order: Tensor | slice,
-    dtype: torch.dtype,
-) -> list[fx.Node | None]:
-    """Store the codes, scales, zero points and biases of one place in all experts, with their rows in this order."""
-    name = name_of_stack(layers[0][0].weight.name, layers[-1][0].weight.name)
-
-    def stack(tensors: Sequence[Sequence[Tensor]], suffix: str = "") -> fx.Node:
-        return program.constant(torch.stack([torch.cat(list(each))[order] for each in tensors]), name + suffix)
-
-    def zero_point(part: Blocks) -> Tensor:
-        middle = torch.full(part.scale.shape, 2 ** (part.bits - 1), dtype=torch.uint8)
-        return pack(middle, part.bits) if part.zero_point is None else part.zero_point
-
-    def bias(layer: _Layer) -> Tensor:
-        return (torch.zeros(layer.weight.shape[0]) if layer.bias is None else layer.bias).to(dtype)
-
-    has_zero_points = any(part.zero_point is not None for each in blocks for part in each)
-    has_biases = any(layer.bias is not None for each in layers for layer in each)
-    return [
-        stack([[part.packed for part in each] for each in blocks]),
-        stack([[part.scale for part in each] for each in blocks], "_scale"),
-        stack([list(map(zero_point, each)) for each in blocks], "_zero_point") if has_zero_points else None,
-        stack([list(map(bias, each)) for each in layers], "_bias") if has_biases else None,
-    ]
+def _biases(
+    program: Program, layers: Sequence[_Layer], order: Tensor, padding: int, dtype: torch.dtype
+) -> fx.Node | None:
+    if all(layer.bias is None for layer in layers):
+        return None
+    biases = [torch.zeros(layer.weight.shape[0]) if layer.bias is None else layer.bias for layer in layers]
+    return program.constant(functional.pad(torch.cat(biases)[order].to(dtype), (0, padding)), f"{_name(layers)}_bias")

@@ -24,12 +24,12 @@ from torch_onnx_q._graph._weights import find_any_weight, store_weight
 from torch_onnx_q._ops._affine import bits_of, pack
 from torch_onnx_q._ops._weight import Weight
 
-_MIDDLE = 8  # The kernel's own zero point.
+MIDDLE = 8  # The kernel's own zero point.
 
 
 class _Plane(NamedTuple):
     packed: fx.Node  # As [rows, blocks, bytes].
-    zero_point: fx.Node | None
+    zero_point: int
     factor: float
 
 
@@ -41,9 +41,10 @@ def use_four_bit_planes(context: Context) -> None:
         if isinstance(layer, WeightedLayer) and not layer.is_linear:
             continue
         weight = find_any_weight(program, layer.table if isinstance(layer, Embedding) else layer.weight, node)
-        if weight is None or not _fits_the_kernel(weight) or not _needs_planes(weight, node, context.options.exact):
+        fits = weight is not None and can_be_split(weight) and weight.block[1] in BLOCK_SIZES
+        if weight is None or not fits or not _needs_planes(weight, node, context.options.exact):
             continue
-        stored = _Stored(program, node, weight)
+        stored = InPlanes(program, node, weight)
         if isinstance(layer, Embedding):
             result = stored.rows(layer.indices)
         else:
@@ -53,11 +54,11 @@ def use_four_bit_planes(context: Context) -> None:
         program.replace(node, program.cast(node, result, dtype_of(node)))
 
 
-def _fits_the_kernel(weight: Weight) -> bool:
+def can_be_split(weight: Weight) -> bool:
     if len(weight.sizes) != 2 or weight.reshaped_to or weight.order is not None or weight.zero_point is not None:
         return False
     (rows, width), (height, group) = weight.sizes, weight.block
-    if height != 1 or group not in BLOCK_SIZES or width % group or not weight.stored.numel():
+    if height != 1 or not group or width % group or not weight.stored.numel():
         return False
     has_one_for_each_block = all(
         part is None or tuple(part.shape) == (rows, width // group) for part in (weight.scale, weight.offset)
@@ -85,13 +86,13 @@ def _bits(weight: Weight) -> int:
 def _whole_levels(levels: Tensor) -> tuple[Tensor, float] | None:
     """Return 16 levels as whole numbers that two planes can hold, and the unit that they count."""
     for unit in (1.0, 0.5) if len(levels) == 16 else ():
-        if torch.equal(whole := (levels / unit).round().clamp(-17 * _MIDDLE, 17 * (_MIDDLE - 1)), levels / unit):
+        if torch.equal(whole := (levels / unit).round().clamp(-17 * MIDDLE, 17 * (MIDDLE - 1)), levels / unit):
             return whole.long(), unit
     return None
 
 
 @dataclasses.dataclass
-class _Stored:
+class InPlanes:
     """This stores one weight's planes before a layer, and computes the layer from them."""
 
     program: Program
@@ -107,30 +108,32 @@ class _Stored:
     def linear(self, x: fx.Node, bias: fx.Node | None, exact: bool) -> fx.Node:
         x = self.program.cast(self.layer, x, torch.float32)
         terms = [
-            self.add(_ops.block_matmul, self._times(x, factor), packed, self.scale, zero_point, None, 4, exact)
-            for packed, zero_point, factor in self._planes()
+            self.add(
+                _ops.block_matmul, self.times(x, factor), packed, self.scale, self._zeros(zero_point), None, 4, exact
+            )
+            for packed, zero_point, factor in self.planes()
         ]
-        if (offsets := self._offsets()) is not None:
+        if (offsets := self.offsets()) is not None:
             sums = sums_of_runs(self.program, self.layer, x, self.weight)
             terms.append(self.add(aten.matmul.default, sums, self.add(aten.permute.default, offsets, [1, 0])))
         return self._sum(terms if bias is None else [*terms, self.program.cast(self.layer, bias, torch.float32)])
 
     def rows(self, indices: fx.Node) -> fx.Node:
         terms = [
-            self._times(self.add(_ops.block_gather, packed, indices, self.scale, zero_point, 4), factor)
-            for packed, zero_point, factor in self._planes()
+            self.times(self.add(_ops.block_gather, packed, indices, self.scale, self._zeros(zero_point), 4), factor)
+            for packed, zero_point, factor in self.planes()
         ]
-        if (offsets := self._offsets()) is not None:
+        if (offsets := self.offsets()) is not None:
             blocks = self.program.constant(torch.arange(self.width) // self.group, "block_of_column")
             terms.append(self.add(aten.index_select.default, self._look_up(offsets, indices), -1, blocks))
         return self._sum(terms)
 
-    def _planes(self) -> list[_Plane]:
+    def planes(self) -> list[_Plane]:
         weight = self.weight
         if weight.element.levels is not None:
             return self._planes_of_table(weight.element.levels)
         if weight.packed_width and weight.element.bits > 2:  # It is laid out as the kernel takes it.
-            return [_Plane(self._constant(weight.stored, weight.name), None, 1)]
+            return [_Plane(self._constant(weight.stored, weight.name), MIDDLE, 1)]
         bits = max(_bits(weight), 2)
         codes = weight.codes.view(torch.uint8) + (2 ** (bits - 1) if weight.code_type == torch.int8 else 0)
         if bits <= 4:
@@ -143,7 +146,7 @@ class _Stored:
         if self.weight.code_type == torch.int8:
             return 0
         is_as_stored = self.weight.packed_width and self.weight.element.bits > 2
-        return _MIDDLE if is_as_stored else 2 ** (max(_bits(self.weight), 2) - 1)
+        return MIDDLE if is_as_stored else 2 ** (max(_bits(self.weight), 2) - 1)
 
     def _plane(self, codes: Tensor, bits: int, name: str, zero_point: int, factor: int) -> _Plane:
         if bits > 2:
@@ -151,25 +154,28 @@ class _Stored:
         else:
             widened = pack(_ops.unpack(_all_bytes(), bits, 8 // bits, torch.uint8), 4)
             packed = self._by_byte(self.program.constant(pack(codes, bits), name), widened, f"widened_{bits}_bits")
-        if zero_point == _MIDDLE:
-            return _Plane(packed, None, factor)
+        return _Plane(packed, zero_point, factor)
+
+    def _zeros(self, zero_point: int) -> fx.Node | None:
+        if zero_point == MIDDLE:
+            return None
         pair = self.program.constant(torch.tensor([[17 * zero_point]], dtype=torch.uint8), f"zero_points_{zero_point}")
-        return _Plane(packed, self.add(aten.expand.default, pair, [self.count, (self.by_block[1] + 1) // 2]), factor)
+        return self.add(aten.expand.default, pair, [self.count, (self.by_block[1] + 1) // 2])
 
     def _planes_of_table(self, levels: Tensor) -> list[_Plane]:
         whole, unit = _whole_levels(levels) or (levels, 1.0)
-        pairs = (whole + 17 * _MIDDLE).to(torch.uint8)[_ops.unpack(_all_bytes(), 4, 2, torch.uint8).long()]
+        pairs = (whole + 17 * MIDDLE).to(torch.uint8)[_ops.unpack(_all_bytes(), 4, 2, torch.uint8).long()]
         stored, name = self.program.constant(self.weight.compact().stored, self.weight.name), self.weight.element.name
         return [
-            _Plane(self._by_byte(stored, pack(pairs & 15, 4), f"{name}_low"), None, unit),
-            _Plane(self._by_byte(stored, pack(pairs >> 4, 4), f"{name}_high"), None, 16 * unit),
+            _Plane(self._by_byte(stored, pack(pairs & 15, 4), f"{name}_low"), MIDDLE, unit),
+            _Plane(self._by_byte(stored, pack(pairs >> 4, 4), f"{name}_high"), MIDDLE, 16 * unit),
         ]
 
-    def _offsets(self) -> fx.Node | None:
+    def offsets(self) -> fx.Node | None:
         if self.weight.offset is None:
             return None
         offsets, middle = self._parameter(self.weight.offset, "offset"), self._middle()
-        return self.add(aten.add.Tensor, offsets, self._times(self.scale, middle)) if middle else offsets
+        return self.add(aten.add.Tensor, offsets, self.times(self.scale, middle)) if middle else offsets
 
     def _parameter(self, parameter: Tensor | Weight, part: str) -> fx.Node:
         if isinstance(parameter, Weight):
@@ -187,7 +193,7 @@ class _Stored:
     def _look_up(self, table: fx.Node, indices: fx.Node) -> fx.Node:
         return self.add(aten.embedding.default, table, indices)
 
-    def _times(self, value: fx.Node, factor: float) -> fx.Node:
+    def times(self, value: fx.Node, factor: float) -> fx.Node:
         return value if factor == 1 else self.add(aten.mul.Tensor, value, float(factor))
 
     def _sum(self, terms: list[fx.Node]) -> fx.Node:
