@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from support import DYNAMIC, Net
-from torch_onnx_q import _fx_passes, _ops, _targets
+from torch_onnx_q import _fx_passes, _ops, _targets, _upstream
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._program import LABELS, Program
 from torch_onnx_q._options import TARGETS, Options
@@ -463,6 +463,7 @@ CASES = [
 def context_of(function, x, options, is_dynamic=False):
     model = Net(function, **{name: tensor.clone() for name, tensor in CONSTANTS.items()})
     exported = torch.export.export(model, (x,), dynamic_shapes=(({0: DYNAMIC},),) if is_dynamic else None)
+    _upstream.remove_assertions(exported.graph_module)
     program = Program(exported)
     program.drop_unused()
     return _fx_passes.Context(program, options, Findings(), frozenset(), frozenset(), lambda: False)

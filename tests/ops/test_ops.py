@@ -43,6 +43,7 @@ SAMPLES = {
         *(floats(2, 1, 64), None, None, floats(2, 1, 3, 16), floats(2, 1, 3, 16)),
         *(torch.tensor([3, 1]).int(), torch.tensor(4).int(), floats(9, 8), floats(9, 8), 2, 0.3, 2, False),
     ),
+    "general_cached_attention": lambda: (*SAMPLES["cached_attention"](), floats(2), 3.0, None),
     "expert_input": lambda: (floats(3, 4), CHOICES, torch.tensor(1)),
     "add_expert": lambda: (floats(3, 4), floats(2, 4), CHOICES, scales(3, 2), torch.tensor(1)),
     "chosen_experts": lambda: (CHOICES,),

@@ -284,6 +284,7 @@ def test_experts_keep_their_codes(name, tmp_path):
     assert all(kernel in {node.op_type for node in all_nodes(body)} for body in loops)
 
 
+@pytest.mark.filterwarnings("ignore:The tensors of this model's cache differ")
 @pytest.mark.parametrize(
     ("target", "scheme", "kind"),
     [
@@ -298,8 +299,9 @@ def test_ten_times_the_experts_take_no_more_nodes(target, scheme, kind, tmp_path
     for experts in (4, 40):
         sizes = {"moe_intermediate_size": 128, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 128}
         sizes |= {"num_experts": experts} if kind == "qwen2_moe" else LATENT | {"n_routed_experts": experts}
-        quantizer = by_compressed_tensors(scheme, "pack-quantized")
-        source, reference = requantized(decoder(kind, **SIZES | sizes), *quantizer)
+        quantize, settings = by_compressed_tensors(scheme, "pack-quantized")
+        settings |= {"ignore": [*settings["ignore"], "re:.*(shared_expert_gate|with_mqa)"]}
+        source, reference = requantized(decoder(kind, **SIZES | sizes), quantize, settings)
         pretrained(source, folder := tmp_path / str(experts), target, all_logits=True)
         file, feeds = File(folder / "model.onnx"), {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
         (logits,) = file.session.run(["logits"], feeds | Chat(folder).state)

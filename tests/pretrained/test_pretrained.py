@@ -29,7 +29,11 @@ def test_each_architecture_generates_pytorchs_tokens_in_genai(kind, tmp_path):
     result = pretrained(model, tmp_path)
     file, settings = File(tmp_path / "model.onnx"), json.loads((tmp_path / "genai_config.json").read_text())
     assert result.notes[-1].startswith("12 of 12 greedy tokens") and settings["search"]["past_present_share_buffer"]
-    assert (file.operators[GQA], file.operators["RotaryEmbedding"], file.kernels["ReduceMean"]) == (2, 0, 0)
+    assert (
+        file.operators[GQA] - file.operators["If"],
+        file.operators["RotaryEmbedding"],
+        file.kernels["ReduceMean"],
+    ) == (2, 0, 0)
     assert file.operators["MatMulNBits"] == {"phi": 7, "mixtral": 5}.get(kind, 9)
     assert in_genai(tmp_path, PROMPTS) == [in_pytorch(model, prompt) for prompt in PROMPTS]
 
@@ -71,7 +75,7 @@ def test_experts_with_a_norm_of_their_own(tmp_path):
     (gains,) = (tensor for name, tensor in model.named_parameters() if "post_expert_norm" in name)
     gains.data.uniform_(0.5, 2)  # Each expert's own, so that a wrong one shows.
     pretrained(model, tmp_path)
-    assert File(tmp_path / "model.onnx").operators["Loop"] == 2
+    assert File(tmp_path / "model.onnx").operators["Loop"] == 1
     assert in_genai(tmp_path, PROMPTS[:1]) == [in_pytorch(model, PROMPTS[0])]
 
 

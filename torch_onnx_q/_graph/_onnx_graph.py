@@ -20,6 +20,7 @@ WIDENED = "pkg.torch_onnx_q.widened"
 CHOOSES_WEIGHTS = "pkg.torch_onnx_q.chooses_weights"  # On an If between signed and unsigned weights.
 OUTPUT_KEY = "pkg.torch_onnx_q.key"  # On an output that the model returns in a dict.
 
+WINDOW = "pkg.torch_onnx_q.window"  # On a cache among the outputs that keeps only so many tokens.
 MAY_SATURATE = "torch_onnx_q.may_saturate"  # On a layer's nodes, from an FX pass to an IR pass.
 
 _INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
@@ -112,6 +113,11 @@ def insert_before(node: ir.Node, builder: Builder) -> None:
 def insert_after(node: ir.Node, builder: Builder) -> None:
     assert node.graph is not None
     node.graph.insert_after(node, builder.nodes)
+
+
+def window_of(output: ir.Value) -> int:
+    """Return the tokens that a cache keeps, or 0 for all."""
+    return int(output.metadata_props.get(WINDOW, 0))
 
 
 def is_from_the_model(initializer: ir.Value) -> bool:

@@ -33,6 +33,7 @@ from torch_onnx_q._ops._transformer import (
     add_and_rms_norm,
     align_mask,
     cached_attention,
+    general_cached_attention,
     move_padding_last,
     rms_norm,
     rotate,

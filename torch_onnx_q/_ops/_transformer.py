@@ -106,6 +106,33 @@ def cached_attention(
     Without `key` and `value`, they follow in `query`. Each row's new tokens take the positions up to its entry in
     `ends`. `cos` and `sin` have a row for each position.
     """
+    operands = query, key, value, past_key, past_value, ends, total, cos, sin
+    return general_cached_attention(*operands, heads, scale, window, interleaved, None, 0, None)
+
+
+@primitive(lambda *arguments: _attention_shapes(*arguments[:-3]))
+def general_cached_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor,
+    past_value: Tensor,
+    ends: Tensor,
+    total: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    heads: int,
+    scale: float,
+    window: int | None,
+    interleaved: bool,
+    sinks: Tensor | None,
+    soft_cap: float,
+    counts: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Apply `cached_attention` with one more score for each head, and with a soft cap on the scores unless that is 0.
+
+    With `counts`, of each row's new tokens without padding, the file's cache keeps only the window. This keeps all.
+    """
     length, (_, groups, _, width) = query.shape[1], past_key.shape
     joined = torch.cat([part for part in (query, key, value) if part is not None], -1)
     query, key, value = joined.unflatten(-1, (-1, width)).transpose(1, 2).split([heads, groups, groups], 1)
@@ -118,5 +145,9 @@ def cached_attention(
     )
     ages = positions[..., None] - torch.arange(keys.shape[2])
     visible = (ages >= 0) & (ages < (window or keys.shape[2]))
-    y = functional.scaled_dot_product_attention(query, keys, values, visible, scale=scale, enable_gqa=True)
+    scores = query @ keys.repeat_interleave(heads // groups, 1).mT * scale
+    scores = (soft_cap * (scores / soft_cap).tanh() if soft_cap else scores).masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand_as(scores[..., :1])], -1)
+    y = scores.softmax(-1)[..., : keys.shape[2]] @ values.repeat_interleave(heads // groups, 1)
     return y.transpose(1, 2).flatten(2).contiguous(), keys, values

@@ -25,7 +25,7 @@ from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._conversion._pipelines import Contents
 from torch_onnx_q._errors import ExportError, ModelFailure, summarize
 from torch_onnx_q._graph._fx_nodes import tensors_in
-from torch_onnx_q._graph._onnx_graph import CANNOT_SERVE, OUTPUT_KEY, STATE
+from torch_onnx_q._graph._onnx_graph import CANNOT_SERVE, OUTPUT_KEY, STATE, window_of
 from torch_onnx_q._graph._onnx_layers import Kernels
 from torch_onnx_q._runner._reference import Reference, Sample
 from torch_onnx_q._runtime import RuntimeFailure
@@ -46,6 +46,7 @@ from torch_onnx_q._verification._tensors import (
     read_model_again,
     request_for,
 )
+from torch_onnx_q._verification._windows import with_windows_of
 
 OnnxSource = str | os.PathLike[str] | onnx.ModelProto | torch.onnx.ONNXProgram
 
@@ -148,6 +149,8 @@ class Verifier:
         """Run the file on every input that the model takes, also at a second size of each dynamic axis."""
         if STATE in self._file.model.metadata_props and (problem := self._adopt_state()):
             return self._fail(problem)
+        if any(map(window_of, self._file.outputs)) and isinstance(self._model, torch.nn.Module):
+            self._reference = Reference(with_windows_of(self._file.outputs, self._model), self._evaluate)
         start, turns = time.perf_counter(), self._turns()
         seconds = time.perf_counter() - start
         self._samples, self._shapes = [turn.sample for turn in turns], ""
@@ -263,6 +266,8 @@ class Verifier:
         self._noise = file.noise()
         # Once each layer is checked in order, whatever the model selects may differ by a flipped code.
         self._groups = file.selections if file.has_labels else file.detections
+        if not self._varies_samples:  # A task's graphs select nothing, though the experts within them do.
+            self._groups = []
         names = [str(value.name) for value in file.outputs]
         overall = EndToEnd(self._reference, names, self._runs, self._noise, groups=self._groups)
         self.result.outputs = [] if overall.problem_of_shapes else overall.results()

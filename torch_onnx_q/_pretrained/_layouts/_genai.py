@@ -9,7 +9,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from torch_onnx_q._arguments._graph_spec import PAST, PRESENT, Convolution, KeyValue, Role, Stage
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._graph._onnx_graph import sizes_of
+from torch_onnx_q._graph._onnx_graph import sizes_of, window_of
 from torch_onnx_q._pretrained._configs import length_of_long_rope
 from torch_onnx_q._pretrained._layouts._layout import Layout, OnnxFile, Written
 from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
@@ -28,6 +28,7 @@ _LACKING = {
 }
 _DEFAULTS = {"top_k": 50, "top_p": 1.0, "early_stopping": False}  # Those of transformers, where its own differ.
 _NO_TOKEN = -1
+_SLACK = 0  # Tokens beyond a window. It takes 0 for its own choice, which depends on the provider.
 _UNEVEN_CACHE = (
     "The tensors of this model's cache differ in shape or number, which onnxruntime-genai cannot run, so the folder "
     "has no genai_config.json. Call the file in ONNX Runtime."
@@ -100,6 +101,10 @@ def _model_settings(model: PreTrainedModel, written: Written) -> dict[str, objec
         },
         "outputs": {"logits": "logits", **{f"present_{part}_names": f"{PRESENT}.%d.{part}" for part in parts}},
     }
+    outputs = {value.name: window_of(value) for value in written.model.graph.outputs}
+    if evicting := {int(each.scope): size for each in graph.state if (size := outputs[each.names(PRESENT)[0]])}:
+        fixed = {"slide_key_value_cache": False, "slide_inputs": False, "cache_slack": _SLACK}
+        decoder["sliding_window"] = {"window_size": max(evicting.values()), "layers": list(evicting), **fixed}
     # For the type "phi3", onnxruntime-genai runs a text again as it passes 4,096 tokens.
     kind = "phi3" if length_of_long_rope(config) == 4096 else "decoder"
     if "conv" in parts and "recurrent" not in parts:  # Only the type "lfm2" has windows without recurrent states.

@@ -175,7 +175,8 @@ class Decoder(Task):
         self._limits = dataclasses.replace(limits, checks_width=self.capabilities.stops_on_checks)
         all_logits = self.all_logits or not self.capabilities.gives_last_logits
         module = _WithCache(model, self.caller, list(self._cache), all_logits, self._limits)
-        state, samples = self._state(2, 4), [self._feeds(3, 5, 0), self._feeds(1, further, 4)]
+        past = min(4, limits.window or 4)  # A file may keep no more than the window.
+        state, samples = self._state(2, 4), [self._feeds(3, 5, 0), self._feeds(1, further, past)]
         outputs = ["logits", *names_of(state, PRESENT)]
         return [GraphSpec(Stage.DECODER, module, self._unpadded(2, 3, 4), outputs, state, samples, context_length)]
 

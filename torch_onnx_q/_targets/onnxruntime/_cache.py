@@ -21,6 +21,7 @@ from torch_onnx_q._graph._fx_nodes import (
     calls,
     dtype_of,
     index_of,
+    module_path,
     rank_of,
     same_sizes,
     shape_of,
@@ -29,11 +30,14 @@ from torch_onnx_q._graph._fx_nodes import (
 from torch_onnx_q._graph._program import LABELS, Program
 from torch_onnx_q._ops._transformer import GAP_IN_A_WINDOW, MASK_OF_ANOTHER_WIDTH
 from torch_onnx_q._ops._views import Rotate, named_arguments
+from torch_onnx_q._targets.onnxruntime._attention_calls import AttentionCall, attention_calls
+from torch_onnx_q._targets.onnxruntime._host import is_at_least
 from torch_onnx_q._targets.onnxruntime._matching import Mismatch, columns_of, joined_along, noting_mismatch, results_of
 from torch_onnx_q._targets.onnxruntime._probing import Inputs, Probes, RotaryTable
 
-_SDPA = aten.scaled_dot_product_attention.default
 _WHAT = "attention over a cache"
+_ONLY_PADDING = "the attention mask must end with the new tokens"
+_EVICTS = "The cache of a layer with a sliding window keeps only that window, which takes ONNX Runtime 1.32 or later."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,22 +50,24 @@ class _Cached:
     present: tuple[fx.Node, fx.Node]
     visible: fx.Node
     scale: float
+    soft_cap: float
+    sinks: torch.Tensor | None
 
 
 def fuse_cached_attention(context: Context) -> None:
     """Fuse all layers or none: attention(rotate(q), cat(past, rotate(k)), cat(past, v), mask)  ->  cached_attention"""
-    program, attentions = context.program, list(context.nodes(_ops.attention, _SDPA))
+    program, attentions = context.program, list(attention_calls(context))
     spec = context.spec
     if spec is None or spec.context_length is None:
-        for node in filter(_reads_a_cache, attentions):
-            with noting_mismatch(context, _WHAT, node):
+        for call in (call for call in attentions if _with_cache(call.key)[1]):
+            with noting_mismatch(context, _WHAT, call.node):
                 raise Mismatch("GroupQueryAttention lays the cache out its own way. export_pretrained() uses it")
         return
     inputs, layers = Inputs.of(program, spec), []
     probes = Probes(program, inputs, spec.context_length)
-    for node in attentions:
-        with noting_mismatch(context, _WHAT, node):
-            layer = _match(node)
+    for call in attentions:
+        with noting_mismatch(context, _WHAT, call.node):
+            layer = _match(call)
             probes.window(layer.visible)
             layers.append(layer)
     if inputs.past and len(layers) == len(attentions):
@@ -76,34 +82,27 @@ def _with_cache(node: fx.Node) -> tuple[fx.Node, list[fx.Node]]:
     return present, parts if len(parts) == 2 and parts[0].op == "placeholder" else []
 
 
-def _reads_a_cache(node: fx.Node) -> bool:
-    return bool(_with_cache(named_arguments(node)["key"])[1])
-
-
-def _match(node: fx.Node) -> _Cached:
-    given = named_arguments(node)
-    query, visible = given["query"], given.get("mask") or given.get("attn_mask")
-    (keys, key_parts), (values, value_parts) = _with_cache(given["key"]), _with_cache(given["value"])
+def _match(call: AttentionCall) -> _Cached:
+    query, visible = call.query, call.mask
+    (keys, key_parts), (values, value_parts) = _with_cache(call.key), _with_cache(call.value)
     if not key_parts or not value_parts:
         raise Mismatch("its keys and values are not simply the cache and the new ones")
-    if visible is None or given.get("causal") or given.get("is_causal") or given.get("dropout_p"):
+    if visible is None:
         raise Mismatch("its mask is not made from the attention mask alone")
     width = shape_of(keys)[3]
     if not same_sizes(shape_of(keys)[1::2], shape_of(values)[1::2]) or width % 8 or dtype_of(keys) == torch.float64:
         raise Mismatch("its keys and values need one width, a multiple of 8, in 16 or 32 bits")
-    if given["scale"] == 0 or len(set(map(dtype_of, (query, *key_parts, *value_parts)))) > 1:
+    if call.scale == 0 or len(set(map(dtype_of, (query, *key_parts, *value_parts)))) > 1:
         raise Mismatch("its scale is 0, or its operands differ in type")
     (past_key, key), (past_value, value) = key_parts, value_parts
-    scale = given["scale"] or width**-0.5
-    return _Cached(node, (query, key, value), (past_key, past_value), (keys, values), visible, scale)
+    settings = call.scale or width**-0.5, call.soft_cap, call.sinks
+    return _Cached(call.node, (query, key, value), (past_key, past_value), (keys, values), visible, *settings)
 
 
 def _check_the_rest(program: Program, inputs: Inputs, layers: Sequence[_Cached]) -> None:
     past, present = inputs.past, inputs.present
     if not layers:
-        raise Mismatch(
-            "the model does not call scaled_dot_product_attention, as it would with attn_implementation='sdpa'"
-        )
+        raise Mismatch("the model computes its attention in a way of its own")
     if [node for layer in layers for node in (*layer.past, *layer.present)] != [
         node for pair in zip(past[::2], past[1::2], present[::2], present[1::2]) for node in pair
     ]:
@@ -131,17 +130,24 @@ def _fuse(context: Context, inputs: Inputs, layers: Sequence[_Cached], probes: P
     rotaries = [_rotary_table(context, probes, layer) for layer in layers]
     for check in _needless_checks(program):
         program.replace(check, source_of(check))
-    order, *lengths = _move_padding_last(program, inputs)
+    bounded = min(filter(None, windows), default=None) if is_at_least(1, 32) else None  # genai knows one size.
+    whole = next((layer.past[0] for layer, window in zip(layers, windows) if not window or window != bounded), None)
+    order, counts, *lengths = _move_padding_last(program, inputs, whole)
     sizes = [program.size(source_of(order), tokens, axis) for axis in (0, 1)]
     for layer, window, rotary in zip(layers, windows, rotaries):
-        _replace(context, layer, sizes, lengths, window, rotary)
+        _replace(context, layer, sizes, lengths, window, rotary, counts if window and window == bounded else None)
+    if bounded:
+        context.findings.note(_EVICTS)
     _put_logits_back(program, order)
     context.result.shares_cache = True
 
 
-def _move_padding_last(program: Program, inputs: Inputs) -> Sequence[fx.Node]:
-    """Reorder all that describes the new tokens. Return the order, and the lengths for `cached_attention`."""
-    tokens, mask, (past, *_), _, positions = inputs
+def _move_padding_last(program: Program, inputs: Inputs, whole_past: fx.Node | None) -> Sequence[fx.Node]:
+    """Reorder all that describes the new tokens. Return the order, and the counts and lengths for `cached_attention`.
+
+    Only a past that keeps all tokens tells a mask of fixed width from one that ends with padding.
+    """
+    tokens, mask, _, _, positions = inputs
     readers = {
         source: [user for user in source.users if user.target is not aten.sym_size.int]
         for source in filter(None, (tokens, mask, positions))
@@ -149,7 +155,16 @@ def _move_padding_last(program: Program, inputs: Inputs) -> Sequence[fx.Node]:
     anchor = next(program.nodes())
     add, are_embedded = functools.partial(program.call, anchor), rank_of(tokens) == 3
     ids = add(aten.select.int, tokens, 2, 0) if are_embedded else tokens
-    moved = add(_ops.move_padding_last, ids, add(_ops.align_mask, mask, ids, past))
+
+    def count_new(mask: fx.Node) -> fx.Node:
+        newest = add(aten.slice.Tensor, mask, 1, add(operator.neg, program.size(anchor, ids, 1)))
+        return program.cast(anchor, add(aten.sum.dim_IntList, newest, [1]), torch.int32)
+
+    if whole_past is None:
+        aligned = add(_ops.stop_if, mask, add(aten.eq.Scalar, add(aten.sum.default, count_new(mask)), 0), _ONLY_PADDING)
+    else:
+        aligned = add(_ops.align_mask, mask, ids, whole_past)
+    moved = add(_ops.move_padding_last, ids, aligned)
     new_ids, new_mask, order, *lengths = results_of(program, moved)
     replaced = {tokens: new_ids, mask: new_mask}
     for source, missing_axis in ((tokens if are_embedded else None, 2), (positions, 0)):
@@ -159,7 +174,7 @@ def _move_padding_last(program: Program, inputs: Inputs) -> Sequence[fx.Node]:
     for old, new in replaced.items():
         for reader in readers[old]:
             reader.replace_input_with(old, new)
-    return order, *lengths
+    return order, count_new(aligned), *lengths
 
 
 def _rotary_table(context: Context, probes: Probes, layer: _Cached) -> RotaryTable | None:
@@ -185,6 +200,7 @@ def _replace(
     lengths: Sequence[fx.Node],
     window: int | None,
     rotary: RotaryTable | None,
+    counts: fx.Node | None,
 ) -> None:
     program, node, (query, key, value) = context.program, layer.node, layer.operands
     add, heads = functools.partial(program.call, node), shape_of(query)[1]
@@ -196,7 +212,11 @@ def _replace(
     operands = [_heads_joined(program, node, operand, sizes) for operand in (query, key, value)]
     packed = _before_splitting(operands)
     given = operands if packed is None else (packed, None, None)
-    fused = add(_ops.cached_attention, *given, *layer.past, *lengths, *tables, heads, layer.scale, window, interleaved)
+    arguments = *given, *layer.past, *lengths, *tables, heads, layer.scale, window, interleaved
+    sinks = (
+        None if layer.sinks is None else program.constant(layer.sinks.to(dtype_of(query)), f"{module_path(node)}.sinks")
+    )
+    fused = add(_ops.general_cached_attention, *arguments, sinks, layer.soft_cap, counts)
     y, *present = results_of(program, fused)
     for old, new in zip(layer.present, present):
         program.graph.output_node().replace_input_with(old, new)

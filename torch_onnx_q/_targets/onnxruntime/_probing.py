@@ -79,6 +79,13 @@ class Probes:
                 raise Mismatch("its mask depends on the values of the tokens or of the cache")
         return values[node]
 
+    def _seen(self, node: fx.Node, mask: Tensor, length: int) -> Tensor:
+        """Compute an attention mask as flags. One of floats must leave a score as it is, or rule it out."""
+        value = self._value(node, mask, length)
+        if value.is_floating_point() and not ((value == 0) | (value <= torch.finfo(torch.float16).min)).all():
+            raise Mismatch("its mask adds a bias to the scores")
+        return value == 0 if value.is_floating_point() else value
+
     def _calls(self, *pasts: int) -> Iterator[tuple[Tensor, int]]:
         """Yield masks with and without padding, each with its number of new tokens."""
         for past in (0, 2, *pasts, self._longest // 2 + 1, self._longest):
@@ -89,16 +96,14 @@ class Probes:
 
     def _window(self, visible: fx.Node) -> int | None:
         """Return how many tokens each one sees, itself included, or None if it sees all before it."""
-        if dtype_of(visible) != torch.bool:
-            raise Mismatch("its mask adds a bias to the scores")
         everything = torch.ones(1, self._longest, dtype=dtype_of(self._mask))
-        window = max(int(self._value(visible, everything, 1).flatten(0, -2)[0].sum()), 1)
+        window = max(int(self._seen(visible, everything, 1).flatten(0, -2)[0].sum()), 1)
         for mask, length in self._calls(max(window - 3, 0), window + 1):
             slots = torch.arange(mask.shape[1])
             ages = slots[-length:, None] - slots
             expected = (ages >= 0) & (ages < window) & mask.bool()[:, None, None]
             is_padding = (mask[:, -length:] == 0)[:, None, :, None]
-            if not ((self._value(visible, mask, length) == expected) | is_padding).all():
+            if not ((self._seen(visible, mask, length) == expected) | is_padding).all():
                 raise Mismatch("its mask is not causal, with padding and perhaps a sliding window")
         return None if window == self._longest else window
 

@@ -1,14 +1,14 @@
 """These functions translate the fused primitives to ONNX Runtime's own operators."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _ops
-from torch_onnx_q._graph._onnx_graph import Builder, described, sizes_of, type_of
+from torch_onnx_q._graph._onnx_graph import WINDOW, Builder, described, sizes_of, type_of
 from torch_onnx_q._torchlib import _recurrent
 from torch_onnx_q._torchlib._affine import FLOAT, unpack
 from torch_onnx_q._torchlib._layers import INT32, without_omitted_inputs
@@ -79,6 +79,7 @@ def move_padding_last(op: Builder, tokens: ir.Value, mask: ir.Value) -> Sequence
 
 
 @translates(_ops.cached_attention)
+@translates(_ops.general_cached_attention)
 def cached_attention(
     op: Builder,
     query: ir.Value,
@@ -94,18 +95,58 @@ def cached_attention(
     scale: float,
     window: int | None,
     interleaved: bool,
+    sinks: ir.Value | None = None,
+    soft_cap: float = 0,
+    counts: ir.Value | None = None,
 ) -> Sequence[ir.Value]:
-    return op.GroupQueryAttention(
-        *without_omitted_inputs(query, key, value, past_key, past_value, ends, total, cos, sin),
-        outputs=3,
-        domain=RUNTIME_DOMAIN,
-        num_heads=heads,
-        kv_num_heads=sizes_of(past_key)[1],
-        scale=scale,
-        local_window_size=window,
-        do_rotary=int(cos is not None),
-        rotary_interleaved=int(interleaved),
+    if counts is not None:  # Padding must not push tokens out of the window, so the operator is told of it.
+        ends = op.Add(ends, op.Sub(counts, op.Cast(op.Shape(query, start=1, end=2), to=int(INT32))))
+
+    def attend(op: Builder, past: Sequence[ir.Value]) -> Sequence[ir.Value]:
+        return op.GroupQueryAttention(
+            *without_omitted_inputs(
+                query, key, value, *past, ends, total, cos, sin, None, None, sinks, *[None] * 4, counts
+            ),
+            outputs=3,
+            domain=RUNTIME_DOMAIN,
+            num_heads=heads,
+            kv_num_heads=sizes_of(past_key)[1],
+            scale=scale,
+            local_window_size=window,
+            do_rotary=int(cos is not None),
+            rotary_interleaved=int(interleaved),
+            softcap=float(soft_cap) or None,
+            sliding_window_cache=None if counts is None else 1,
+        )
+
+    past = past_key, past_value
+    return _within_window(op, attend, past, window) if counts is not None and window else attend(op, past)
+
+
+def _within_window(
+    op: Builder,
+    attend: Callable[[Builder, Sequence[ir.Value]], Sequence[ir.Value]],
+    past: Sequence[ir.Value],
+    window: int,
+) -> Sequence[ir.Value]:
+    """Pad a cache that is shorter than its window, as an empty one is. Padding any other would copy it on each call."""
+    for cache in past:  # It is no longer as long as those of the other layers.
+        batch, heads, _, width = sizes_of(cache)
+        cache.shape = ir.Shape([batch, heads, f"length_of_window_{window}", width])
+    missing = op.Sub([window], op.Shape(past[0], start=2, end=3))
+
+    def side(name: str, pads: bool) -> ir.Graph:
+        own = Builder()
+        given = [own.Pad(cache, own.Concat([0], missing, axis=0), None, [2]) for cache in past] if pads else past
+        results = [described(result, past[0].dtype) for result in attend(own, given)]
+        return ir.Graph([], results, nodes=own.nodes, name=name)
+
+    y, *present = op.If(
+        op.Greater(missing, 0), then_branch=side("short", True), else_branch=side("whole", False), outputs=3
     )
+    for cache in present:
+        cache.metadata_props[WINDOW] = str(window)
+    return y, *present
 
 
 @translates(_ops.block_matmul)
