@@ -2,6 +2,7 @@
 
 import json
 import sys
+import wave
 
 import numpy as np
 import onnxruntime
@@ -13,7 +14,7 @@ import checkpoints
 import torch_onnx_q
 import zoo
 from architectures import DECODERS, VOCABULARY, decoder, int4
-from folders import PROMPTS, SMALL, agreement, edited, in_genai, in_pytorch, pretrained, quantized_folder
+from folders import PROMPTS, SMALL, agreement, edited, in_genai, in_pytorch, pretrained, quantized_folder, size
 from measuring import sqnr
 from support import File, Net
 from torch_onnx_q import ExportError
@@ -357,6 +358,23 @@ def test_whisper_transcribes_as_pytorch_does(tmp_path):
     )
     tokens = decoded(tmp_path, {"input_features": features.numpy()}, [50258, 50259, 50359, 50363], 50257)
     assert [processor.decode(tokens, skip_special_tokens=True)] == expected and "weather is very nice" in expected[0]
+    assert size(tmp_path / "onnx", "genai_*") < 0.02 * size(tmp_path / "onnx")
+    assert transcribed_by_genai(tmp_path, sound) == expected[0]
+
+
+def transcribed_by_genai(folder, sound):
+    import onnxruntime_genai as genai
+
+    with wave.open(str(folder / "sound.wav"), "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes((np.clip(sound, -1, 1) * 32767).astype(np.int16).tobytes())
+    model = genai.Model(str(folder))
+    processor, generator = model.create_multimodal_processor(), genai.Generator(model, genai.GeneratorParams(model))
+    prompt = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
+    generator.set_inputs(processor([prompt], audios=genai.Audios.open(str(folder / "sound.wav"))))
+    while not generator.is_done():
+        generator.generate_next_token()
+    return processor.decode(generator.get_sequence(0)[4:])
 
 
 @pytest.mark.long

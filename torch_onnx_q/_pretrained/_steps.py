@@ -16,12 +16,13 @@ from torch_onnx_q._errors import UnusableCheckpoint, VerificationFailure, summar
 from torch_onnx_q._findings import Findings, sentences
 from torch_onnx_q._pretrained import _stored
 from torch_onnx_q._pretrained._checkpoints import open_checkpoint
-from torch_onnx_q._pretrained._checkpoints._place import QUANTIZE_FIRST, Checkpoint, Tokenizer
+from torch_onnx_q._pretrained._checkpoints._place import QUANTIZE_FIRST, Checkpoint
 from torch_onnx_q._pretrained._configs import write_configs
 from torch_onnx_q._pretrained._exporter import Exporter
 from torch_onnx_q._pretrained._layouts import layout_for
 from torch_onnx_q._pretrained._tasks import task_for
 from torch_onnx_q._pretrained._tasks._decoder import Decoder
+from torch_onnx_q._pretrained._tokenizers import Tokenizer, save_tokenizer
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporting
 from torch_onnx_q._reporting._summary import summary
@@ -70,7 +71,7 @@ def write_folder(
         if checkpoint.place and tokenizer is None:
             tokenizer = checkpoint.tokenizer_for(model) if is_named else _tokenizer_on_disk(checkpoint, model, findings)
         if tokenizer is not None:
-            tokenizer.save_pretrained(draft)
+            save_tokenizer(tokenizer, draft)
         elif model.main_input_name == "input_ids" or model.can_generate():
             findings.note("The folder has no tokenizer. Pass tokenizer=, or save one there.")
         write_configs(model, draft)

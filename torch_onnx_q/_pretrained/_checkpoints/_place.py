@@ -16,9 +16,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixi
 from torch_onnx_q._errors import UnusableCheckpoint, summarize
 from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
 from torch_onnx_q._pretrained._tasks._vision_language import VisionLanguage
+from torch_onnx_q._pretrained._tokenizers import Tokenizer
 from torch_onnx_q._text._log import tolerated
 
-Tokenizer = PreTrainedTokenizerBase | ProcessorMixin
 QUANTIZE_FIRST = "Quantize it first, or export a float model with optimum."
 # What describes the inputs and the pooling. They are copied as they are.
 _SETTINGS = (

@@ -14,6 +14,7 @@ from torch_onnx_q._pretrained._configs import length_of_long_rope
 from torch_onnx_q._pretrained._layouts._layout import Layout, OnnxFile, Written
 from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
 
+CONFIG = "genai_config.json"
 # Those that mean the same to both libraries.
 _SEARCH = (
     *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size", "min_length"),
@@ -27,6 +28,8 @@ _LACKING = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
 }
 _DEFAULTS = {"top_k": 50, "top_p": 1.0, "early_stopping": False}  # Those of transformers, where its own differ.
+_TOKENIZERS = ("GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer")
+_CONTRACTIONS = b"'(?i:[sdmt]|ll|ve|re)", b"(?i:'s|'t|'re|'ve|'m|'ll|'d)"  # It parses only the second pattern.
 _NO_TOKEN = -1
 _SLACK = 0  # Tokens beyond a window. It takes 0 for its own choice, which depends on the provider.
 _UNEVEN_CACHE = (
@@ -67,16 +70,30 @@ def write_genai_config(
     if len(shapes) > len(set(map(type, state))) or not all(each.scope.isdigit() for each in state):
         findings.warn(_UNEVEN_CACHE)
         return
-    settings = {"model": {**_model_settings(model, decoder), **more}, "search": _search_settings(model, decoder)}
-    (folder / "genai_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
-    if lacking := _lacking_settings(model):
-        findings.warn(_NOT_IN_GENAI.format(", ".join(lacking)))
+    search = search_settings(model, decoder.file.graphs[0].context_length, decoder.shares_cache)
+    settings = {"model": {**_model_settings(model, decoder), **more}, "search": search}
+    (folder / CONFIG).write_text(json.dumps(settings, indent=2), encoding="utf-8")
+    _adapt_tokenizer(folder)
+    if lacking := lacking_settings(model):
+        findings.warn(lacking)
 
 
-def _lacking_settings(model: PreTrainedModel) -> list[str]:
-    """Return the model's settings for generation that onnxruntime-genai has no place for."""
+def _adapt_tokenizer(folder: pathlib.Path) -> None:
+    """Say the same in the terms that onnxruntime-genai knows. A tokenizer.json needs no class of its own."""
+    settings, rules = folder / "tokenizer_config.json", folder / "tokenizer.json"
+    if not (settings.exists() and rules.exists()):
+        return
+    if (fields := json.loads(settings.read_bytes())).get("tokenizer_class") not in _TOKENIZERS:
+        text = json.dumps(fields | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2, ensure_ascii=False)
+        settings.write_text(text, encoding="utf-8")
+    rules.write_bytes(rules.read_bytes().replace(*_CONTRACTIONS))
+
+
+def lacking_settings(model: PreTrainedModel) -> str:
+    """Name the model's settings for generation that onnxruntime-genai has no place for, if it has any."""
     values = {name: getattr(model.generation_config, name, None) for name in _LACKING}
-    return [name for name, value in values.items() if value not in (None, [], _LACKING[name])]
+    names = [name for name, value in values.items() if value not in (None, [], _LACKING[name])]
+    return _NOT_IN_GENAI.format(", ".join(names)) if names else ""
 
 
 def _model_settings(model: PreTrainedModel, written: Written) -> dict[str, object]:
@@ -115,19 +132,18 @@ def _model_settings(model: PreTrainedModel, written: Written) -> dict[str, objec
         "type": kind,
         "vocab_size": sizes_of(written.model.graph.outputs[0])[2],
         "context_length": graph.context_length,
-        **_special_tokens(generation, config),
+        **special_tokens(generation, config),
         "decoder": decoder,
     }
 
 
-def _search_settings(model: PreTrainedModel, written: Written) -> dict[str, object]:
+def search_settings(model: PreTrainedModel, longest: int | None, shares_cache: bool) -> dict[str, object]:
     search = {name: value for name in _SEARCH if (value := getattr(model.generation_config, name, None)) is not None}
     search |= {"early_stopping": False} if search.get("early_stopping") == "never" else {}
-    longest = written.file.graphs[0].context_length
-    return {**_DEFAULTS, **search, "max_length": longest, "past_present_share_buffer": written.shares_cache}
+    return {**_DEFAULTS, **search, "max_length": longest, "past_present_share_buffer": shares_cache}
 
 
-def _special_tokens(*owners: object) -> dict[str, int | list[int]]:
+def special_tokens(*owners: object) -> dict[str, int | list[int]]:
     found: dict[str, int | list[int]] = {}
     for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
         for owner in owners:
