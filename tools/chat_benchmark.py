@@ -1,6 +1,6 @@
-"""Times SmolLM2 in onnxruntime-genai, from our folder and from that of its own builder, and times the export.
+"""Times chat models in onnxruntime-genai, from our folder and from that of its own builder.
 
-python tools/chat_benchmark.py [--rounds 9]
+python tools/chat_benchmark.py [--rounds 9] [smollm] [hybrid] [mixture] [experts]
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ import no_telemetry  # noqa: F401
 import numpy as np
 import onnx
 import onnxruntime_genai as genai
+import random_checkpoints
 import torch
 
 import torch_onnx_q
@@ -35,9 +36,9 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def build_peer(folder: pathlib.Path) -> None:
+def build_peer(folder: pathlib.Path, source: str = zoo.LANGUAGE_MODEL) -> None:
     """Its defaults: groups of 32, int8 activations, and one table for the embedding and the head."""
-    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", zoo.LANGUAGE_MODEL, "-p", "int4"]
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", source, "-p", "int4"]
     places = ["-e", "cpu", "-o", str(folder), "-c", str(folder.with_name("downloads"))]
     subprocess.run([*builder, *places, "--extra_options", "hf_token=false"], check=True, capture_output=True)
 
@@ -99,18 +100,66 @@ def print_times(folders: list[pathlib.Path], rounds: int) -> None:
         print(f"| {name} | {' | '.join(row)} |")
 
 
+def print_nodes(folders: list[pathlib.Path]) -> None:
+    nodes = [len(onnx.load(folder / "model.onnx", load_external_data=False).graph.node) for folder in folders]
+    print("\nNodes: {} against {}.".format(*nodes))
+
+
+def smollm(scratch: pathlib.Path, rounds: int) -> None:
+    folders = [scratch / "ours", scratch / "builder"]
+    ours, stock = export_times(folders[0])
+    build_peer(folders[1])
+    print_times(folders, rounds)
+    print_nodes(folders)
+    print(f"Export: {ours:.1f} s, which is {ours / stock:.2f} of the stock exporter's {stock:.0f} s.")
+
+
+def exported(checkpoint: pathlib.Path, folder: pathlib.Path, **options: object) -> pathlib.Path:
+    with torch_onnx_q.options(**options):
+        torch_onnx_q.export_pretrained(checkpoint, folder, verify=False, verbose=False)
+    return folder
+
+
+def of_random_weights(fields: dict[str, object], scratch: pathlib.Path, rounds: int) -> None:
+    plain = random_checkpoints.in_float(fields, scratch / "float")
+    checkpoint = random_checkpoints.in_4_bits(plain, scratch / "checkpoint")
+    folders = [exported(checkpoint, scratch / "ours", target="onnxruntime", exact=False), scratch / "builder"]
+    build_peer(folders[1], str(plain))
+    print_times(folders, rounds)
+    print_nodes(folders)
+
+
+def experts(scratch: pathlib.Path, rounds: int) -> None:
+    """Time a token with 40 experts over one with 4, of which two are active either way."""
+    checkpoints = []
+    for count in (40, 4):
+        plain = random_checkpoints.in_float(
+            random_checkpoints.MIXTURE | {"num_experts": count}, scratch / f"float{count}"
+        )
+        checkpoints.append(random_checkpoints.in_4_bits(plain, scratch / f"checkpoint{count}"))
+    for target in ("onnxruntime", "onnx"):
+        models = [load(exported(each, scratch / f"{target}_{each.name}", target=target), 1) for each in checkpoints]
+        many, few = np.concatenate([one_round(models, 32, turn)["Decoding after"] for turn in range(rounds)]).T
+        print(f"{target}: {np.median(many / few):.2f} ({np.median(many) * 1e3:,.1f} ms)")
+
+
+BENCHMARKS = {
+    "smollm": smollm,
+    "hybrid": functools.partial(of_random_weights, random_checkpoints.HYBRID),
+    "mixture": functools.partial(of_random_weights, random_checkpoints.MIXTURE),
+    "experts": experts,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(BENCHMARKS))
     parser.add_argument("--rounds", type=int, default=9)
-    rounds = parser.parse_args().rounds
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = [pathlib.Path(scratch, name) for name in ("ours", "builder")]
-        ours, stock = export_times(folders[0])
-        build_peer(folders[1])
-        print_times(folders, rounds)
-        nodes = [len(onnx.load(folder / "model.onnx", load_external_data=False).graph.node) for folder in folders]
-    print("\nNodes: {} against {}.".format(*nodes))
-    print(f"Export: {ours:.1f} s, which is {ours / stock:.2f} of the stock exporter's {stock:.0f} s.")
+    arguments = parser.parse_args()
+    for name in arguments.names:
+        print(f"\n## {name}\n")
+        with tempfile.TemporaryDirectory() as scratch:
+            BENCHMARKS[name](pathlib.Path(scratch), arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def test_genai_and_transformers_read_a_decoders_tokenizer(kind, tmp_path):
     expected = tokenizer(TEXT)["input_ids"]
     assert genai.Tokenizer(genai.Model(str(tmp_path))).encode(TEXT).tolist() == expected
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXT)["input_ids"] == expected
-    # transformers 4, which optimum needs, fails on a list under the newer name. transformers.js reads no other template.
+    # transformers 4, which optimum needs, fails on the newer name. transformers.js reads no other template.
     fields = json.loads((tmp_path / "tokenizer_config.json").read_text())
     assert (fields["additional_special_tokens"], fields["chat_template"]) == (["<|im_start|>"], tokenizer.chat_template)
     assert "extra_special_tokens" not in fields
