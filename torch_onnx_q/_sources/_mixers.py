@@ -32,17 +32,19 @@ class NewTokens:
     def without_padding(self, x: Tensor) -> Tensor:
         return x * self.mask[:, :, None, None].to(x.dtype)
 
-    def windows(self, kept: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Return where to gather from `kept` earlier columns and the new ones, as `[batch, 1, columns]`.
+    def windows(self, kept: int, width: int) -> tuple[Tensor, Tensor]:
+        """Find the window that ends with each new token, and the last `kept` tokens. Both pass over padding.
 
-        The first moves padding to the end. The second finds each new token after that, and the third the last `kept`.
+        The results are flat indices into `[batch, kept + length]`, where the new tokens follow the earlier ones.
         """
         counts, slots = self.mask.cumsum(1), torch.ones_like(self.mask).cumsum(1)
         total = counts[:, -1:]
-        places = torch.where(self.mask != 0, counts, total + slots - counts) - 1
-        order = torch.zeros_like(places).scatter(1, places, slots - 1 + kept)
+        places = torch.where(self.mask != 0, counts, total + slots - counts) - 1  # With the padding at the end.
         earlier = torch.arange(kept, device=self.mask.device) + torch.zeros_like(total)
-        return torch.cat([earlier, order], 1)[:, None], places[:, None], (total + earlier)[:, None]
+        order = torch.cat([earlier, torch.zeros_like(places).scatter(1, places, slots - 1 + kept)], 1)
+        order = order + torch.arange(order.shape[0], device=order.device)[:, None] * order.shape[1]
+        seen = (places[..., None] + earlier[:, None, :width] + (kept - width + 1)).flatten(1)
+        return order.gather(1, seen).flatten(), order.gather(1, total + earlier).flatten()
 
 
 def _tokens_of(cache: "Cache") -> NewTokens:
@@ -61,12 +63,17 @@ def _causal_convolution(
     from transformers.activations import ACT2FN
 
     states = cache.layers[layer_idx].conv_states
-    channels, kept = states[state_idx].shape[1:]
-    order, places, last = (each.expand(-1, channels, -1) for each in _tokens_of(cache).windows(kept))
-    columns = torch.cat([states[state_idx], x.to(states[state_idx].dtype)], 2).gather(2, order)
-    states[state_idx] = columns.gather(2, last)
-    seen = columns[:, :, kept - conv.kernel_size[0] + 1 :].to(conv.weight.dtype)
-    y = functional.conv1d(seen, conv.weight, conv.bias, groups=channels).gather(2, places)
+    (batch, channels, kept), width = states[state_idx].shape, conv.kernel_size[0]
+    seen, last = _tokens_of(cache).windows(kept, width)
+    # ONNX Runtime's Conv has a cost for each channel, which would take a tenth of a token's time.
+    rows = torch.cat([states[state_idx].transpose(1, 2), x.transpose(1, 2).to(states[state_idx].dtype)], 1).flatten(
+        0, 1
+    )
+    states[state_idx] = rows.index_select(0, last).view(batch, kept, channels).transpose(1, 2)
+    y = (rows.index_select(0, seen).view(batch, x.shape[2], width, channels).float() * conv.weight[:, 0].T.float()).sum(
+        2
+    )
+    y = (y if conv.bias is None else y + conv.bias).transpose(1, 2).to(conv.weight.dtype)
     return (y if activation is None else ACT2FN[activation](y)).to(x.dtype)
 
 
@@ -131,8 +138,8 @@ def _mamba2(
     if (limits := tuple(sizes["time_step_limit"])) != (0, math.inf):  # transformers leaves them out of a later step.
         step = torch.where(_tokens_of(cache).is_a_later_step, step, step.clamp(*limits))
     decay = -mixer.get_parameter("A_log").float().exp() * step
-    y, state = _attend(cache, queries, keys, values * step[..., None], states[0].mT, decay[..., None])
-    states[0] = state.mT.to(states[0].dtype)
+    y, state = _attend(cache, queries, keys, values * step[..., None], states[0].transpose(1, 2), decay[..., None])
+    states[0] = state.transpose(1, 2).to(states[0].dtype)
     return (y + values * mixer.get_parameter("D").float()[:, None]).flatten(2)
 
 
