@@ -114,4 +114,8 @@ def tiny(kind: str, auto: type, fills_gaps: bool) -> torch.nn.Module:
         if auto.from_config(config).num_parameters() > MOST_WEIGHTS:
             raise ValueError("It has sizes that this tool does not know.")
     torch.manual_seed(0)
-    return auto.from_config(config, dtype=torch.float32).eval()
+    model = auto.from_config(config, dtype=torch.float32).eval()
+    for parameter in model.parameters():
+        if parameter.dim() > 1 and not parameter.any():  # Zeros would hide a layer, or leave a router with ties.
+            parameter.data.normal_(std=0.02)
+    return model

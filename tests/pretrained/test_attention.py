@@ -23,6 +23,12 @@ KINDS = {
 TURNS = [[5, 17, 33], [8], [61, 20, 9, 44, 12, 50, 7, 21], [22], [23, 24, 0, 0], [25], [0, 26, 27], [28]]
 
 
+def test_a_window_that_is_longer_than_the_text_verifies(tmp_path):
+    pretrained(int4(decoder("mistral", sliding_window=48)), tmp_path)
+    (chat := Chat(tmp_path)).say([[5, 17, 33]])
+    assert [bool(row.any()) for row in chat.state["past_key_values.1.value"][0, 0]] == [True] * 3 + [False] * 45
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_fused_and_a_windows_cache_does_not_grow(kind, tmp_path):
     model = int4(decoder(kind, **KINDS[kind]))

@@ -79,8 +79,8 @@ def for_one_picture(model: ir.Model, spec: GraphSpec) -> ir.Model:
     body = loop.attributes["body"].as_graph()
     values = {value.name: value for node in body for value in node.outputs}
     name, result = graph.outputs[0].name, operands(body[-1])[1]
-    for each in (graph.outputs, body.outputs):
-        each.clear()
+    graph.outputs.clear()
+    body.outputs.clear()
     body.remove(nodes := list(body))
     graph.remove(loop)
     graph.extend(nodes)

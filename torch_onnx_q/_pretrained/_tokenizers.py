@@ -2,11 +2,12 @@
 
 import json
 import pathlib
+from typing import TypeAlias
 
 import tokenizers
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, Wav2Vec2CTCTokenizer
 
-Tokenizer = PreTrainedTokenizerBase | ProcessorMixin  # A processor holds one.
+Tokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin  # A processor holds one.
 
 
 def save_tokenizer(saved: Tokenizer, folder: pathlib.Path) -> None:

@@ -66,14 +66,11 @@ def _causal_convolution(
     (batch, channels, kept), width = states[state_idx].shape, conv.kernel_size[0]
     seen, last = _tokens_of(cache).windows(kept, width)
     # ONNX Runtime's Conv has a cost for each channel, which would take a tenth of a token's time.
-    rows = torch.cat([states[state_idx].transpose(1, 2), x.transpose(1, 2).to(states[state_idx].dtype)], 1).flatten(
-        0, 1
-    )
-    states[state_idx] = rows.index_select(0, last).view(batch, kept, channels).transpose(1, 2)
-    y = (rows.index_select(0, seen).view(batch, x.shape[2], width, channels).float() * conv.weight[:, 0].T.float()).sum(
-        2
-    )
-    y = (y if conv.bias is None else y + conv.bias).transpose(1, 2).to(conv.weight.dtype)
+    rows = torch.cat([states[state_idx].mT, x.mT.to(states[state_idx].dtype)], 1).flatten(0, 1)
+    states[state_idx] = rows.index_select(0, last).view(batch, kept, channels).mT
+    windows = rows.index_select(0, seen).view(batch, x.shape[2], width, channels)
+    y = (windows.float() * conv.weight[:, 0].T.float()).sum(2)
+    y = (y if conv.bias is None else y + conv.bias).mT.to(conv.weight.dtype)
     return (y if activation is None else ACT2FN[activation](y)).to(x.dtype)
 
 
@@ -138,8 +135,8 @@ def _mamba2(
     if (limits := tuple(sizes["time_step_limit"])) != (0, math.inf):  # transformers leaves them out of a later step.
         step = torch.where(_tokens_of(cache).is_a_later_step, step, step.clamp(*limits))
     decay = -mixer.get_parameter("A_log").float().exp() * step
-    y, state = _attend(cache, queries, keys, values * step[..., None], states[0].transpose(1, 2), decay[..., None])
-    states[0] = state.transpose(1, 2).to(states[0].dtype)
+    y, state = _attend(cache, queries, keys, values * step[..., None], states[0].mT, decay[..., None])
+    states[0] = state.mT.to(states[0].dtype)
     return (y + values * mixer.get_parameter("D").float()[:, None]).flatten(2)
 
 

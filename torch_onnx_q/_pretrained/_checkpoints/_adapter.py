@@ -15,8 +15,8 @@ from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._pretrained._checkpoints._folder import Folder
 from torch_onnx_q._pretrained._checkpoints._place import Checkpoint, explained
 from torch_onnx_q._pretrained._checkpoints._shards import tensors_of
+from torch_onnx_q._pretrained._processor import Processor
 from torch_onnx_q._pretrained._requirements import require
-from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
 
 ADAPTER_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _CHANGE_THE_BASE = ("olora", "pissa", "corda", "loftq")

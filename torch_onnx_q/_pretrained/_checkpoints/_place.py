@@ -14,7 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from torch_onnx_q._errors import UnusableCheckpoint, summarize
-from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
+from torch_onnx_q._pretrained._processor import Processor
 from torch_onnx_q._pretrained._tasks._vision_language import VisionLanguage
 from torch_onnx_q._pretrained._tokenizers import Tokenizer
 from torch_onnx_q._text._log import tolerated

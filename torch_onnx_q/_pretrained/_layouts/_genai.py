@@ -12,7 +12,7 @@ from torch_onnx_q._findings import Findings
 from torch_onnx_q._graph._onnx_graph import sizes_of, window_of
 from torch_onnx_q._pretrained._configs import length_of_long_rope
 from torch_onnx_q._pretrained._layouts._layout import Layout, OnnxFile, Written
-from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
+from torch_onnx_q._pretrained._processor import Processor
 
 CONFIG = "genai_config.json"
 # Those that mean the same to both libraries.

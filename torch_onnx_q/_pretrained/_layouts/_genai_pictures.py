@@ -10,7 +10,7 @@ from torch_onnx_q._arguments._graph_spec import Stage
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._pretrained._layouts._genai import write_genai_config
 from torch_onnx_q._pretrained._layouts._layout import Layout, OnnxFile, Written
-from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
+from torch_onnx_q._pretrained._processor import Processor
 
 Step = tuple[str, dict[str, object]]  # An operation of onnxruntime-extensions, and its attributes.
 _NAMES = {Stage.VISION: "vision.onnx", Stage.EMBEDDING: "embedding.onnx", Stage.DECODER: "model.onnx"}

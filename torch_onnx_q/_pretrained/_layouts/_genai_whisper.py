@@ -17,7 +17,7 @@ from torch_onnx_q._pretrained._layouts._genai import CONFIG, lacking_settings, s
 from torch_onnx_q._pretrained._layouts._layout import Written
 from torch_onnx_q._pretrained._layouts._optimum import Optimum
 from torch_onnx_q._pretrained._merging import sides_of
-from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
+from torch_onnx_q._pretrained._processor import Processor
 
 _ENCODER, _DECODER = "onnx/genai_encoder.onnx", "onnx/genai_decoder.onnx"
 _FRAMES = 3000  # That library takes no other length.

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from torch_onnx_q._arguments._graph_spec import GraphSpec
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
+from torch_onnx_q._pretrained._processor import Processor
 from torch_onnx_q._targets import Capabilities
 
 

@@ -2,11 +2,11 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, ProcessorMixin
+from transformers import PreTrainedModel
 
 from torch_onnx_q._arguments._graph_spec import (
     BATCH,
@@ -18,6 +18,7 @@ from torch_onnx_q._calls._log import CallLog, Logging
 from torch_onnx_q._calls._position import Position
 from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._graph._fx_nodes import tensors_in
+from torch_onnx_q._pretrained._processor import Processor
 from torch_onnx_q._pretrained._tasks._examples import random_floats, random_tokens, takes
 from torch_onnx_q._tensor_tools._measures import sqnr, to_array
 from torch_onnx_q._text._log import tolerated
@@ -26,23 +27,6 @@ Axes = dict[str, dict[int, str]]
 Run = Callable[[Feeds], object]  # It raises UnusableCheckpoint on inputs that the model does not take.
 _SAMPLES_OF_SOUND, _USUAL_SIDE = 8000, 224
 _SAME = 100  # dB
-
-
-@dataclasses.dataclass(frozen=True)
-class Processor:
-    """A `Processor` says what the user's tokenizer or preprocessor hands the model, as far as that is known."""
-
-    input_names: Collection[str] = ()
-    settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
-    own: ProcessorMixin | None = None  # Of a model that takes pictures with its text.
-
-    @property
-    def image_size(self) -> tuple[int, int] | None:
-        """Return the one size that it makes, if there is one."""
-        size = self.settings.get("crop_size" if self.settings.get("do_center_crop") else "size")
-        if isinstance(size, Mapping):
-            return (size["height"], size["width"]) if size.get("height") and size.get("width") else None
-        return (size, size) if isinstance(size, int) else None
 
 
 @dataclasses.dataclass(frozen=True)

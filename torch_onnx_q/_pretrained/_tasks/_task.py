@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from torch_onnx_q._arguments._graph_spec import GraphSpec, Stage
-from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
+from torch_onnx_q._pretrained._processor import Processor
 from torch_onnx_q._targets import Capabilities
 
 GENERATED_TOKENS = 6  # Of the generation that verification compares.

@@ -87,8 +87,9 @@ def _before_subtracting_the_largest(node: fx.Node) -> fx.Node:
 
 def _for_each_head(program: Program, column: fx.Node) -> Tensor | None:
     stored = program.computed(source_of(column)) if calls(column, aten.expand.default) else None
-    is_a_column = stored is not None and stored.shape == (1, shape_of(column)[1], 1, 1) and shape_of(column)[3] == 1
-    return stored.flatten() if is_a_column else None
+    if stored is None or stored.shape != (1, shape_of(column)[1], 1, 1) or shape_of(column)[3] != 1:
+        return None
+    return stored.flatten()
 
 
 def _before_scaling(node: object) -> tuple[object, float]:

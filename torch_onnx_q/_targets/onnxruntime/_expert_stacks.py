@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -31,31 +31,42 @@ class Plane(NamedTuple):
 
 def joined(weights: Sequence[Weight], order: Tensor, name: str) -> Weight:
     """Join matrices of one kind along their rows, and put the rows in this order."""
-    if len({(each.element.name, each.sizes, each.block[1:], each.packed_width) for each in weights}) > 1:
+    if len({(each.element.name, each.sizes, each.block, each.packed_width) for each in weights}) > 1:
         raise Mismatch(_UNLIKE)
     first = weights[0]
     if len(first.sizes) != 2 or first.reshaped_to or any(each.order is not None for each in weights):
         raise Mismatch("its weights are not in plain groups along their rows")
 
-    def rows(parts: Sequence[Tensor]) -> Tensor:
-        by_row = (part.repeat_interleave(each.block[0], 0)[: first.sizes[0]] for part, each in zip(parts, weights))
-        return torch.cat([part.expand(first.sizes[0], -1) for part in by_row])[order]
+    def rows(parts: Sequence[Tensor | Weight | None]) -> Tensor | None:
+        tensors = [part for part in parts if isinstance(part, Tensor)]
+        if len({(part.shape, part.dtype) for part in tensors}) > 1 or any(isinstance(part, Weight) for part in parts):
+            raise Mismatch(_UNLIKE)
+        if not tensors:
+            return None
+        height = first.sizes[0]
+        filled = (part if isinstance(part, Tensor) else torch.zeros_like(tensors[0]) for part in parts)
+        by_row = (
+            part.expand(height, -1) if len(part) == 1 else part.repeat_interleave(first.block[0], 0) for part in filled
+        )
+        return torch.cat([part[:height] for part in by_row])[order]
 
     def parameter(parts: Sequence[Tensor | Weight | None], suffix: str) -> Tensor | Weight | None:
-        tensors, nested = ([part for part in parts if isinstance(part, kind)] for kind in (Tensor, Weight))
-        if nested and (len(nested) < len(parts) or first.block[0] > 1):
-            raise Mismatch(_UNLIKE)
-        if nested:
-            return joined(nested, order, f"{name}_{suffix}")
-        if len({(part.shape, part.dtype) for part in tensors}) > 1:
-            raise Mismatch(_UNLIKE)
-        return rows([torch.zeros_like(tensors[0]) if part is None else part for part in parts]) if tensors else None
+        nested = [part for part in parts if isinstance(part, Weight)]
+        return (
+            joined(nested, order, f"{name}_{suffix}")
+            if len(nested) == len(parts) and first.block[0] == 1
+            else rows(parts)
+        )
 
-    parameters = {
-        key: parameter([getattr(each, key) for each in weights], key) for key in ("scale", "zero_point", "offset")
-    }
-    stored = torch.cat([each.stored for each in weights])[order]
-    return dataclasses.replace(first, name=name, stored=stored, block=(1, first.block[1]), **parameters)
+    return dataclasses.replace(
+        first,
+        name=name,
+        stored=torch.cat([each.stored for each in weights])[order],
+        block=(1, first.block[1]),
+        scale=cast(Tensor | Weight, parameter([each.scale for each in weights], "scale")),
+        zero_point=rows([each.zero_point for each in weights]),
+        offset=parameter([each.offset for each in weights], "offset"),
+    )
 
 
 def planes_of(program: Program, anchor: fx.Node, weight: Weight, block: int, takes_8_bits: bool) -> list[Plane]:

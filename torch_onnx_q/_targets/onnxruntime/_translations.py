@@ -120,13 +120,14 @@ def cached_attention(
         )
 
     past = past_key, past_value
-    return _within_window(op, attend, past, window) if counts is not None and window else attend(op, past)
+    return _within_window(op, attend, past, ends, window) if counts is not None and window else attend(op, past)
 
 
 def _within_window(
     op: Builder,
     attend: Callable[[Builder, Sequence[ir.Value]], Sequence[ir.Value]],
     past: Sequence[ir.Value],
+    ends: ir.Value,
     window: int,
 ) -> Sequence[ir.Value]:
     """Pad a cache that is shorter than its window, as an empty one is. Padding any other would copy it on each call."""
@@ -135,15 +136,16 @@ def _within_window(
         cache.shape = ir.Shape([batch, heads, f"length_of_window_{window}", width])
     missing = op.Sub([window], op.Shape(past[0], start=2, end=3))
 
-    def side(name: str, pads: bool) -> ir.Graph:
-        own = Builder()
-        given = [own.Pad(cache, own.Concat([0], missing, axis=0), None, [2]) for cache in past] if pads else past
-        results = [described(result, past[0].dtype) for result in attend(own, given)]
-        return ir.Graph([], results, nodes=own.nodes, name=name)
-
-    y, *present = op.If(
-        op.Greater(missing, 0), then_branch=side("short", True), else_branch=side("whole", False), outputs=3
-    )
+    short, whole = Builder(), Builder()
+    y, *present = attend(short, [short.Pad(cache, short.Concat([0], missing, axis=0), None, [2]) for cache in past])
+    # The operator leaves the rest of the window as it finds it in memory.
+    is_used = short.LessOrEqual(short.Range(*np.array([0, window, 1], np.int32)), short.Unsqueeze(ends, [1, 2]))
+    present = [short.Where(short.Unsqueeze(is_used, [3]), cache, type_of(past[0]).numpy().type(0)) for cache in present]
+    sides = {
+        name: ir.Graph([], [described(each, past[0].dtype) for each in results], nodes=own.nodes, name=name)
+        for name, own, results in (("then_branch", short, [y, *present]), ("else_branch", whole, attend(whole, past)))
+    }
+    y, *present = op.If(op.Greater(missing, 0), **sides, outputs=3)
     for cache in present:
         cache.metadata_props[WINDOW] = str(window)
     return y, *present

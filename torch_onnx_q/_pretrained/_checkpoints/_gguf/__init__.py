@@ -16,8 +16,8 @@ from torch_onnx_q._pretrained._checkpoints._assembly import assemble
 from torch_onnx_q._pretrained._checkpoints._contents import refuse_other_shape
 from torch_onnx_q._pretrained._checkpoints._gguf import _config, _files, _tensors, _tokenizer
 from torch_onnx_q._pretrained._checkpoints._place import QUANTIZE_FIRST, Checkpoint, explained
+from torch_onnx_q._pretrained._processor import Processor
 from torch_onnx_q._pretrained._requirements import require
-from torch_onnx_q._pretrained._tasks._encoder_inputs import Processor
 from torch_onnx_q._text._paths import HUB
 
 
