@@ -25,7 +25,7 @@ class Chat:
         self.sessions = {path.stem: onnxruntime.InferenceSession(path) for path in folder.glob("*.onnx")}
         past = (each for each in self.sessions["model"].get_inputs() if each.name.startswith("past_key_values"))
         self.state = {each.name: _empty(each, rows) for each in past}
-        self.mask, self.start = np.zeros((rows, 0), np.int64), 0
+        self.mask, self.shift = np.zeros((rows, 0), np.int64), 0
 
     def say(self, tokens: object, mask: object = None, pixels: dict[str, np.ndarray] | None = None) -> np.ndarray:
         """Return the logits of each row's last token. Without a mask, a 0 is padding."""
@@ -35,9 +35,10 @@ class Chat:
         if embedding := self.sessions.get("embedding"):
             none = {"image_features": _empty(embedding.get_inputs()[1], 0)}
             feeds = _run(embedding, feeds | (_run(self.sessions["vision"], pixels) if pixels else none))
-        if "position_ids" in feeds:
-            feeds["position_ids"] += self.start
-            self.start = feeds["position_ids"].max((0, 2))[:, None] + 1
+        if "rope_deltas" in feeds:
+            counts = self.mask.cumsum(1)[:, -mask.shape[1] :] - 1
+            feeds["position_ids"] = counts + self.shift + feeds["position_offsets"]
+            self.shift += feeds["rope_deltas"]
         logits, *state = _run(self.sessions["model"], {**feeds, "attention_mask": self.mask, **self.state}).values()
         self.state = dict(zip(self.state, state))
         last = mask.cumsum(1).argmax(1) if logits.shape[1] > 1 else np.zeros(len(logits), int)

@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 from chatting import Chat
@@ -23,10 +22,11 @@ KINDS = {
 TURNS = [[5, 17, 33], [8], [61, 20, 9, 44, 12, 50, 7, 21], [22], [23, 24, 0, 0], [25], [0, 26, 27], [28]]
 
 
-def test_a_window_that_is_longer_than_the_text_verifies(tmp_path):
-    pretrained(int4(decoder("mistral", sliding_window=48)), tmp_path)
-    (chat := Chat(tmp_path)).say([[5, 17, 33]])
-    assert [bool(row.any()) for row in chat.state["past_key_values.1.value"][0, 0]] == [True] * 3 + [False] * 45
+def test_genai_searches_beams_with_a_window(tmp_path):
+    model = int4(decoder("gemma2", **KINDS["gemma2"]))
+    model.generation_config.num_beams = 3
+    pretrained(model, tmp_path)
+    assert in_genai(tmp_path, PROMPTS[1:]) == [in_pytorch(model, PROMPTS[1])]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -34,11 +34,11 @@ def test_it_is_fused_and_a_windows_cache_does_not_grow(kind, tmp_path):
     model = int4(decoder(kind, **KINDS[kind]))
     pretrained(model, tmp_path)
     chat, text = Chat(tmp_path), []
-    for turn in TURNS:
+    for turn in (turn for turn in TURNS if turn[-1] or kind != "mistral"):
         logits, text = chat.say([turn])[0], [*text, *filter(None, turn)]
         with torch.no_grad():
             assert sqnr(model(torch.tensor([text]), use_cache=False).logits[0, -1].numpy(), logits) > 90
-        assert chat.state["past_key_values.0.key"].shape[2] == WINDOW
+        assert chat.state["past_key_values.0.key"].shape[2] == min(len(text), WINDOW)
     operators = File(tmp_path / "model.onnx").operators
     assert operators["Softmax"] == 2 * (kind == "gpt_oss")  # Those of its routers.
     assert operators["GroupQueryAttention"] - operators["If"] == 2
@@ -46,5 +46,5 @@ def test_it_is_fused_and_a_windows_cache_does_not_grow(kind, tmp_path):
     assert (settings["window_size"], settings["layers"]) == (WINDOW, [0, 1] if kind == "mistral" else [0])
     assert in_genai(tmp_path, PROMPTS, 40) == [in_pytorch(model, prompt, 40) for prompt in PROMPTS]
     if kind == "mistral":  # No cache tells how much of a mask is in use.
-        with pytest.raises(Exception, match="must end with the new tokens"):
-            chat.say([[3]], np.zeros((1, 1), np.int64))
+        with pytest.raises(Exception, match="must end with a token"):
+            chat.say([[3, 0]])

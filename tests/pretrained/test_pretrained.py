@@ -66,8 +66,9 @@ def test_attention_that_folds_or_slices_its_sizes(kind, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
-def test_experts_in_float16_run(target, tmp_path):
-    pretrained(int4(decoder("mixtral", torch.float16, num_hidden_layers=1)), tmp_path, target)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_experts_in_16_bits_run(target, dtype, tmp_path):
+    pretrained(int4(decoder("mixtral", dtype, num_hidden_layers=1)), tmp_path, target)
     assert File(tmp_path / "model.onnx").operators["Loop"] == 1
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import pathlib
+import re
 
 import numpy as np
 import pytest
@@ -33,7 +35,11 @@ SPECIAL = [
 QWEN_TOKENS = {"vision_start_token_id": 6, "image_token_id": 7, "vision_end_token_id": 8, "video_token_id": 9}
 MARKS = {"gemma3": "<start_of_image>", "idefics3": "<image>", "mistral3": "[IMG]"}
 CONFIGS = {
-    "gemma3": {"text_config": TEXT | {"sliding_window": 300}, "vision_config": VISION, "image_token_index": 4},
+    "gemma3": {
+        "text_config": TEXT | {"sliding_window": 300, "layer_types": ["sliding_attention", "full_attention"]},
+        "vision_config": VISION,
+        "image_token_index": 4,
+    },
     "idefics3": {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VISION, "image_token_id": 14}
     | {"scale_factor": 8},
     "mistral3": {"text_config": TEXT | {"model_type": "mistral"}, "image_token_index": 10}
@@ -102,10 +108,12 @@ def text_with(kind, count):
     return "See " + f"{MARKS.get(kind, '<|vision_start|><|image_pad|><|vision_end|>')} and " * count + "say."
 
 
-def processed(kind, processor, *rows):
+def processed(kind, processor, *rows, side="left"):
     pictures = [[picture(*size) for size in row] for row in rows]
     texts = [text_with(kind, len(row)) for row in rows]
-    return processor(text=texts, images=pictures if any(rows) else None, padding=True, return_tensors="pt")
+    return processor(
+        text=texts, images=pictures if any(rows) else None, padding=True, padding_side=side, return_tensors="pt"
+    )
 
 
 def said(chat, inputs):
@@ -131,9 +139,14 @@ CASES = [*((kind, "onnxruntime") for kind in CONFIGS), ("qwen3_vl", "onnx")]
 @pytest.mark.parametrize(("kind", "target"), CASES)
 def test_each_row_with_any_pictures_is_its_prompt_alone(exported, kind, target):
     model, processor, folder = exported(kind, target)
-    for rows in (ROWS, [[]]):
+    for rows, side in ((ROWS, "left"), (ROWS, "right"), ([[]], "left")):
+        if (kind, side) == ("gemma3", "right"):  # Its window would count the gap, so its file stops.
+            continue
         chat = Chat(folder, len(rows))
-        steps = [said(chat, processed(kind, processor, *rows)), *(chat.say([[n]] * len(rows)) for n in (50, 60))]
+        steps = [
+            said(chat, processed(kind, processor, *rows, side=side)),
+            *(chat.say([[n]] * len(rows)) for n in (50, 60)),
+        ]
         for number, row in enumerate(rows):
             alone = processed(kind, processor, row)
             assert min(sqnr(whole(model, alone, [50, 60][:n]), step[number]) for n, step in enumerate(steps)) > 80
@@ -179,6 +192,18 @@ def test_genai_runs_it_with_its_own_processor(exported, kind, sizes, tmp_path):
     tokens = generator.get_sequence(0)[-3:].tolist()
     needed = 35 if kind == "gemma3" and len(sizes) > 1 else 80  # Only these are resized, which rounds in another way.
     assert min(sqnr(whole(reference, inputs, tokens[:n]), each) for n, each in enumerate(logits)) > needed
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_5"])
+def test_the_manuals_loop_gives_pytorchs_tokens(exported, kind, tmp_path, monkeypatch):
+    model, processor, folder = exported(kind)
+    (tmp_path / "out").symlink_to(folder)
+    monkeypatch.chdir(tmp_path)
+    manual = (pathlib.Path(__file__).parents[2] / "docs/pretrained.md").read_text(encoding="utf-8")
+    names = {"prompt": text_with(kind, 1), "pictures": [picture(40, 100)]}
+    exec(re.search(r"^```py\n(.*?)^```", manual, re.S | re.M)[1], names)
+    expected = model.generate(**processed(kind, processor, [(40, 100)]), max_new_tokens=20, do_sample=False)
+    assert names["tokens"] == expected[0, -len(names["tokens"]) :].tolist()
 
 
 def test_the_files_stop_on_inputs_that_do_not_belong_together(exported):

@@ -11,7 +11,10 @@ BFLOAT16, FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 def widen_bfloat16(model: ir.Model, findings: Findings) -> None:
     """Widen arithmetic, inputs and outputs to float32. Stored tensors stay 16-bit, each behind a Cast."""
     graph = model.graph
-    values = [*graph.inputs, *(value for node in all_nodes(model) for value in node.outputs)]
+    values = [
+        *(value for each in model.graphs() for value in each.inputs),
+        *(value for node in all_nodes(model) for value in node.outputs),
+    ]
     stored = [value for value in graph.initializers.values() if value.dtype == BFLOAT16]
     narrow = [value for value in values if value.dtype == BFLOAT16]
     if not narrow and not stored:

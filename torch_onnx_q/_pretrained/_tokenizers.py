@@ -8,6 +8,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, Wav2Vec2CTCTokenizer
 
 Tokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin  # A processor holds one.
+_DEFAULTS = ("padding_side", "truncation_side", "model_input_names")
 
 
 def save_tokenizer(saved: Tokenizer, folder: pathlib.Path) -> None:
@@ -15,7 +16,8 @@ def save_tokenizer(saved: Tokenizer, folder: pathlib.Path) -> None:
     tokenizer = saved.tokenizer if isinstance(saved, ProcessorMixin) else saved
     if not (path := folder / "tokenizer_config.json").exists():
         return
-    fields = json.loads(path.read_bytes())
+    # Another class, which reads the same files, would have other defaults.
+    fields = json.loads(path.read_bytes()) | {name: getattr(tokenizer, name) for name in _DEFAULTS}
     if isinstance(fields.get("extra_special_tokens"), list):
         fields["additional_special_tokens"] = fields.pop("extra_special_tokens")
     if fields.get("tokenizer_class") == "TokenizersBackend":

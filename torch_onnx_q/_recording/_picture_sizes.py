@@ -42,6 +42,8 @@ class PictureSizes:
         if isinstance(size := x.shape[axis], int) or size.node.hint is not None:
             return x
         example = cast(Tensor, self._trace.value_with(self._trace.node_of(x), self._examples))
+        if example.shape[axis] > 1:  # One is the picture itself, and more would be parts of it.
+            raise _refusal("loops over a number of parts that depends on a picture's size")
         count = (x == x).sum()  # A check on the size itself would soon be a constant.
         self._trace.violations.append(count.reshape(1) != example.shape.numel())
         return x.index_select(axis, torch.arange(example.shape[axis]))
@@ -51,7 +53,7 @@ class PictureSizes:
         for condition in self._conditions:
             holds = _upstream.interpret_sympy(_upstream.PythonArithmetic, sizes, condition)
             if isinstance(holds, sympy.Basic):
-                raise ExportError(f"The vision tower decides by the sizes of its pictures, as in {condition}.")
+                raise _refusal("chooses a layout by a picture's proportions")
             self._trace.violations.append(~scalar_tensor(holds).reshape(1))
 
     def _sources(self) -> dict[sympy.Symbol, Source]:
@@ -66,3 +68,9 @@ class PictureSizes:
 
 def _size(value: object, axis: int | None) -> int:
     return cast(int, value) if axis is None else cast(Tensor, value).shape[axis]
+
+
+def _refusal(reason: str) -> ExportError:
+    return ExportError(
+        f"The vision tower {reason}. Export its language model alone, or one size of picture by export()."
+    )

@@ -20,8 +20,9 @@ from torch_onnx_q._pretrained._tasks._decoder_calls import Caller
 
 # Arguments of the language model.
 DEEP_FEATURES, DEEP_MASK, PER_LAYER = "deepstack_visual_embeds", "visual_pos_masks", "per_layer_inputs"
+SHIFTS = "position_offsets", "rope_deltas"  # Outputs of the embedding graph.
 _OTHER_COUNT = "there must be one row of image_features for each image token, or none at all"
-_STEPS = 3  # The columns that place a picture's token: its row, its column, and how far it moves the next position.
+_STEPS = 3  # Columns that place a picture's token: its row, its column, and how much further than text it moves on.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,11 +70,11 @@ def _steps(grid: Tensor, merge: int, count: int) -> Tensor:
     """Place the tokens of one picture. The text after it goes on beyond its longer side."""
     height, width = grid[0, 1] // merge, grid[0, 2] // merge
     index = torch.arange(count, device=grid.device)
-    return torch.stack([index // width, index % width, (index == count - 1) * torch.maximum(height, width)], 1)
+    return torch.stack([index // width, index % width, (index == count - 1) * torch.maximum(height, width) - 1], 1)
 
 
 class Embedding(nn.Module):
-    """This wrapper gives each token's row, and its positions from 0 if those have three axes."""
+    """This wrapper gives each token's row. If positions have three axes, it also says how pictures shift those."""
 
     def __init__(self, model: PreTrainedModel, columns: Columns) -> None:
         super().__init__()
@@ -85,8 +86,6 @@ class Embedding(nn.Module):
             input_ids = input_ids.masked_fill(input_ids == token, other)
         rows = self.model.get_input_embeddings()(input_ids)
         rows = functional.pad(rows, (0, features.shape[1] - columns.hidden))
-        if columns.merge:
-            rows = torch.cat([rows[..., :-1], torch.ones_like(rows[..., -1:])], 2)
         # Without features an image token is text, as it is to the model. It may have been generated.
         count = torch.ones_like(features[:, 0], dtype=torch.int64).sum()
         is_picture = _ops.stop_if(is_picture, (count > 0) & (count != is_picture.sum()), _OTHER_COUNT) & (count > 0)
@@ -95,13 +94,14 @@ class Embedding(nn.Module):
         parts = [rows[..., : columns.width]]
         if columns.per_layer:
             parts.append(self.model.get_decoder().get_per_layer_inputs(input_ids, None).flatten(2))
-        return torch.cat(parts, 2), *([_positions(rows[..., -_STEPS:].long())] if columns.merge else [])
+        return torch.cat(parts, 2), *(_shifts(rows[..., -_STEPS:].long()) if columns.merge else ())
 
 
-def _positions(steps: Tensor) -> Tensor:
-    down, across, moves = steps.unbind(2)
-    start = moves.cumsum(1) - moves
-    return torch.stack([start, start + down, start + across])
+def _shifts(steps: Tensor) -> tuple[Tensor, Tensor]:
+    """Return what to add to the plain position of each token, and of all later ones. Padding changes neither."""
+    down, across, gains = steps.unbind(2)
+    start = gains.cumsum(1) - gains
+    return torch.stack([start, start + down, start + across]), gains.sum(1, keepdim=True)
 
 
 @dataclasses.dataclass(frozen=True)

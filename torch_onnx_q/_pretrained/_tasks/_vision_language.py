@@ -21,6 +21,7 @@ from torch_onnx_q._pretrained._tasks._embeddings import (
     DEEP_FEATURES,
     DEEP_MASK,
     PER_LAYER,
+    SHIFTS,
     Columns,
     Embedding,
     RowCaller,
@@ -174,7 +175,8 @@ class VisionLanguage(Decoder):
     def _refuse_other_arguments(self, decoder: GraphSpec, received: Received) -> None:
         """Refuse the model unless the three graphs give its language model just what it gives that itself."""
         tokens, mask = self._prompt["input_ids"], self._prompt["attention_mask"]
-        rows, *positions = self._embedded(tokens, self._features)
+        rows, *shifts = self._embedded(tokens, self._features)
+        positions = [positions_of(mask, tokens.shape[1]) + offsets for offsets in shifts[:1]]
         feeds = dict(zip(decoder.inputs, (rows, mask, *positions))) | self.state_for(1, 0)
         ours = outputs_of(_UpToTheLanguageModel(decoder.module), feeds)
         if DEEP_MASK in received:
@@ -204,7 +206,7 @@ class VisionLanguage(Decoder):
             {"input_ids": tokens, _FEATURES: features},
             {"input_ids": tokens[:1, -1:], _FEATURES: features[:0]},
         ]
-        outputs = ["inputs_embeds", *["position_ids"] * bool(self._columns.merge)]
+        outputs = ["inputs_embeds", *(SHIFTS if self._columns.merge else ())]
         return GraphSpec(Stage.EMBEDDING, Embedding(self.model, self._columns), inputs, outputs, samples=samples)
 
     def notes(self, has_fused_cache: bool) -> list[str]:
@@ -217,14 +219,14 @@ class VisionLanguage(Decoder):
     def _generated(self, graphs: Graphs, tokens: np.ndarray) -> np.ndarray:
         calls = [self._pixels] if self.capabilities.loads_merged_graphs else self._pictures
         results = (graphs[Stage.VISION]({name: to_array(value) for name, value in each.items()}) for each in calls)
-        features, start = np.concatenate([each[_FEATURES] for each in results]), 0
+        features, start = np.concatenate([each[_FEATURES] for each in results]), np.zeros((1, 1), np.int64)
 
         def embedded(input_ids: np.ndarray, features: np.ndarray) -> Arrays:
-            nonlocal start
-            new = graphs[Stage.EMBEDDING]({"input_ids": input_ids, _FEATURES: features})
-            if "position_ids" in new:
-                new["position_ids"] = new["position_ids"] + start
-                start = new["position_ids"].max() + 1
+            new, length = graphs[Stage.EMBEDDING]({"input_ids": input_ids, _FEATURES: features}), input_ids.shape[1]
+            if self._columns.merge:
+                offsets, deltas = (new[name] for name in SHIFTS)
+                new["position_ids"] = start + np.arange(length) + offsets
+                start[...] += length + deltas
             return new
 
         feeds = {name: to_array(value) for name, value in (self._prompt | self.state_for(1, 0)).items()}

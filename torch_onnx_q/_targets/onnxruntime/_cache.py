@@ -36,7 +36,7 @@ from torch_onnx_q._targets.onnxruntime._matching import Mismatch, columns_of, jo
 from torch_onnx_q._targets.onnxruntime._probing import Inputs, Probes, RotaryTable
 
 _WHAT = "attention over a cache"
-_ONLY_PADDING = "the attention mask must end with the new tokens"
+_ONLY_PADDING = "after a prompt, the attention mask must end with a token, so pad on the left"
 _EVICTS = "The cache of a layer with a sliding window keeps only that window, which takes ONNX Runtime 1.32 or later."
 
 
@@ -130,7 +130,8 @@ def _fuse(context: Context, inputs: Inputs, layers: Sequence[_Cached], probes: P
     rotaries = [_rotary_table(context, probes, layer) for layer in layers]
     for check in _needless_checks(program):
         program.replace(check, source_of(check))
-    bounded = min(filter(None, windows), default=None) if is_at_least(1, 32) else None  # genai knows one size.
+    may_evict = is_at_least(1, 32) and not (context.spec and context.spec.keeps_whole_cache)
+    bounded = min(filter(None, windows), default=None) if may_evict else None  # onnxruntime-genai knows one size.
     whole = next((layer.past[0] for layer, window in zip(layers, windows) if not window or window != bounded), None)
     order, counts, *lengths = _move_padding_last(program, inputs, whole)
     sizes = [program.size(source_of(order), tokens, axis) for axis in (0, 1)]
@@ -155,13 +156,13 @@ def _move_padding_last(program: Program, inputs: Inputs, whole_past: fx.Node | N
     anchor = next(program.nodes())
     add, are_embedded = functools.partial(program.call, anchor), rank_of(tokens) == 3
     ids = add(aten.select.int, tokens, 2, 0) if are_embedded else tokens
-
-    def count_new(mask: fx.Node) -> fx.Node:
-        newest = add(aten.slice.Tensor, mask, 1, add(operator.neg, program.size(anchor, ids, 1)))
-        return program.cast(anchor, add(aten.sum.dim_IntList, newest, [1]), torch.int32)
-
+    first_new = add(operator.neg, program.size(anchor, ids, 1))
     if whole_past is None:
-        aligned = add(_ops.stop_if, mask, add(aten.eq.Scalar, add(aten.sum.default, count_new(mask)), 0), _ONLY_PADDING)
+        last, earlier = (
+            add(aten.any.default, add(aten.slice.Tensor, mask, 1, *ends)) for ends in ([-1], [0, first_new])
+        )
+        is_unclear = add(aten.logical_and.default, add(aten.logical_not.default, last), earlier)
+        aligned = add(_ops.stop_if, mask, is_unclear, _ONLY_PADDING)
     else:
         aligned = add(_ops.align_mask, mask, ids, whole_past)
     moved = add(_ops.move_padding_last, ids, aligned)
@@ -174,7 +175,8 @@ def _move_padding_last(program: Program, inputs: Inputs, whole_past: fx.Node | N
     for old, new in replaced.items():
         for reader in readers[old]:
             reader.replace_input_with(old, new)
-    return order, count_new(aligned), *lengths
+    counts = add(aten.sum.dim_IntList, add(aten.slice.Tensor, aligned, 1, first_new), [1])
+    return order, program.cast(anchor, counts, torch.int32), *lengths
 
 
 def _rotary_table(context: Context, probes: Probes, layer: _Cached) -> RotaryTable | None:

@@ -102,10 +102,10 @@ def cached_attention(
     if counts is not None:  # Padding must not push tokens out of the window, so the operator is told of it.
         ends = op.Add(ends, op.Sub(counts, op.Cast(op.Shape(query, start=1, end=2), to=int(INT32))))
 
-    def attend(op: Builder, past: Sequence[ir.Value]) -> Sequence[ir.Value]:
+    def attend(op: Builder, evicts: bool) -> Sequence[ir.Value]:
         return op.GroupQueryAttention(
             *without_omitted_inputs(
-                query, key, value, *past, ends, total, cos, sin, None, None, sinks, *[None] * 4, counts
+                query, key, value, past_key, past_value, ends, total, cos, sin, None, None, sinks, *[None] * 4, counts
             ),
             outputs=3,
             domain=RUNTIME_DOMAIN,
@@ -116,36 +116,33 @@ def cached_attention(
             do_rotary=int(cos is not None),
             rotary_interleaved=int(interleaved),
             softcap=float(soft_cap) or None,
-            sliding_window_cache=None if counts is None else 1,
+            sliding_window_cache=int(evicts) or None,
         )
 
-    past = past_key, past_value
-    return _within_window(op, attend, past, ends, window) if counts is not None and window else attend(op, past)
+    if counts is None or window is None:
+        return attend(op, False)
+    for cache in (past_key, past_value):  # It is no longer as long as those of the other layers.
+        batch, groups, _, width = sizes_of(cache)
+        cache.shape = ir.Shape([batch, groups, f"length_of_window_{window}", width])
+    return _within_window(op, attend, past_key, ends, window)
 
 
 def _within_window(
-    op: Builder,
-    attend: Callable[[Builder, Sequence[ir.Value]], Sequence[ir.Value]],
-    past: Sequence[ir.Value],
-    ends: ir.Value,
-    window: int,
+    op: Builder, attend: Callable[[Builder, bool], Sequence[ir.Value]], past: ir.Value, ends: ir.Value, window: int
 ) -> Sequence[ir.Value]:
-    """Pad a cache that is shorter than its window, as an empty one is. Padding any other would copy it on each call."""
-    for cache in past:  # It is no longer as long as those of the other layers.
-        batch, heads, _, width = sizes_of(cache)
-        cache.shape = ir.Shape([batch, heads, f"length_of_window_{window}", width])
-    missing = op.Sub([window], op.Shape(past[0], start=2, end=3))
-
+    """Let the operator evict in place. It takes no cache that is shorter than the window, so such a one grows first."""
     short, whole = Builder(), Builder()
-    y, *present = attend(short, [short.Pad(cache, short.Concat([0], missing, axis=0), None, [2]) for cache in past])
-    # The operator leaves the rest of the window as it finds it in memory.
-    is_used = short.LessOrEqual(short.Range(*np.array([0, window, 1], np.int32)), short.Unsqueeze(ends, [1, 2]))
-    present = [short.Where(short.Unsqueeze(is_used, [3]), cache, type_of(past[0]).numpy().type(0)) for cache in present]
+    y, *grown = attend(short, False)
+    sizes = short.Min(short.Shape(grown[0], end=3), [2**31, 2**31, window])
+    first = short.Max(short.Sub(short.Cast(ends, to=int(ir.DataType.INT64)), window - 1), 0)
+    newest = short.Add(short.Unsqueeze(first, [1, 2]), short.Range(0, short.Gather(sizes, 2), 1))
+    rows = short.Unsqueeze(short.Expand(newest, sizes), [3])
+    present = [short.GatherND(cache, rows, batch_dims=2) for cache in grown]
     sides = {
-        name: ir.Graph([], [described(each, past[0].dtype) for each in results], nodes=own.nodes, name=name)
-        for name, own, results in (("then_branch", short, [y, *present]), ("else_branch", whole, attend(whole, past)))
+        name: ir.Graph([], [described(each, past.dtype) for each in results], nodes=own.nodes, name=name)
+        for name, own, results in (("then_branch", short, [y, *present]), ("else_branch", whole, attend(whole, True)))
     }
-    y, *present = op.If(op.Greater(missing, 0), **sides, outputs=3)
+    y, *present = op.If(op.Less(op.Shape(past, start=2, end=3), window), **sides, outputs=3)
     for cache in present:
         cache.metadata_props[WINDOW] = str(window)
     return y, *present
@@ -193,19 +190,14 @@ def gated_experts(
 ) -> ir.Value:
     """Write QMoE. It chooses the experts itself, so it is given scores that leave it no other choice."""
     (count, _, blocks), dtype = sizes_of(up_scale), type_of(x)
-    zeros = op.Expand(dtype.numpy().type(0), op.Concat(op.Shape(choices, end=1), [count], axis=0))
-    scores = op.ScatterElements(zeros, choices, op.Expand(dtype.numpy().type(1), op.Shape(choices)), axis=1)
+    zeros = op.Expand(np.float32(0), op.Concat(op.Shape(choices, end=1), [count], axis=0))
+    scores, mixing = (
+        op.cast(described(op.ScatterElements(zeros, choices, values, axis=1, reduction="add"), FLOAT), dtype)
+        for values in (op.Expand(np.float32(1), op.Shape(choices)), op.cast(shares, FLOAT))
+    )
     weights = up, op.cast(up_scale, dtype), up_bias, down, op.cast(down_scale, dtype), down_bias, None, None, None
     return op.QMoE(
-        *(
-            x,
-            scores,
-            *weights,
-            up_zero_point,
-            down_zero_point,
-            None,
-            op.ScatterElements(zeros, choices, shares, axis=1),
-        ),
+        *(x, scores, *weights, up_zero_point, down_zero_point, None, mixing),
         domain=RUNTIME_DOMAIN,
         k=sizes_of(choices)[1],
         expert_weight_bits=bits,
