@@ -32,7 +32,7 @@ SIZES = {
 TINY = {name: size for size, names in SIZES.items() for name in names.split()}
 _ROTARY = {"rope_type": "default", "rope_theta": 10000.0}
 _TILES = {"vision_config.image_size": 56, "image_grid_pinpoints": [[56, 112], [112, 56], [112, 112], [168, 168]]}
-_CODEBOOK = {"vq_config.base_channels": 32, "vq_config.latent_channels": 32, "vq_config.num_embeddings": 32}
+_CODEBOOK = {"vq_config.base_channels": 32, "vq_config.latent_channels": 32, "vq_config.num_embeddings": 10}
 _MAMBA = {"mamba_d_head": 16, "mamba_n_heads": 8}
 
 

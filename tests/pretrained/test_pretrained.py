@@ -112,7 +112,7 @@ def test_a_lora_is_kept_unless_peft_applies_it_around_the_model(tmp_path):
 
 
 def test_attention_that_is_not_fused_still_generates(tmp_path, capsys):
-    model = int4(decoder("gemma2", head_dim=16, sliding_window=32))
+    model = int4(decoder("gemma2", head_dim=12, num_attention_heads=8, sliding_window=32))
     with torch_onnx_q.options(target="onnxruntime"):
         assert torch_onnx_q.export_pretrained(model, tmp_path).ok
     summary = capsys.readouterr().out

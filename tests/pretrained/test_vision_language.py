@@ -12,7 +12,7 @@ from chatting import Chat
 
 import torch_onnx_q
 from architectures import int4
-from folders import pretrained
+from folders import pretrained, size
 from measuring import sqnr
 from support import File
 
@@ -109,7 +109,7 @@ def text_with(kind, count):
 
 
 def processed(kind, processor, *rows, side="left"):
-    pictures = [[picture(*size) for size in row] for row in rows]
+    pictures = [[picture(*sides) for sides in row] for row in rows]
     texts = [text_with(kind, len(row)) for row in rows]
     return processor(
         text=texts, images=pictures if any(rows) else None, padding=True, padding_side=side, return_tensors="pt"
@@ -160,7 +160,7 @@ def test_each_row_with_any_pictures_is_its_prompt_alone(exported, kind, target):
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_vl"])
 def test_a_later_turn_may_bring_a_picture(exported, kind):
     model, processor, folder = exported(kind)
-    chat, turns = Chat(folder), [processed(kind, processor, [size]) for size in ((40, 100), (64, 48))]
+    chat, turns = Chat(folder), [processed(kind, processor, [sides]) for sides in ((40, 100), (64, 48))]
     logits = [said(chat, turn) for turn in turns][-1]
     both = {
         name: torch.cat([turn[name] for turn in turns], 0 if "pixel" in name or "grid" in name else 1)
@@ -175,8 +175,8 @@ def test_genai_runs_it_with_its_own_processor(exported, kind, sizes, tmp_path):
     import onnxruntime_genai as genai
 
     reference, processor, folder = exported(kind)
-    for number, size in enumerate(sizes):
-        picture(*size).save(tmp_path / f"{number}.png")
+    for number, sides in enumerate(sizes):
+        picture(*sides).save(tmp_path / f"{number}.png")
     images = genai.Images.open(*map(str, sorted(tmp_path.iterdir()))) if sizes else None
     model = genai.Model(str(folder))
     given = model.create_multimodal_processor()(text_with(kind, len(sizes)), images=images)
@@ -230,6 +230,8 @@ def test_a_checkpoint_brings_its_processor_and_its_folder_verifies_again(tmp_pat
     assert type(transformers.AutoProcessor.from_pretrained(tmp_path / "out")) is transformers.PixtralProcessor
     assert json.loads((tmp_path / "out/genai_config.json").read_text())["model"]["type"] == "mistral3"
     assert sum(tensor.dtype == np.int8 for tensor in File(tmp_path / "out/vision.onnx").tensors.values()) == 10
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    assert not (tmp_path / "out/embedding.onnx.data").exists() and size(tmp_path / "out/embedding.onnx") < 20_000
     assert main(["verify", str(tmp_path / "int8"), str(tmp_path / "out")]) == 0
 
 

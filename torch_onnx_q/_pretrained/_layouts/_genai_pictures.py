@@ -11,6 +11,7 @@ from torch_onnx_q._findings import Findings
 from torch_onnx_q._pretrained._layouts._genai import write_genai_config
 from torch_onnx_q._pretrained._layouts._layout import Layout, OnnxFile, Written
 from torch_onnx_q._pretrained._processor import Processor
+from torch_onnx_q._pretrained._sharing import read_weights_from
 
 Step = tuple[str, dict[str, object]]  # An operation of onnxruntime-extensions, and its attributes.
 _NAMES = {Stage.VISION: "vision.onnx", Stage.EMBEDDING: "embedding.onnx", Stage.DECODER: "model.onnx"}
@@ -87,6 +88,7 @@ class GenaiWithPictures(Layout):
         findings: Findings,
     ) -> None:
         config, (vision, embedding, _) = model.config, self.graphs
+        read_weights_from(folder / _NAMES[Stage.DECODER], folder / _NAMES[Stage.EMBEDDING])
         if config.model_type not in _TYPES:
             findings.note(_UNKNOWN.format(config.model_type))
             return
