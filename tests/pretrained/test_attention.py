@@ -19,7 +19,7 @@ KINDS = {
     "gpt_oss": BOTH | {"num_local_experts": 2, "num_experts_per_tok": 1},
     "mistral": {"sliding_window": WINDOW},
 }
-TURNS = [[5, 17, 33], [8], [61, 20, 9, 44, 12, 50, 7, 21], [22], [23, 24, 0, 0], [25], [0, 26, 27], [28]]
+TURNS = [[5, 17, 33, 0], [8], [61, 20, 9, 44, 12, 50, 7, 21], [22], [23, 24, 0, 0], [25], [0, 26, 27], [28]]
 
 
 def test_genai_searches_beams_with_a_window(tmp_path):
@@ -34,11 +34,11 @@ def test_it_is_fused_and_a_windows_cache_does_not_grow(kind, tmp_path):
     model = int4(decoder(kind, **KINDS[kind]))
     pretrained(model, tmp_path)
     chat, text = Chat(tmp_path), []
-    for turn in (turn for turn in TURNS if turn[-1] or kind != "mistral"):
+    for turn in (turn for turn in TURNS if turn[-1] or turn is TURNS[0] or kind != "mistral"):
         logits, text = chat.say([turn])[0], [*text, *filter(None, turn)]
         with torch.no_grad():
             assert sqnr(model(torch.tensor([text]), use_cache=False).logits[0, -1].numpy(), logits) > 90
-        assert chat.state["past_key_values.0.key"].shape[2] == min(len(text), WINDOW)
+        assert chat.state["past_key_values.0.key"].shape[2] == min(chat.mask.size, WINDOW)
     operators = File(tmp_path / "model.onnx").operators
     assert operators["Softmax"] == 2 * (kind == "gpt_oss")  # Those of its routers.
     assert operators["GroupQueryAttention"] - operators["If"] == 2

@@ -140,8 +140,6 @@ CASES = [*((kind, "onnxruntime") for kind in CONFIGS), ("qwen3_vl", "onnx")]
 def test_each_row_with_any_pictures_is_its_prompt_alone(exported, kind, target):
     model, processor, folder = exported(kind, target)
     for rows, side in ((ROWS, "left"), (ROWS, "right"), ([[]], "left")):
-        if (kind, side) == ("gemma3", "right"):  # Its window would count the gap, so its file stops.
-            continue
         chat = Chat(folder, len(rows))
         steps = [
             said(chat, processed(kind, processor, *rows, side=side)),
@@ -151,15 +149,23 @@ def test_each_row_with_any_pictures_is_its_prompt_alone(exported, kind, target):
             alone = processed(kind, processor, row)
             assert min(sqnr(whole(model, alone, [50, 60][:n]), step[number]) for n, step in enumerate(steps)) > 80
     decoder = File(folder / "model.onnx").operators
-    fused = {"gemma3": 0, "qwen3_5": 1}.get(kind, 2) * (target == "onnxruntime")
+    fused = {"gemma3": 3, "qwen3_5": 1}.get(kind, 2) * (target == "onnxruntime")
     assert (decoder["GroupQueryAttention"], File(folder / "vision.onnx").operators["Loop"]) == (fused, 1)
     assert (decoder["MatMulNBits"] >= 8) == (target == "onnxruntime")
     assert sum(tensor.dtype == np.uint8 for tensor in File(folder / "model.onnx").tensors.values()) >= 8
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "qwen3_vl"])
-def test_a_later_turn_may_bring_a_picture(exported, kind):
-    model, processor, folder = exported(kind)
+def test_fused_attention_stops_on_a_later_picture_that_attends_ahead(exported):
+    _, processor, folder = exported("gemma3")
+    said(chat := Chat(folder), inputs := processed("gemma3", processor, [(40, 100), (20, 20)]))
+    assert chat.state["past_key_values.0.key"].shape[2] == 300 < chat.state["past_key_values.1.key"].shape[2]
+    with pytest.raises(Exception, match="a picture must come in the first call"):
+        said(chat, inputs)
+
+
+@pytest.mark.parametrize(("kind", "target"), [("gemma3", "onnx"), ("qwen3_vl", "onnxruntime")])
+def test_a_later_turn_may_bring_a_picture(exported, kind, target):
+    model, processor, folder = exported(kind, target)
     chat, turns = Chat(folder), [processed(kind, processor, [sides]) for sides in ((40, 100), (64, 48))]
     logits = [said(chat, turn) for turn in turns][-1]
     both = {

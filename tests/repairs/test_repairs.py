@@ -88,6 +88,10 @@ CALLS = {
     "nothing": (lambda x: (F.group_norm(x[:0], 2), F.unfold(x[:0], 2), x[:0].sort(0)[0], x), ()),
     "attention_3d": (lambda x: F.scaled_dot_product_attention(x[0], x[1], x[1], is_causal=True), (2,)),
     "attention_5d": (lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None], x[..., :8] > 1), ()),
+    "any of nothing": (
+        lambda x: torch.cat([(x[x > 1e9] > 0).any()[None], x.flatten(1)[x[:, 0, 0, 0] > 1e9].any(0)]),
+        (),
+    ),
     "conv3d": (lambda x: F.conv3d(x[None], x[None, :, :2, :2, :2]), ()),
     "output_size": (lambda x: x.repeat_interleave((x[:1].flatten()[:2] * 0).long() + 2, 0, output_size=4), ()),
     "output_padding": (lambda x: F.conv_transpose2d(x, x[0, :, None, :2, :2], None, 2, 1, 2, dilation=3), ()),

@@ -100,6 +100,7 @@ class GraphSpec:
     samples: Sequence[Feeds] = ()
     # The most tokens that it will see, if it is only ever given state that its own file has made.
     context_length: int | None = None
+    picture_mark: int | None = None  # The column of the embeddings that is not 0 where a token may attend ahead.
     keeps_whole_cache: bool = False  # Also where a window slides, as onnxruntime-genai's beam search expects.
 
     def all_inputs(self) -> dict[str, Input]:

@@ -55,6 +55,11 @@ class Conversion:
         assert self._pipeline is not None
         return self._pipeline
 
+    @property
+    def _is_beside_a_decoder(self) -> bool:
+        """Tell whether another graph of the folder is the one that quantization and options are meant for."""
+        return self.request.spec is not None and self.request.spec.stage in (Stage.VISION, Stage.EMBEDDING)
+
     def capture(self) -> None:
         self.request = with_state_as_inputs(self.request)
         captured = _capture_strategies.capture(self.request, self.findings, self.attempts)
@@ -114,8 +119,7 @@ class Conversion:
         suspicions = {layer.module: layer.suspicion for layer in reversed(self.layers) if layer.suspicion}
         for module, suspicion in reversed(suspicions.items()):
             self.findings.warn(suspicion.value, module or "(root)")
-        is_often_float = self.request.spec is not None and self.request.spec.stage in (Stage.VISION, Stage.EMBEDDING)
-        if not (suspicions or is_often_float or any(layer.is_quantized for layer in self.layers)):
+        if not (suspicions or self._is_beside_a_decoder or any(layer.is_quantized for layer in self.layers)):
             modules = [layer.module or "(root)" for layer in self.layers]
             _float_warnings.warn_of_configuration(self.request.model, modules, self.findings)
 
@@ -138,7 +142,8 @@ class Conversion:
         self.program = program
         self.pipeline.check(program.model)
         _float_warnings.warn_if_larger(request.model, sum(t.bytes for t in self.tensors), program.model, self.findings)
-        self._note_unused_options(program.model)
+        if not self._is_beside_a_decoder:
+            self._note_unused_options(program.model)
 
     def contents(self) -> _pipelines.Contents:
         """Return what the file should hold."""

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._repairs._table import Call, is_empty, repairs
+from torch_onnx_q._repairs._table import Call, is_empty, is_static, repairs
 
 pytree = _upstream.pytree
 
@@ -53,3 +53,18 @@ def _nothing(call: Call) -> object:
 @repairs("var std var_mean std_mean", "The variance of nothing is 0, and not NaN", lambda call: is_empty(call.x))
 def _not_a_number(call: Call) -> object:
     return pytree.tree_map_only(Tensor, lambda zeros: zeros + torch.nan, _nothing(call))
+
+
+def _reduced_axes(call: Call) -> list[int]:
+    axes = getattr(call, "dim", None)
+    return list(range(call.x.dim())) if axes is None else [axes] if isinstance(axes, int) else list(axes)
+
+
+def _may_reduce_nothing(call: Call) -> bool:
+    return bool(call.x.dim()) and not is_static(*(call.x.shape[axis] for axis in _reduced_axes(call)))
+
+
+@repairs("any", "It is true of an axis that is empty at run time", _may_reduce_nothing)
+def _by_counting(call: Call) -> Tensor:
+    counts = (call.x != 0).long().sum(_reduced_axes(call), keepdim=getattr(call, "keepdim", False))
+    return (counts != 0).to(torch.uint8 if call.x.dtype == torch.uint8 else torch.bool)

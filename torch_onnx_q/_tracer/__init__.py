@@ -169,6 +169,8 @@ class Tracer:
         module, operator, source = self._stand_in.position.place_of(error)
         line = f"\nAt {innermost_line(source)}" if source else failing_line(error)
         reason = f"torch.export could not trace the model.{advice} {summarize(error)}{line}"
+        if self._request.spec is not None:  # Its code is not the user's to change.
+            reason = f"This architecture cannot be traced. Pass a wrapper of your own to export(). {summarize(error)}"
         return ExportError(reason, operator=operator, module=module)
 
     def _replace_methods(self) -> None:

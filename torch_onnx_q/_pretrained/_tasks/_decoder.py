@@ -179,7 +179,7 @@ class Decoder(Task):
         state, samples = self._state(2, 4), [self._feeds(3, 5, 0), self._feeds(1, further, past)]
         outputs = ["logits", *names_of(state, PRESENT)]
         inputs, has_beams = self._unpadded(2, 3, 4), (getattr(model.generation_config, "num_beams", None) or 1) > 1
-        return [GraphSpec(Stage.DECODER, module, inputs, outputs, state, samples, context_length, has_beams)]
+        return [GraphSpec(Stage.DECODER, module, inputs, outputs, state, samples, context_length, None, has_beams)]
 
     def inputs_for(self, tokens: Tensor, mask: Tensor) -> dict[str, Input]:
         """Return the graph's inputs but for its state. The tokens come first, and then the mask."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin
+from transformers import BaseImageProcessor, PreTrainedConfig, PreTrainedModel, ProcessorMixin, Qwen2VLConfig
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
@@ -86,11 +86,14 @@ def _text_for(processor: ProcessorMixin, pictures: int) -> str:
 
 
 def _usual_image_processor(config: PreTrainedConfig) -> BaseImageProcessor:
+    """Fit an image processor to a config. A type that names none uses a relative's, or else mostly Qwen2-VL's."""
     processor = PROCESSOR_MAPPING_NAMES.get(config.model_type)
     relatives = (
         kind for kind in IMAGE_PROCESSOR_MAPPING if PROCESSOR_MAPPING_NAMES.get(kind.model_type, "") == processor
     )
-    kinds = IMAGE_PROCESSOR_MAPPING[type(config) if type(config) in IMAGE_PROCESSOR_MAPPING else next(relatives)]
+    kinds = IMAGE_PROCESSOR_MAPPING[
+        type(config) if type(config) in IMAGE_PROCESSOR_MAPPING else next(relatives, Qwen2VLConfig)
+    ]
     kind = (kinds.get("pil") or kinds["torchvision"]) if isinstance(kinds, Mapping) else next(filter(None, kinds))
     vision, usual = getattr(config, "vision_config", config), kind().to_dict()
     fitted = {

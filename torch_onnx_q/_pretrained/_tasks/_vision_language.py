@@ -109,6 +109,7 @@ class VisionLanguage(Decoder):
         self._features = torch.cat([outputs_of(vision, each) for each in pictures])
         (decoder,) = super().graphs()
         self._refuse_other_arguments(decoder, received)
+        decoder = dataclasses.replace(decoder, picture_mark=columns.width - 1 if columns.token_types else None)
         inputs = {name: dataclasses.replace(each, example=pictures[0][name]) for name, each in inputs.items()}
         return [GraphSpec(Stage.VISION, vision, inputs, [_FEATURES], samples=pictures), self._embedding(), decoder]
 
@@ -210,7 +211,7 @@ class VisionLanguage(Decoder):
         return GraphSpec(Stage.EMBEDDING, Embedding(self.model, self._columns), inputs, outputs, samples=samples)
 
     def notes(self, has_fused_cache: bool) -> list[str]:
-        return [*super().notes(has_fused_cache), *[_NO_PROCESSOR] * (self.processor.own is None)]
+        return super().notes(has_fused_cache) + ([_NO_PROCESSOR] if self.processor.own is None else [])
 
     def generation(self) -> Generation:
         module = _Generating(self.model, list(self._prompt))

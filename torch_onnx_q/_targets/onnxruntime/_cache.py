@@ -33,6 +33,7 @@ from torch_onnx_q._ops._views import Rotate, named_arguments
 from torch_onnx_q._targets.onnxruntime._attention_calls import AttentionCall, attention_calls
 from torch_onnx_q._targets.onnxruntime._host import is_at_least
 from torch_onnx_q._targets.onnxruntime._matching import Mismatch, columns_of, joined_along, noting_mismatch, results_of
+from torch_onnx_q._targets.onnxruntime._picture_attention import LATER_PICTURE, PictureAttention
 from torch_onnx_q._targets.onnxruntime._probing import Inputs, Probes, RotaryTable
 
 _WHAT = "attention over a cache"
@@ -52,6 +53,17 @@ class _Cached:
     scale: float
     soft_cap: float
     sinks: torch.Tensor | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """A `_Call` holds what all layers need to know of the new tokens."""
+
+    sizes: Sequence[fx.Node | int]  # The batch and the length.
+    order: fx.Node  # Where each token came from.
+    lengths: Sequence[fx.Node]  # As `cached_attention` takes them.
+    counts: fx.Node  # Of each row's new tokens, without padding.
+    pictures: PictureAttention | None
 
 
 def fuse_cached_attention(context: Context) -> None:
@@ -107,6 +119,8 @@ def _check_the_rest(program: Program, inputs: Inputs, layers: Sequence[_Cached])
         node for pair in zip(past[::2], past[1::2], present[::2], present[1::2]) for node in pair
     ]:
         raise Mismatch("the cache is not read once in each layer, and returned as it is then")
+    if inputs.picture_mark is not None and any(layer.soft_cap or layer.sinks is not None for layer in layers):
+        raise Mismatch("its pictures attend ahead, with sinks or a soft cap")
     fused = {layer.node for layer in layers}
     outputs = [node for node in program.outputs() if node not in present]
     outputs += [operand for layer in layers for operand in layer.operands]
@@ -124,7 +138,7 @@ def _needless_checks(program: Program) -> list[fx.Node]:
 
 
 def _fuse(context: Context, inputs: Inputs, layers: Sequence[_Cached], probes: Probes) -> None:
-    program, tokens = context.program, inputs.tokens
+    program = context.program
     # Before the graph changes under the probes.
     windows = [probes.window(layer.visible) for layer in layers]
     rotaries = [_rotary_table(context, probes, layer) for layer in layers]
@@ -133,22 +147,23 @@ def _fuse(context: Context, inputs: Inputs, layers: Sequence[_Cached], probes: P
     may_evict = is_at_least(1, 32) and not (context.spec and context.spec.keeps_whole_cache)
     bounded = min(filter(None, windows), default=None) if may_evict else None  # onnxruntime-genai knows one size.
     whole = next((layer.past[0] for layer, window in zip(layers, windows) if not window or window != bounded), None)
-    order, counts, *lengths = _move_padding_last(program, inputs, whole)
-    sizes = [program.size(source_of(order), tokens, axis) for axis in (0, 1)]
+    call = _move_padding_last(program, inputs, whole)
     for layer, window, rotary in zip(layers, windows, rotaries):
-        _replace(context, layer, sizes, lengths, window, rotary, counts if window and window == bounded else None)
+        _replace(context, layer, call, window, rotary, evicts=bool(window) and window == bounded)
     if bounded:
         context.findings.note(_EVICTS)
-    _put_logits_back(program, order)
+    if call.pictures is not None:
+        context.findings.note(f"The file stops with an error where it would be wrong: {LATER_PICTURE}.")
+    _put_logits_back(program, call.order)
     context.result.shares_cache = True
 
 
-def _move_padding_last(program: Program, inputs: Inputs, whole_past: fx.Node | None) -> Sequence[fx.Node]:
-    """Reorder all that describes the new tokens. Return the order, and the counts and lengths for `cached_attention`.
+def _move_padding_last(program: Program, inputs: Inputs, whole_past: fx.Node | None) -> _Call:
+    """Reorder all that describes the new tokens.
 
     Only a past that keeps all tokens tells a mask of fixed width from one that ends with padding.
     """
-    tokens, mask, _, _, positions = inputs
+    tokens, mask, positions = inputs.tokens, inputs.mask, inputs.positions
     readers = {
         source: [user for user in source.users if user.target is not aten.sym_size.int]
         for source in filter(None, (tokens, mask, positions))
@@ -156,27 +171,35 @@ def _move_padding_last(program: Program, inputs: Inputs, whole_past: fx.Node | N
     anchor = next(program.nodes())
     add, are_embedded = functools.partial(program.call, anchor), rank_of(tokens) == 3
     ids = add(aten.select.int, tokens, 2, 0) if are_embedded else tokens
-    first_new = add(operator.neg, program.size(anchor, ids, 1))
+    sizes = [program.size(anchor, tokens, axis) for axis in (0, 1)]
+    first_new = add(operator.neg, sizes[1])
+
+    def has_a_token(mask: fx.Node, *columns: object) -> fx.Node:
+        return add(aten.ne.Scalar, add(aten.sum.default, add(aten.slice.Tensor, mask, 1, *columns)), 0)
+
     if whole_past is None:
-        last, earlier = (
-            add(aten.any.default, add(aten.slice.Tensor, mask, 1, *ends)) for ends in ([-1], [0, first_new])
-        )
-        is_unclear = add(aten.logical_and.default, add(aten.logical_not.default, last), earlier)
+        ends_with_padding = add(aten.logical_not.default, has_a_token(mask, -1))
+        is_unclear = add(aten.logical_and.default, ends_with_padding, has_a_token(mask, 0, first_new))
         aligned = add(_ops.stop_if, mask, is_unclear, _ONLY_PADDING)
     else:
         aligned = add(_ops.align_mask, mask, ids, whole_past)
-    moved = add(_ops.move_padding_last, ids, aligned)
-    new_ids, new_mask, order, *lengths = results_of(program, moved)
-    replaced = {tokens: new_ids, mask: new_mask}
-    for source, missing_axis in ((tokens if are_embedded else None, 2), (positions, 0)):
-        if source is not None:
-            index = add(aten.expand_as.default, add(aten.unsqueeze.default, order, missing_axis), source)
-            replaced[source] = add(aten.gather.default, source, 1 if missing_axis else 2, index)
+    new_ids, new_mask, order, *lengths = results_of(program, add(_ops.move_padding_last, ids, aligned))
+
+    def reordered(source: fx.Node, token_axis: int, further_axis: int) -> fx.Node:
+        index = add(aten.expand_as.default, add(aten.unsqueeze.default, order, further_axis), source)
+        return add(aten.gather.default, source, token_axis, index)
+
+    replaced = {tokens: reordered(tokens, 1, 2) if are_embedded else new_ids, mask: new_mask}
+    replaced |= {} if positions is None else {positions: reordered(positions, 2, 0)}
     for old, new in replaced.items():
         for reader in readers[old]:
             reader.replace_input_with(old, new)
     counts = add(aten.sum.dim_IntList, add(aten.slice.Tensor, aligned, 1, first_new), [1])
-    return order, program.cast(anchor, counts, torch.int32), *lengths
+    pictures = None
+    if inputs.picture_mark is not None:
+        has_past = has_a_token(aligned, 0, first_new)
+        pictures = PictureAttention(program, anchor, replaced[tokens], inputs.picture_mark, has_past)
+    return _Call(sizes, order, lengths, program.cast(anchor, counts, torch.int32), pictures)
 
 
 def _rotary_table(context: Context, probes: Probes, layer: _Cached) -> RotaryTable | None:
@@ -196,13 +219,7 @@ def _rotary_table(context: Context, probes: Probes, layer: _Cached) -> RotaryTab
 
 
 def _replace(
-    context: Context,
-    layer: _Cached,
-    sizes: Sequence[fx.Node | int],
-    lengths: Sequence[fx.Node],
-    window: int | None,
-    rotary: RotaryTable | None,
-    counts: fx.Node | None,
+    context: Context, layer: _Cached, call: _Call, window: int | None, rotary: RotaryTable | None, evicts: bool
 ) -> None:
     program, node, (query, key, value) = context.program, layer.node, layer.operands
     add, heads = functools.partial(program.call, node), shape_of(query)[1]
@@ -211,18 +228,20 @@ def _replace(
     if rotary is not None:
         tables, interleaved = _tables(context, node, rotary), Rotate.of(query).interleaved
         query, key = Rotate.of(query).x, Rotate.of(key).x
-    operands = [_heads_joined(program, node, operand, sizes) for operand in (query, key, value)]
+    operands = [_heads_joined(program, node, operand, call.sizes) for operand in (query, key, value)]
     packed = _before_splitting(operands)
     given = operands if packed is None else (packed, None, None)
-    arguments = *given, *layer.past, *lengths, *tables, heads, layer.scale, window, interleaved
+    arguments = *given, *layer.past, *call.lengths, *tables, heads, layer.scale, window, interleaved
     sinks = (
         None if layer.sinks is None else program.constant(layer.sinks.to(dtype_of(query)), f"{module_path(node)}.sinks")
     )
-    fused = add(_ops.general_cached_attention, *arguments, sinks, layer.soft_cap, counts)
+    fused = add(_ops.general_cached_attention, *arguments, sinks, layer.soft_cap, call.counts if evicts else None)
     y, *present = results_of(program, fused)
     for old, new in zip(layer.present, present):
         program.graph.output_node().replace_input_with(old, new)
-    split = add(aten.reshape.default, y, [*sizes, heads, -1])
+    if call.pictures is not None:
+        y = call.pictures.instead_of(node, y, layer.operands, layer.scale, window)
+    split = add(aten.reshape.default, y, [*call.sizes, heads, -1])
     program.replace(node, add(aten.transpose.int, split, 1, 2))
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from torch_onnx_q import _ops
 from torch_onnx_q._arguments._graph_spec import PAST, PRESENT, GraphSpec, KeyValue, Role, names_of
 from torch_onnx_q._graph._fx_nodes import (
     SYMBOLS,
@@ -25,6 +26,7 @@ from torch_onnx_q._graph._fx_nodes import (
 )
 from torch_onnx_q._graph._program import Program
 from torch_onnx_q._targets.onnxruntime._matching import Mismatch
+from torch_onnx_q._targets.onnxruntime._picture_attention import visible_with_pictures
 
 
 class RotaryTable(NamedTuple):
@@ -42,6 +44,7 @@ class Inputs(NamedTuple):
     past: Sequence[fx.Node]  # The key and the value of each attention layer.
     present: Sequence[fx.Node]  # The outputs that follow from those.
     positions: fx.Node | None
+    picture_mark: int | None
 
     @classmethod
     def of(cls, program: Program, spec: GraphSpec) -> Inputs:
@@ -50,38 +53,44 @@ class Inputs(NamedTuple):
         state = [each for each in spec.state if isinstance(each, KeyValue)]
         past, present = ([nodes[name] for name in names_of(state, prefix)] for prefix in (PAST, PRESENT))
         tokens, mask = nodes[spec.name_of(Role.TOKENS)], nodes[spec.name_of(Role.MASK)]
-        return cls(tokens, mask, past, present, nodes.get(spec.name_of(Role.POSITIONS)))
+        return cls(tokens, mask, past, present, nodes.get(spec.name_of(Role.POSITIONS)), spec.picture_mark)
 
 
 class Probes:
     def __init__(self, program: Program, inputs: Inputs, context_length: int) -> None:
         self._program, self._longest = program, context_length
-        self._tokens, self._mask, self._past, _, self._positions = inputs
+        self._tokens, self._mask, self._past, _, self._positions, self._picture_mark = inputs
         self.window = functools.cache(self._window)
         self.rotary_table = functools.cache(self._rotary_table)
 
-    def _value(self, node: fx.Node, mask: Tensor, length: int) -> Tensor:
-        """Compute a node in float32, for this mask and this many new tokens."""
+    def _value(self, node: fx.Node, mask: Tensor, length: int, marks: Tensor | None = None) -> Tensor:
+        """Compute a node in float32, for this mask and this many new tokens. They are text, but for `marks`."""
         batch, total = mask.shape
         shapes: dict[fx.Node, Sequence[int]] = {self._tokens: (batch, length), self._mask: (batch, total)}
         shapes |= dict.fromkeys(self._past, (batch, 0, total - length))
         symbols = {symbol_of(size): n for node, sizes in shapes.items() for size, n in zip(shape_of(node), sizes)}
         symbols.pop(None, None)
         values: dict[fx.Node, Any] = {self._mask: mask}
-        for step in ancestry(node, _is_a_size):
+        if self._picture_mark is not None:
+            rows = torch.zeros(batch, length, shape_of(self._tokens)[2])
+            rows[..., self._picture_mark] = 0 if marks is None else marks
+            values |= dict.fromkeys(_with_checks(self._tokens), rows)
+        for step in ancestry(node, lambda step: _is_a_size(step) or step in values):
+            if step in values:
+                continue
             if _is_a_size(step):
                 values[step] = size_with(step.meta["val"], symbols)
             elif step.op == "call_function":
                 values[step] = values[source_of(step)].float() if is_float_cast(step) else call_on_values(step, values)
             elif (stored := self._program.value(step)) is not None:
                 values[step] = stored
-            elif step is not self._mask:
+            else:
                 raise Mismatch("its mask depends on the values of the tokens or of the cache")
         return values[node]
 
-    def _seen(self, node: fx.Node, mask: Tensor, length: int) -> Tensor:
+    def _seen(self, node: fx.Node, mask: Tensor, length: int, marks: Tensor | None = None) -> Tensor:
         """Compute an attention mask as flags. One of floats must leave a score as it is, or rule it out."""
-        value = self._value(node, mask, length)
+        value = self._value(node, mask, length, marks)
         if value.is_floating_point() and not ((value == 0) | (value <= torch.finfo(torch.float16).min)).all():
             raise Mismatch("its mask adds a bias to the scores")
         return value == 0 if value.is_floating_point() else value
@@ -105,7 +114,18 @@ class Probes:
             is_padding = (mask[:, -length:] == 0)[:, None, :, None]
             if not ((self._seen(visible, mask, length) == expected) | is_padding).all():
                 raise Mismatch("its mask is not causal, with padding and perhaps a sliding window")
+        if self._picture_mark is not None:
+            self._check_pictures(visible, window)
         return None if window == self._longest else window
+
+    def _check_pictures(self, visible: fx.Node, window: int) -> None:
+        """Try a short picture, and one that is longer than a small window."""
+        marks = torch.tensor([[0, 1, 1, 0, *[1] * min(window + 2, 2048), 0][: self._longest]], dtype=torch.bool)
+        expected = visible_with_pictures(lambda operator, *arguments: operator(*arguments), marks, window)
+        if not self._seen(
+            visible, marks.new_ones(marks.shape, dtype=dtype_of(self._mask)), marks.shape[1], marks
+        ).equal(expected):
+            raise Mismatch("its pictures attend in a way of their own")
 
     def _rotary_table(self, cos: fx.Node, sin: fx.Node, interleaved: bool) -> RotaryTable | None:
         """Return the rotary table, if it follows from each token's position alone, not counting padding."""
@@ -129,3 +149,9 @@ class Probes:
 
 def _is_a_size(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), SYMBOLS)
+
+
+def _with_checks(node: fx.Node) -> list[fx.Node]:
+    """Return a node, and the checks that pass it on."""
+    checks = (user for user in node.users if calls(user, _ops.stop_if) and source_of(user) is node)
+    return [node, *(each for check in checks for each in _with_checks(check))]
