@@ -37,14 +37,12 @@ class NewTokens:
 
         The results are flat indices into `[batch, kept + length]`, where the new tokens follow the earlier ones.
         """
-        counts, slots = self.mask.cumsum(1), torch.ones_like(self.mask).cumsum(1)
-        total = counts[:, -1:]
-        places = torch.where(self.mask != 0, counts, total + slots - counts) - 1  # With the padding at the end.
-        earlier = torch.arange(kept, device=self.mask.device) + torch.zeros_like(total)
-        order = torch.cat([earlier, torch.zeros_like(places).scatter(1, places, slots - 1 + kept)], 1)
-        order = order + torch.arange(order.shape[0], device=order.device)[:, None] * order.shape[1]
-        seen = (places[..., None] + earlier[:, None, :width] + (kept - width + 1)).flatten(1)
-        return order.gather(1, seen).flatten(), order.gather(1, total + earlier).flatten()
+        (batch, length), earlier = self.mask.shape, torch.arange(kept, device=self.mask.device)
+        starts = torch.arange(batch, device=self.mask.device)[:, None] * (kept + length)
+        padding_last = (torch.arange(length, device=self.mask.device) - self.mask * length).sort(1).indices
+        order, ends = torch.cat([starts + earlier, starts + kept + padding_last], 1), starts + self.mask.cumsum(1)
+        seen = (ends - self.mask)[..., None] + torch.arange(kept - width + 1, kept + 1, device=self.mask.device)
+        return order.take(seen), order.take(ends[:, -1:] + earlier)
 
 
 def _tokens_of(cache: "Cache") -> NewTokens:
@@ -63,13 +61,11 @@ def _causal_convolution(
     from transformers.activations import ACT2FN
 
     states = cache.layers[layer_idx].conv_states
-    (batch, channels, kept), width = states[state_idx].shape, conv.kernel_size[0]
-    seen, last = _tokens_of(cache).windows(kept, width)
+    seen, last = _tokens_of(cache).windows(states[state_idx].shape[2], conv.kernel_size[0])
     # ONNX Runtime's Conv has a cost for each channel, which would take a tenth of a token's time.
     rows = torch.cat([states[state_idx].mT, x.mT.to(states[state_idx].dtype)], 1).flatten(0, 1)
-    states[state_idx] = rows.index_select(0, last).view(batch, kept, channels).mT
-    windows = rows.index_select(0, seen).view(batch, x.shape[2], width, channels)
-    y = (windows.float() * conv.weight[:, 0].T.float()).sum(2)
+    states[state_idx] = functional.embedding(last, rows).mT
+    y = (functional.embedding(seen, rows).float() * conv.weight[:, 0].T.float()).sum(2)
     y = (y if conv.bias is None else y + conv.bias).mT.to(conv.weight.dtype)
     return (y if activation is None else ACT2FN[activation](y)).to(x.dtype)
 
