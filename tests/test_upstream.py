@@ -66,7 +66,7 @@ OWNERS = {
     (
         "_to_copy _unsafe_view _int_mm _assert_tensor_metadata _native_batch_norm_legit_no_training "
         "_weight_int4pack_mm_for_cpu _scaled_mm _convert_weight_to_int4pack_for_cpu _reshape_alias "
-        "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams _local_scalar_dense"
+        "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams _local_scalar_dense _softmax"
     ): lambda: torch.ops.aten,
 }
 PINNED = {name: owner for names, owner in OWNERS.items() for name in names.split()}
