@@ -29,6 +29,8 @@ class Stage(enum.Enum):
     """A stage says when a graph runs."""
 
     ENCODER = enum.auto()
+    TEXT = enum.auto()  # This and the next are the halves of an encoder of both.
+    IMAGE = enum.auto()
     VISION = enum.auto()  # For each picture. Where the target allows it, the file loops over them.
     EMBEDDING = enum.auto()  # Before each call of the decoder.
     DECODER = enum.auto()  # For the prompt, and for each token after it.

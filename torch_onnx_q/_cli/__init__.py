@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from torch_onnx_q._cli._chat import chat
 from torch_onnx_q._cli._failure import USAGE, Failure
 from torch_onnx_q._cli._input_spec import parse_input
 from torch_onnx_q._options import TARGETS
@@ -42,9 +43,14 @@ def _parser() -> argparse.ArgumentParser:
             add("onnx_file", help="the exported file, or a checkpoint's exported folder")
         if name == "export":
             add("-o", "--output", metavar="PATH", help="the file or the folder to write (default: after the model)")
+            add("--quantize", choices=["int4", "int8"], help="quantize a float checkpoint, and measure its loss")
+            add("--keep", action="append", default=[], metavar="LAYER",
+                help="with --quantize: give a layer or a module more bits; * matches any text")  # fmt: skip
             add("--all-logits", action="store_true", help="of a checkpoint: give the logits of each position")
             add("--no-verify", action="store_true", help="skip verification")
         if name != "analyze":
+            add("--reference", metavar="MODEL", help="the float model, to measure the loss against it")
+            add("--samples", metavar="PATH", help="of a checkpoint: a text or JSONL file, or a folder, for the loss")
             add("--trust-remote-code", action="store_true", help="run the code that a checkpoint brings")
         specs = "one input, such as x:batch=2,3,224,224, ids:1x128:long or the number rate=16000"
         add("--input", action="append", default=[], metavar="NAME:DIMS[:DTYPE]", dest="specs",
@@ -76,6 +82,12 @@ def _parser() -> argparse.ArgumentParser:
         )
         add("--debug", action="store_true", help="log each pass and each fallback on standard error")
         add("--json", action="store_true", help="print the result as JSON, and nothing else, on standard output")
+    chatting = commands.add_parser(
+        "chat", help="chat with an exported folder", description="Chat in onnxruntime-genai."
+    )
+    chatting.add_argument("folder", help="the folder that an export wrote")
+    chatting.add_argument("message", nargs="?", help="answer this and end (default: read messages from standard input)")
+    chatting.add_argument("--max-tokens", type=int, default=512, metavar="N", help="of one answer (default: 512)")
     return parser
 
 
@@ -85,6 +97,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     try:
         request = _parser().parse_args(arguments)
+        if request.command == "chat":
+            return chat(request.folder, request.message, request.max_tokens)
         request.specs = [parse_input(text) for text in request.specs]
         return importlib.import_module("torch_onnx_q._cli._commands").run(request)
     except Failure as failure:

@@ -2,10 +2,12 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import logging
 import os
 import pathlib
+import re
 import sys
 import warnings
 from typing import Any, cast
@@ -22,6 +24,7 @@ from torch_onnx_q._cli._models import load_model
 from torch_onnx_q._cli._samples import examples
 from torch_onnx_q._errors import ExportError, ModelFailure, UnusableCheckpoint, VerificationFailure
 from torch_onnx_q._findings import Findings, sentences
+from torch_onnx_q._pretrained._request import FolderRequest
 from torch_onnx_q._reporting import Reporting
 from torch_onnx_q._text._log import log, log_fallback
 from torch_onnx_q._text._markdown import printable
@@ -43,6 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
     command = {"export": _export, "analyze": _analyze, "verify": _verify}[arguments.command]
     if _names_a_checkpoint(arguments.model):
         command = _verify_folder if arguments.command == "verify" else _export_pretrained
+    else:
+        _refuse_flags_of_checkpoints(arguments)
     try:
         with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
             status, data, text = command(arguments)
@@ -65,6 +70,18 @@ def _names_a_checkpoint(source: str) -> bool:
     """Tell whether it names a checkpoint. A missing path does, unless it has a model's suffix or names a function."""
     is_missing = not os.path.exists(source) and ":" not in source and not source.endswith(_SUFFIXES)
     return source.startswith(HUB) or source.lower().endswith(GGUF) or os.path.isdir(source) or is_missing
+
+
+def _refuse_flags_of_checkpoints(arguments: argparse.Namespace) -> None:
+    steps = {
+        "quantize": "Quantize this model in PyTorch, and export the result.",
+        "keep": "Leave it out.",
+        "samples": "Give this model's real inputs with --inputs.",
+        **({"reference": "Run 'verify' with it after the export."} if arguments.command == "export" else {}),
+    }
+    for name, step in steps.items():
+        if vars(arguments).get(name):
+            raise Failure(f"{arguments.model}: --{name} is for a checkpoint of transformers. {step}")
 
 
 def _as_failure(source: str, error: ExportError) -> Failure:
@@ -133,13 +150,24 @@ def _export_pretrained(arguments: argparse.Namespace) -> Result:
         )
     output = pathlib.Path(arguments.output or f"{pathlib.Path(source).absolute().name.removesuffix(GGUF)}-onnx")
     reporting = Reporting(report=arguments.report is not None, artifacts_dir=arguments.report or output.parent)
+    request = _folder_request(arguments)
     _pretrained.require_transformers()
     from torch_onnx_q._pretrained import _exporter, _steps
 
     exporter = _exporter.Exporter(reporting, arguments.opset, None if arguments.no_verify else Verification())
     with _options.options(target=arguments.target, exact=not arguments.inexact, uint8_weights=arguments.uint8_weights):
-        _steps.write_folder(source, output, exporter, None, arguments.all_logits, arguments.trust_remote_code)
-    return _ending(output, reporting, next(reversed(exporter.reports), None), exporter.findings, exporter.verification)
+        _steps.write_folder(request, output, exporter)
+    report = next(reversed(exporter.reports), None)
+    status, data, text = _ending(output, reporting, report, exporter.findings, exporter.verification)
+    return status, {**data, "loss": exporter.loss and dataclasses.asdict(exporter.loss)}, text
+
+
+def _folder_request(arguments: argparse.Namespace) -> FolderRequest:
+    given = {field.name: vars(arguments).get(field.name, field.default) for field in dataclasses.fields(FolderRequest)}
+    try:
+        return FolderRequest(**given | {"source": arguments.model})
+    except ValueError as error:
+        raise Failure(re.sub(r"(\w+)=", r"--\1", str(error))) from None
 
 
 def _ending(
@@ -189,7 +217,8 @@ def _analyze(arguments: argparse.Namespace) -> Result:
 def _verify(arguments: argparse.Namespace) -> Result:
     read_start(pathlib.Path(arguments.onnx_file))
     model, samples, _ = _load(arguments)
-    return _verdict(arguments, verify_samples(model, arguments.onnx_file, samples, evaluate=True))
+    reference = None if arguments.reference is None else load_model(arguments.reference, arguments.allow_pickle)
+    return _verdict(arguments, verify_samples(model, arguments.onnx_file, samples, True, reference))
 
 
 def _verify_folder(arguments: argparse.Namespace) -> Result:
@@ -199,7 +228,8 @@ def _verify_folder(arguments: argparse.Namespace) -> Result:
     _pretrained.require_transformers()
     from torch_onnx_q._pretrained import _steps
 
-    return _verdict(arguments, _steps.verify_folder(arguments.model, folder, arguments.trust_remote_code))
+    reporting = Reporting(verbose=False, report=arguments.report is not None)
+    return _verdict(arguments, _steps.verify_folder(_folder_request(arguments), folder, reporting))
 
 
 def _verdict(arguments: argparse.Namespace, verification: Verification) -> Result:

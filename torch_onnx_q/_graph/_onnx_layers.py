@@ -14,6 +14,7 @@ _HEAVY_KERNELS = INTEGER_KERNELS | {
     *("Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulNBits", "GRU", "LSTM"),
     *("MatMulBnb4", "QMoE", "RNN", "DeformConv", "Einsum", "Attention", "MultiHeadAttention"),
 }
+_ACCURACY_OF_INT8 = 4
 _INTEGERS = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
 # Where the second factor stands, if not second.
 _WEIGHT_POSITIONS = {"QGemm": 3, "QLinearMatMul": 3, "QLinearConv": 3, "QMoE": 2}
@@ -21,6 +22,11 @@ _WEIGHT_POSITIONS = {"QGemm": 3, "QLinearMatMul": 3, "QLinearConv": 3, "QMoE": 2
 
 def is_heavy(node: ir.Node) -> bool:
     return node.op_type in _HEAVY_KERNELS and len(node.inputs) > 1  # An Einsum with one input only transposes.
+
+
+def is_integer_kernel(node: ir.Node) -> bool:
+    rounds_its_input = node.op_type == "MatMulNBits" and node.attributes.get_int("accuracy_level") == _ACCURACY_OF_INT8
+    return node.op_type in INTEGER_KERNELS or rounds_its_input
 
 
 class Weights:
@@ -80,11 +86,11 @@ class Kernels:
         self._weights = Weights(optimized)
         self._by_value = {str(value.name): node for node in optimized.graph for value in node.outputs}
         layers = filter(self._weights.is_layer, all_nodes(optimized))
-        self.integer_layers = sum(node.op_type in INTEGER_KERNELS for node in layers)
+        self.integer_layers = sum(map(is_integer_kernel, layers))
 
-    def of(self, nodes: Iterable[ir.Node]) -> list[str]:
+    def of(self, nodes: Iterable[ir.Node]) -> list[ir.Node]:
         """Return the kernels that stand for these nodes. Beside a layer, a matmul of activations is left out."""
         names = (str(value.name) for node in nodes for value in node.outputs)
         producers = dict.fromkeys(self._by_value[name] for name in names if name in self._by_value)
         heavy = list(filter(is_heavy, with_inner_nodes(producers)))
-        return [node.op_type for node in list(filter(self._weights.is_layer, heavy)) or heavy]
+        return list(filter(self._weights.is_layer, heavy)) or heavy

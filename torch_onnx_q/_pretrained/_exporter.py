@@ -14,6 +14,7 @@ from torch_onnx_q._arguments._request import Call, request_for_spec
 from torch_onnx_q._errors import VerificationFailure
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._inventory._layers import Layer
+from torch_onnx_q._loss import Loss
 from torch_onnx_q._pretrained._generation import compare_generation
 from torch_onnx_q._pretrained._layouts._layout import OnnxFile, Written
 from torch_onnx_q._pretrained._looping import for_each_picture
@@ -38,6 +39,7 @@ class Exporter:
     layers: list[Layer] = dataclasses.field(default_factory=list)
     reports: list[pathlib.Path] = dataclasses.field(default_factory=list)
     rounds_activations: bool = False
+    loss: Loss | None = None
 
     def write(self, folder: pathlib.Path, file: OnnxFile) -> Written:
         (path := folder / file.name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,16 +1,17 @@
 """This verifies a folder as a whole: its files generate a few tokens, beside PyTorch with its own cache."""
 
+import contextlib
 import functools
 import pathlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from torch_onnx_q._arguments._graph_spec import GraphSpec
 from torch_onnx_q._errors import summarize
 from torch_onnx_q._pretrained._layouts._layout import OnnxFile
-from torch_onnx_q._pretrained._tasks._task import Arrays, Generation
+from torch_onnx_q._pretrained._tasks._task import Arrays, Generation, Graphs
 from torch_onnx_q._runtime import RuntimeFailure, Session
 from torch_onnx_q._targets import Host
 from torch_onnx_q._tensor_tools._measures import sqnr, to_array
@@ -33,14 +34,7 @@ def compare_generation(
     """Add a note or a problem to the graphs' verification. `rounds` says whether they round activations."""
     start, expected = time.perf_counter(), generation.in_pytorch().float().cpu().numpy()
     try:
-        with host.started() as (runtime, _):
-            runtime.allow_for(0, time.perf_counter() - start)
-            sessions = [(file, host.open(runtime, folder / file.name)) for file in files]
-            graphs = {
-                graph.stage: functools.partial(_run, session, file, graph)
-                for file, session in sessions
-                for graph in file.graphs
-            }
+        with opened(host, folder, files, time.perf_counter() - start) as graphs:
             actual = generation.in_files(graphs, expected.argmax(-1))
     except RuntimeFailure as error:
         log_fallback("the runtime fails while it generates")
@@ -54,6 +48,21 @@ def compare_generation(
         so_far.problems.append(f"Generation differs, though single calls agree: {count}")
     else:
         so_far.notes.append(count if same.all() else f"{count} That error decides the others.")
+
+
+@contextlib.contextmanager
+def opened(
+    host: Host, folder: pathlib.Path, files: Sequence[OnnxFile], seconds_in_pytorch: float = 0
+) -> Iterator[Graphs]:
+    """Load a folder's files in the runtime, and give a function for each graph."""
+    with host.started() as (runtime, _):
+        runtime.allow_for(sum(path.stat().st_size for path in folder.rglob("*.onnx*")), seconds_in_pytorch)
+        sessions = [(file, host.open(runtime, folder / file.name)) for file in files]
+        yield {
+            graph.stage: functools.partial(_run, session, file, graph)
+            for file, session in sessions
+            for graph in file.graphs
+        }
 
 
 def _run(session: Session, file: OnnxFile, graph: GraphSpec, arrays: Arrays) -> Arrays:

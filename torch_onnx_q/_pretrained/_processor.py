@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Mapping
 
+from torch import nn
 from transformers import ProcessorMixin
 
 
@@ -11,6 +12,7 @@ class Processor:
     input_names: Collection[str] = ()
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
     own: ProcessorMixin | None = None  # Of a model that takes pictures with its text.
+    stages: nn.Module | None = None  # Those of sentence-transformers, which come after the model.
 
     @property
     def image_size(self) -> tuple[int, int] | None:

@@ -1,18 +1,27 @@
 """This module stores a weight once that two files of a folder have, as an embedding and a head that is tied to it."""
 
+import hashlib
 import pathlib
+from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 _MOST_INLINE_BYTES = 2**30
 
 
-def read_weights_from(owner: pathlib.Path, reader: pathlib.Path) -> None:
-    """Point the reader's weights at equal bytes in the owner's data. The reader then holds its others itself."""
-    model, stored = ir.load(reader), list(_external(ir.load(owner)).values())
+def with_weights_beside(path: pathlib.Path) -> pathlib.Path:
+    """Move a file's weights beside it, under the name that optimum and transformers.js look for."""
+    ir.save(ir.external_data.load_to_model(ir.load(path)), path, external_data=f"{path.name}_data")
+    path.with_name(f"{path.name}.data").unlink(missing_ok=True)
+    return path
+
+
+def read_weights_from(owners: Sequence[pathlib.Path], reader: pathlib.Path) -> None:
+    """Point the reader's weights at equal bytes in the owners' data. The reader then holds its others itself."""
+    model, stored = ir.load(reader), [tensor for owner in owners for tensor in _external(ir.load(owner)).values()]
     own = _external(model)
-    twins = {value: twin for value, tensor in own.items() for twin in stored if _are_equal(tensor, twin)}
+    by_bytes = {_key(tensor): tensor for tensor in stored if tensor.nbytes in {each.nbytes for each in own.values()}}
+    twins = {value: twin for value, tensor in own.items() if (twin := by_bytes.get(_key(tensor))) is not None}
     if not twins or sum(own[value].nbytes for value in own.keys() - twins.keys()) > _MOST_INLINE_BYTES:
         return
     for value, tensor in own.items():
@@ -32,8 +41,5 @@ def _external(model: ir.Model) -> dict[ir.Value, ir.ExternalTensor]:
     return {value: value.const_value for value in values if isinstance(value.const_value, ir.ExternalTensor)}
 
 
-def _are_equal(a: ir.ExternalTensor, b: ir.ExternalTensor) -> bool:
-    if (a.dtype, a.nbytes) != (b.dtype, b.nbytes):
-        return False
-    left, right = (each.numpy().reshape(-1).view(np.uint8) for each in (a, b))
-    return np.array_equal(left, right)
+def _key(tensor: ir.ExternalTensor) -> tuple[ir.DataType, bytes]:
+    return tensor.dtype, hashlib.sha256(tensor.tobytes()).digest()

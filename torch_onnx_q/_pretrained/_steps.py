@@ -1,172 +1,130 @@
 """These functions write a folder from a checkpoint or a model, and verify one that was written."""
 
 import contextlib
+import dataclasses
 import os
 import pathlib
-from operator import methodcaller
-from typing import TypeGuard
+from collections.abc import Sequence
 
-from torch import nn
-from transformers import PreTrainedModel
-
-from torch_onnx_q import _options, _targets, _upstream
-from torch_onnx_q._arguments._request import Request
-from torch_onnx_q._detection import detect
-from torch_onnx_q._errors import UnusableCheckpoint, VerificationFailure, summarize, warn
+from torch_onnx_q import _options, _targets
+from torch_onnx_q._errors import Unsupported, VerificationFailure, summarize, warn
 from torch_onnx_q._findings import Findings, sentences
-from torch_onnx_q._pretrained import _stored
-from torch_onnx_q._pretrained._checkpoints import open_checkpoint
-from torch_onnx_q._pretrained._checkpoints._place import QUANTIZE_FIRST, Checkpoint
-from torch_onnx_q._pretrained._configs import write_configs
+from torch_onnx_q._pretrained import _loss, _stored
+from torch_onnx_q._pretrained._beside import write_settings
 from torch_onnx_q._pretrained._exporter import Exporter
 from torch_onnx_q._pretrained._layouts import layout_for
+from torch_onnx_q._pretrained._loading import Loaded, load
+from torch_onnx_q._pretrained._quantizing import describe, read_recipe, warn_of_float_weights
+from torch_onnx_q._pretrained._request import FolderRequest
+from torch_onnx_q._pretrained._sentences import SENTENCE_EMBEDDING, SentenceStages, read_stages
 from torch_onnx_q._pretrained._tasks import task_for
 from torch_onnx_q._pretrained._tasks._decoder import Decoder
-from torch_onnx_q._pretrained._tokenizers import Tokenizer, save_tokenizer
+from torch_onnx_q._pretrained._tasks._task import Task
+from torch_onnx_q._pretrained._tokenizers import Tokenizer
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._reporting import Reporting
 from torch_onnx_q._reporting._summary import summary
 from torch_onnx_q._reporting._terminal import Terminal
 from torch_onnx_q._saving._folder import drafted_folder, files_in, refuse_to_replace
-from torch_onnx_q._stand_in._module_tree import shallow_copy
-from torch_onnx_q._tensor_tools._kinds import is_from
-from torch_onnx_q._text._log import tolerated
+from torch_onnx_q._text._log import log_fallback, tolerated
 from torch_onnx_q._text._markdown import byte_size
-from torch_onnx_q._text._paths import HUB
 from torch_onnx_q._verification import Verification
 
 _ALWAYS_WRITTEN = ("config.json",)
-_ADAPTERS_IN_LAYERS = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR")
 
 
-def write_folder(
-    source: object,
-    folder: pathlib.Path,
-    exporter: Exporter,
-    tokenizer: Tokenizer | None,
-    all_logits: bool,
-    trust_remote_code: bool,
-) -> None:
+def write_folder(request: FolderRequest, folder: pathlib.Path, exporter: Exporter) -> None:
     refuse_to_replace(folder, _ALWAYS_WRITTEN)
-    is_named = isinstance(source, (str, os.PathLike))
+    target, findings = _targets.load(_options.current().target), Findings()
     with isolated():
-        if isinstance(source, (str, os.PathLike)):
-            checkpoint = open_checkpoint(os.fspath(source), trust_remote_code)
-            model = _without_wrappers(checkpoint.load())
-        else:
-            model = _without_wrappers(source)
-            checkpoint = Checkpoint(model.name_or_path, False, trust_remote_code)
-        evidence = detect(Request(model))
-        if not (evidence.in_attributes or evidence.has_own_layers):
-            raise UnusableCheckpoint(
-                f"This {type(model).__name__} is a float model: no layer is quantized. {QUANTIZE_FIRST}"
-            )
-        kind, target, findings = task_for(model), _targets.load(_options.current().target), Findings()
+        loaded = load(request, target.capabilities)
+    if loaded.recipe is not None:
+        _say(exporter, describe(loaded.recipe))
+        warn_of_float_weights(loaded.model, findings)
     with drafted_folder(folder) as draft:
-        if _is_a_sentence_transformer(source):
-            _save_stages(source, draft)
-            tokenizer = tokenizer or getattr(source, "tokenizer", None)
-        elif checkpoint.place:
-            checkpoint.copy_settings(draft)
-        if checkpoint.place and tokenizer is None:
-            tokenizer = checkpoint.tokenizer_for(model) if is_named else _tokenizer_on_disk(checkpoint, model, findings)
-        if tokenizer is not None:
-            save_tokenizer(tokenizer, draft)
-        elif model.main_input_name == "input_ids" or model.can_generate():
-            findings.note("The folder has no tokenizer. Pass tokenizer=, or save one there.")
-        write_configs(model, draft)
+        tokenizer = write_settings(request, loaded, draft, findings)
+        stages = _stages_in(draft, findings)
+        if stages is not None and isinstance(request.source, (str, os.PathLike)):
+            loaded = _without_head(loaded)
         with isolated():
-            task = kind(model, checkpoint.processor(tokenizer), target.capabilities, all_logits)
+            task = _task(loaded, tokenizer, stages, target, request.all_logits)
             layout = layout_for(task.graphs(), target.capabilities)
         files = layout.files()
         refuse_to_replace(folder, [*(file.name + end for file in files for end in ("", ".data")), *files_in(draft)])
         written = [exporter.write(draft, file) for file in files]
         for note in task.notes(any(each.shares_cache for each in written)):
             findings.note(note)
-        layout.write_configs(draft, model, task.processor, written, findings)
+        layout.write_configs(draft, loaded.model, task.processor, written, findings)
         if (generation := task.generation()) is not None:
             exporter.compare(generation, target.host, draft, files)
+        _loss.add_loss(exporter, loaded, task, tokenizer, target.host, draft, files, findings)
         size = sum(path.stat().st_size for path in draft.rglob("*.onnx*"))
+    _loss.write_report(exporter, loaded, findings)
     exporter.findings.add(findings)
-    _summarize(f"Wrote {folder}: {byte_size(size)} in {len(files)} ONNX file{'s' * (len(files) > 1)}.", exporter)
+    written_line = f"Wrote {folder}: {byte_size(size)} in {len(files)} ONNX file{'s' * (len(files) > 1)}."
+    step = _loss.next_step(exporter.loss, loaded)
+    _say(
+        exporter, summary(written_line, exporter.layers, exporter.findings, exporter.verification, exporter.loss, step)
+    )
     for message in sentences(findings.warnings):
         warn(message)
 
 
-def _summarize(written: str, exporter: Exporter) -> None:
+def _say(exporter: Exporter, lines: Sequence[str]) -> None:
     with contextlib.closing(Terminal(exporter.reporting.verbose)) as terminal:
-        for line in summary(written, exporter.layers, exporter.findings, exporter.verification):
+        for line in lines:
             terminal.say(line)
 
 
-def verify_folder(source: str, folder: pathlib.Path, trust_remote_code: bool) -> Verification:
+def _stages_in(folder: pathlib.Path, findings: Findings) -> SentenceStages | None:
+    """Read the stages of sentence-transformers. With one that is not known, the file ends before them."""
+    try:
+        return read_stages(folder)
+    except (Unsupported, OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        log_fallback("the stages of sentence-transformers are not known")
+        reason = error if isinstance(error, Unsupported) else f"its stages cannot be read ({summarize(error)})"
+        findings.warn(
+            f"The file has no {SENTENCE_EMBEDDING}, since {reason}. Apply the stages to last_hidden_state yourself."
+        )
+    return None
+
+
+def _without_head(loaded: Loaded) -> Loaded:
+    """Leave out the head of a language model that sentence-transformers only takes the states of."""
+    return dataclasses.replace(loaded, model=loaded.model.base_model) if loaded.model.can_generate() else loaded
+
+
+def _task(
+    loaded: Loaded,
+    tokenizer: Tokenizer | None,
+    stages: SentenceStages | None,
+    target: _targets.Target,
+    all_logits: bool,
+) -> Task:
+    processor = dataclasses.replace(loaded.checkpoint.processor(tokenizer), stages=stages)
+    return task_for(loaded.model)(loaded.model, processor, target.capabilities, all_logits)
+
+
+def verify_folder(request: FolderRequest, folder: pathlib.Path, reporting: Reporting) -> Verification:
     """Compare the files that an earlier export wrote with their checkpoint."""
-    options, all_logits = _stored.settings_of(folder)
-    exporter = Exporter(Reporting(verbose=False), None, verification := Verification())
-    target = _targets.load(options.target)
+    options, all_logits, outputs = _stored.settings_of(folder)
+    exporter = Exporter(reporting, None, verification := Verification())
+    target, findings = _targets.load(options.target), Findings()
     with isolated(), _options.options(target=options.target, exact=options.exact):
-        checkpoint = open_checkpoint(source, trust_remote_code)
-        model = _without_wrappers(checkpoint.load())
-        kind = task_for(model)
+        loaded = load(request, target.capabilities, read_recipe(folder))
+        stages = _stages_in(folder, findings) if SENTENCE_EMBEDDING in outputs else None
+        loaded = loaded if stages is None else _without_head(loaded)
         # A decoder's inputs do not depend on its tokenizer, and a GGUF file may have one that we cannot build.
-        processor = checkpoint.processor(None if kind is Decoder else checkpoint.tokenizer_for(model))
-        task = kind(model, processor, target.capabilities, all_logits)
-        files = layout_for(task.graphs(), target.capabilities).files()
+        needs_tokenizer = task_for(loaded.model) is not Decoder or loaded.reference is not None
+        tokenizer = loaded.checkpoint.tokenizer_for(loaded.model) if needs_tokenizer else None
+        task = _task(loaded, tokenizer, stages, target, all_logits)
+        files = _stored.of_that_release(folder, layout_for(task.graphs(), target.capabilities).files())
         for file in files:
             _stored.verify_file(folder, file, exporter)
         if (generation := task.generation()) is not None:
             with tolerated("the folder's generation differs", VerificationFailure):
                 exporter.compare(generation, target.host, folder, files)
+        if verification.ok:
+            _loss.add_loss(exporter, loaded, task, tokenizer, target.host, folder, files, findings)
+    verification.notes += [] if exporter.loss else sentences(findings.warnings | findings.notes)
     return verification
-
-
-def _tokenizer_on_disk(checkpoint: Checkpoint, model: PreTrainedModel, findings: Findings) -> Tokenizer | None:
-    """Load the tokenizer of a model in memory, if it still fits. The user has not named its place, which may change."""
-    with tolerated("the tokenizer cannot be loaded", UnusableCheckpoint):
-        tokenizer = checkpoint.tokenizer_for(model)
-        if tokenizer is None or checkpoint.has_vocabulary_of(model):
-            return tokenizer
-        findings.warn(
-            "The model's vocabulary has changed since it was loaded, so the tokenizer on disk is left out of the "
-            "folder. Pass the changed one as tokenizer=."
-        )
-    return None
-
-
-def _is_a_sentence_transformer(source: object) -> TypeGuard[nn.Sequential]:
-    return is_from(type(source), "sentence_transformers") and isinstance(source, nn.Sequential)
-
-
-def _save_stages(model: nn.Sequential, folder: pathlib.Path) -> None:
-    """Let the library save all but the weights of its first stage, which go to the ONNX file."""
-    twin, (name, first) = shallow_copy(model), next(model.named_children())
-    _upstream.own_modules(twin)[name] = stage = shallow_copy(first)
-    vars(stage)["save"] = lambda path, **_: methodcaller("save_config", path)(first)
-    try:
-        methodcaller("save", str(folder), create_model_card=False)(twin)
-    except Exception as error:
-        raise UnusableCheckpoint(
-            "sentence-transformers cannot save the stages after the transformer. Quantize only model[0].auto_model. "
-            f"{summarize(error)}"
-        ) from error
-
-
-def _without_wrappers(source: object) -> PreTrainedModel:
-    if isinstance(source, _upstream.OptimizedModule):
-        source = _upstream.uncompiled_module(source)
-    if _is_a_sentence_transformer(source):
-        source = getattr(source[0], "auto_model", source)
-    if hasattr(source, "get_base_model") and hasattr(source, "peft_config"):
-        for adapter in source.peft_config.values():
-            if adapter.peft_type not in _ADAPTERS_IN_LAYERS or getattr(adapter, "alora_invocation_tokens", None):
-                raise UnusableCheckpoint(
-                    f"PEFT applies this {type(adapter).__name__} around the model, and not just in its layers. "
-                    "Pass the PEFT model and example inputs to export()."
-                )
-        source = source.get_base_model()
-    if not isinstance(source, PreTrainedModel):
-        raise UnusableCheckpoint(
-            f"Expected a folder, {HUB}organisation/name or a model of transformers, not {type(source).__name__}. "
-            "Pass any other model to export()."
-        )
-    return source

@@ -1,11 +1,12 @@
 """These functions read and verify the files of a folder that an earlier export wrote."""
 
 import pathlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 import torch
 
+from torch_onnx_q._arguments._graph_spec import Stage
 from torch_onnx_q._arguments._request import request_for_spec
 from torch_onnx_q._errors import UnusableCheckpoint, summarize
 from torch_onnx_q._graph._provenance import recorded_options
@@ -27,14 +28,24 @@ def stored_model(file: pathlib.Path) -> ir.Model:
         raise UnusableCheckpoint(f"'{file}' cannot be read. Export the folder again. {summarize(error)}") from error
 
 
-def settings_of(folder: pathlib.Path) -> tuple[Options, bool]:
-    """Return the options that a folder was exported with, and whether it has the logits of all positions."""
+def settings_of(folder: pathlib.Path) -> tuple[Options, bool, list[str | None]]:
+    """Return the options that a folder was exported with, whether it has all positions' logits, and its outputs."""
     file = next((folder / name for name in _FIRST_FILES if (folder / name).is_file()), None)
     if file is None:
         raise UnusableCheckpoint(f"'{folder}' has no model.onnx. Give the folder that the export wrote.")
     model = stored_model(file)
     shape = model.graph.outputs[0].shape if model.graph.outputs else None
-    return recorded_options(model), shape is None or list(shape)[1:2] != [1]
+    return (
+        recorded_options(model),
+        shape is None or list(shape)[1:2] != [1],
+        [value.name for value in model.graph.outputs],
+    )
+
+
+def of_that_release(folder: pathlib.Path, files: Sequence[OnnxFile]) -> list[OnnxFile]:
+    """Leave out the towers of an encoder of text and images if the folder has neither, as up to release 0.3.0."""
+    whole = [file for file in files if file.graphs[0].stage not in (Stage.TEXT, Stage.IMAGE)]
+    return list(files) if sum((folder / file.name).exists() for file in files) > len(whole) else whole
 
 
 def _graphs_in(path: pathlib.Path, file: OnnxFile) -> Iterable[OnnxSource]:

@@ -5,24 +5,34 @@ from collections.abc import Sequence
 
 from torch_onnx_q._findings import Findings
 from torch_onnx_q._inventory._layers import Layer
+from torch_onnx_q._loss import Loss
 from torch_onnx_q._verification import Verification
 
 _MOST_MESSAGES = 4
 
 
-def summary(written: str, layers: Sequence[Layer], findings: Findings, verification: Verification | None) -> list[str]:
+def summary(
+    written: str,
+    layers: Sequence[Layer],
+    findings: Findings,
+    verification: Verification | None,
+    loss: Loss | None = None,
+    step_for_loss: str = "",
+) -> list[str]:
     """Return the summary's lines. `written` is the first, with the size."""
     messages = [
         (kind, *_fact_and_advice(message), {module for module in modules if module})
         for kind, table in (("Warning", findings.warnings), ("Note", findings.notes))
         for message, modules in table.items()
     ]
-    lines = [written, *_of_layers(layers, verification), _of_verification(verification)]
+    lines = [written, *_of_layers(layers, verification), _of_verification(verification, loss is not None)]
+    lines += [] if loss is None else [loss.sentence()]
     for kind, fact, _, modules in messages[:_MOST_MESSAGES]:
         lines.append(f"{kind}: {fact}" + (f" That concerns {_counted(len(modules), 'module')}." if modules else ""))
     if len(messages) > _MOST_MESSAGES:
         lines.append(f"The report has {_counted(len(messages) - _MOST_MESSAGES, 'more message')}.")
     steps = [advice for kind, _, advice, _ in messages if kind == "Warning"]
+    steps += [step_for_loss]
     steps += verification.timing.advice if verification is not None and verification.timing else []
     steps += [advice for kind, _, advice, _ in messages if kind == "Note"]
     steps += ["Check the file with verify=True."] if verification is None else []
@@ -51,10 +61,11 @@ def _of_layers(layers: Sequence[Layer], verification: Verification | None) -> li
     return [sentence] if distinct else []
 
 
-def _of_verification(verification: Verification | None) -> str:
+def _of_verification(verification: Verification | None, has_loss: bool) -> str:
     if verification is None or not verification.ok:
         return "It is not verified."
     sentences = [f"Verification passed in {' and in '.join(dict.fromkeys(verification.runtimes))}."]
+    sentences += ["The file is the quantized model."] if has_loss else []  # So that nobody takes it for the float one.
     sentences += [f"{name} built its engine." for name in dict.fromkeys(verification.built_by)]
     sentences += [note for note in verification.notes if "greedy tokens" in note or "own runtime" in note][-1:]
     sentences += [note for note in verification.notes if "to unpack its weights" in note][-1:]

@@ -70,6 +70,7 @@ class Capabilities:
     chooses_weights_at_load: bool = False  # It folds the choice between signed and unsigned weights.
     loads_merged_graphs: bool = False  # It takes two graphs as the sides of an If, and one as the body of a Loop.
     runs_on_this_cpu: bool = False  # So its integer kernels saturate where the host's do.
+    has_dynamic_kernels: bool = False  # Activations that are quantized as it runs make its matmuls faster.
     gives_last_logits: bool = False  # A pretrained decoder has only those, unless all are asked for.
 
 

@@ -10,11 +10,14 @@ from torch_onnx_q._arguments._caches import caches_as_lists
 from torch_onnx_q._arguments._signatures import Model
 from torch_onnx_q._process._isolation import isolated
 from torch_onnx_q._runner._reference import Sample
+from torch_onnx_q._verification._against_float import loss_against
 from torch_onnx_q._verification._result import Verification
 from torch_onnx_q._verification._verifier import OnnxSource, Verifier
 
 
-def verify(model: Model, onnx_file_or_program: OnnxSource, inputs: Sequence[Any]) -> Verification:
+def verify(
+    model: Model, onnx_file_or_program: OnnxSource, inputs: Sequence[Any], *, reference: Model | None = None
+) -> Verification:
     """Check a file with the ONNX checker, run it in ONNX Runtime, and compare it with the model.
 
     A file for OpenVINO, QNN or TensorRT also goes to that runtime, if it is installed.
@@ -23,6 +26,7 @@ def verify(model: Model, onnx_file_or_program: OnnxSource, inputs: Sequence[Any]
         model: The quantized model that was exported. It is not changed.
         onnx_file_or_program: A path, an `ONNXProgram` or a `ModelProto`.
         inputs: A list of example argument tuples. A dict, alone or at a tuple's end, holds keyword arguments.
+        reference: The float model. The result's `loss` then says what the file loses against it, on these inputs.
 
     Returns:
         A result with `ok`, `layers` and `first_divergence`. A file that is wrong does not raise.
@@ -30,14 +34,19 @@ def verify(model: Model, onnx_file_or_program: OnnxSource, inputs: Sequence[Any]
     if not isinstance(inputs, (list, tuple)) or not inputs:
         raise ValueError("inputs must be a list of example argument tuples, such as [(x,)].")
     examples = [inputs] if isinstance(inputs, tuple) and isinstance(inputs[0], torch.Tensor) else inputs
-    return verify_samples(model, onnx_file_or_program, [_as_sample(model, example) for example in examples])
+    samples = [_as_sample(model, example) for example in examples]
+    return verify_samples(model, onnx_file_or_program, samples, reference=reference)
 
 
-def verify_samples(model: Model, source: OnnxSource, samples: list[Sample], evaluate: bool = False) -> Verification:
+def verify_samples(
+    model: Model, source: OnnxSource, samples: list[Sample], evaluate: bool = False, reference: Model | None = None
+) -> Verification:
     with isolated(), caches_as_lists(samples), Verifier(model, source, samples, evaluate) as verifier:
         for _, step in verifier.steps():
             if not step():
                 break
+        if reference is not None and verifier.result.runtimes:
+            verifier.result.loss = loss_against(reference, model, *verifier.first_runs(len(samples)))
         return verifier.result
 
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from torch_onnx_q import _upstream
 from torch_onnx_q._calls._position import MODULE_CALL, Checkpoint
 from torch_onnx_q._graph import _onnx_graph
-from torch_onnx_q._graph._onnx_layers import INTEGER_KERNELS, Kernels
+from torch_onnx_q._graph._onnx_layers import Kernels, is_integer_kernel
 from torch_onnx_q._recording._table import Trait
 from torch_onnx_q._runner import _watchers
 from torch_onnx_q._runner._reference import Reference, Sample
@@ -181,8 +181,9 @@ class LayerChecker:
         unnamed = _UNLABELLED if call is None and self._file.is_quantized(segment) else _FLOAT
         result = LayerResult(module, call.operator if call else unnamed, True, 0)
         if (heavy := segment.heavy_nodes()) and self._kernels is not None:
-            found = self._kernels.of(segment.nodes) or [node.op_type for node in heavy]
-            result.kernel, result.on_integer_kernel = ", ".join(dict.fromkeys(found)), set(found) <= INTEGER_KERNELS
+            found = self._kernels.of(segment.nodes) or heavy
+            result.kernel = ", ".join(dict.fromkeys(node.op_type for node in found))
+            result.on_integer_kernel = all(map(is_integer_kernel, found))
         return call, result
 
     def _wrong_tensor(

@@ -6,6 +6,7 @@ import dataclasses
 import json
 from typing import Any
 
+from torch_onnx_q._loss import Loss
 from torch_onnx_q._runtime._timing import Timing
 from torch_onnx_q._text import _markdown
 
@@ -55,6 +56,7 @@ class Verification:
     runtimes: list[str] = dataclasses.field(default_factory=list)  # That ran the file. `outputs` are the last one's.
     built_by: list[str] = dataclasses.field(default_factory=list)  # Compilers that built it, and did not run it.
     timing: Timing | None = None  # Of a quantized file that is meant for ONNX Runtime.
+    loss: Loss | None = None  # Against a float model. It has no say in `ok`.
 
     @property
     def ok(self) -> bool:
@@ -70,9 +72,9 @@ class Verification:
     def add(self, more: Verification) -> None:
         """Take in the verification of another graph of the same folder. The timing is that of the slowest."""
         timing = max(filter(None, [self.timing, more.timing]), key=lambda timing: timing.seconds, default=None)
+        chosen = {"timing": timing, "is_complete": self.is_complete and more.is_complete, "loss": self.loss}
         for name, value in vars(more).items():
-            own = getattr(self, name)
-            setattr(self, name, timing if name == "timing" else own and value if name == "is_complete" else own + value)
+            setattr(self, name, chosen[name] if name in chosen else getattr(self, name) + value)
 
     def verdict(self) -> str:
         if not self.ok:
@@ -128,13 +130,14 @@ class Verification:
 
     def __str__(self) -> str:
         tables = (_markdown.plain_table(*table) for table in self._tables("#"))
-        parts = [self.verdict(), str(self.timing or ""), *tables, "\n".join(self._remarks())]
+        parts = [self.verdict(), str(self.timing or ""), *tables, "\n".join(self._remarks()), str(self.loss or "")]
         return _markdown.printable("\n\n".join(filter(None, parts)))
 
     def to_markdown(self) -> str:
         tables = (_markdown.table(*table) for table in self._tables("█"))
         sentences = map(_markdown.text, (self.verdict(), str(self.timing or "")))
-        return "\n\n".join(filter(None, [*sentences, *tables, _markdown.bullets(self._remarks())]))
+        loss = ["## Loss against the float model", self.loss.to_markdown()] if self.loss else []
+        return "\n\n".join(filter(None, [*sentences, *tables, _markdown.bullets(self._remarks()), *loss]))
 
     def to_json(self) -> str:
         first = self.first_divergence

@@ -100,6 +100,10 @@ class Verifier:
         if self._file.driver is not None:
             yield "target's runtime", functools.partial(self._compile, self._file.driver)
 
+    def first_runs(self, count: int) -> tuple[list[Comparison], State | None]:
+        """Return the file's results for the samples that were given, and the state that those then bring."""
+        return self._runs[:count], self._state
+
     def _unless_out_of_room(self, step: Callable[[], bool]) -> bool:
         try:
             return step()

@@ -1,11 +1,11 @@
-"""An `Adapter` is a folder of PEFT. It is loaded beside the quantized layers of its base, and never merged."""
+"""An `Adapter` is a folder of PEFT. It is loaded beside the layers of its base, and not merged."""
 
 import contextlib
 import dataclasses
 import functools
 import os
 import pathlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import nn
@@ -47,12 +47,18 @@ class Adapter(Checkpoint):
         return base
 
     def load(self) -> nn.Module:
+        return self._on(lambda: self._quantized_as_for_training() if self._base.is_float() else self._base.load())
+
+    def load_float(self) -> nn.Module:
+        return self._on(self._base.load_float)
+
+    def _on(self, load_base: Callable[[], PreTrainedModel]) -> nn.Module:
         require("peft", "peft", f"'{self.place}'")
         import peft
 
         stored = tensors_of(self, _WEIGHTS)
         self._refuse_unsupported_settings(stored)
-        base = self._quantized_as_for_training() if self._base.is_float() else self._base.load()
+        base = load_base()
         if (generation := self.generation_config()) is not None:
             base.generation_config = generation
         with explained("The adapter", self.place), _with_empty_weights(base):
@@ -74,10 +80,11 @@ class Adapter(Checkpoint):
             raise UnusableCheckpoint(
                 f"The base model of '{self.place}' is the float checkpoint '{self._base.place}', and PEFT does not "
                 "record how it was quantized for training. Load it with bitsandbytes as you did then, and call "
-                f"model.config.save_pretrained('{self.place}') to record that."
+                f"model.config.save_pretrained('{self.place}') to record that. "
+                "If it was trained in float, add --quantize."
             )
         require("bitsandbytes", "bitsandbytes", f"'{self.place}'")
-        return self._base.load_float(Folder(self.place, self.may_download, self.trust_remote_code))
+        return self._base.load_with_bitsandbytes(Folder(self.place, self.may_download, self.trust_remote_code))
 
     def _refuse_unsupported_settings(self, stored: Collection[str]) -> None:
         settings = self.json(ADAPTER_CONFIG) or {}

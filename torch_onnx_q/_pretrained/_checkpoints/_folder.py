@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 import transformers
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
@@ -15,9 +16,10 @@ from torch_onnx_q._pretrained._checkpoints import _accounting, _experts, _transf
 from torch_onnx_q._pretrained._checkpoints._assembly import LOADING, assemble
 from torch_onnx_q._pretrained._checkpoints._contents import Contents
 from torch_onnx_q._pretrained._checkpoints._formats import FORMATS
-from torch_onnx_q._pretrained._checkpoints._place import QUANTIZE_FIRST, Checkpoint, explained
+from torch_onnx_q._pretrained._checkpoints._place import QUANTIZE_FIRST, QUANTIZED_ALREADY, Checkpoint, explained
 from torch_onnx_q._pretrained._checkpoints._shards import stored_tensors
 from torch_onnx_q._pretrained._requirements import require
+from torch_onnx_q._tensor_tools._kinds import is_from
 
 # By `quant_method`: a module that it needs, and the package that has the module.
 _LIBRARIES = {
@@ -42,7 +44,26 @@ class Folder(Checkpoint):
             require(*library, f"'{self.place}'")
         return self._loaded(lambda: self._load_weights(kind, method, settings))
 
-    def load_float(self, described: Self) -> PreTrainedModel:
+    def load_float(self) -> PreTrainedModel:
+        with explained("The config.json", self.place):
+            fields, _ = PreTrainedConfig.get_config_dict(self.place, **self.access)
+            kind = self._class_for(fields)
+            if not self.is_float() or fields.get("compression_config"):
+                raise UnusableCheckpoint(f"'{self.place}' {QUANTIZED_ALREADY}")
+        if self.pools() and is_from(kind, "transformers") and kind.__name__.endswith(("MaskedLM", "CausalLM")):
+            kind = transformers.MODEL_MAPPING[kind.config_class]  # Its head is not used, and often not stored.
+
+        def load() -> PreTrainedModel:
+            stored = stored_tensors(self)
+            model, found = kind.from_pretrained(self.place, **LOADING, **self.access)
+            # Such checkpoints often keep the heads of their training.
+            found["unexpected_keys"] = {name for name in found["unexpected_keys"] if _is_of_a_layer(name, model)}
+            _accounting.refuse_lost_tensors(self.place, found, stored)
+            return model
+
+        return self._loaded(load)
+
+    def load_with_bitsandbytes(self, described: Self) -> PreTrainedModel:
         """Load a float checkpoint under the config of another folder, and let bitsandbytes quantize it as that says."""
 
         def load() -> PreTrainedModel:
@@ -150,6 +171,12 @@ class Folder(Checkpoint):
     def _has_code(self, reference: str) -> bool:
         """Tell whether there is code for a reference, which is `module.Class`, perhaps after `organisation/name--`."""
         return "--" in reference or self.file(f"{reference.rpartition('.')[0]}.py") is not None
+
+
+def _is_of_a_layer(name: str, model: PreTrainedModel) -> bool:
+    """Tell whether a tensor belongs to a layer that the model has, as a bias or a scale would."""
+    path = name.rpartition(".")[0]
+    return any(isinstance(layer, nn.Linear) and own == path for own, layer in model.named_modules())
 
 
 def _settings_in(fields: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -15,11 +15,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixi
 
 from torch_onnx_q._errors import UnusableCheckpoint, summarize
 from torch_onnx_q._pretrained._processor import Processor
+from torch_onnx_q._pretrained._sentences import kinds_of_stages, pools
 from torch_onnx_q._pretrained._tasks._vision_language import VisionLanguage
 from torch_onnx_q._pretrained._tokenizers import Tokenizer
 from torch_onnx_q._text._log import tolerated
 
-QUANTIZE_FIRST = "Quantize it first, or export a float model with optimum."
+QUANTIZE_FIRST = 'Add --quantize int4 or int8, which is quantize="int4" in Python.'
+QUANTIZED_ALREADY = "is quantized already. Export it without --quantize, or name its float model."
 # What describes the inputs and the pooling. They are copied as they are.
 _SETTINGS = (
     *("preprocessor_config.json", "processor_config.json"),
@@ -49,6 +51,15 @@ class Checkpoint:
     def load(self) -> nn.Module:
         """Return the model with its codes. Each kind of checkpoint has its own way."""
         raise NotImplementedError
+
+    def load_float(self) -> nn.Module:
+        """Return a model that is not quantized yet, and refuse any other."""
+        raise UnusableCheckpoint(f"'{self.place}' {QUANTIZED_ALREADY}")
+
+    def pools(self) -> bool:
+        """Tell whether sentence-transformers makes one embedding of a text with it."""
+        with explained("The modules.json", self.place):
+            return pools(kinds_of_stages(self.file("modules.json")))
 
     @property
     def access(self) -> dict[str, bool]:

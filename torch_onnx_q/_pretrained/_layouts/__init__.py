@@ -7,10 +7,10 @@ from torch_onnx_q._pretrained._layouts._genai import Genai
 from torch_onnx_q._pretrained._layouts._genai_pictures import GenaiWithPictures
 from torch_onnx_q._pretrained._layouts._genai_whisper import GenaiWhisper
 from torch_onnx_q._pretrained._layouts._layout import Layout
-from torch_onnx_q._pretrained._layouts._optimum import Optimum
+from torch_onnx_q._pretrained._layouts._optimum import Optimum, WithTowers
 from torch_onnx_q._targets import Capabilities
 
-LAYOUTS: tuple[type[Layout], ...] = (Genai, GenaiWithPictures, GenaiWhisper, Optimum)
+LAYOUTS: tuple[type[Layout], ...] = (Genai, GenaiWithPictures, GenaiWhisper, WithTowers, Optimum)
 
 
 def layout_for(graphs: Sequence[GraphSpec], capabilities: Capabilities) -> Layout:

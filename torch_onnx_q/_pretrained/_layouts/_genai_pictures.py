@@ -88,7 +88,7 @@ class GenaiWithPictures(Layout):
         findings: Findings,
     ) -> None:
         config, (vision, embedding, _) = model.config, self.graphs
-        read_weights_from(folder / _NAMES[Stage.DECODER], folder / _NAMES[Stage.EMBEDDING])
+        read_weights_from([folder / _NAMES[Stage.DECODER]], folder / _NAMES[Stage.EMBEDDING])
         if config.model_type not in _TYPES:
             findings.note(_UNKNOWN.format(config.model_type))
             return

@@ -18,6 +18,7 @@ from torch_onnx_q._pretrained._layouts._layout import Written
 from torch_onnx_q._pretrained._layouts._optimum import Optimum
 from torch_onnx_q._pretrained._merging import sides_of
 from torch_onnx_q._pretrained._processor import Processor
+from torch_onnx_q._pretrained._sharing import with_weights_beside
 
 _ENCODER, _DECODER = "onnx/genai_encoder.onnx", "onnx/genai_decoder.onnx"
 _FRAMES = 3000  # That library takes no other length.
@@ -40,7 +41,7 @@ class GenaiWhisper(Optimum):
     ) -> None:
         if model.config.model_type != "whisper":
             return
-        encoder, merged = (_with_shared_weights(folder / each.file.name) for each in written)
+        encoder, merged = (with_weights_beside(folder / each.file.name) for each in written)
         for_transformers_js(folder, use_external_data_format=True)
         later, first = sides_of(lambda: ir.load(merged), written[1].file.graphs)
         ir.save(_with_cross_attention(ir.load(encoder), first, self.graphs[2]), folder / _ENCODER)
@@ -50,13 +51,6 @@ class GenaiWhisper(Optimum):
             (folder / name).write_text(json.dumps(settings, indent=2), encoding="utf-8")
         if lacking := lacking_settings(model):  # Each Whisper has some.
             findings.note(lacking)
-
-
-def _with_shared_weights(path: pathlib.Path) -> pathlib.Path:
-    """Move a file's weights beside it, under the name that optimum and transformers.js look for."""
-    ir.save(ir.external_data.load_to_model(ir.load(path)), path, external_data=f"{path.name}_data")
-    path.with_name(f"{path.name}.data").unlink(missing_ok=True)
-    return path
 
 
 def _with_cross_attention(encoder: ir.Model, first_step: ir.Model, later_step: GraphSpec) -> ir.Model:

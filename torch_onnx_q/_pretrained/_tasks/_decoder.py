@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -31,7 +31,9 @@ from torch_onnx_q._arguments._graph_spec import (
     names_of,
 )
 from torch_onnx_q._errors import UnusableCheckpoint
+from torch_onnx_q._loss._measures import Figures, Pair, of_next_tokens
 from torch_onnx_q._model_state._streams import agree
+from torch_onnx_q._pretrained._samples import Preprocessor, Sample
 from torch_onnx_q._pretrained._tasks._decoder_calls import Caller, cache_name
 from torch_onnx_q._pretrained._tasks._decoder_state import (
     Slot,
@@ -41,9 +43,9 @@ from torch_onnx_q._pretrained._tasks._decoder_state import (
     unknown_state,
     use_our_kernels,
 )
-from torch_onnx_q._pretrained._tasks._examples import outputs_of, random_floats, random_tokens, takes
+from torch_onnx_q._pretrained._tasks._examples import Logits, arrays_of, outputs_of, random_floats, random_tokens, takes
 from torch_onnx_q._pretrained._tasks._limits import Limits, limits_of
-from torch_onnx_q._pretrained._tasks._task import GENERATED_TOKENS, Arrays, Generation, Graphs, Task
+from torch_onnx_q._pretrained._tasks._task import GENERATED_TOKENS, Arrays, Generation, Graphs, Task, Trial
 from torch_onnx_q._recording._trace import is_traced
 from torch_onnx_q._sources._mixers import NewTokens
 from torch_onnx_q._tensor_tools._measures import to_array
@@ -224,13 +226,39 @@ class Decoder(Task):
             prompts["attention_mask"][1, :4] = 0
         return Generation(
             lambda: outputs_of(_Greedy(self.model, self.caller), dict(itertools.islice(prompts.items(), 2))),
-            functools.partial(_generated, prompts),
+            functools.partial(self.generated, prompts),
         )
 
+    def generated(self, prompts: Feeds, graphs: Graphs, tokens: np.ndarray) -> np.ndarray:
+        """Return the files' logits before each of the tokens that follow these prompts."""
+        feeds = arrays_of(prompts | self.state_for(len(tokens), 0))
+        return decoded(graphs, feeds, tokens, lambda token: {"input_ids": token})
 
-def _generated(prompts: Feeds, graphs: Graphs, tokens: np.ndarray) -> np.ndarray:
-    feeds = {name: to_array(tensor) for name, tensor in prompts.items()}
-    return decoded(graphs, feeds, tokens, lambda token: {"input_ids": token})
+    def trials(self, reference: nn.Module, preprocessor: Preprocessor, sample: Sample) -> Iterator[Trial]:
+        for tokens in preprocessor.windows(sample.text):
+            prompt = {"input_ids": tokens[:, :1], "attention_mask": torch.ones_like(tokens[:, :1])}
+            yield self.continuing(reference, prompt, tokens[:, 1:], is_real_text=True)
+
+    def continuing(self, reference: nn.Module, prompt: Feeds, tokens: Tensor, is_real_text: bool) -> Trial:
+        """Return the trial of predicting each of the tokens that follow a prompt."""
+        whole, length = dict(prompt), prompt["input_ids"].shape[1]
+        for name, each in prompt.items():
+            if name == "input_ids":
+                whole[name] = torch.cat([each, tokens[:, :-1]], 1)
+            elif each.shape == (1, length) and not each.is_floating_point():
+                whole[name] = functional.pad(each, (0, tokens.shape[1] - 1), value=int(name == "attention_mask"))
+
+        def in_pytorch(model: nn.Module) -> np.ndarray:
+            return to_array(outputs_of(Logits(model, list(whole)), self.fitted(whole, model))[:, -tokens.shape[1] :])
+
+        def compared(actual: np.ndarray) -> Figures:
+            return of_next_tokens(Pair(expected, actual), to_array(tokens) if is_real_text else None)
+
+        expected = in_pytorch(reference)
+        return Trial(
+            lambda graphs: compared(self.generated(self.fitted(prompt, self.model), graphs, to_array(tokens))),
+            lambda model: compared(in_pytorch(model)),
+        )
 
 
 def decoded(

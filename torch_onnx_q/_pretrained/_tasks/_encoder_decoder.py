@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -27,20 +27,23 @@ from torch_onnx_q._arguments._graph_spec import (
     Stage,
     names_of,
 )
+from torch_onnx_q._loss._measures import Figures, Pair, of_next_tokens, of_words
+from torch_onnx_q._pretrained._samples import Kind, Preprocessor, Sample
 from torch_onnx_q._pretrained._tasks._decoder_calls import cache_name
 from torch_onnx_q._pretrained._tasks._encoder_inputs import usual_inputs
-from torch_onnx_q._pretrained._tasks._examples import outputs_of, random_tokens
-from torch_onnx_q._pretrained._tasks._task import GENERATED_TOKENS, Generation, Graphs, Task
+from torch_onnx_q._pretrained._tasks._examples import Logits, arrays_of, outputs_of, random_tokens
+from torch_onnx_q._pretrained._tasks._task import ANSWERED_TOKENS, GENERATED_TOKENS, Generation, Graphs, Task, Trial
 from torch_onnx_q._tensor_tools._measures import to_array
 
 _MASK, _STATES = "encoder_attention_mask", "encoder_hidden_states"
+_LONGEST_TRANSCRIPT = 224  # Tokens.
 Array = TypeVar("Array", Tensor, np.ndarray)
 
 
 class _WithNames(nn.Module):
-    def __init__(self, model: PreTrainedModel, names: Iterable[str]) -> None:
+    def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
         super().__init__()
-        self.model, self.names = model, list(names)
+        self.model, self.names = cast(PreTrainedModel, model), list(names)
 
     def encode(self, inputs: Sequence[Tensor]) -> Tensor:
         return self.model.get_encoder()(**dict(zip(self.names, inputs)), return_dict=True).last_hidden_state
@@ -75,14 +78,20 @@ class _Decoding(_WithNames):
 
 
 class _Greedy(_WithNames):
-    """This wrapper decodes greedily as `generate` would, with the model's own cache."""
+    """This wrapper decodes greedily as `generate` would, with the model's own cache. It stops at the tokens `ends`."""
+
+    def __init__(self, model: nn.Module, names: Iterable[str], count: int, ends: Sequence[int] = ()) -> None:
+        super().__init__(model, names)
+        self.count, self.ends = count, ends
 
     def forward(self, tokens: Tensor, *inputs: Tensor) -> Tensor:
         given, cache, logits = _beside_tokens(dict(zip(self.names, inputs)), self.encode(inputs)), None, []
-        for _ in range(GENERATED_TOKENS):
+        for _ in range(self.count):
             outputs = self.decode({"input_ids": tokens, **given}, cache)
             logits.append(outputs.logits[:, -1:])
             tokens, cache = logits[-1].argmax(-1), outputs[cache_name(self.model)]
+            if tokens[0].item() in self.ends:
+                break
         return torch.cat(logits, 1)
 
 
@@ -128,20 +137,56 @@ class EncoderDecoder(Task):
     def generation(self) -> Generation:
         prompt, source = random_tokens(self.model, 2, 3), self._source
         return Generation(
-            lambda: outputs_of(_Greedy(self.model, source), {"decoder_input_ids": prompt, **source}),
+            lambda: outputs_of(_Greedy(self.model, source, GENERATED_TOKENS), {"decoder_input_ids": prompt, **source}),
             functools.partial(_generated, source, prompt),
         )
 
+    def trials(self, reference: nn.Module, preprocessor: Preprocessor, sample: Sample) -> Iterator[Trial]:
+        """Compare the predictions along the float model's answer. For speech, the files then write their own."""
+        settings, config = self.model.generation_config, self.model.config
+        first = (getattr(each, "decoder_start_token_id", None) for each in (settings, config))
+        start = torch.tensor([[next(each for each in (*first, settings.bos_token_id, 0) if each is not None)]])
+        ends = np.ravel(settings.eos_token_id if settings.eos_token_id is not None else []).tolist()
+        longest = _LONGEST_TRANSCRIPT if sample.kind is Kind.SOUND else ANSWERED_TOKENS
+        count = min(longest, getattr(config, "max_target_positions", None) or preprocessor.positions or longest)
+        source = preprocessor.inputs(sample, list(self._source))
+        greedy = _Greedy(reference, source, count, ends)
+        expected = outputs_of(greedy, self.fitted({"decoder_input_ids": start, **source}, reference)).cpu()
+        answer = expected.argmax(-1)
+        whole = {**source, "decoder_input_ids": torch.cat([start, answer[:, :-1]], 1)}
+
+        def compared(actual: np.ndarray) -> Figures:
+            return of_next_tokens(Pair(to_array(expected), actual))
+
+        def of_files(graphs: Graphs) -> Figures:
+            feeds = self.fitted(source, self.model)
+            if sample.kind is not Kind.SOUND:
+                return compared(_generated(feeds, start, graphs, to_array(answer)))
+            steps, tokens = _Steps(feeds, graphs), start[0].tolist()
+            while len(tokens) <= count and (len(tokens) == 1 or tokens[-1] not in ends):
+                tokens.append(int(steps.logits_after(np.array([tokens[-1:]])).argmax()))
+            return of_words(preprocessor.text_of(answer[0].tolist()), preprocessor.text_of(tokens[1:]))
+
+        yield Trial(
+            of_files,
+            lambda model: compared(to_array(outputs_of(Logits(model, list(whole)), self.fitted(whole, model)))),
+        )
+
+
+class _Steps:
+    """This runs the files: the encoder once, and then the decoder with its cache."""
+
+    def __init__(self, source: Feeds, graphs: Graphs) -> None:
+        self._graphs, self._stage, arrays = graphs, Stage.FIRST_STEP, arrays_of(source)
+        self._feeds = _beside_tokens(arrays, graphs[Stage.ENCODER](arrays)["last_hidden_state"])
+
+    def logits_after(self, tokens: np.ndarray) -> np.ndarray:
+        results, self._stage = self._graphs[self._stage](self._feeds | {"input_ids": tokens}), Stage.LATER_STEP
+        logits = results.pop("logits")
+        self._feeds |= {name.replace(PRESENT, PAST): value for name, value in results.items()}
+        return logits[:, -1]
+
 
 def _generated(source: Feeds, prompt: Tensor, graphs: Graphs, tokens: np.ndarray) -> np.ndarray:
-    arrays = {name: to_array(tensor) for name, tensor in source.items()}
-    feeds = {
-        "input_ids": to_array(prompt),
-        **_beside_tokens(arrays, graphs[Stage.ENCODER](arrays)["last_hidden_state"]),
-    }
-    logits: list[np.ndarray] = []
-    for token in tokens.T:
-        results = graphs[Stage.LATER_STEP if logits else Stage.FIRST_STEP](feeds)
-        logits.append(results.pop("logits")[:, -1])
-        feeds |= {name.replace(PRESENT, PAST): value for name, value in results.items()} | {"input_ids": token[:, None]}
-    return np.stack(logits, 1)
+    steps = _Steps(source, graphs)
+    return np.stack([steps.logits_after(each) for each in (to_array(prompt), *tokens.T[:-1, :, None])], 1)

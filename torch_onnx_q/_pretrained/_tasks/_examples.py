@@ -1,9 +1,10 @@
 """These functions make example inputs for a pretrained model, and run it on them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -11,8 +12,20 @@ from transformers import PreTrainedModel
 from torch_onnx_q._arguments._graph_spec import Feeds
 from torch_onnx_q._errors import ModelFailure, UnusableCheckpoint, summarize
 from torch_onnx_q._runner import Runner
+from torch_onnx_q._tensor_tools._measures import to_array
 
 Result = TypeVar("Result")
+
+
+class Logits(nn.Module):
+    """This wrapper takes a model's inputs by position, and returns its logits."""
+
+    def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(**dict(zip(self.names, inputs)), use_cache=True, return_dict=True).logits
 
 
 def random_tokens(model: PreTrainedModel, *shape: int) -> Tensor:
@@ -40,6 +53,10 @@ def outputs_of(module: Callable[..., Result], inputs: Feeds) -> Result:
         raise UnusableCheckpoint(
             f"The model fails on the usual inputs of its task ({shapes}). Pass your own to export(). {summarize(error)}"
         ) from error
+
+
+def arrays_of(feeds: Feeds) -> dict[str, np.ndarray]:
+    return {name: to_array(tensor) for name, tensor in feeds.items()}
 
 
 def takes(module: nn.Module, parameter: str) -> bool:

@@ -17,7 +17,7 @@ from torch_onnx_q._pretrained._tasks._examples import random_tokens, takes
 
 Size = tuple[int, int]  # A height and a width.
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # By these a processor marks the tokens of pictures.
-_QUESTION = "What is in these pictures?"
+_QUESTION, _REQUEST = "What is in these pictures?", "Describe this picture in detail."
 _FEWER_TILES = {"do_image_splitting": False}
 
 
@@ -35,25 +35,31 @@ class Prompter:
     def pixels(self, sizes: Sequence[Size], is_small: bool = True) -> Feeds:
         """Return the vision tower's inputs for one prompt with pictures of these sizes."""
         parameters = inspect.signature(self.model.base_model.get_image_features).parameters
-        made = self._processed(sizes, is_small)
+        made = self._processed(list(map(_picture, sizes)), is_small)
         return {name: made[name] for name in parameters if name in made}
 
     def prompt(self, sizes: Sequence[Size], counts: Sequence[int]) -> Feeds:
         """Return the whole model's inputs. Without a processor, `counts` says how many tokens each picture takes."""
-        made = self._processed(sizes, is_small=True)
+        made = self._processed(list(map(_picture, sizes)), is_small=True)
         if self.own is None:
             made = self._random_text(counts) | made
         return {name: value for name, value in made.items() if takes(self.model, name)}
 
-    def _processed(self, sizes: Sequence[Size], is_small: bool) -> Feeds:
-        pictures = list(map(_picture, sizes))
+    def asking(self, picture: np.ndarray, question: str) -> Feeds:
+        """Return the whole model's inputs for a question about a real picture."""
+        if self.own is None:
+            raise UnusableCheckpoint("The model has no processor for pictures. Pass its own as tokenizer=.")
+        made = self._processed([picture], is_small=True, question=question or _REQUEST)
+        return {name: value for name, value in made.items() if takes(self.model, name)}
+
+    def _processed(self, pictures: list[np.ndarray], is_small: bool, question: str = _QUESTION) -> Feeds:
         try:
             images = self.own.image_processor if self.own else _usual_image_processor(self.model.config)
             settings = {name: value for name, value in _FEWER_TILES.items() if is_small and hasattr(images, name)}
             if self.own is None:
                 made = images(pictures, return_tensors="pt", **settings)
             else:
-                text = _text_for(self.own, len(pictures))
+                text = _text_for(self.own, len(pictures), question)
                 made = self.own(text=[text], images=[pictures], return_tensors="pt", **settings)
         except Exception as error:
             raise UnusableCheckpoint(
@@ -78,10 +84,10 @@ class Prompter:
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **types}
 
 
-def _text_for(processor: ProcessorMixin, pictures: int) -> str:
+def _text_for(processor: ProcessorMixin, pictures: int, question: str) -> str:
     if not processor.chat_template:
-        return f"{processor.image_token} " * pictures + _QUESTION
-    content = [*[{"type": "image"}] * pictures, {"type": "text", "text": _QUESTION}]
+        return f"{processor.image_token} " * pictures + question
+    content = [*[{"type": "image"}] * pictures, {"type": "text", "text": question}]
     return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
 
 

@@ -2,17 +2,20 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from torch_onnx_q._arguments._graph_spec import GraphSpec, Stage
+from torch_onnx_q._arguments._graph_spec import Feeds, GraphSpec, Stage
+from torch_onnx_q._loss import Figures
 from torch_onnx_q._pretrained._processor import Processor
+from torch_onnx_q._pretrained._samples import Preprocessor, Sample
 from torch_onnx_q._targets import Capabilities
 
 GENERATED_TOKENS = 6  # Of the generation that verification compares.
+ANSWERED_TOKENS = 32  # Of the float model's answer, on which a loss is measured.
 Arrays = dict[str, np.ndarray]
 Graphs = Mapping[Stage, Callable[[Arrays], Arrays]]  # Each runs in the runtime, on those arrays that it takes.
 
@@ -23,6 +26,14 @@ class Generation:
 
     in_pytorch: Callable[[], Tensor]
     in_files: Callable[[Graphs, np.ndarray], np.ndarray]  # It is fed PyTorch's tokens, and so cannot drift.
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """Both functions compare a result for one real input with that of the float model."""
+
+    of_files: Callable[[Graphs], Figures]
+    of_model: Callable[[nn.Module], Figures]  # A copy of the float model with some layers quantized.
 
 
 @dataclasses.dataclass
@@ -39,6 +50,16 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def graphs(self) -> list[GraphSpec]:
         """Run the model to learn its inputs and its state, and describe its graphs. The other methods come later."""
+
+    @abc.abstractmethod
+    def trials(self, reference: nn.Module, preprocessor: Preprocessor, sample: Sample) -> Iterator[Trial]:
+        """Run the float model on a sample, which may take several trials."""
+
+    @staticmethod
+    def fitted(feeds: Feeds, model: nn.Module) -> Feeds:
+        """Return the inputs on the model's device, and floats in its type."""
+        like = next(each for each in model.parameters() if each.is_floating_point())
+        return {name: x.to(like.device, like.dtype if x.is_floating_point() else None) for name, x in feeds.items()}
 
     def generation(self) -> Generation | None:
         return None

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch_onnx_q._arguments._graph_spec import BATCH, LENGTH, Feeds, GraphSpec,
 from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._model_state._streams import agree
+from torch_onnx_q._pretrained._samples import Kind, Preprocessor, Sample
 from torch_onnx_q._pretrained._tasks._decoder import Decoder, decoded
 from torch_onnx_q._pretrained._tasks._decoder_calls import cache_name, positions_of
 from torch_onnx_q._pretrained._tasks._embeddings import (
@@ -27,9 +28,9 @@ from torch_onnx_q._pretrained._tasks._embeddings import (
     RowCaller,
     Vision,
 )
-from torch_onnx_q._pretrained._tasks._examples import outputs_of, takes
+from torch_onnx_q._pretrained._tasks._examples import Logits, arrays_of, outputs_of, takes
 from torch_onnx_q._pretrained._tasks._pictures import TOKEN_TYPES, Prompter
-from torch_onnx_q._pretrained._tasks._task import GENERATED_TOKENS, Arrays, Generation, Graphs
+from torch_onnx_q._pretrained._tasks._task import ANSWERED_TOKENS, GENERATED_TOKENS, Arrays, Generation, Graphs, Trial
 from torch_onnx_q._tensor_tools._measures import sqnr, to_array
 from torch_onnx_q._text._log import tolerated
 
@@ -64,24 +65,18 @@ class _UpToTheLanguageModel(nn.Module):
 
 
 class _Generating(nn.Module):
-    """This wrapper calls the model's own `generate`, greedily and without an end token."""
+    """This wrapper calls the model's own `generate` greedily, and returns the logits. It stops at the tokens `ends`."""
 
-    def __init__(self, model: PreTrainedModel, names: Sequence[str]) -> None:
+    def __init__(self, model: nn.Module, names: Sequence[str], count: int, ends: int | list[int] | None = None) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model, self.names = cast(PreTrainedModel, model), names
+        self.settings = {"max_new_tokens": count, "eos_token_id": ends}
 
     def forward(self, *inputs: Tensor) -> Tensor:
         self.model.generation_config = GenerationConfig(
-            max_new_tokens=GENERATED_TOKENS, output_logits=True, return_dict_in_generate=True
+            **self.settings, output_logits=True, return_dict_in_generate=True
         )
         return torch.stack(self.model.generate(**dict(zip(self.names, inputs))).logits, 1)
-
-
-class _Prompting(_Generating):
-    """This wrapper only runs the prompt."""
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.model(**dict(zip(self.names, inputs)), use_cache=True).logits
 
 
 class VisionLanguage(Decoder):
@@ -96,16 +91,16 @@ class VisionLanguage(Decoder):
             raise self._refusal("puts its pictures elsewhere than in the place of one image token")
         self._prompter = prompter = Prompter(model, self.processor.own)
         self._pixels = prompter.pixels(_SIZES)
-        inputs = self._vision_inputs()
+        self._vision = inputs = self._vision_inputs()
         plain = Vision(model, list(inputs), Columns(0))
         counts = [len(outputs_of(plain, prompter.pixels([size]))) for size in _SIZES] if prompter.own is None else []
         self._prompt = prompter.prompt(_SIZES, counts)
-        received = outputs_of(_UpToTheLanguageModel(_Prompting(model, list(self._prompt))), self._prompt)
+        received = outputs_of(_UpToTheLanguageModel(Logits(model, list(self._prompt))), self._prompt)
         self._columns = columns = self._columns_for(received)
         self.caller = RowCaller(None, columns)
 
         vision = Vision(model, list(inputs), columns)
-        self._pictures = pictures = _by_picture(self._pixels, inputs)
+        pictures = _by_picture(self._pixels, inputs)
         self._features = torch.cat([outputs_of(vision, each) for each in pictures])
         (decoder,) = super().graphs()
         self._refuse_other_arguments(decoder, received)
@@ -161,7 +156,7 @@ class VisionLanguage(Decoder):
         config, text = self.model.config, self.model.config.get_text_config(decoder=True)
         padding = getattr(text, "pad_token_id", None) or 0
         tokens = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
-        wrapper = _UpToTheLanguageModel(_Prompting(self.model, ["input_ids"]))
+        wrapper = _UpToTheLanguageModel(Logits(self.model, ["input_ids"]))
 
         def embedding_of(token: int) -> list[Tensor]:
             with tolerated("the model takes no placeholder without its features", UnusableCheckpoint):
@@ -214,13 +209,24 @@ class VisionLanguage(Decoder):
         return super().notes(has_fused_cache) + ([_NO_PROCESSOR] if self.processor.own is None else [])
 
     def generation(self) -> Generation:
-        module = _Generating(self.model, list(self._prompt))
-        return Generation(lambda: outputs_of(module, self._prompt), self._generated)
+        module = _Generating(self.model, list(self._prompt), GENERATED_TOKENS)
+        return Generation(lambda: outputs_of(module, self._prompt), functools.partial(self.generated, self._prompt))
 
-    def _generated(self, graphs: Graphs, tokens: np.ndarray) -> np.ndarray:
-        calls = [self._pixels] if self.capabilities.loads_merged_graphs else self._pictures
-        results = (graphs[Stage.VISION]({name: to_array(value) for name, value in each.items()}) for each in calls)
-        features, start = np.concatenate([each[_FEATURES] for each in results]), np.zeros((1, 1), np.int64)
+    def trials(self, reference: nn.Module, preprocessor: Preprocessor, sample: Sample) -> Iterator[Trial]:
+        if sample.kind is Kind.TEXT:
+            yield from super().trials(reference, preprocessor, sample)
+            return
+        prompt = self.fitted(self._prompter.asking(np.asarray(sample.picture()), sample.text), reference)
+        answering = _Generating(reference, list(prompt), ANSWERED_TOKENS, self.model.generation_config.eos_token_id)
+        yield self.continuing(reference, prompt, outputs_of(answering, prompt).argmax(-1), is_real_text=False)
+
+    def generated(self, prompts: Feeds, graphs: Graphs, tokens: np.ndarray) -> np.ndarray:
+        pixels = {name: prompts[name] for name in self._pixels if name in prompts}
+        calls = [pixels] if pixels else []
+        if pixels and not self.capabilities.loads_merged_graphs:
+            calls = _by_picture(pixels, self._vision)
+        results = (graphs[Stage.VISION](arrays_of(each))[_FEATURES] for each in calls)
+        features, start = np.concatenate([to_array(self._features[:0]), *results]), np.zeros((1, 1), np.int64)
 
         def embedded(input_ids: np.ndarray, features: np.ndarray) -> Arrays:
             new, length = graphs[Stage.EMBEDDING]({"input_ids": input_ids, _FEATURES: features}), input_ids.shape[1]
@@ -230,7 +236,7 @@ class VisionLanguage(Decoder):
                 start[...] += length + deltas
             return new
 
-        feeds = {name: to_array(value) for name, value in (self._prompt | self.state_for(1, 0)).items()}
+        feeds = arrays_of(prompts | self.state_for(1, 0))
         feeds |= embedded(feeds["input_ids"], features)
         return decoded(graphs, feeds, tokens, functools.partial(embedded, features=features[:0]))
 

@@ -79,7 +79,11 @@ FAITHFUL_AND_FAST = (
     avoid_slow_fusions,
 )
 CAPABILITIES = Capabilities(
-    stops_on_checks=True, chooses_weights_at_load=True, loads_merged_graphs=True, runs_on_this_cpu=True
+    stops_on_checks=True,
+    chooses_weights_at_load=True,
+    loads_merged_graphs=True,
+    runs_on_this_cpu=True,
+    has_dynamic_kernels=True,
 )
 TARGET = Target(
     fx_passes=(

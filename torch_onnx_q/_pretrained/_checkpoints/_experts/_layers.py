@@ -4,6 +4,7 @@ import collections
 import re
 from collections.abc import Iterable
 
+import torch
 from torch import nn
 from transformers.core_model_loading import WeightTransform
 
@@ -69,6 +70,21 @@ def _add_layers(experts: nn.Module, names: tuple[str, ...]) -> None:
     vars(experts)[LAYER_NAMES] = names
     for name in _stacks_of(parameters):  # transformers still initializes them, on the meta device.
         vars(experts)[name] = parameters.pop(name)
+
+
+def split_stacks(experts: nn.Module) -> None:
+    """Give each expert of a float model linear layers, whose weights are views of the stacks."""
+    names = ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
+    with torch.device("meta"):
+        _add_layers(experts, names)
+    for name in names:
+        stack, biases = vars(experts)[name], vars(experts).get(f"{name}_bias")
+        for number, weight in enumerate(stack.mT if experts.is_transposed else stack):
+            layer = experts.get_submodule(f"{number}.{name}")
+            layer.weight = nn.Parameter(weight, requires_grad=False)
+            if biases is not None:
+                layer.bias = nn.Parameter(biases[number], requires_grad=False)
+    drop_stacks(experts)
 
 
 def drop_stacks(experts: nn.Module) -> None:

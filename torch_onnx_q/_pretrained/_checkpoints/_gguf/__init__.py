@@ -15,10 +15,12 @@ from torch_onnx_q._pretrained._checkpoints import _accounting
 from torch_onnx_q._pretrained._checkpoints._assembly import assemble
 from torch_onnx_q._pretrained._checkpoints._contents import refuse_other_shape
 from torch_onnx_q._pretrained._checkpoints._gguf import _config, _files, _tensors, _tokenizer
-from torch_onnx_q._pretrained._checkpoints._place import QUANTIZE_FIRST, Checkpoint, explained
+from torch_onnx_q._pretrained._checkpoints._place import Checkpoint, explained
 from torch_onnx_q._pretrained._processor import Processor
 from torch_onnx_q._pretrained._requirements import require
 from torch_onnx_q._text._paths import HUB
+
+_NAME_ITS_FOLDER = "Name the model's float checkpoint of transformers, and add --quantize int4 or int8."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +45,14 @@ class GgufFile(Checkpoint):
         with explained("The model", self.name):
             return self._load()
 
+    def load_float(self) -> PreTrainedModel:
+        raise UnusableCheckpoint(
+            f"'{self.name}' is a GGUF file. If it is quantized, export it without --quantize. {_NAME_ITS_FOLDER}"
+        )
+
+    def pools(self) -> bool:
+        return False
+
     def _load(self) -> PreTrainedModel:
         fields, (floats, narrow) = self._files.fields, _tensors.split_by_type(self._files.tensors)
         if (architecture := fields.get("general.architecture")) not in _config.ARCHITECTURES:
@@ -51,7 +61,7 @@ class GgufFile(Checkpoint):
                 f"{', '.join(_config.ARCHITECTURES)}. Choose a checkpoint in another format."
             )
         if not any(_tensors.is_quantized(kind) for kind, _ in narrow.values()):
-            raise UnusableCheckpoint(f"'{self.name}' is a float checkpoint: no tensor is quantized. {QUANTIZE_FIRST}")
+            raise UnusableCheckpoint(f"'{self.name}' is a float checkpoint: no tensor is quantized. {_NAME_ITS_FOLDER}")
         prefix, rows = f"{architecture}.", {tensor.name: len(tensor.data) for tensor in self._files.tensors}
         if "token_embd.weight" not in rows:
             raise UnusableCheckpoint(f"'{self.name}' lacks the tensor 'token_embd.weight'. Convert the model again.")
