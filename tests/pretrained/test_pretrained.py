@@ -2,12 +2,12 @@
 
 import json
 import sys
-import wave
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
+from speech import spoken, transcribed
 from torch.ao.quantization import quantize_dynamic
 
 import checkpoints
@@ -330,20 +330,6 @@ def test_an_inexact_merged_decoder_stays_packed_and_has_each_weight_once(tmp_pat
     assert file.kernels["MatMulNBits"] == 11 + 9 and not file.kernels["DequantizeLinear"]
 
 
-def spoken(phonemes):
-    """By Piper's voice that was trained on the public-domain LJ Speech data, at 16 kHz."""
-    from huggingface_hub import hf_hub_download
-
-    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    model, config = (hf_hub_download("rhasspy/piper-voices", name) for name in (voice, f"{voice}.json"))
-    with open(config, encoding="utf-8") as file:
-        numbers = json.load(file)["phoneme_id_map"]
-    ids = np.array([[numbers[sign][0] for sign in "_".join(f"^{phonemes}$")]])
-    feeds = {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.float32([0, 1, 0])}
-    sound = torch.from_numpy(onnxruntime.InferenceSession(model).run(None, feeds)[0]).reshape(1, 1, -1)
-    return torch.nn.functional.interpolate(sound, scale_factor=16000 / 22050, mode="linear").flatten().numpy()
-
-
 @pytest.mark.long
 def test_whisper_transcribes_as_pytorch_does(tmp_path):
     import transformers
@@ -360,22 +346,7 @@ def test_whisper_transcribes_as_pytorch_does(tmp_path):
     tokens = decoded(tmp_path, {"input_features": features.numpy()}, [50258, 50259, 50359, 50363], 50257)
     assert [processor.decode(tokens, skip_special_tokens=True)] == expected and "weather is very nice" in expected[0]
     assert size(tmp_path / "onnx", "genai_*") < 0.02 * size(tmp_path / "onnx")
-    assert transcribed_by_genai(tmp_path, sound) == expected[0]
-
-
-def transcribed_by_genai(folder, sound):
-    import onnxruntime_genai as genai
-
-    with wave.open(str(folder / "sound.wav"), "wb") as file:
-        file.setparams((1, 2, 16000, 0, "NONE", ""))
-        file.writeframes((np.clip(sound, -1, 1) * 32767).astype(np.int16).tobytes())
-    model = genai.Model(str(folder))
-    processor, generator = model.create_multimodal_processor(), genai.Generator(model, genai.GeneratorParams(model))
-    prompt = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
-    generator.set_inputs(processor([prompt], audios=genai.Audios.open(str(folder / "sound.wav"))))
-    while not generator.is_done():
-        generator.generate_next_token()
-    return processor.decode(generator.get_sequence(0)[4:])
+    assert transcribed(tmp_path, sound) == expected[0]
 
 
 @pytest.mark.long

@@ -374,3 +374,19 @@ def test_a_runtime_that_hangs_is_stopped(monkeypatch):
         }""")
     monkeypatch.setenv("TORCH_ONNX_Q_TIME_LIMIT", "4")
     assert "It took over 4 seconds" in verify(nn.Identity(), endless, [(X,)]).problems[0]
+
+
+def test_the_tail_of_a_gelu_behind_a_large_gate_is_no_fault():
+    """As in T5, where `1 + tanh` has lost all but its last bits."""
+
+    def gated(m, x):
+        inner = m.inner(x)
+        return m.last(0.5 * inner * (1 + torch.tanh(0.7979 * (inner + 0.044715 * inner**3))) * m.gate(x))
+
+    model = Net(gated, inner=nn.Linear(32, 256), gate=nn.Linear(32, 256), last=nn.Linear(256, 32)).eval()
+    with torch.no_grad():
+        model.inner.weight[7] /= 8
+        model.inner.bias[7:9], model.gate.bias[7:9] = torch.tensor([[-5.0, 9.0], [600.0, 30.0]])
+    model, x = zoo.weight_only(model, 8), torch.randn(8, 32)
+    result = torch_onnx_q.verify(model, torch_onnx_q.export(model, (x,), verbose=False), [(x,)])
+    assert result.ok, str(result)

@@ -46,7 +46,8 @@ class Tolerance:
             if figures.min() < (needed := self.decibels - _SLICE_MARGIN):
                 place = _place(figures.argmin(), figures)
                 return f"{kind} {place} has {figures.min():.0f} dB, where {needed:.0f} are needed"
-        if self.decibels >= FLOAT_OPERATORS.decibels and (problem := wrong_quiet_part(expected, error)):
+        may_cancel = self.decibels < QUANTIZED_LAYER.decibels
+        if self.decibels >= FLOAT_OPERATORS.decibels and (problem := wrong_quiet_part(expected, error, may_cancel)):
             return problem
         if self.share_of_spread == math.inf:
             return ""
@@ -67,15 +68,18 @@ ROUNDED_IN_16_BITS = Tolerance(22)  # A layer that quantizes its own input. A 4-
 ON_TWO_LEVELS = Tolerance(40, 0.04)  # An inexact layer, on an input that every quantizer keeps.
 
 
-def wrong_quiet_part(expected: np.ndarray, error: np.ndarray) -> str:
+def wrong_quiet_part(expected: np.ndarray, error: np.ndarray, may_cancel: bool = False) -> str:
     """Name a row or channel of small values, such as scores beside boxes, whose error the large ones hide.
 
-    It is wrong if its error is over a tenth of its own values, and ten times what the large ones have.
+    It is wrong if its error is over a tenth of its own values, and ten times what the large ones have. Where float
+    operators `may_cancel`, as in `1 + tanh(x)`, a small result can carry the last bits of the largest.
     """
     power, noise = np.square(_measures.signal_of(expected)), np.square(error)
     for kind, axes in _slices(power.ndim) or [("value", ())] * (power.ndim == 1):
         powers, noises = power.mean(axes), noise.mean(axes)
-        rounding = max(noises[powers >= powers.mean() / 2].mean(), powers.mean() * 1e-14)
+        rounding = max(
+            noises[powers >= powers.mean() / 2].mean(), (power.max() if may_cancel else powers.mean()) * 1e-14
+        )
         if (is_wrong := (noises > powers / 100) & (noises > rounding * 100)).any():
             figure = _measures.decibels(powers, noises).flat[is_wrong.argmax()]
             return f"{kind} {_place(is_wrong.argmax(), is_wrong)} is small beside the rest, and has {figure:.0f} dB"

@@ -30,6 +30,7 @@ _NO_OP_SETTINGS = {
 _READS_ALL_SETTINGS = ("auto-round", "quark")  # Their own libraries get the whole of them.
 _APPLIED_BY_US = {"compressed-tensors": ("transform_config",), "gptq": ("rotation",), "fp8": ("ignored_layers",)}
 _IGNORED_BY_LOADERS = ("rotation", "activation", "kv_cache_scheme")
+_ONLY_FOR_TRAINING = (".masked_spec_embed",)
 _NO_OP_IF_ZERO = re.compile(r"(bias|zero_point)$")
 _PARAMETERS = re.compile(r"scale|absmax|zero|quant_state|quant_map|g_idx|_shape$|SCB|format")
 
@@ -60,7 +61,7 @@ def refuse_lost_tensors(place: str, found: LoadingInfo, stored: Mapping[str, Ten
     """Raise if the loader has `found` tensors to be missing, or has left some of the `stored` ones that matter."""
     for name, shape, expected in sorted(found["mismatched_keys"]):
         refuse_other_shape(name, shape, expected)
-    if missing := sorted(found["missing_keys"]):
+    if missing := sorted(name for name in found["missing_keys"] if not name.endswith(_ONLY_FOR_TRAINING)):
         raise UnusableCheckpoint(
             f"'{place}' lacks {len(missing)} of the model's tensors, such as '{missing[0]}', and transformers "
             "would make them up. Save the checkpoint again, or load it yourself and pass the model."

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import json
 import pathlib
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -56,7 +57,7 @@ def describe(recipe: Recipe) -> list[str]:
     """Return a line for each setting, with the kinds of layer that get it."""
     lines = []
     for setting, paths in _by_setting(recipe).items():
-        names = collections.Counter(path.rpartition(".")[2] for path in paths)
+        names = collections.Counter(re.sub(r"(\.\d+)+$", "", path).rpartition(".")[2] for path in paths)
         counts = [f"{count} {name}" for name, count in names.most_common(_MOST_NAMES)]
         lines.append(f"torchao's {setting} for {', '.join(counts)}{' and others' * (len(names) > _MOST_NAMES)}.")
     return lines
