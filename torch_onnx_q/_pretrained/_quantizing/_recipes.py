@@ -43,7 +43,7 @@ def recipe_for(model: PreTrainedModel, bits: int, keep: Sequence[str], capabilit
         if layer in narrow and is_a_matmul and group:
             recipe[path] = Setting(8, group) if weight in kept else Setting(4, group, "hqq_scale_only")
         elif weight not in kept:
-            recipe[path] = Setting(8, group if bits == 4 else None, activations=is_dynamic and is_a_matmul)
+            recipe[path] = Setting(8, None if is_dynamic else group, activations=is_dynamic and is_a_matmul)
     if not recipe:
         raise UnusableCheckpoint(f"No layer of this {type(model).__name__} is left to quantize. Keep fewer.")
     return recipe
