@@ -5,7 +5,7 @@ import pathlib
 
 import torch
 
-from torch_onnx_q import _saving
+from torch_onnx_q import _saving, _targets
 from torch_onnx_q._arguments._request import Request
 from torch_onnx_q._conversion import Conversion
 from torch_onnx_q._errors import warn
@@ -39,6 +39,8 @@ class Outcome:
 def export(request: Request, destination: Destination, reporting: Reporting, samples: list[Sample] | None) -> Outcome:
     """Convert, verify and save a model. `samples` are the `(args, kwargs)` to verify with. None skips verification."""
     conversion = Conversion(request)
+    if _targets.load(request.options.target).capabilities.runs_in_a_browser and request.spec is None:
+        destination = dataclasses.replace(destination, external_data=False)  # A browser looks for no second file.
     with isolated(), Reporter(conversion, reporting, destination.file) as reporter:
         with reporter.step("save", quietly=True):
             _saving.check_destination(destination.file)

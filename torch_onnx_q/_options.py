@@ -40,7 +40,7 @@ def options(**settings: str | bool | None) -> contextlib.AbstractContextManager[
     """Apply settings to the exports inside a `with` block. Blocks nest, and each thread has its own.
 
     Args:
-        target: "onnx" (standard operators only, the default), "onnxruntime", "openvino", "qnn" or "tensorrt".
+        target: "onnx" (standard operators only, the default), "onnxruntime", "web", "openvino", "qnn" or "tensorrt".
         exact: False allows faster forms that round activations another way.
         uint8_weights: Store weights as uint8, so that x86 CPUs without VNNI cannot saturate. The default, None,
             lets the file choose as it loads. False stores int8 and leaves that choice out.

@@ -6,13 +6,14 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from test_quantizing import TEXTS, letters, published
+from test_quantizing import TEXTS, published
 
 import torch_onnx_q
 from architectures import decoder, int4
 from folders import SMALL, pretrained, size
 from measuring import sqnr
 from torch_onnx_q._cli import main
+from vision_language import letters
 
 pytestmark = pytest.mark.libraries
 SENTENCES = [*TEXTS, "Hi"]

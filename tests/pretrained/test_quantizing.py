@@ -9,7 +9,6 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from test_vision_language import model_of, processor_of
 from torch.nn import functional
 
 import checkpoints
@@ -17,14 +16,11 @@ import torch_onnx_q
 from architectures import SIZES, decoder
 from folders import SMALL, agreement, pretrained, quantized_folder, size
 from torch_onnx_q._cli import main
+from vision_language import letters, model_of, processor_of
 
 pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore:The file loses very much")]
 TEXTS = ["The cat sat on the mat.", "Rain fell all night long."]
 FOUR_BLOCKS = {"num_hidden_layers": 4, "intermediate_size": 128, "vocab_size": 288, "initializer_range": 0.05}
-
-
-def letters():
-    return processor_of("qwen3_vl").tokenizer
 
 
 def published(model, folder):

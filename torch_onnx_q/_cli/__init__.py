@@ -41,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         add("model", help=f"{checkpoints}, {kinds}" if name != "analyze" else kinds)
         if name == "verify":
             add("onnx_file", help="the exported file, or a checkpoint's exported folder")
+            add("--provider", help="also run it on this provider of ONNX Runtime, such as cuda")
         if name == "export":
             add("-o", "--output", metavar="PATH", help="the file or the folder to write (default: after the model)")
             add("--quantize", choices=["int4", "int8"], help="quantize a float checkpoint, and measure its loss")

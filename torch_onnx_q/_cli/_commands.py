@@ -218,7 +218,7 @@ def _verify(arguments: argparse.Namespace) -> Result:
     read_start(pathlib.Path(arguments.onnx_file))
     model, samples, _ = _load(arguments)
     reference = None if arguments.reference is None else load_model(arguments.reference, arguments.allow_pickle)
-    return _verdict(arguments, verify_samples(model, arguments.onnx_file, samples, True, reference))
+    return _verdict(arguments, verify_samples(model, arguments.onnx_file, samples, True, reference, arguments.provider))
 
 
 def _verify_folder(arguments: argparse.Namespace) -> Result:
@@ -229,7 +229,7 @@ def _verify_folder(arguments: argparse.Namespace) -> Result:
     from torch_onnx_q._pretrained import _steps
 
     reporting = Reporting(verbose=False, report=arguments.report is not None)
-    return _verdict(arguments, _steps.verify_folder(_folder_request(arguments), folder, reporting))
+    return _verdict(arguments, _steps.verify_folder(_folder_request(arguments), folder, reporting, arguments.provider))
 
 
 def _verdict(arguments: argparse.Namespace, verification: Verification) -> Result:

@@ -12,7 +12,7 @@ from torch_onnx_q._fx_passes._codes import (
 )
 from torch_onnx_q._fx_passes._context import Context, FxPass, Lowered
 from torch_onnx_q._fx_passes._decomposition import decompose, promote_types
-from torch_onnx_q._fx_passes._dynamic import lower_dynamic_linear, lower_dynamic_recurrence
+from torch_onnx_q._fx_passes._dynamic import dynamic_linear_on_floats, lower_dynamic_linear, lower_dynamic_recurrence
 from torch_onnx_q._fx_passes._expansion import Expander
 from torch_onnx_q._fx_passes._experts import loop_over_experts
 from torch_onnx_q._fx_passes._float16 import keep_float16

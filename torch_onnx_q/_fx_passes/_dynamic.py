@@ -7,7 +7,8 @@ from torch import fx
 from torch_onnx_q import _ops
 from torch_onnx_q._fx_passes._context import Context
 from torch_onnx_q._fx_passes._saturation import highest_dynamic_code, storable
-from torch_onnx_q._graph._weights import dynamic_weight
+from torch_onnx_q._graph._fx_nodes import aten
+from torch_onnx_q._graph._weights import dynamic_weight, store_weight
 from torch_onnx_q._ops._views import DynamicLinear, Recurrence
 
 INEXACT_NOTE = "exact=False: the runtime quantizes activations its own way, so results differ from PyTorch's."
@@ -43,6 +44,19 @@ def _is_faster_if_exact(context: Context, layer: DynamicLinear | Recurrence) -> 
     """Tell whether PyTorch's 7 bits are faster. In a recurrence they are not: its time goes by its number of nodes."""
     has_7_bits = isinstance(layer, DynamicLinear) and layer.levels == 127
     return has_7_bits and context.options.uint8_weights is None and context.saturates_here()
+
+
+def dynamic_linear_on_floats(context: Context) -> None:
+    """Replace dynamic_linear with linear(dequantize(quantize_dynamic(x)), dequantize(w)), on x itself if inexact."""
+    program, quantizers = context.program, DynamicQuantizers(context)
+    for layer in context.views(DynamicLinear):
+        if context.options.exact:
+            x = program.call(layer.node, _ops.dequantize_blocks, *quantizers.of(layer), None)
+        else:
+            x = layer.x
+            context.note_inexact(layer.node, INEXACT_NOTE)
+        values = store_weight(program, layer.node, dynamic_weight(program, layer))
+        program.replace(layer.node, program.call(layer.node, aten.linear.default, x, values, layer.bias))
 
 
 def lower_dynamic_linear(context: Context) -> None:

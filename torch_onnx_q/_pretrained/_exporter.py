@@ -6,6 +6,7 @@ import pathlib
 import time
 from collections.abc import Sequence
 
+import onnx_ir as ir
 import torch
 
 from torch_onnx_q import _core, _saving
@@ -43,6 +44,15 @@ class Exporter:
 
     def write(self, folder: pathlib.Path, file: OnnxFile) -> Written:
         (path := folder / file.name).parent.mkdir(parents=True, exist_ok=True)
+        written = self._write(path, file)
+        if file.own_names:
+            model = ir.load(path)
+            for value in (*model.graph.inputs, *model.graph.outputs):
+                value.name = file.own_names.get(str(value.name), value.name)
+            ir.save(model, path)
+        return written
+
+    def _write(self, path: pathlib.Path, file: OnnxFile) -> Written:
         if not (file.switch or file.loops):
             outcome = self._export(file.graphs[0], _core.Destination(path, file.external_data, is_draft=True))
             return Written(file, outcome.program.model, outcome.shares_cache)

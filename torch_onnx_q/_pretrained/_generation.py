@@ -47,7 +47,7 @@ def compare_generation(
     if agreement < min(verified - margin, enough):
         so_far.problems.append(f"Generation differs, though single calls agree: {count}")
     else:
-        so_far.notes.append(count if same.all() else f"{count} That error decides the others.")
+        so_far.highlight(count if same.all() else f"{count} That error decides the others.")
 
 
 @contextlib.contextmanager
@@ -71,5 +71,5 @@ def _run(session: Session, file: OnnxFile, graph: GraphSpec, arrays: Arrays) -> 
         others = {name: each for name, each in file.graphs[0].example().items() if name not in feeds}
         feeds |= {name: to_array(tensor[:, :, :0]) for name, tensor in others.items()}
         feeds[file.switch] = np.array([graph is file.graphs[0]])
-    results = session.run(feeds)
-    return {name: results[name] for name in graph.outputs}
+    results = session.run({file.own_names.get(name, name): array for name, array in feeds.items()})
+    return {name: results[file.own_names.get(name, name)] for name in graph.outputs}

@@ -48,7 +48,7 @@ def write_folder(request: FolderRequest, folder: pathlib.Path, exporter: Exporte
             loaded = _without_head(loaded)
         with isolated():
             task = _task(loaded, tokenizer, stages, target, request.all_logits)
-            layout = layout_for(task.graphs(), target.capabilities)
+            layout = layout_for(task.graphs(), target.capabilities, loaded.model.config.model_type)
         files = layout.files()
         refuse_to_replace(folder, [*(file.name + end for file in files for end in ("", ".data")), *files_in(draft)])
         written = [exporter.write(draft, file) for file in files]
@@ -105,7 +105,9 @@ def _task(
     return task_for(loaded.model)(loaded.model, processor, target.capabilities, all_logits)
 
 
-def verify_folder(request: FolderRequest, folder: pathlib.Path, reporting: Reporting) -> Verification:
+def verify_folder(
+    request: FolderRequest, folder: pathlib.Path, reporting: Reporting, provider: str | None
+) -> Verification:
     """Compare the files that an earlier export wrote with their checkpoint."""
     options, all_logits, outputs = _stored.settings_of(folder)
     exporter = Exporter(reporting, None, verification := Verification())
@@ -118,9 +120,11 @@ def verify_folder(request: FolderRequest, folder: pathlib.Path, reporting: Repor
         needs_tokenizer = task_for(loaded.model) is not Decoder or loaded.reference is not None
         tokenizer = loaded.checkpoint.tokenizer_for(loaded.model) if needs_tokenizer else None
         task = _task(loaded, tokenizer, stages, target, all_logits)
-        files = _stored.of_that_release(folder, layout_for(task.graphs(), target.capabilities).files())
+        files = _stored.of_that_release(
+            folder, layout_for(task.graphs(), target.capabilities, loaded.model.config.model_type).files()
+        )
         for file in files:
-            _stored.verify_file(folder, file, exporter)
+            _stored.verify_file(folder, file, exporter, provider)
         if (generation := task.generation()) is not None:
             with tolerated("the folder's generation differs", VerificationFailure):
                 exporter.compare(generation, target.host, folder, files)

@@ -18,7 +18,7 @@ from torch_onnx_q._pretrained._merging import sides_of
 from torch_onnx_q._verification import Verifier
 from torch_onnx_q._verification._verifier import OnnxSource
 
-_FIRST_FILES = ("model.onnx", "onnx/model.onnx", "onnx/encoder_model.onnx")
+_FIRST_FILES = ("model.onnx", "onnx/model.onnx", "onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx")
 
 
 def stored_model(file: pathlib.Path) -> ir.Model:
@@ -58,12 +58,12 @@ def _graphs_in(path: pathlib.Path, file: OnnxFile) -> Iterable[OnnxSource]:
     return [torch.onnx.ONNXProgram(for_one_picture(with_weights(), file.graphs[0]), None) if file.loops else path]
 
 
-def verify_file(folder: pathlib.Path, file: OnnxFile, exporter: Exporter) -> None:
+def verify_file(folder: pathlib.Path, file: OnnxFile, exporter: Exporter, provider: str | None) -> None:
     """Add the verification of each of a file's graphs to that of the folder."""
     path = folder / file.name
     for graph, source in zip(file.graphs, _graphs_in(path, file)):
         request = request_for_spec(graph, None)
-        with Verifier(graph.module, source, calls_of(graph), True, request=request) as verifier:
+        with Verifier(graph.module, source, calls_of(graph), True, request=request, provider=provider) as verifier:
             all(step() for _, step in verifier.steps())
         assert exporter.verification is not None
         exporter.verification.add(verifier.result)

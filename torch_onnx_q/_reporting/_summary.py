@@ -8,7 +8,7 @@ from torch_onnx_q._inventory._layers import Layer
 from torch_onnx_q._loss import Loss
 from torch_onnx_q._verification import Verification
 
-_MOST_MESSAGES = 4
+_MOST_MESSAGES, _MOST_HIGHLIGHTS = 4, 3
 
 
 def summary(
@@ -67,6 +67,5 @@ def _of_verification(verification: Verification | None, has_loss: bool) -> str:
     sentences = [f"Verification passed in {' and in '.join(dict.fromkeys(verification.runtimes))}."]
     sentences += ["The file is the quantized model."] if has_loss else []  # So that nobody takes it for the float one.
     sentences += [f"{name} built its engine." for name in dict.fromkeys(verification.built_by)]
-    sentences += [note for note in verification.notes if "greedy tokens" in note or "own runtime" in note][-1:]
-    sentences += [note for note in verification.notes if "to unpack its weights" in note][-1:]
+    sentences += list(dict.fromkeys(verification.highlights))[-_MOST_HIGHLIGHTS:]
     return " ".join([*sentences, *([verification.timing.duration()] if verification.timing else [])])

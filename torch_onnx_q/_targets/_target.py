@@ -59,6 +59,9 @@ class Driver:
     script: pathlib.Path  # It defines a class `Driver`, with a `version` and `run(path, calls)`.
     package: str  # What to install.
     noise: float = 0.0  # The relative error of its float operators, if that is more than float32's.
+    arguments: Sequence[str] = ()  # Of its class.
+    device: str = ""  # Where it puts the layers that it does not leave to the CPU, if it tells.
+    is_required: bool = False  # The user has asked for it, so verification cannot finish without it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Capabilities:
     loads_merged_graphs: bool = False  # It takes two graphs as the sides of an If, and one as the body of a Loop.
     runs_on_this_cpu: bool = False  # So its integer kernels saturate where the host's do.
     has_dynamic_kernels: bool = False  # Activations that are quantized as it runs make its matmuls faster.
+    runs_in_a_browser: bool = False  # It fetches a file by its address, and transformers.js reads its folders.
     gives_last_logits: bool = False  # A pretrained decoder has only those, unless all are asked for.
 
 

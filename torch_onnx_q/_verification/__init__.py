@@ -16,7 +16,12 @@ from torch_onnx_q._verification._verifier import OnnxSource, Verifier
 
 
 def verify(
-    model: Model, onnx_file_or_program: OnnxSource, inputs: Sequence[Any], *, reference: Model | None = None
+    model: Model,
+    onnx_file_or_program: OnnxSource,
+    inputs: Sequence[Any],
+    *,
+    reference: Model | None = None,
+    provider: str | None = None,
 ) -> Verification:
     """Check a file with the ONNX checker, run it in ONNX Runtime, and compare it with the model.
 
@@ -27,6 +32,7 @@ def verify(
         onnx_file_or_program: A path, an `ONNXProgram` or a `ModelProto`.
         inputs: A list of example argument tuples. A dict, alone or at a tuple's end, holds keyword arguments.
         reference: The float model. The result's `loss` then says what the file loses against it, on these inputs.
+        provider: One of ONNX Runtime's, such as "CUDAExecutionProvider". The file then also runs there.
 
     Returns:
         A result with `ok`, `layers` and `first_divergence`. A file that is wrong does not raise.
@@ -35,13 +41,22 @@ def verify(
         raise ValueError("inputs must be a list of example argument tuples, such as [(x,)].")
     examples = [inputs] if isinstance(inputs, tuple) and isinstance(inputs[0], torch.Tensor) else inputs
     samples = [_as_sample(model, example) for example in examples]
-    return verify_samples(model, onnx_file_or_program, samples, reference=reference)
+    return verify_samples(model, onnx_file_or_program, samples, reference=reference, provider=provider)
 
 
 def verify_samples(
-    model: Model, source: OnnxSource, samples: list[Sample], evaluate: bool = False, reference: Model | None = None
+    model: Model,
+    source: OnnxSource,
+    samples: list[Sample],
+    evaluate: bool = False,
+    reference: Model | None = None,
+    provider: str | None = None,
 ) -> Verification:
-    with isolated(), caches_as_lists(samples), Verifier(model, source, samples, evaluate) as verifier:
+    with (
+        isolated(),
+        caches_as_lists(samples),
+        Verifier(model, source, samples, evaluate, provider=provider) as verifier,
+    ):
         for _, step in verifier.steps():
             if not step():
                 break

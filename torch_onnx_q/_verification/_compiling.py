@@ -2,7 +2,7 @@
 
 import dataclasses
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Compiled:
     problem: str = ""
     outputs: list[dict[str, np.ndarray]] | None = None  # Of each call. None if it only builds.
     integer_kernels: int | None = None  # If it tells.
+    on_the_cpu: Mapping[str, str] | None = None  # By a node's name, its operator. None unless it has a device.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +73,7 @@ class CutFile:
 def compile_and_run(driver: Driver, path: pathlib.Path, calls: Sequence[dict[str, np.ndarray]]) -> Compiled:
     with Runtime(logs=True, seconds=_LONGEST_BUILD) as runtime:
         try:
-            name = driver.name.format(runtime.load(driver.script))
+            name = driver.name.format(runtime.load(driver.script, *driver.arguments))
         except RuntimeFailure as error:
             log_fallback(f"{driver.package} does not start")
             if error.is_missing_package:

@@ -21,6 +21,8 @@ _SHARE_MARGIN = 0.15  # Of the detections, below what PyTorch keeps of its own u
 
 Measure = Callable[[np.ndarray, np.ndarray], float]
 
+GROSS_ERROR = 20.0  # dB. Once each layer agrees, outputs need only exceed this: deep quantized networks are chaotic.
+
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:

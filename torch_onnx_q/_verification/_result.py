@@ -25,6 +25,7 @@ class LayerResult:
     kernel: str | None = None  # What ONNX Runtime runs, for a layer that multiplies matrices or convolves.
     on_integer_kernel: bool | None = None
     problem: str = ""
+    device: str | None = None  # Where another provider runs it: its own device, or "CPU".
 
     def __str__(self) -> str:
         return _markdown.printable(f"{self.module or '(root)'} ({self.operator}): {self.problem or 'agrees'}")
@@ -50,6 +51,7 @@ class Verification:
     problems: list[str] = dataclasses.field(default_factory=list)
     shapes_tried: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    highlights: list[str] = dataclasses.field(default_factory=list)  # The notes that the summary shows too.
     quantized_kernels: int = 0  # Matmuls and convolutions on a quantized weight.
     integer_kernels: int = 0  # Those of them that run on integers.
     is_complete: bool = True  # False if this machine, and not the file, stopped the verification.
@@ -68,6 +70,10 @@ class Verification:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def highlight(self, note: str) -> None:
+        self.notes.append(note)
+        self.highlights.append(note)
 
     def add(self, more: Verification) -> None:
         """Take in the verification of another graph of the same folder. The timing is that of the slowest."""
@@ -106,7 +112,7 @@ class Verification:
                 bar * round(_BAR_WIDTH * min(max(layer.sqnr, 0) / _FULL_BAR_DB, 1)),
                 f"{layer.sqnr:.0f} dB",
                 "" if layer.steps is None else layer.steps,
-                layer.kernel or "",
+                " on ".join(filter(None, [layer.kernel, layer.device])),
                 layer.problem or "ok",
             ]
             for layer in self.layers

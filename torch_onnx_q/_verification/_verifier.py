@@ -29,15 +29,16 @@ from torch_onnx_q._graph._onnx_graph import CANNOT_SERVE, OUTPUT_KEY, STATE, win
 from torch_onnx_q._graph._onnx_layers import Kernels
 from torch_onnx_q._runner._reference import Reference, Sample
 from torch_onnx_q._runtime import RuntimeFailure
-from torch_onnx_q._targets import Driver
+from torch_onnx_q._targets import Driver, driver_for
 from torch_onnx_q._tensor_tools import _measures
 from torch_onnx_q._text._log import log_fallback, tolerated
 from torch_onnx_q._text._markdown import byte_size
 from torch_onnx_q._verification import _inputs, _sequences, _tolerances
-from torch_onnx_q._verification._compiling import CutFile, compile_and_run
-from torch_onnx_q._verification._end_to_end import Comparison, EndToEnd
+from torch_onnx_q._verification._compiling import CutFile
+from torch_onnx_q._verification._end_to_end import GROSS_ERROR, Comparison, EndToEnd
 from torch_onnx_q._verification._file import File
 from torch_onnx_q._verification._layers import LayerChecker
+from torch_onnx_q._verification._other_runtime import OtherRuntime
 from torch_onnx_q._verification._result import Verification
 from torch_onnx_q._verification._sequences import Turn
 from torch_onnx_q._verification._tensors import (
@@ -50,8 +51,6 @@ from torch_onnx_q._verification._windows import with_windows_of
 
 OnnxSource = str | os.PathLike[str] | onnx.ModelProto | torch.onnx.ONNXProgram
 
-_GROSS_ERROR = 20.0  # dB. Once each layer agrees, outputs need only exceed this: deep quantized networks are chaotic.
-_TYPICAL_ERROR = 40.0  # dB. A compiler may drop a rounding in the whole file that it keeps in each layer apart.
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
@@ -69,8 +68,9 @@ class Verifier:
         evaluate: bool = False,
         conversion: Conversion | None = None,
         request: Request | None = None,
+        provider: str | None = None,
     ) -> None:
-        self.result = Verification()
+        self.result, self._provider = Verification(), provider
         self._model, self._evaluate, self._conversion = model, evaluate, conversion
         self._reference, self._source, self._samples = Reference(model, evaluate), source, list(samples)
         self._state: State | None = None
@@ -97,8 +97,8 @@ class Verifier:
         steps = {"ONNX checker": self._check_file, "ONNX Runtime": self._run, "accuracy": self._compare}
         for name, step in steps.items():
             yield name, functools.partial(self._unless_out_of_room, step)
-        if self._file.driver is not None:
-            yield "target's runtime", functools.partial(self._compile, self._file.driver)
+        if (driver := driver_for(self._provider) if self._provider else self._file.driver) is not None:
+            yield "target's runtime", functools.partial(self._compile, driver)
 
     def first_runs(self, count: int) -> tuple[list[Comparison], State | None]:
         """Return the file's results for the samples that were given, and the state that those then bring."""
@@ -184,7 +184,7 @@ class Verifier:
     def _close_and_time(self) -> None:
         file = self._file
         if spared := file.host.memory_to_spare(file.path):
-            self.result.notes.append(
+            self.result.highlight(
                 f"ONNX Runtime takes {byte_size(spared)} more as it loads this file, to unpack its weights. "
                 "To spare that, it was verified without the runtime's optimizations."
             )
@@ -298,7 +298,7 @@ class Verifier:
             tolerance = tolerance.or_looser(file.rounding_of(segment))
         if self.result.ok and (problem := overall.misreading(tolerance.decibels)):
             self._fail(problem)
-        wanted, multiples = (_GROSS_ERROR, (1, 10, 100)) if is_layered else (tolerance.decibels, (1, 10))
+        wanted, multiples = (GROSS_ERROR, (1, 10, 100)) if is_layered else (tolerance.decibels, (1, 10))
         if self.result.ok and (problem := overall.problem(wanted, multiples, 0.5 if is_layered else 0.9)):
             self._fail(problem)
         if self.result.ok and not is_layered and tolerance == _tolerances.FLOAT_OPERATORS:
@@ -327,45 +327,11 @@ class Verifier:
         return ""
 
     def _compile(self, driver: Driver) -> bool:
-        file, result = self._file, self.result
-        whole = compile_and_run(driver, file.path, [_inputs.feeds(file.inputs, run.sample) for run in self._runs])
-        if not whole.name:
-            result.notes.append(f"The file was not given to its target's own runtime. {whole.problem}")
-        elif whole.problem:
-            self._fail(f"{whole.name} cannot take the file. {whole.problem}")
-        elif whole.outputs is None:
-            result.built_by.append(whole.name)
-        else:
-            result.runtimes.append(whole.name)
-            if whole.integer_kernels is not None:
-                result.integer_kernels = min(whole.integer_kernels, result.quantized_kernels)
-            if problem := self._problem_in(driver, whole.outputs):
-                self._fail(f"The file is right in ONNX Runtime, and not in {whole.name}. {problem}")
-        return result.ok
-
-    def _problem_in(self, driver: Driver, outputs: list[dict[str, np.ndarray]]) -> str:
-        names = [str(value.name) for value in self._file.outputs]
-        actual = ([results[name] for name in names] for results in outputs)
-        runs = [dataclasses.replace(run, actual=arrays) for run, arrays in zip(self._runs, actual)]
-        noise = max(self._noise, driver.noise)
-        overall = EndToEnd(self._reference, names, runs, noise, groups=self._groups)
-        if overall.problem_of_shapes:
-            return overall.problem_of_shapes
-        self.result.outputs = overall.results()
-        has_equal_codes = False
-        if self._cut is not None:
-            layers = compile_and_run(driver, self._cut.path, [self._cut.feeds])
-            if layers.outputs is None:
-                self.result.notes.append(f"{layers.name} ran only the whole file, and no layer apart. {layers.problem}")
-            elif (first := self._cut.first_difference(layers.outputs[0])) is not None:
-                self.result.layers.append(first)
-                return f"The first layer that differs is {first}."
-            else:
-                has_equal_codes = self._cut.has_equal_codes(layers.outputs[0])
-        if driver.noise and not has_equal_codes:  # Its layers are a step off, and so may most values at the end be.
-            return overall.problem(_GROSS_ERROR, (1, 10))
-        typical = EndToEnd(self._reference, names, runs, noise, _measures.typical_sqnr, self._groups)
-        return overall.problem(_GROSS_ERROR, (1, 10)) or typical.problem(_TYPICAL_ERROR, (1, 10))
+        end_to_end = functools.partial(
+            EndToEnd, self._reference, noise=max(self._noise, driver.noise), groups=self._groups
+        )
+        OtherRuntime(driver, self._file, self._runs, self._cut, end_to_end, self.result).check()
+        return self.result.ok
 
     def _expected_tensors(self) -> Contents:
         if self._conversion is not None:

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 from transformers import PreTrainedModel
@@ -21,6 +21,7 @@ class OnnxFile:
     switch: str = ""  # The input that runs the first of two graphs if it is true.
     external_data: bool = False  # Even below 2 GB.
     loops: bool = False  # It runs its graph on each picture in turn.
+    own_names: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of inputs and outputs, for its consumer.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Written:
 class Layout(abc.ABC):
     graphs: Sequence[GraphSpec]
     capabilities: Capabilities  # Of the target.
+    model_type: str
 
     @abc.abstractmethod
     def applies(self) -> bool: ...

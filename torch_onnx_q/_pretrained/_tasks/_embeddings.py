@@ -66,6 +66,20 @@ class Vision(nn.Module):
         return torch.cat(parts, 1)
 
 
+class PlainVision(Vision):
+    """This wrapper serves a caller that counts positions itself, and passes no picture that is padded."""
+
+    def __init__(self, model: PreTrainedModel, names: Sequence[str], columns: Columns, sizes: str) -> None:
+        super().__init__(model, [*names, sizes] if sizes else names, dataclasses.replace(columns, merge=0))
+        self.takes_sizes = bool(sizes)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        if not self.takes_sizes:
+            return super().forward(*inputs)
+        ones = torch.ones_like(inputs[0][:, 0], dtype=torch.int64)
+        return super().forward(*inputs, torch.stack([ones[:, :, 0].sum(1), ones[:, 0].sum(1)], 1))
+
+
 def _steps(grid: Tensor, merge: int, count: int) -> Tensor:
     """Place the tokens of one picture. The text after it goes on beyond its longer side."""
     height, width = grid[0, 1] // merge, grid[0, 2] // merge
@@ -80,11 +94,14 @@ class Embedding(nn.Module):
         super().__init__()
         self.model, self.columns = model, columns
 
-    def forward(self, input_ids: Tensor, features: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, input_ids: Tensor, features: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Without `features`, the caller puts the rows of pictures in place, and counts the positions."""
         columns, is_picture = self.columns, input_ids == self.model.config.image_token_id
         for token, other in columns.replaced.items():
             input_ids = input_ids.masked_fill(input_ids == token, other)
         rows = self.model.get_input_embeddings()(input_ids)
+        if features is None:
+            return (functional.pad(rows, (0, columns.width - columns.hidden)),)
         rows = functional.pad(rows, (0, features.shape[1] - columns.hidden))
         # Without features an image token is text, as it is to the model. It may have been generated.
         count = torch.ones_like(features[:, 0], dtype=torch.int64).sum()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
@@ -25,6 +26,7 @@ from torch_onnx_q._pretrained._tasks._embeddings import (
     SHIFTS,
     Columns,
     Embedding,
+    PlainVision,
     RowCaller,
     Vision,
 )
@@ -93,7 +95,9 @@ class VisionLanguage(Decoder):
         self._pixels = prompter.pixels(_SIZES)
         self._vision = inputs = self._vision_inputs()
         plain = Vision(model, list(inputs), Columns(0))
-        counts = [len(outputs_of(plain, prompter.pixels([size]))) for size in _SIZES] if prompter.own is None else []
+        self._counts = counts = (
+            [len(outputs_of(plain, prompter.pixels([size]))) for size in _SIZES] if prompter.own is None else []
+        )
         self._prompt = prompter.prompt(_SIZES, counts)
         received = outputs_of(_UpToTheLanguageModel(Logits(model, list(self._prompt))), self._prompt)
         self._columns = columns = self._columns_for(received)
@@ -106,7 +110,26 @@ class VisionLanguage(Decoder):
         self._refuse_other_arguments(decoder, received)
         decoder = dataclasses.replace(decoder, picture_mark=columns.width - 1 if columns.token_types else None)
         inputs = {name: dataclasses.replace(each, example=pictures[0][name]) for name, each in inputs.items()}
-        return [GraphSpec(Stage.VISION, vision, inputs, [_FEATURES], samples=pictures), self._embedding(), decoder]
+        seeing = GraphSpec(Stage.VISION, vision, inputs, [_FEATURES], samples=pictures)
+        return [*(self._apart(seeing) if self.capabilities.runs_in_a_browser else (seeing, self._embedding())), decoder]
+
+    def _apart(self, vision: GraphSpec) -> tuple[GraphSpec, GraphSpec]:
+        """Return graphs for pictures and for text that do not meet, as transformers.js joins their rows itself."""
+        if self._columns.per_layer:
+            raise self._refusal("embeds its tokens for each layer, which target='web' does not cover")
+        sizes = vision.name_of(Role.PICTURE_SIZES)
+        if sizes:  # That library takes pictures of one size only.
+            self._pixels = self._prompter.pixels(_SIZES[:1] * 2)
+            self._prompt = self._prompter.prompt(_SIZES[:1] * 2, self._counts[:1] * 2)
+        samples = [_as_in_a_browser(self._prompter.pixels([size]), sizes) for size in _SIZES] if sizes else []
+        samples = samples or [_as_in_a_browser(each, sizes) for each in vision.samples]
+        inputs = {name: dataclasses.replace(vision.inputs[name], example=each) for name, each in samples[0].items()}
+        module = PlainVision(self.model, list(inputs), self._columns, sizes)
+        tokens = Input(self._prompt["input_ids"].repeat(2, 1), {0: BATCH, 1: LENGTH})
+        return (
+            GraphSpec(Stage.VISION, module, inputs, [_FEATURES], samples=samples),
+            GraphSpec(Stage.EMBEDDING, Embedding(self.model, self._columns), {"input_ids": tokens}, ["inputs_embeds"]),
+        )
 
     def _refusal(self, reason: str) -> UnusableCheckpoint:
         return UnusableCheckpoint(
@@ -222,6 +245,8 @@ class VisionLanguage(Decoder):
 
     def generated(self, prompts: Feeds, graphs: Graphs, tokens: np.ndarray) -> np.ndarray:
         pixels = {name: prompts[name] for name in self._pixels if name in prompts}
+        if self.capabilities.runs_in_a_browser:
+            return self._generated_apart(prompts, pixels, graphs, tokens)
         calls = [pixels] if pixels else []
         if pixels and not self.capabilities.loads_merged_graphs:
             calls = _by_picture(pixels, self._vision)
@@ -239,6 +264,30 @@ class VisionLanguage(Decoder):
         feeds = arrays_of(prompts | self.state_for(1, 0))
         feeds |= embedded(feeds["input_ids"], features)
         return decoded(graphs, feeds, tokens, functools.partial(embedded, features=features[:0]))
+
+    def _generated_apart(self, prompts: Feeds, pixels: Feeds, graphs: Graphs, tokens: np.ndarray) -> np.ndarray:
+        """Join the rows and count the positions as transformers.js does, with the model's own count."""
+        feeds = arrays_of(prompts | self.state_for(1, 0))
+        feeds |= graphs[Stage.EMBEDDING](feeds)
+        if pixels:
+            features = graphs[Stage.VISION](arrays_of(_as_in_a_browser(pixels, "")))[_FEATURES]
+            feeds["inputs_embeds"][feeds["input_ids"] == self.model.config.image_token_id] = features
+        positions = np.tile(np.arange(feeds["input_ids"].shape[1]), (3, 1, 1))
+        if self._columns.merge and pixels:
+            vision = Vision(self.model, list(pixels), self._columns)
+            rows = torch.cat([outputs_of(vision, each) for each in _by_picture(pixels, self._vision)])
+            positions += to_array(self._embedded(prompts["input_ids"], rows)[1])
+        later = itertools.count(positions.max() + 1)
+
+        def embedded(input_ids: np.ndarray) -> Arrays:
+            return graphs[Stage.EMBEDDING]({"input_ids": input_ids}) | {"position_ids": np.full((3, 1, 1), next(later))}
+
+        return decoded(graphs, feeds | {"position_ids": positions}, tokens, embedded)
+
+
+def _as_in_a_browser(pixels: Feeds, sizes: str) -> Feeds:
+    """Return the inputs that transformers.js gives: no sizes of pictures, and a mask of booleans."""
+    return {name: each.bool() if name.endswith("_mask") else each for name, each in pixels.items() if name != sizes}
 
 
 def _sees_ahead(received: Received) -> bool:

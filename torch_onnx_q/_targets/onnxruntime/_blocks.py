@@ -53,7 +53,7 @@ def arithmetic_for(layer: fx.Node, scale: Tensor) -> torch.dtype:
     return torch.float16 if is_kept else torch.float32
 
 
-def use_block_kernels(context: Context) -> None:
+def use_block_kernels(context: Context, expands_8_bits: bool = True) -> None:
     """Keep weights packed: linear(x, dequantize(w))  ->  block_matmul or table_matmul, and likewise for embeddings"""
     program, expanded = context.program, list[Tensor]()
     for node in (*context.nodes(*WeightedLayer.operators), *context.nodes(*Embedding.operators)):
@@ -64,7 +64,7 @@ def use_block_kernels(context: Context) -> None:
         if isinstance(layer, Embedding):
             is_tied = any(same_tensor(weight.stored, stored) for stored in expanded)
             result = None if is_tied and can_gather_rows(weight) else _as_block_gather(program, layer, weight)
-        elif layer.is_linear and context.options.exact and _is_slow_if_exact(node, weight):
+        elif layer.is_linear and expands_8_bits and context.options.exact and _is_slow_if_exact(node, weight):
             expanded.append(weight.stored)
             context.findings.note(_SLOW_IF_EXACT, module_path(node))
             continue

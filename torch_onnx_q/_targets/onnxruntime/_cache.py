@@ -66,7 +66,7 @@ class _Call:
     pictures: PictureAttention | None
 
 
-def fuse_cached_attention(context: Context) -> None:
+def fuse_cached_attention(context: Context, is_recent: bool = True) -> None:
     """Fuse all layers or none: attention(rotate(q), cat(past, rotate(k)), cat(past, v), mask)  ->  cached_attention"""
     program, attentions = context.program, list(attention_calls(context))
     spec = context.spec
@@ -85,7 +85,7 @@ def fuse_cached_attention(context: Context) -> None:
     if inputs.past and len(layers) == len(attentions):
         with noting_mismatch(context, _WHAT, inputs.tokens):
             _check_the_rest(program, inputs, layers)
-            _fuse(context, inputs, layers, probes)
+            _fuse(context, inputs, layers, probes, is_recent and is_at_least(1, 32) and not spec.keeps_whole_cache)
 
 
 def _with_cache(node: fx.Node) -> tuple[fx.Node, list[fx.Node]]:
@@ -137,14 +137,13 @@ def _needless_checks(program: Program) -> list[fx.Node]:
     return [node for node in checks if named_arguments(node)["message"] in (GAP_IN_A_WINDOW, MASK_OF_ANOTHER_WIDTH)]
 
 
-def _fuse(context: Context, inputs: Inputs, layers: Sequence[_Cached], probes: Probes) -> None:
+def _fuse(context: Context, inputs: Inputs, layers: Sequence[_Cached], probes: Probes, may_evict: bool) -> None:
     program = context.program
     # Before the graph changes under the probes.
     windows = [probes.window(layer.visible) for layer in layers]
     rotaries = [_rotary_table(context, probes, layer) for layer in layers]
     for check in _needless_checks(program):
         program.replace(check, source_of(check))
-    may_evict = is_at_least(1, 32) and not (context.spec and context.spec.keeps_whole_cache)
     bounded = min(filter(None, windows), default=None) if may_evict else None  # onnxruntime-genai knows one size.
     whole = next((layer.past[0] for layer, window in zip(layers, windows) if not window or window != bounded), None)
     call = _move_padding_last(program, inputs, whole)

@@ -3,20 +3,19 @@
 import functools
 import pathlib
 
-from torch_onnx_q import _fx_passes, _ops
+from torch_onnx_q import _fx_passes
 from torch_onnx_q._fx_passes import Context, Kernels
-from torch_onnx_q._fx_passes._dynamic import INEXACT_NOTE, DynamicQuantizers
 from torch_onnx_q._fx_passes._integer_forms import as_requantizing_conv
 from torch_onnx_q._fx_passes._layer_on_codes import LayerOnCodes
 from torch_onnx_q._fx_passes._qdq_form import dequantized_by_channel
 from torch_onnx_q._fx_passes._recurrent import dequantized_at_load
 from torch_onnx_q._fx_passes._saturation import for_any_cpu
 from torch_onnx_q._graph._aten_views import WeightedLayer
-from torch_onnx_q._graph._fx_nodes import aten, is_float8, module_path
-from torch_onnx_q._graph._weights import dynamic_weight, find_any_weight, store_weight
+from torch_onnx_q._graph._fx_nodes import is_float8, module_path
+from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ir_passes import pair_quantizers
 from torch_onnx_q._ir_passes._older_forms import gather_circular_padding
-from torch_onnx_q._ops._views import Dequantize, DynamicLinear
+from torch_onnx_q._ops._views import Dequantize
 from torch_onnx_q._targets._target import Capabilities, Driver, Target
 from torch_onnx_q._targets.onnxruntime._host import ReferenceHost
 from torch_onnx_q._targets.openvino._carried_codes import (
@@ -37,22 +36,6 @@ _ROUNDS_INPUTS = (
     "On some CPUs, OpenVINO rounds the inputs of these layers to int8 or bfloat16 by default. "
     'For exact results, compile with INFERENCE_PRECISION_HINT="f32" and DYNAMIC_QUANTIZATION_GROUP_SIZE=0.'
 )
-
-
-def dynamic_linear_on_floats(context: Context) -> None:
-    """Replace dynamic_linear with linear(dequantize(quantize_dynamic(x)), dequantize(w)), on x itself if inexact.
-
-    OpenVINO runs MatMulInteger in int32. Its kernel for compressed weights can quantize activations.
-    """
-    program, quantizers = context.program, DynamicQuantizers(context)
-    for layer in context.views(DynamicLinear):
-        if context.options.exact:
-            x = program.call(layer.node, _ops.dequantize_blocks, *quantizers.of(layer), None)
-        else:
-            x = layer.x
-            context.note_inexact(layer.node, INEXACT_NOTE)
-        values = store_weight(program, layer.node, dynamic_weight(program, layer))
-        program.replace(layer.node, program.call(layer.node, aten.linear.default, x, values, layer.bias))
 
 
 def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:
@@ -86,7 +69,8 @@ TARGET = Target(
         functools.partial(
             _fx_passes.use_native_recurrences, inexact_forms=(dequantized_at_load,), may_share_an_input=False
         ),
-        dynamic_linear_on_floats,
+        # OpenVINO runs MatMulInteger in int32. Its kernel for compressed weights can quantize activations.
+        _fx_passes.dynamic_linear_on_floats,
         _fx_passes.lower_dynamic_recurrence,
         functools.partial(_fx_passes.use_integer_kernels, forms=(with_qdq_weight, as_requantizing_conv)),
         keep_weights_compressed,
