@@ -16,6 +16,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
+import arm
+import webgpu
 from measuring import compile_for_openvino
 
 Path = str | os.PathLike[str]
@@ -47,6 +49,20 @@ def on_the_web(path: Path, inputs: Sequence[np.ndarray]) -> np.ndarray:
         raise RuntimeError(done.stderr)
     result = json.loads(done.stdout)
     return np.array(result["data"]).reshape(result["dims"])
+
+
+def on_webgpu(path: Path, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    return webgpu.run(pathlib.Path(path), _named(path, inputs)).outputs[0]
+
+
+def leaves_webgpu(path: Path, inputs: Sequence[np.ndarray]) -> bool:
+    """Whether any value goes between the CPU and the GPU, but for the inputs and the outputs."""
+    return bool(webgpu.run(pathlib.Path(path), _named(path, inputs)).copies)
+
+
+def on_arm(path: Path, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    """The results of all cores, one after another."""
+    return np.stack([arm.run_on(core, pathlib.Path(path), _named(path, inputs))[0] for core in arm.CORES])
 
 
 def in_openvino(path: Path, inputs: Sequence[np.ndarray]) -> np.ndarray:

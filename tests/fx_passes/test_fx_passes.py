@@ -457,6 +457,8 @@ CASES = [
         "qnn",
     ),
     Case("note_float_layers", int4_layer, X, {"linear": 0}, "qnn"),
+    Case("note_layers_on_the_cpu", dynamic_linear, X, {"dynamic_linear": 0}, "web"),
+    Case("drop_dynamic_quantizers_if_inexact", dynamic_linear, X, {"dynamic_linear": -1}, "web", **INEXACT),
 ]
 
 

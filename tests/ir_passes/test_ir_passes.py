@@ -333,6 +333,20 @@ CASES = [
         ),
         prepare=lambda model: model.graph[1].metadata_props.update({MAY_SATURATE: "1"}),
     ),
+    Case("quantize_in_floats", graph(f"{QDQ}  y = Sin(d)", GRID), {"QuantizeLinear": -1, "DequantizeLinear": -1}),
+    Case(
+        "compute_indices_in_floats",
+        graph(
+            "c = CumSum(x, one)  top = ReduceMax(c)  y = Cast<to = 1>(top)  h = local.GroupQueryAttention(y)",
+            "int64 one = {1}",
+            x="int64[1, 2, 4, 4] x",
+        ),
+        {"GroupQueryAttention": -1},  # It only marks a decoder here.
+        same_as=graph(
+            "c = CumSum(x, one)  top = ReduceMax(c)  y = Cast<to = 1>(top)", "int64 one = {1}", x="int64[1, 2, 4, 4] x"
+        ),
+        check=lambda model: [node.op_type for node in model.graph] == ["Cast", "CumSum", "ReduceMax", "Cast"],
+    ),
 ]
 
 
@@ -340,9 +354,9 @@ def run(proto):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    return session.run(
-        None, {"x": np.random.default_rng(0).standard_normal(session.get_inputs()[0].shape, np.float32)}
-    )[0]
+    (given,) = session.get_inputs()
+    x = np.random.default_rng(0).standard_normal(given.shape, np.float32)
+    return session.run(None, {"x": (x * 9).astype(np.int64) if given.type == "tensor(int64)" else x})[0]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torchao import quantization as ao
 
 import torch_onnx_q
-from support import dynamic, static
+from support import Net, dynamic, static
 from torch_onnx_q._cli import main
 from torch_onnx_q._loss import LayerLoss, Loss
 from torch_onnx_q._loss._measures import of_words
@@ -119,3 +119,28 @@ def test_a_layers_name_stays_text():
     assert "<b>" not in loss.to_markdown() and "\x1b" not in str(loss)
     chart = ElementTree.fromstring(bar_chart(loss.layers))
     assert [each.text for each in chart if each.text] == ["<b>\\x1b[2J|", "70.0%", "other", "30.0%"]
+
+
+def test_words_are_found_in_any_script():
+    assert Loss.of(of_words("नमस्ते दुनिया", "नमस्ता दुनिया"), "").differing_words == 1
+    loss = Loss.of(of_words("今天天气很好。", "今天天气不好"), "")
+    assert (loss.differing_words, loss.words) == (1, 6)
+
+
+@torch.no_grad()
+def test_each_output_is_measured_and_a_segmentation_by_its_pixels():
+    def outputs(m, x):
+        return {"pred_boxes": m.boxes(x)[None], "logits": m.classes(x).reshape(1, 40, 2, 5)}
+
+    reference = Net(outputs, boxes=network(), classes=network()).eval()
+    model = with_bits(reference, _boxes=2, _classes=3)
+    loss, (own, other) = verified(model, reference, X).loss, (each(X) for each in (reference, model))
+    assert loss.top1_agreement == pytest.approx(
+        (own["logits"].argmax(1) == other["logits"].argmax(1)).float().mean().item()
+    )
+    cosine = functional.cosine_similarity(own["pred_boxes"].flatten(), other["pred_boxes"].flatten(), 0)
+    assert loss.lowest_cosine == pytest.approx(cosine.item(), abs=1e-5)
+
+
+def test_few_equal_classes_are_a_large_loss_whatever_the_cosine():
+    assert Loss("", top1_agreement=0.44, mean_cosine=0.999, lowest_cosine=0.999).is_large

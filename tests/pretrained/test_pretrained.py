@@ -263,14 +263,15 @@ def test_encoders_get_the_usual_names(name, tmp_path):
     assert transformers.AutoConfig.from_pretrained(tmp_path).architectures == [name]
 
 
-def test_the_stages_of_sentence_transformers_come_along(tmp_path):
+def test_stages_of_sentence_transformers_that_cannot_be_read_still_come_along(tmp_path):
     import transformers
 
     source = checkpoints.published(transformers.BertModel(transformers.BertConfig(vocab_size=VOCABULARY, **SMALL)))
     (source / "modules.json").write_text(json.dumps([{"path": ""}, {"path": "2_Dense"}]))
     (source / "2_Dense").mkdir()
     (source / "2_Dense" / "model.safetensors").write_text("weights")
-    pretrained(quantize_dynamic(transformers.AutoModel.from_pretrained(source)), tmp_path, verify=False)
+    with pytest.warns(torch_onnx_q.ExportWarning, match="no sentence_embedding, since its stages cannot be read"):
+        pretrained(quantize_dynamic(transformers.AutoModel.from_pretrained(source)), tmp_path, verify=False)
     assert (tmp_path / "2_Dense" / "model.safetensors").read_text() == "weights"
 
 

@@ -197,7 +197,8 @@ def test_a_classifier_keeps_its_last_layer_in_float_and_runs_on_integer_kernels(
     import transformers
 
     model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=288, **SMALL))
-    result = pretrained(model, tmp_path, "onnx", quantize="int8", tokenizer=letters())
+    result = pretrained(model, tmp_path, "onnx", quantize="int8", tokenizer=(tokenizer := letters()))
+    assert tokenizer.backend_tokenizer.truncation is None
     assert result.loss.top1_agreement == 1 and result.loss.mean_cosine is None
     assert "classifier" not in recipe(tmp_path) and result.integer_kernels == result.quantized_kernels == 7
     session = onnxruntime.InferenceSession(tmp_path / "onnx" / "model.onnx")

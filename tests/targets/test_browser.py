@@ -11,6 +11,7 @@ from architectures import decoder, int4
 from flows import FLOWS
 from folders import SMALL, in_pytorch, pretrained
 from measuring import sqnr
+from torch_onnx_q._targets import Capabilities
 from vision_language import letters, model_of, processed, processor_of
 
 pytestmark = [pytest.mark.browser, pytest.mark.filterwarnings("ignore:The file loses very much")]
@@ -18,11 +19,13 @@ DEVICES = ("wasm", "webgpu")
 TEXTS = ["A short one", "This text is a good deal longer"]
 DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
 DECODERS = {
-    "llama": {"tie_word_embeddings": True},
+    "llama": {"tie_word_embeddings": True, "hidden_size": 128},
     "gemma3_text": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "qwen3_5_text": DELTA | {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "head_dim": 32},
-    "mixtral": {},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "gemma2": {"head_dim": 32, "sliding_window": 9, "attn_logit_softcapping": 2.0},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 9},
     "gpt2": {},
 }
 GENERATE = """async ({ device, kind, inputs }) => {
@@ -48,23 +51,45 @@ def on_both(folder, function, **arguments):
     return browser.evaluated(folder, function, *({"device": device, **arguments} for device in DEVICES))
 
 
+def by_recipe(model):
+    from torch_onnx_q._pretrained import _quantizing
+
+    plain = _quantizing.with_linear_layers(model)
+    return _quantizing.quantized(plain, _quantizing.recipe_for(plain, 4, (), Capabilities()))
+
+
+def with_float_weights(model, kind):
+    """The same model as transformers can run it, with torchao's own values in stacks again."""
+    tensors = {name: x.dequantize() for name, x in model.state_dict().items()}
+    twin = decoder(kind, **DECODERS[kind])
+    for name, parameter in twin.named_parameters():
+        if name not in tensors:
+            experts, _, layer = name.rpartition(".")
+            part = f"{layer.removesuffix('_bias')}.{'bias' if layer.endswith('_bias') else 'weight'}"
+            stack = torch.stack([tensors[f"{experts}.{number}.{part}"] for number in range(len(parameter))])
+            tensors[name] = stack.mT if stack.dim() == 3 and twin.get_submodule(experts).is_transposed else stack
+        parameter.data = tensors[name]
+    return twin
+
+
 def long(*values):
     return [pytest.param(value, marks=pytest.mark.long) for value in values]
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2", *long("gemma3_text", "qwen3_5_text", "mixtral", "gpt2")])
+@pytest.mark.parametrize(
+    "kind", ["llama", "lfm2", *long("gemma3_text", "qwen3_5_text", "qwen3_moe", "gemma2", "gpt_oss", "gpt2")]
+)
 def test_a_padded_batch_gets_pytorchs_tokens_and_its_cache_stays_on_the_gpu(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("torch_onnx_q._pretrained._layouts._transformers_js.LARGEST_CHUNK", 20_000)
-    model, rows = (
-        int4(decoder(kind, **DECODERS[kind])),
-        torch.tensor([[5, 17, 33, 8, 61, 20, 9], [0, 0, 0, 0, 44, 12, 70]]),
-    )
+    model = by_recipe(decoder(kind, **DECODERS[kind]))
+    rows = torch.randint(3, 96, (2, 40), generator=torch.Generator().manual_seed(0))  # From 32 on, a kernel changes.
+    rows[1, :29] = 0
     pretrained(model, tmp_path, "web", verify=False)
     chunks = json.loads((tmp_path / "config.json").read_text())["transformers.js_config"]["use_external_data_format"]
     assert chunks["model.onnx"] == len(list(tmp_path.glob("onnx/model.onnx_data*"))) > 1
     inputs = for_javascript({"input_ids": rows, "attention_mask": (rows != 0).long()})
     results = on_both(tmp_path, GENERATE, kind="AutoModelForCausalLM", inputs=inputs)
-    expected = [in_pytorch(model, row[row != 0].tolist(), 6) for row in rows]
+    expected = [in_pytorch(with_float_weights(model, kind), row[row != 0].tolist(), 6) for row in rows]
     assert results == [{"tokens": expected, "cache": [place]} for place in ("cpu", "gpu-buffer")]
 
 

@@ -109,9 +109,9 @@ def test_a_decoder_becomes_a_few_operators_and_takes_any_padding(turn, path):
 
 
 def test_a_sliding_window(path):
-    file, _ = as_decoder(Decoder(Variant(sees=lambda queries, keys: (keys <= queries) & (keys > queries - 4))), path)
+    file, _ = as_decoder(Decoder(Variant(sees=lambda queries, keys: (keys <= queries) & (keys > queries - 8))), path)
     (node,) = (node for node in file.proto.graph.node if node.op_type == GQA)
-    assert [attribute.i for attribute in node.attribute if attribute.name == "local_window_size"] == [4]
+    assert [attribute.i for attribute in node.attribute if attribute.name == "local_window_size"] == [8]
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,10 @@ import runtime_table
 from flows import FLOWS
 
 pytestmark = pytest.mark.runtimes
-LINES = runtime_table.PAGE.read_text("utf-8").splitlines()
 
 
 @pytest.mark.parametrize("name", FLOWS)
 def test_row(name):
-    row = runtime_table.row(name)
-    assert "wrong" not in row
-    assert row in LINES[LINES.index(runtime_table.HEADER) :], "Run tools/runtime_table.py"
+    cells = runtime_table.cells(name, runtime_table.USUAL)
+    assert "**wrong**" not in cells
+    assert cells == runtime_table.documented(name, runtime_table.USUAL), "Run tools/runtime_table.py"

@@ -20,6 +20,8 @@ class _Speaker:
         self._tokenizer = genai.Tokenizer(self._model)
         self._context = json.loads((folder / "genai_config.json").read_bytes())["model"]["context_length"]
         self._has_template = (folder / "chat_template.jinja").is_file()
+        if not self._has_template:  # A template brings the start token itself.
+            self._tokenizer.update_options(add_special_tokens="true")
 
     def answer(self, messages: Sequence[Mapping[str, str]]) -> Iterator[str]:
         """Yield the answer piece by piece. A model without a chat template continues the last message."""

@@ -201,7 +201,7 @@ class Conversion:
             tell = self.findings.note if guard.only_rules_out_0 or guard.is_implied else self.findings.warn
             tell(f"The file stops with an error {sentence}", guard.module)
         messages = {guard: f"it needs {condition}" for guard, condition in conditions.items()}
-        _ir_passes.write_checks(model, messages, inputs, by_reshaping)
+        _ir_passes.write_checks(model, messages, inputs, by_reshaping, can.has_float64)
         _ir_passes.make_names_unique(model)
 
     def _note_unused_options(self, model: ir.Model) -> None:

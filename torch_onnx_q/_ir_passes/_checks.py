@@ -18,6 +18,7 @@ from torch_onnx_q._graph._onnx_graph import (
     MARKER_DOMAIN,
     Builder,
     all_nodes,
+    constant_array,
     operands,
     rewrite,
 )
@@ -86,7 +87,11 @@ def can_check_by_reshaping(model: ir.Model) -> bool:
 
 
 def write_checks(
-    model: ir.Model, guards: Mapping[Guard, str], inputs: Mapping[int, ir.Value], by_reshaping: bool
+    model: ir.Model,
+    guards: Mapping[Guard, str],
+    inputs: Mapping[int, ir.Value],
+    by_reshaping: bool,
+    has_float64: bool = True,
 ) -> None:
     """Replace each `stop_if`, and pass the outputs through a check of each guard, which has a message.
 
@@ -99,6 +104,8 @@ def write_checks(
         return
     op, graph = Builder(), model.graph
     zeros = [_zero_unless(op, op.Not(_computed(op, guard.condition, inputs)), text) for guard, text in guards.items()]
+    for node in () if has_float64 else op.nodes:
+        _narrow(node)
     for position, output in enumerate(list(graph.outputs)):
         if isinstance(output.type, ir.TensorType):
             checked = _passed_through(op, output, zeros)
@@ -106,6 +113,15 @@ def write_checks(
             checked.metadata_props.update({k: v for k, v in output.metadata_props.items() if k != CHECKPOINTS})
             graph.outputs[position], output.name = checked, f"{output.name}_unchecked"
     graph.extend(op.nodes)
+
+
+def _narrow(node: ir.Node) -> None:
+    """Make a check's node compute in float32, which holds sizes up to 2**24 exactly."""
+    if node.attributes.get_int("to") == ir.DataType.DOUBLE:
+        node.attributes["to"] = ir.AttrInt64("to", ir.DataType.FLOAT)
+    elif node.op_type == "Constant" and node.outputs[0].dtype == ir.DataType.DOUBLE:
+        node.attributes["value"] = ir.AttrTensor("value", ir.tensor(constant_array(node.outputs[0]).astype(np.float32)))
+        node.outputs[0].dtype = ir.DataType.FLOAT
 
 
 def _is_check(node: ir.Node) -> bool:

@@ -5,12 +5,15 @@ import dataclasses
 import difflib
 import enum
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+_WITHOUT_SPACES = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao, Japanese and Chinese.
 
 
 class Figure(enum.Enum):
@@ -77,16 +80,36 @@ def of_scores(scores: Pair) -> Figures:
     return {Figure.ERROR: np.square(expected - actual), Figure.FLOAT_SCORE: expected, Figure.SCORE: actual}
 
 
+def _words(text: str) -> list[str]:
+    """Split a text. In a script without spaces, each character counts as a word."""
+    kept = "".join(
+        " " if unicodedata.category(each).startswith("P") else each for each in text.casefold().replace("'", "")
+    )
+    return _WITHOUT_SPACES.sub(r" \g<0> ", kept).split()
+
+
 def of_words(expected: str, actual: str) -> Figures:
     """Count the words that are replaced, lost or added. Case and punctuation do not count."""
-    own, other = (re.findall(r"[\w']+", text.casefold()) for text in (expected, actual))
+    own, other = (_words(text) for text in (expected, actual))
     edits = difflib.SequenceMatcher(None, own, other, autojunk=False).get_opcodes()
     differing = sum(max(stop - start, end - first) for kind, start, stop, first, end in edits if kind != "equal")
     return {Figure.WORDS: np.array([len(own)]), Figure.DIFFERING_WORDS: np.array([differing])}
 
 
-# Outputs by the names that transformers gives them, the most telling first.
-TELLING_OUTPUTS = ("sentence_embedding", "logits", "start_logits", "text_embeds", "image_embeds", "last_hidden_state")
+# Outputs by the names that transformers gives them. Of these groups, the first that a model has says most about it.
+_TELLING = (
+    ("sentence_embedding",),
+    ("logits", "pred_boxes"),
+    ("start_logits", "end_logits"),
+    ("text_embeds", "image_embeds"),
+    ("last_hidden_state",),
+)
+
+
+def telling_outputs(names: Sequence[str | None]) -> list[int]:
+    """Return the positions of the outputs to measure. Without a known name, that is each of them."""
+    found = ([index for index, name in enumerate(names) if name in group] for group in _TELLING)
+    return next(filter(None, found), list(range(len(names))))
 
 
 def of_output(name: str | None, pair: Pair) -> Figures:
@@ -94,7 +117,8 @@ def of_output(name: str | None, pair: Pair) -> Figures:
     if pair.expected.shape[1:] in ((), (1,)):
         return of_scores(pair)
     if name is not None and name.endswith("logits"):
-        return of_classes(pair)
+        axis = 1 if pair.expected.ndim == 4 else -1  # A segmentation has its classes first.
+        return of_classes(Pair(*(np.moveaxis(each, axis, -1) for each in (pair.expected, pair.actual))))
     by_sample = Pair(*(each.reshape(len(each), -1) for each in (pair.expected, pair.actual)))
-    may_be_classes = name not in TELLING_OUTPUTS and pair.expected.ndim == 2
+    may_be_classes = not any(name in group for group in _TELLING) and pair.expected.ndim == 2
     return (of_classes(pair) if may_be_classes else {}) | of_vectors(by_sample)

@@ -64,13 +64,18 @@ class Loss:
         """Tell whether the file loses very much. The comparisons are such that a NaN does."""
         if self.kl_divergence is not None:
             return not self.kl_divergence <= _LARGE_DIVERGENCE
-        if self.lowest_cosine is not None:
-            return not self.lowest_cosine >= _LOW_COSINE
-        if self.top1_agreement is not None:
-            return self.top1_agreement < _LOW_AGREEMENT
-        if self.score_error is not None:
-            return bool(self.float_score_spread) and not self.score_error <= (self.float_score_spread or 0) / 2
-        return (self.differing_words or 0) > _LARGE_SHARE_OF_WORDS * (self.words or 0)
+        spread = self.float_score_spread
+        return (
+            (self.lowest_cosine is not None and not self.lowest_cosine >= _LOW_COSINE)
+            or (self.top1_agreement is not None and self.top1_agreement < _LOW_AGREEMENT)
+            or (
+                self.score_error is not None
+                and spread is not None
+                and spread > 0
+                and not self.score_error <= spread / 2
+            )
+            or (self.differing_words or 0) > _LARGE_SHARE_OF_WORDS * (self.words or 0)
+        )
 
     @property
     def to_keep(self) -> list[str]:

@@ -38,6 +38,8 @@ class Loaded:
 def load(request: FolderRequest, capabilities: Capabilities, recipe: Recipe | None = None) -> Loaded:
     """Load the model. With `quantize`, or an earlier export's recipe, torchao quantizes a float one."""
     if request.quantize or recipe is not None:
+        if request.reference is not None:
+            raise UnusableCheckpoint("This folder was made with --quantize, from its reference. Leave --reference out.")
         require("torchao", "'torch_onnx_q[quantize]'", "Quantizing")
         original, checkpoint = _float_model(request.source, request.trust_remote_code)
         samples, plain = read_samples(request.samples, original), _quantizing.with_linear_layers(original)
@@ -64,6 +66,8 @@ def load(request: FolderRequest, capabilities: Capabilities, recipe: Recipe | No
             f"The reference is a {type(original).__name__}, and the model a {type(model).__name__}. "
             "Name the float model that was quantized."
         )
+    if len({getattr(each.config.get_text_config(), "vocab_size", None) for each in (original, model)}) > 1:
+        raise UnusableCheckpoint("The reference has another vocabulary. Name the float model that was quantized.")
     return Loaded(model, checkpoint, None, _quantizing.in_float32(original), read_samples(request.samples, model))
 
 

@@ -1,6 +1,7 @@
 """These functions measure what a folder's files lose against the float model, and report it."""
 
 import contextlib
+import copy
 import datetime
 import pathlib
 import time
@@ -46,7 +47,8 @@ def add_loss(
     if loaded.reference is None:
         return
     config, reporting = loaded.model.config.get_text_config(decoder=True), exporter.reporting
-    preprocessor = Preprocessor(folder, tokenizer, getattr(config, "max_position_embeddings", None))
+    # A tokenizer keeps the truncation of its last call, so the user's own is not called.
+    preprocessor = Preprocessor(folder, copy.deepcopy(tokenizer), getattr(config, "max_position_embeddings", None))
     with contextlib.closing(Terminal(reporting.verbose)) as terminal, terminal.following("loss"), isolated():
         start = time.perf_counter()
         try:
@@ -95,6 +97,8 @@ def _measure(
     if not parts:
         raise UnusableCheckpoint("No sample is long enough. Give texts of several words.")
     loss = Loss.of(joined(parts), samples.describe(used))
+    if loss.words == 0:
+        raise UnusableCheckpoint("The float model hears no word in the samples. Give recordings of speech.")
     if ranks_layers:
 
         def of_model(model: nn.Module) -> Figures:

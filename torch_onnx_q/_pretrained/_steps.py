@@ -90,8 +90,9 @@ def _stages_in(folder: pathlib.Path, findings: Findings) -> SentenceStages | Non
 
 
 def _without_head(loaded: Loaded) -> Loaded:
-    """Leave out the head of a language model that sentence-transformers only takes the states of."""
-    return dataclasses.replace(loaded, model=loaded.model.base_model) if loaded.model.can_generate() else loaded
+    """Leave out any head, since sentence-transformers only takes a model's states."""
+    reference = getattr(loaded.reference, "base_model", None)
+    return dataclasses.replace(loaded, model=loaded.model.base_model, reference=reference)
 
 
 def _task(

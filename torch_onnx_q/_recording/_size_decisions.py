@@ -21,6 +21,7 @@ from torch_onnx_q._graph._source_lines import innermost_line, is_users, source_l
 from torch_onnx_q._graph._strides import layout_conditions, observable_copies
 from torch_onnx_q._process._patches import evaluating_sizes_by, hearing_sizes_as_text, switched
 from torch_onnx_q._recording._statements import checks_an_argument, numbers_in_texts, writes_a_message
+from torch_onnx_q._text._log import log_fallback
 
 _READERS = ("__bool__", "__int__", "__index__", "__float__")
 _MENTIONS_0_OR_1 = re.compile(r"[=<>]\s*[01]\b|\b[01]\s*[=!<>]")
@@ -81,6 +82,7 @@ class SizeDecisions:
             except GuardOnDataDependentSymNode:
                 if node.pytype is not bool or (answer := self.on_unknown(node.expr)) is None:
                     raise
+                log_fallback("a condition on data is taken one way")
                 return answer
 
         def hear_text(frame: types.FrameType, size: torch.SymInt) -> None:

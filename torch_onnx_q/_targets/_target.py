@@ -75,6 +75,7 @@ class Capabilities:
     runs_on_this_cpu: bool = False  # So its integer kernels saturate where the host's do.
     has_dynamic_kernels: bool = False  # Activations that are quantized as it runs make its matmuls faster.
     runs_in_a_browser: bool = False  # It fetches a file by its address, and transformers.js reads its folders.
+    has_float64: bool = True
     gives_last_logits: bool = False  # A pretrained decoder has only those, unless all are asked for.
 
 

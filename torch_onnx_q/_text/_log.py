@@ -16,7 +16,7 @@ def log_fallback(what: str) -> None:
 
 
 @contextlib.contextmanager
-def tolerated(what: str, *kinds: type[Exception]) -> Iterator[None]:
+def tolerated(what: str, *kinds: type[BaseException]) -> Iterator[None]:
     """Suppress errors of these kinds, with a line in the log."""
     try:
         yield

@@ -148,20 +148,22 @@ def dequantize_channels(
 
 
 @translates(_ops.quantize_dynamic)
-def quantize_dynamic(op: Builder, x: ir.Value, levels: int, scale_of_zeros: bool) -> _Quantized:
+def quantize_dynamic(
+    op: Builder, x: ir.Value, levels: int, scale_of_zeros: bool, wide: ir.DataType = DOUBLE
+) -> _Quantized:
     """Work in float64 like PyTorch: float32 changes a tenth of the scales, and zero points of symmetric ranges."""
     if levels == 0:
         codes, scale, zero_point = op.DynamicQuantizeLinear(x, outputs=3)
     else:
         # The upper end stays above zero so that an all-zero input divides by something.
         tiny = np.float32(1e-37)
-        low = op.Cast(op.Min(op.ReduceMin(x, keepdims=0), np.float32(0)), to=int(DOUBLE))
-        high = op.Cast(op.Max(op.ReduceMax(x, keepdims=0), tiny), to=int(DOUBLE))
-        step = op.Div(op.Sub(high, low), np.float64(levels))
+        low = op.Cast(op.Min(op.ReduceMin(x, keepdims=0), np.float32(0)), to=int(wide))
+        high = op.Cast(op.Max(op.ReduceMax(x, keepdims=0), tiny), to=int(wide))
+        step = op.Div(op.Sub(high, low), wide.numpy().type(levels))
         zero_point = op.Cast(op.Round(op.Div(op.Neg(low), step)), to=int(UINT8))
         scale = op.Max(op.Cast(step, to=int(FLOAT)), np.float32(SMALLEST_DYNAMIC_SCALE))
         if scale_of_zeros:
-            scale = op.Where(op.Less(step, np.float64(tiny)), np.float32(0.1), scale)
+            scale = op.Where(op.Less(step, wide.numpy().type(tiny)), np.float32(0.1), scale)
         codes = op.QuantizeLinear(x, scale, zero_point)
     return _described(codes, scale, zero_point)
 

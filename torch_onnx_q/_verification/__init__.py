@@ -39,6 +39,8 @@ def verify(
     """
     if not isinstance(inputs, (list, tuple)) or not inputs:
         raise ValueError("inputs must be a list of example argument tuples, such as [(x,)].")
+    if reference is not None and not (callable(reference) or isinstance(reference, torch.export.ExportedProgram)):
+        raise TypeError(f"reference must be the float model itself, and not a {type(reference).__name__}.")
     examples = [inputs] if isinstance(inputs, tuple) and isinstance(inputs[0], torch.Tensor) else inputs
     samples = [_as_sample(model, example) for example in examples]
     return verify_samples(model, onnx_file_or_program, samples, reference=reference, provider=provider)

@@ -1,10 +1,11 @@
 """This module measures the loss of a single file against a float model, on the inputs that it was verified with."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import methodcaller
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from torch_onnx_q._arguments._signatures import Model
@@ -21,7 +22,7 @@ _RANKED_SAMPLES = 2
 
 @dataclasses.dataclass(frozen=True)
 class _Expected:
-    """This is the float model's most telling output for one sample."""
+    """This is one of the float model's outputs for one sample."""
 
     sample: Sample
     index: int
@@ -30,13 +31,15 @@ class _Expected:
     tokens: np.ndarray | None  # If the values predict the next of these.
 
     def compared_with(self, outputs: Sequence[np.ndarray]) -> Figures:
-        actual = outputs[self.index]
+        actual, mask = outputs[self.index], self.sample[1].get("attention_mask", next(iter(self.sample[0][1:]), None))
+        is_token = np.ones(actual.shape[:2], bool)
+        is_a_mask = isinstance(mask, Tensor) and mask.dim() == 2 and bool(((mask == 0) | (mask == 1)).all())
+        mask = mask if isinstance(mask, Tensor) and is_a_mask else torch.empty(0, 0)
+        if actual.ndim == 3 and len(mask) == len(actual) and mask.shape[1] >= actual.shape[1]:
+            is_token = to_array(mask)[:, -actual.shape[1] :] != 0
         if self.tokens is None:
-            return _measures.of_output(self.name, _measures.Pair(self.values, actual))
-        mask = self.sample[1].get("attention_mask", next(iter(self.sample[0][1:]), None))
-        is_token = np.ones_like(self.tokens, bool)
-        if isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape[1] >= self.tokens.shape[1]:
-            is_token = to_array(mask)[:, -self.tokens.shape[1] :] != 0
+            kept = (each if is_token.all() else each[is_token][None] for each in (self.values, actual))
+            return _measures.of_output(self.name, _measures.Pair(*kept))
         if not (is_followed := is_token[:, :-1] & is_token[:, 1:]).any():
             return _measures.of_next_tokens(_measures.Pair(self.values, actual))
         pair = _measures.Pair(self.values[:, :-1][is_followed], actual[:, :-1][is_followed])
@@ -46,20 +49,21 @@ class _Expected:
 def loss_against(reference: Model, model: Model, runs: Sequence[Comparison], state: State | None) -> Loss:
     expected = [_expected(reference, run, state) for run in runs]
 
-    def of_model(mixed: nn.Module) -> Figures:
-        running, ranked = Reference(mixed, True, state), list(zip(expected, runs))[:_RANKED_SAMPLES]
-        return _measures.joined(
-            each.compared_with(comparable(running.outputs(run.sample), len(run.actual))) for each, run in ranked
-        )
+    def compared(results: Iterable[Sequence[np.ndarray]]) -> Figures:
+        return _measures.joined(each.compared_with(arrays) for own, arrays in zip(expected, results) for each in own)
 
-    figures = _measures.joined(each.compared_with(run.actual) for each, run in zip(expected, runs))
+    def of_model(mixed: nn.Module) -> Figures:
+        running = Reference(mixed, True, state)
+        return compared(comparable(running.outputs(run.sample), len(run.actual)) for run in runs[:_RANKED_SAMPLES])
+
+    figures = compared(run.actual for run in runs)
     loss = Loss.of(figures, f"the {len(runs)} input{'s' * (len(runs) > 1)} given (random ones show no real loss)")
     if isinstance(reference, nn.Module) and isinstance(model, nn.Module):
         loss.layers = rank_layers(reference, model, of_model)
     return loss
 
 
-def _expected(reference: Model, run: Comparison, state: State | None) -> _Expected:
+def _expected(reference: Model, run: Comparison, state: State | None) -> list[_Expected]:
     running = Reference(reference, True, state)
     try:
         outputs = comparable(running.outputs(run.sample), len(run.actual))
@@ -69,16 +73,21 @@ def _expected(reference: Model, run: Comparison, state: State | None) -> _Expect
             f"{summarize(failure.__cause__ or failure)}"
         ) from failure
     names = [*running.output_keys, *[None] * len(outputs)]
-    floats = [index for index, each in enumerate(outputs) if each.dtype.kind == "f" and each.size]
-    telling = [index for name in _measures.TELLING_OUTPUTS for index in floats if names[index] == name]
-    index = next(iter([*telling, *floats]), len(run.actual))
-    actual = run.actual[index] if index < len(run.actual) else None
-    if actual is None or actual.dtype.kind != "f" or actual.shape != outputs[index].shape:
+    floats = [
+        index
+        for index, (own, other) in enumerate(zip(outputs, run.actual))
+        if own.dtype.kind == other.dtype.kind == "f" and own.size and own.shape == other.shape
+    ]
+    if not floats:
         raise ModelFailure(
             "The file and the reference have no float output of one shape, so there is no loss to measure. "
             "Give the float model that was quantized."
         )
-    return _Expected(run.sample, index, names[index], outputs[index], _tokens(reference, run.sample, outputs[index]))
+    telling = (floats[index] for index in _measures.telling_outputs([names[index] for index in floats]))
+    found = [
+        _Expected(run.sample, n, names[n], outputs[n], _tokens(reference, run.sample, outputs[n])) for n in telling
+    ]
+    return [each for each in found if each.tokens is not None] or found  # A decoder's other outputs are its cache.
 
 
 def _tokens(reference: Model, sample: Sample, output: np.ndarray) -> np.ndarray | None:

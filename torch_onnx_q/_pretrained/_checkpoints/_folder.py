@@ -33,6 +33,7 @@ _LIBRARIES = {
     "quark": ("quark", "amd-quark"),
     "torchao": ("torchao", "torchao"),
 }
+_HEADS_OF_TRAINING = ("MaskedLM", "CausalLM", "LMHeadModel", "PreTraining")
 
 
 class Folder(Checkpoint):
@@ -50,7 +51,7 @@ class Folder(Checkpoint):
             kind = self._class_for(fields)
             if not self.is_float() or fields.get("compression_config"):
                 raise UnusableCheckpoint(f"'{self.place}' {QUANTIZED_ALREADY}")
-        if self.pools() and is_from(kind, "transformers") and kind.__name__.endswith(("MaskedLM", "CausalLM")):
+        if self.pools() and is_from(kind, "transformers") and kind.__name__.endswith(_HEADS_OF_TRAINING):
             kind = transformers.MODEL_MAPPING[kind.config_class]  # Its head is not used, and often not stored.
 
         def load() -> PreTrainedModel:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._pretrained._quantizing._settings import Recipe, Setting
+from torch_onnx_q._pretrained._quantizing._settings import Recipe, Setting, kind_of_layer
 from torch_onnx_q._sources._mixtures import are_experts
 from torch_onnx_q._targets import Capabilities
 from torch_onnx_q._tensor_tools._kinds import is_tensor_subclass
@@ -73,7 +73,7 @@ def _take_4_bits(model: PreTrainedModel) -> Iterator[nn.Linear]:
     ends = [index for index, fewest in _SENSITIVE_BLOCKS.items() if len(blocks) >= fewest]
     sensitive = {module for index in ends for module in blocks[index].modules()}
     for path, module in body.named_modules():
-        if isinstance(module, nn.Linear) and module not in sensitive and path.rpartition(".")[2] not in _VALUES:
+        if isinstance(module, nn.Linear) and module not in sensitive and kind_of_layer(path) not in _VALUES:
             yield module
 
 

@@ -46,6 +46,11 @@ class Setting:
 Recipe = Mapping[str, Setting]  # By the layer's path.
 
 
+def kind_of_layer(path: str) -> str:
+    """Return the last name in a path, but for numbers and the wrapper of an adapter."""
+    return re.sub(r"(\.(\d+|base_layer))+$", "", path).rpartition(".")[2]
+
+
 def _by_setting(recipe: Recipe) -> dict[Setting, list[str]]:
     layers = collections.defaultdict(list)
     for path, setting in recipe.items():
@@ -57,7 +62,7 @@ def describe(recipe: Recipe) -> list[str]:
     """Return a line for each setting, with the kinds of layer that get it."""
     lines = []
     for setting, paths in _by_setting(recipe).items():
-        names = collections.Counter(re.sub(r"(\.\d+)+$", "", path).rpartition(".")[2] for path in paths)
+        names = collections.Counter(kind_of_layer(path) for path in paths)
         counts = [f"{count} {name}" for name, count in names.most_common(_MOST_NAMES)]
         lines.append(f"torchao's {setting} for {', '.join(counts)}{' and others' * (len(names) > _MOST_NAMES)}.")
     return lines

@@ -33,11 +33,17 @@ class Preprocessor:
 
     @functools.cached_property
     def _of_pictures(self) -> BaseImageProcessor:
+        self._require_settings("image processor")
         return transformers.AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
 
     @functools.cached_property
     def _of_sounds(self) -> SequenceFeatureExtractor:
+        self._require_settings("feature extractor")
         return transformers.AutoFeatureExtractor.from_pretrained(self.folder, trust_remote_code=False)
+
+    def _require_settings(self, what: str) -> None:
+        if not any(self.folder.glob("*processor_config.json")):
+            raise UnusableCheckpoint(f"The model has no {what}. Pass its own as tokenizer=.")
 
     def _tokens(self, text: str) -> list[int]:
         return self.tokenizer(text, verbose=False)["input_ids"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+import inspect
 import json
 import os
 import pathlib
@@ -99,14 +100,14 @@ def read_samples(source: SamplesSource | None, model: PreTrainedModel) -> Sample
 
 
 def _kinds_for(model: PreTrainedModel) -> list[Kind]:
-    if hasattr(model.config, "vision_config"):
+    if {"input_ids", "pixel_values"} <= inspect.signature(model.forward).parameters.keys():
         return [Kind.PICTURE, Kind.TEXT]
     return [{"input_ids": Kind.TEXT, "pixel_values": Kind.PICTURE}.get(model.main_input_name, Kind.SOUND)]
 
 
 def _samples_at(path: pathlib.Path, kinds: Collection[Kind]) -> Iterator[Sample]:
-    if not path.exists():
-        raise UnusableCheckpoint(f"There are no samples at '{path}'. Name a text or JSONL file, or a folder.")
+    if not os.path.exists(path):
+        raise UnusableCheckpoint(f"There are no samples at '{path}'. Name a file or a folder, or give a list of texts.")
     inside = (file for file in sorted(path.rglob("*")) if "/." not in f"/{file.relative_to(path).as_posix()}")
     for file in filter(pathlib.Path.is_file, inside) if path.is_dir() else [path]:
         kind = next((kind for kind, suffixes in _SUFFIXES.items() if file.suffix.lower() in suffixes), None)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -13,8 +12,7 @@ from torch_onnx_q._pretrained._samples import Kind, Preprocessor, Sample
 from torch_onnx_q._pretrained._sentences import SENTENCE_EMBEDDING
 from torch_onnx_q._pretrained._tasks._encoder_inputs import usual_inputs
 from torch_onnx_q._pretrained._tasks._examples import arrays_of, outputs_of, takes
-from torch_onnx_q._pretrained._tasks._task import Graphs, Task, Trial
-from torch_onnx_q._tensor_tools._measures import to_array
+from torch_onnx_q._pretrained._tasks._task import Arrays, Graphs, Task, Trial
 from torch_onnx_q._text._log import tolerated
 
 # By stage: the model's method, and the name of its result.
@@ -82,21 +80,21 @@ class Encoder(Task):
     def trials(self, reference: nn.Module, preprocessor: Preprocessor, sample: Sample) -> Iterator[Trial]:
         stage = Stage.TEXT if sample.kind is Kind.TEXT else Stage.IMAGE
         graph = next((graph for graph in self._graphs if graph.stage is stage), self._graphs[0])
-        name = next(name for name in (*_measures.TELLING_OUTPUTS, *graph.outputs) if name in graph.outputs)
+        names = [graph.outputs[index] for index in _measures.telling_outputs(graph.outputs)]
         feeds = preprocessor.inputs(sample, list(graph.inputs))
 
-        def in_pytorch(model: nn.Module) -> np.ndarray:
-            return to_array(outputs_of(self._module(graph.stage, model, list(feeds)), self.fitted(feeds, model))[name])
+        def in_pytorch(model: nn.Module) -> Arrays:
+            return arrays_of(outputs_of(self._module(graph.stage, model, list(feeds)), self.fitted(feeds, model)))
 
         def of_files(graphs: Graphs) -> Figures:
-            actual = graphs[graph.stage](arrays_of(self.fitted(feeds, self.model)))[name]
+            actual = graphs[graph.stage](arrays_of(self.fitted(feeds, self.model)))
             if type(self.model).__name__.endswith("ForCTC"):
-                texts = (preprocessor.tokenizer.decode(each[0].argmax(-1)) for each in (expected, actual))
+                texts = (preprocessor.tokenizer.decode(each["logits"][0].argmax(-1)) for each in (expected, actual))
                 return _measures.of_words(*texts)
             return compared(actual)
 
-        def compared(actual: np.ndarray) -> Figures:
-            return _measures.of_output(name, _measures.Pair(expected, actual))
+        def compared(actual: Arrays) -> Figures:
+            return _measures.joined(_measures.of_output(n, _measures.Pair(expected[n], actual[n])) for n in names)
 
         expected = in_pytorch(reference)
         yield Trial(of_files, lambda model: compared(in_pytorch(model)))

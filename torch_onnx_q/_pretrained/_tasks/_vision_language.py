@@ -55,15 +55,16 @@ class _UpToTheLanguageModel(nn.Module):
         self.wrapper = wrapper
 
     def forward(self, *inputs: Tensor) -> Received:
+        received: Received = {}
+
         def stop(*_: object, **kwargs: object) -> None:
-            raise _Reached({name: tensors for name, value in kwargs.items() if (tensors := tensors_in(value))})
+            received.update({name: tensors for name, value in kwargs.items() if (tensors := tensors_in(value))})
+            raise _Reached
 
         vars(cast(PreTrainedModel, self.wrapper.model).get_decoder())["forward"] = stop  # On the stand-in.
-        try:
+        with tolerated("the language model is reached", _Reached):
             self.wrapper(*inputs)
-        except _Reached as reached:
-            return reached.args[0]
-        return {}
+        return received
 
 
 class _Generating(nn.Module):

@@ -61,7 +61,8 @@ def _spelled_out(program: Program, node: fx.Node) -> AttentionCall | None:
         if calls(product, aten.matmul.default) and isinstance(mask, fx.Node) and cap >= 0:
             query, turned = cast(tuple[fx.Node, fx.Node], product.args)
             if (swap := Transpose.match(turned)) and {swap.first_axis % 4, swap.second_axis % 4} == {2, 3}:
-                return AttentionCall(node, query, swap.x, cast(fx.Node, node.args[1]), mask, factor * inner, cap, sinks)
+                value = named_arguments(node)["other"]
+                return AttentionCall(node, query, swap.x, value, mask, factor * inner, cap, sinks)
     return None
 
 

@@ -66,7 +66,7 @@ class _Call:
     pictures: PictureAttention | None
 
 
-def fuse_cached_attention(context: Context, is_recent: bool = True) -> None:
+def fuse_cached_attention(context: Context, may_evict: bool = True, takes_soft_caps: bool = True) -> None:
     """Fuse all layers or none: attention(rotate(q), cat(past, rotate(k)), cat(past, v), mask)  ->  cached_attention"""
     program, attentions = context.program, list(attention_calls(context))
     spec = context.spec
@@ -80,12 +80,14 @@ def fuse_cached_attention(context: Context, is_recent: bool = True) -> None:
     for call in attentions:
         with noting_mismatch(context, _WHAT, call.node):
             layer = _match(call)
+            if layer.soft_cap and not takes_soft_caps:
+                raise Mismatch("this target's kernel ignores a soft cap")
             probes.window(layer.visible)
             layers.append(layer)
     if inputs.past and len(layers) == len(attentions):
         with noting_mismatch(context, _WHAT, inputs.tokens):
             _check_the_rest(program, inputs, layers)
-            _fuse(context, inputs, layers, probes, is_recent and is_at_least(1, 32) and not spec.keeps_whole_cache)
+            _fuse(context, inputs, layers, probes, may_evict and is_at_least(1, 32) and not spec.keeps_whole_cache)
 
 
 def _with_cache(node: fx.Node) -> tuple[fx.Node, list[fx.Node]]:

@@ -83,7 +83,7 @@ class _Parts:
         return probe, values[self.between[-1]]
 
 
-def fuse_experts(context: Context, is_recent: bool = True) -> None:
+def fuse_experts(context: Context) -> None:
     """Fuse each mixture: the sum of share * down(swiglu(up(x))) over its experts  ->  gated_experts"""
     for experts in mixtures_in(context.program):
         with noting_mismatch(context, "a mixture of experts", experts[0].node):
@@ -91,7 +91,7 @@ def fuse_experts(context: Context, is_recent: bool = True) -> None:
             gate = next((gate for gate in _likely_gates(parts[0]) if all(each.has(gate) for each in parts)), None)
             if gate is None:
                 raise Mismatch("its activation is not SwiGLU")
-            _fuse(context, experts, parts, gate, is_recent)
+            _fuse(context, experts, parts, gate)
             context.program.drop_unused()
 
 
@@ -120,12 +120,12 @@ def _layer(program: Program, node: fx.Node) -> _Layer:
 
 def _likely_gates(parts: _Parts) -> Iterator[_Gate]:
     """Yield each gate whose settings are among the numbers that the expert's activation uses."""
-    numbers = {float(value) for step in parts.between for value in step.args[1:] if isinstance(value, (int, float))}
+    numbers = {float(value) for step in parts.between for value in step.args if isinstance(value, (int, float))}
     limits = [None, *(number for number in numbers if number > 0)]
     return itertools.starmap(_Gate, itertools.product((False, True), (1.0, *numbers), (0.0, *numbers), limits))
 
 
-def _fuse(context: Context, experts: Sequence[Expert], parts: Sequence[_Parts], gate: _Gate, is_recent: bool) -> None:
+def _fuse(context: Context, experts: Sequence[Expert], parts: Sequence[_Parts], gate: _Gate) -> None:
     """Write the operator. Several planes stand side by side: the input is repeated, and the output's copies add up."""
     program, anchor, count = context.program, experts[-1].node, len(experts)
     hidden, inner = parts[0].last.weight.shape
@@ -137,7 +137,7 @@ def _fuse(context: Context, experts: Sequence[Expert], parts: Sequence[_Parts], 
     longest = math.gcd(*(size for weight in weights for size in (weight.block[1], weight.sizes[1] // 2)))
     if (block := next((size for size in _BLOCKS if longest % size == 0), None)) is None:
         raise Mismatch("its groups are no multiples of 16, or its rows no multiples of 32")
-    exact = context.options.exact or not (is_recent and is_at_least(1, 32))
+    exact = context.options.exact or not is_at_least(1, 32)
     takes_8_bits = not exact and all(
         each.is_affine and each.offset is None and narrowest_bits(each.stored) == 8 and not each.packed_width
         for each in weights

@@ -98,6 +98,7 @@ def cached_attention(
     sinks: ir.Value | None = None,
     soft_cap: float = 0,
     counts: ir.Value | None = None,
+    smooth_softmax: int | None = None,
 ) -> Sequence[ir.Value]:
     if counts is not None:  # Padding must not push tokens out of the window, so the operator is told of it.
         ends = op.Add(ends, op.Sub(counts, op.Cast(op.Shape(query, start=1, end=2), to=int(INT32))))
@@ -117,6 +118,7 @@ def cached_attention(
             rotary_interleaved=int(interleaved),
             softcap=float(soft_cap) or None,
             sliding_window_cache=int(evicts) or None,
+            smooth_softmax=smooth_softmax,
         )
 
     if counts is None or window is None:
@@ -237,16 +239,32 @@ def block_gather(
         inputs = without_omitted_inputs(packed, op.Gather(op.Range(0, count, 1), indices), scale, zero_point)
         layout = {"bits": bits, "block_size": width // blocks, "gather_axis": 0, "quantize_axis": 1}
         return op.GatherBlockQuantized(*inputs, domain=RUNTIME_DOMAIN, **layout)
-
     # A matmul's weight. That operator would need it reshaped, and other providers take only constants.
+    return gather_by_plain_operators(op, packed, indices, scale, zero_point, bits, dtype)
+
+
+def gather_by_plain_operators(
+    op: Builder,
+    packed: ir.Value,
+    indices: ir.Value,
+    scale: ir.Value,
+    zero_point: ir.Value | None,
+    bits: int,
+    dtype: ir.DataType,
+) -> ir.Value:
+    blocks, leading = sizes_of(scale)[1], [0] * len(sizes_of(indices))
+
     def numbers(table: ir.Value, count: int) -> ir.Value:
         rows = described(op.Gather(table, indices), ir.DataType.UINT8, [*sizes_of(indices), *sizes_of(table)[1:]])
-        return op.Cast(rows if bits == 8 else unpack(op, rows, bits, count, ir.DataType.UINT8), to=int(dtype))
+        return op.Cast(rows, to=int(dtype)) if bits == 8 else unpack(op, rows, bits, count, dtype)
 
+    width = math.prod(sizes_of(packed)[1:]) * 8 // bits
+    codes = numbers(packed, sizes_of(packed)[-1] * 8 // bits)
+    codes = codes if len(sizes_of(packed)) == 3 else op.Reshape(codes, [*leading, blocks, width // blocks])
     middle = dtype.numpy().type(2 ** (bits - 1))
     zeros = middle if zero_point is None else op.Unsqueeze(numbers(zero_point, blocks), [-1])
-    values = op.Mul(op.Sub(numbers(packed, width // blocks), zeros), op.Unsqueeze(op.Gather(scale, indices), [-1]))
-    return op.Reshape(values, [0] * len(sizes_of(indices)) + [width])
+    values = op.Mul(op.Sub(codes, zeros), op.Unsqueeze(op.Gather(op.cast(scale, dtype), indices), [-1]))
+    return op.Reshape(values, [*leading, width])
 
 
 @translates(_ops.block_gather_half)

@@ -3,19 +3,19 @@
 import dataclasses
 import functools
 
+import onnx_ir as ir
 import torch
 
 from torch_onnx_q import _fx_passes
 from torch_onnx_q._fx_passes import Context
 from torch_onnx_q._fx_passes._recurrent import dequantized_at_load
 from torch_onnx_q._graph._fx_nodes import module_path
+from torch_onnx_q._graph._onnx_graph import operands
 from torch_onnx_q._ir_passes import pair_quantizers
 from torch_onnx_q._ops._views import DynamicLinear, Quantize, Recurrence
-from torch_onnx_q._targets._target import Capabilities, Target
-from torch_onnx_q._targets.onnxruntime import as_multi_head_attention
+from torch_onnx_q._targets._target import Capabilities, Rules, Target, violations_of
 from torch_onnx_q._targets.onnxruntime._blocks import use_block_kernels
 from torch_onnx_q._targets.onnxruntime._cache import fuse_cached_attention
-from torch_onnx_q._targets.onnxruntime._experts import fuse_experts
 from torch_onnx_q._targets.onnxruntime._host import OnnxRuntimeHost
 from torch_onnx_q._targets.onnxruntime._joining import join_layers
 from torch_onnx_q._targets.onnxruntime._norms import fuse_rms_norms
@@ -50,6 +50,14 @@ def note_layers_on_the_cpu(context: Context) -> None:
             context.findings.note(message.format(f"the layers {names} run"), module)
 
 
+def _missing_type(node: ir.Node) -> tuple[str, str] | None:
+    types = [value.dtype for value in (*operands(node), *node.outputs) if value.dtype is not None]
+    types += [ir.DataType(node.attributes["to"].as_int())] if node.op_type == "Cast" else []
+    if ir.DataType.DOUBLE in types:
+        return "float64", ""
+    return ("float8", "") if any(dtype.name.startswith("FLOAT8") for dtype in types) else None
+
+
 TARGET = Target(
     fx_passes=(
         *_fx_passes.TIDYING,
@@ -62,20 +70,19 @@ TARGET = Target(
         _fx_passes.lower_dynamic_recurrence,
         _fx_passes.split_off_offsets,
         _fx_passes.keep_float16,
-        # The release in transformers.js is older than the one that verifies.
-        functools.partial(fuse_experts, is_recent=False),
         use_four_bit_planes,
         functools.partial(use_block_kernels, expands_8_bits=False),  # A browser has little memory.
         fuse_rms_norms,
         fuse_rotations,
         _fx_passes.merge_repeated_calls,
         join_layers,
-        functools.partial(fuse_cached_attention, is_recent=False),
-        functools.partial(_fx_passes.lower_attention, preferred=as_multi_head_attention),
+        # Evicting takes a later release of ONNX Runtime than transformers.js has.
+        functools.partial(fuse_cached_attention, may_evict=False, takes_soft_caps=False),
+        _fx_passes.lower_attention,  # MultiHeadAttention has no way around the flash attention that can be wrong.
         _fx_passes.cancel_head_split,
         _fx_passes.merge_repeated_calls,
         *_fx_passes.STORING,
-        _fx_passes.loop_over_experts,
+        _fx_passes.loop_over_experts,  # WebGPU's QMoE takes no shares from outside.
     ),
     ir_passes=(
         pair_quantizers,
@@ -91,7 +98,13 @@ TARGET = Target(
         loads_merged_graphs=True,
         gives_last_logits=True,
         runs_in_a_browser=True,
+        has_float64=False,
     ),
     translations=TRANSLATIONS,
+    rules=Rules(
+        functools.partial(violations_of, check=_missing_type),
+        "The build of ONNX Runtime that has WebGPU lacks these types.",
+        "Quantize to integers and compute in float32, or use the default target with the build for WebAssembly alone.",
+    ),
     driver=dataclasses.replace(driver_for("WebGpuExecutionProvider"), is_required=False),
 )

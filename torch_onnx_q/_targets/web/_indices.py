@@ -8,13 +8,10 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from torch_onnx_q._graph._onnx_graph import (
-    CANNOT_SERVE,
     Builder,
     constant_array,
     forward,
     insert_before,
-    operands,
-    producer,
     settings_of,
 )
 
@@ -37,40 +34,22 @@ def compute_indices_in_floats(model: ir.Model) -> None:
     graph = model.graph
     if not any(node.op_type == "GroupQueryAttention" for node in graph):
         return
-    nodes, first, twins = list(graph), Builder(), dict[ir.Value, ir.Value]()
-    rows = next((node.inputs[0] for node in nodes if _checks_an_index(node)), None)
-    for value in (value for value in graph.inputs if value.dtype == ir.DataType.INT64):
-        # The GPU reports no index out of range, so the CPU checks the tokens before they leave it.
-        checked = value if rows is None or twins else first.Gather(first.Range(0, _count_of(rows), 1), value)
-        twins[value] = first.Cast(checked, to=_FLOAT)
+    nodes, first = list(graph), Builder()
+    twins = {value: first.Cast(value, to=_FLOAT) for value in graph.inputs if value.dtype == ir.DataType.INT64}
     insert_before(graph[0], first)
     for node in nodes:
-        if _checks_an_index(node) and node.inputs[1] in twins:
-            forward(node.outputs[0], operands(node)[1])
-        elif node.op_type in _DATA and any(each in twins for each in node.inputs[_DATA[node.op_type]]):
+        if node.op_type in _DATA and any(each in twins for each in node.inputs[_DATA[node.op_type]]):
             _on_floats(node, twins)
     common.RemoveUnusedNodesPass()(model)
 
 
-def _checks_an_index(node: ir.Node) -> bool:
-    """Tell whether it is Gather(Range(0, count, 1), indices), which stands before a packed table."""
-    numbers = producer(node.inputs[0], "Range") if node.op_type == "Gather" else None
-    arrays = [] if numbers is None else list(map(constant_array, numbers.inputs))
-    return len(arrays) == 3 and arrays[1] is not None and (arrays[0], arrays[2]) == (0, 1)
-
-
-def _count_of(numbers: ir.Value) -> int:
-    return int(constant_array(producer(numbers, "Range").inputs[1]))
-
-
 def _on_floats(node: ir.Node, twins: dict[ir.Value, ir.Value]) -> None:
-    if str(node.name).startswith(CANNOT_SERVE):
-        return
     op, inputs, positions = Builder(), list(node.inputs), _DATA[node.op_type]
     inputs[positions] = [
         None if each is None else twins.get(each) or _as_floats(op, each) for each in inputs[positions]
     ]
     results = getattr(op, node.op_type)(*inputs, outputs=len(node.outputs), **settings_of(node))
+    op.nodes[-1].name = node.name  # That of a check is its message.
     for position, (old, new) in enumerate(zip(node.outputs, [results] if isinstance(results, ir.Value) else results)):
         if node.op_type == "ArgMax" or (node.op_type, position) == ("TopK", 1):
             if node.attributes.get_int("keepdims", 1):

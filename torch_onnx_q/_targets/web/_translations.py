@@ -1,14 +1,16 @@
 """These translations take the place of ONNX Runtime's where those would move data between the CPU and the GPU."""
 
-import math
+import inspect
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _ops
-from torch_onnx_q._graph._onnx_graph import CANNOT_SERVE, Builder, described, sizes_of, type_of
+from torch_onnx_q._graph._onnx_graph import CANNOT_SERVE, Builder, type_of
 from torch_onnx_q._ops._transformer import MASK_OF_ANOTHER_WIDTH
 from torch_onnx_q._targets.onnxruntime import _translations as of_onnxruntime
+from torch_onnx_q._torchlib import _affine
 from torch_onnx_q._torchlib._layers import INT32
 from torch_onnx_q._torchlib._registry import TranslationTable
 
@@ -47,12 +49,8 @@ def block_gather(
     bits: int,
     dtype: ir.DataType = ir.DataType.FLOAT,
 ) -> ir.Value:
-    """Read a matmul's weight as a table too, reshaped as the file loads. WebGPU's Gather takes no bytes."""
-    count, *row = sizes_of(packed)
-    if len(row) > 1 and bits > 2:
-        sizes = [count, math.prod(row)]
-        packed = described(op.Reshape(packed, sizes), type_of(packed), sizes)
-    return of_onnxruntime.block_gather(op, packed, indices, scale, zero_point, bits, dtype)
+    """Use plain operators, since the WebAssembly of transformers.js has no GatherBlockQuantized."""
+    return of_onnxruntime.gather_by_plain_operators(op, packed, indices, scale, zero_point, bits, dtype)
 
 
 @translates(_ops.block_gather_half)
@@ -60,3 +58,22 @@ def block_gather_half(
     op: Builder, packed: ir.Value, indices: ir.Value, scale: ir.Value, zero_point: ir.Value | None, bits: int
 ) -> ir.Value:
     return block_gather(op, packed, indices, scale, zero_point, bits, ir.DataType.FLOAT16)
+
+
+@translates(_ops.general_cached_attention)
+def cached_attention(op: Builder, *arguments: object) -> Sequence[ir.Value]:
+    """Ask for a smooth softmax, with a sink that takes nothing. That keeps WebGPU from its flash attention.
+
+    From 32 new tokens on, that kernel is wrong on adapters whose subgroups have four lanes.
+    """
+    call = inspect.signature(of_onnxruntime.cached_attention).bind(op, *arguments).arguments
+    if call.get("sinks") is None:
+        dtype = type_of(call["past_key"]).numpy()
+        call["sinks"] = op.value(np.full(call["heads"], np.finfo(dtype).min / 2, dtype))
+    return of_onnxruntime.cached_attention(**call, smooth_softmax=1)
+
+
+@translates(_ops.quantize_dynamic)
+def quantize_dynamic(op: Builder, x: ir.Value, levels: int, scale_of_zeros: bool) -> Sequence[ir.Value]:
+    """Find the range in float32, since the web build lacks float64. A scale may differ in its last bit."""
+    return _affine.quantize_dynamic(op, x, levels, scale_of_zeros, ir.DataType.FLOAT)
