@@ -25,8 +25,8 @@ A name covers all its overloads, except those that write to an `out` tensor and 
 _OF_REPAIRS = """\
 ## Repairs
 
-Where PyTorch's translation has one of these faults, the call is computed from other operators, or refused by name.
-Other calls of the same operator keep PyTorch's translation.
+PyTorch's translation gets some calls of these aten operators wrong. Such a call is computed from other operators, or
+refused by name, and the report gives the fault. Other calls keep PyTorch's translation.
 """
 _TITLES = {
     When.ALWAYS: "Quantized operators, and the float ones that we capture ourselves",
@@ -51,8 +51,7 @@ def render() -> str:
         rows = [(row.name, row.exported_as) for row in OPERATORS.values() if row.when is when]
         parts += [f"## {title}\n", _table("Exported as", rows)]
     parts.append(f"The tensor subclasses that are read directly: {', '.join(f'`{name}`' for name in SUBCLASSES)}.\n")
-    faults = {(name, repair.fault) for name, repairs in REPAIRS.items() for repair in repairs}
-    parts += [_OF_REPAIRS, _table("Fault of the translation", list(faults))]
+    parts += [_OF_REPAIRS, ", ".join(f"`{name.removeprefix('aten::')}`" for name in sorted(REPAIRS)) + ".\n"]
     return "\n".join([*parts, "## Refused\n", _table("Why", list(REFUSED.items()))])
 
 

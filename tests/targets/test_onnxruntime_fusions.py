@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import onnx_ir as ir
 import pytest
 import torch
 import torch.nn.functional as F
@@ -110,8 +111,8 @@ def test_a_decoder_becomes_a_few_operators_and_takes_any_padding(turn, path):
 
 def test_a_sliding_window(path):
     file, _ = as_decoder(Decoder(Variant(sees=lambda queries, keys: (keys <= queries) & (keys > queries - 8))), path)
-    (node,) = (node for node in file.proto.graph.node if node.op_type == GQA)
-    assert [attribute.i for attribute in node.attribute if attribute.name == "local_window_size"] == [8]
+    nodes = [node for node in ir.from_proto(file.proto).graph.all_nodes() if node.op_type == GQA]
+    assert {node.attributes.get_int("local_window_size") for node in nodes} == {8}
 
 
 @pytest.mark.parametrize(
