@@ -23,6 +23,7 @@ class _Pending:
 
     environments: ClassVar[list[ShapeEnv]] = []
     garbage = 0
+    collections = 0  # The full ones that Python had made when the latest export ended.
 
 
 def count_garbage(weight_bytes: int) -> None:
@@ -54,6 +55,8 @@ def released() -> Iterator[None]:
 
     Results stay valid: the caches hold memos, inputs to guards that are solved already, and source for tracebacks.
     """
+    if _full_collections() != _Pending.collections:
+        _Pending.garbage = 0
     if _Pending.garbage >= _WORTH_COLLECTING and gc.isenabled():
         _Pending.garbage = 0
         gc.collect()
@@ -72,3 +75,8 @@ def released() -> Iterator[None]:
         # An input's symbolic sizes point back at the environment from C++, where the collector cannot see the cycle.
         while len(_Pending.environments) > earlier_environments:
             _Pending.environments.pop().tracked_fakes = []
+        _Pending.collections = _full_collections()
+
+
+def _full_collections() -> int:
+    return gc.get_stats()[-1]["collections"]

@@ -32,6 +32,7 @@ class Reference:
     def __init__(self, model: Model, evaluate: bool, state: State | None = None, logs: bool = False) -> None:
         self._runner, self._state = Runner(runnable(model), evaluate, state), state
         self._has_run, self._logs = False, logs
+        self._recorded: list[tuple[Sample, list[np.ndarray]]] = []  # With the outputs of a run that changed nothing.
         self.output_keys: list[str | None] = []  # Of the latest run.
 
     def _run(self, sample: Sample, watcher: Watcher | None, quantizers: Collection[str] = ()) -> list[np.ndarray]:
@@ -76,7 +77,14 @@ class Reference:
         recorder = Recorder(wanted, change, nudge)
         quantizers = {point.module for point in wanted if point.operator == MODULE_CALL}
         recorder.recording.outputs = self._run(sample, recorder, quantizers)
+        if change is None:
+            self._recorded.append((sample, recorder.recording.outputs))
         return recorder.recording
+
+    def outputs_as_read(self, sample: Sample) -> list[np.ndarray]:
+        """Return the outputs of a recorded run. A large model takes long, so an earlier such run will do."""
+        found = [outputs for recorded, outputs in self._recorded if recorded is sample]
+        return found[0] if found else self.record(sample, ()).outputs
 
     def noisy_outputs(self, sample: Sample, amount: float, flipped_share: float, seed: int) -> list[np.ndarray]:
         return self._run(sample, Noise(amount, flipped_share, seed * 100_000))

@@ -1,6 +1,7 @@
 """These modes watch a model's quantized calls, to record them or to add noise."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -41,9 +42,13 @@ class Recording:
 def shaking(amount: float, seed: int) -> Change:
     """Return a function that adds relative noise. Equal tensors stay equal."""
 
+    @functools.lru_cache(maxsize=4)  # A block of layers has few shapes.
+    def factors(shape: torch.Size) -> Tensor:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).mul_(amount).add_(1)
+
     def shake(value: Tensor) -> Tensor:
-        noise = torch.randn(value.shape, generator=torch.Generator().manual_seed(seed)).to(value.device)
-        return (value.double() * (1 + amount * noise.double())).to(value.dtype)
+        wide = value if value.dtype == torch.float64 else value.float()
+        return (wide * factors(value.shape).to(value.device)).to(value.dtype)
 
     return shake
 
@@ -163,10 +168,10 @@ class Noise(Watcher):
 
     def __init__(self, amount: float, flipped_share: float, seed: int) -> None:
         super().__init__()
-        self._amount, self._share, self._seed = amount, flipped_share, seed
+        self._shake, self._share, self._seed = shaking(amount, seed), flipped_share, seed
 
     def call(self, name: str, row: Operator | None, func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
-        shake, check = shaking(self._amount, self._seed), Check.NOTHING if row is None else row.check
+        shake, check = self._shake, Check.NOTHING if row is None else row.check
         if name in _SCORES and len(args) > _SCORES[name]:
             args = [self._untied(value) if n == _SCORES[name] else value for n, value in enumerate(args)]
         result = func(*(_changed(args, shake) if check is Check.INPUTS_AND_OUTPUTS else args), **kwargs)
@@ -178,7 +183,7 @@ class Noise(Watcher):
         return result
 
     def module_call(self, forward: Function, /, *args: object, **kwargs: object) -> object:
-        return forward(*_changed(args, shaking(self._amount, self._seed)), **kwargs)
+        return forward(*_changed(args, self._shake), **kwargs)
 
     def _untied(self, scores: Tensor) -> Tensor:
         """Break ties between scores at random, since another runtime puts equal scores in another order."""

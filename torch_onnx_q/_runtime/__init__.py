@@ -101,7 +101,7 @@ class Runtime:
         deadline, timer = time.monotonic() + seconds, threading.Timer(seconds, self._process.kill)
         timer.start()
         try:
-            pickle.dump((request, args, kwargs), requests)
+            pickle.dump((request, args, kwargs), requests, protocol=5)  # It makes no copy of an array.
             requests.flush()
             error, result = pickle.load(replies)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):

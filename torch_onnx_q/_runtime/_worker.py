@@ -22,7 +22,7 @@ def main() -> None:
                 reply = None, getattr(driver, request)(*args, **kwargs)
         except Exception as error:
             reply = (str(error), type(error).__name__), None
-        pickle.dump(reply, replies)
+        pickle.dump(reply, replies, protocol=5)
         replies.flush()
 
 

@@ -1,6 +1,7 @@
 """These functions measure how close two arrays are."""
 
 import hashlib
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -50,15 +51,25 @@ def _finite_part(expected: np.ndarray) -> np.ndarray:
     return np.where(np.abs(values) < (6e4 if expected.dtype == np.float16 else 1e30), values, 0)
 
 
+def _is_ordinary(values: np.ndarray) -> bool:
+    """Tell whether these are floats without a mask, an infinity or a NaN. Most are, and then need far fewer passes."""
+    return (
+        values.dtype.kind == "f" and -_SMALLEST_MASK < values.min(initial=0) <= values.max(initial=0) < _SMALLEST_MASK
+    )
+
+
 def signal_of(expected: np.ndarray) -> np.ndarray:
     """Return the values without infinities, NaNs and a type's lowest number. Other masks count as ordinary values."""
+    if _is_ordinary(expected):
+        return expected.astype(np.float64)
     values = _finite_part(expected)
     return values * _weights_of(values)
 
 
 def error_of(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """Return the error in the units of `signal_of`."""
-    return _difference(expected, actual) * _weights_of(_finite_part(expected))
+    difference = _difference(expected, actual)
+    return difference if _is_ordinary(expected) else difference * _weights_of(_finite_part(expected))
 
 
 def _difference(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
@@ -66,6 +77,8 @@ def _difference(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
 
     Matching infinities and NaNs agree, and any other is a huge error. Masks that both hide a value agree too.
     """
+    if _is_ordinary(expected) and _is_ordinary(actual):
+        return np.asarray(np.subtract(actual, expected, dtype=np.float64))
     expected, actual = expected.astype(np.float64), actual.astype(np.float64)
     same = (expected == actual) | (np.isnan(expected) & np.isnan(actual)) | (np.maximum(expected, actual) < -1e30)
     with np.errstate(invalid="ignore"):
@@ -77,8 +90,14 @@ def decibels(signal: np.ndarray, noise: np.ndarray) -> np.ndarray:
     return np.where(noise == 0, IDENTICAL, np.clip(ratio, -IDENTICAL, IDENTICAL))
 
 
+def sum_of_squares(values: np.ndarray, axes: Collection[int] | None = None) -> np.ndarray:
+    """Sum over these axes, or over all, without an array of the squares."""
+    every = list(range(values.ndim))
+    return np.einsum(values, every, values, every, [axis for axis in every if axes is not None and axis not in axes])
+
+
 def sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
-    return float(decibels(np.square(signal_of(expected)).sum(), np.square(error_of(expected, actual)).sum()))
+    return float(decibels(sum_of_squares(signal_of(expected)), sum_of_squares(error_of(expected, actual))))
 
 
 def typical_sqnr(expected: np.ndarray, actual: np.ndarray) -> float:

@@ -12,11 +12,11 @@ from torch_onnx_q._tensor_tools import _measures
 from torch_onnx_q._verification import _sets
 from torch_onnx_q._verification._result import OutputResult
 from torch_onnx_q._verification._sets import Group
-from torch_onnx_q._verification._tolerances import wrong_quiet_part
+from torch_onnx_q._verification._tolerances import FLOAT_OPERATORS, wrong_quiet_part
 
 _FLIPPED_SHARE = 1e-3  # Of a static layer's codes. About as many differ between two correct integer kernels.
 _MARGIN = 10  # dB below the noise floor.
-_LARGEST_NOISE = 0.04
+_LARGEST_NOISE, _NOISY_RUNS = 0.04, 3
 _SHARE_MARGIN = 0.15  # Of the detections, below what PyTorch keeps of its own under noise.
 
 Measure = Callable[[np.ndarray, np.ndarray], float]
@@ -58,10 +58,12 @@ class EndToEnd:
             for run, (_, _, matchings) in zip(runs, matched)
         ]
         self._worst = given[ranks.index(min(ranks))]
-        # Noise is added to the model as we read it, so that is what it is measured against. Measured against
-        # PyTorch's own run, a fault in our reading would count as noise and excuse the file.
-        self._as_read = self._arrays(reference.record(self._worst.sample, ()).outputs)
-        self._noisy = functools.cache(self._noisy_outputs)
+        self._noisy_run = functools.cache(self._noisy_outputs)
+
+    @functools.cached_property
+    def _as_read(self) -> list[np.ndarray]:
+        """Return what noise is measured against. With PyTorch's own run, a fault in our reading would be noise."""
+        return self._arrays(self._reference.outputs_as_read(self._worst.sample))
 
     def _lowest(self, run: Comparison) -> float:
         return 0 if _problem_of_shapes(run) else min(run.figures(self._measure), default=_measures.IDENTICAL)
@@ -69,15 +71,17 @@ class EndToEnd:
     def _arrays(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
         return _measures.comparable(outputs, len(self._names))
 
-    def _noisy_outputs(self, times: int) -> list[list[np.ndarray]]:
-        amount, sample = min(self._noise * times, _LARGEST_NOISE), self._worst.sample
-        runs = (self._reference.noisy_outputs(sample, amount, _FLIPPED_SHARE * times, seed) for seed in range(1, 4))
-        return list(map(self._arrays, runs))
+    def _noisy_outputs(self, times: int, seed: int) -> list[np.ndarray]:
+        amount = min(self._noise * times, _LARGEST_NOISE)
+        return self._arrays(self._reference.noisy_outputs(self._worst.sample, amount, _FLIPPED_SHARE * times, seed))
 
-    def floors(self, times: int) -> list[float]:
+    def _noisy(self, times: int, runs: int = _NOISY_RUNS) -> list[list[np.ndarray]]:
+        return [self._noisy_run(times, seed) for seed in range(1, runs + 1)]
+
+    def floors(self, times: int, runs: int = _NOISY_RUNS) -> list[float]:
         """Return each output's worst agreement of PyTorch with itself, under `times` the noise of a right file."""
         figures = [[_measures.IDENTICAL] * len(self._names)]
-        for outputs in self._noisy(times):
+        for outputs in self._noisy(times, runs):
             as_read, noisy, _ = _sets.aligned(self._groups, self._as_read, outputs, _sets.ROUGH)
             if [array.shape for array in noisy] == [array.shape for array in as_read] and len(noisy) == len(
                 self._names
@@ -86,7 +90,8 @@ class EndToEnd:
         return np.min(figures, axis=0).tolist()
 
     def results(self) -> list[OutputResult]:
-        results, floors = [], self.floors(1)
+        needs_no_excuse = min(map(self._lowest, self._runs)) >= FLOAT_OPERATORS.decibels
+        results, floors = [], self.floors(1, 1 if needs_no_excuse else _NOISY_RUNS)
         for index, name in enumerate(self._names):
             pairs = [(run.expected[index], run.actual[index]) for run in self._runs]
             shares = [share for pair in pairs if (share := _measures.top1_agreement(*pair)) is not None]
@@ -136,7 +141,9 @@ class EndToEnd:
 
         def problems(expected: list[np.ndarray], actual: list[np.ndarray], index: int) -> str:
             a, b = expected[index], actual[index]
-            return wrong_quiet_part(a, _measures.error_of(a, b)) if a.size and a.shape == b.shape else ""
+            if not a.size or a.shape != b.shape:
+                return ""
+            return wrong_quiet_part(_measures.signal_of(a), _measures.error_of(a, b))
 
         for run, (index, name) in itertools.product(self._runs, enumerate(self._names)):
             problem = "" if index in self._in_sets else problems(run.expected, run.actual, index)

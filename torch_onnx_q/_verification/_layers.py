@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -99,7 +99,7 @@ class LayerChecker:
                 return
         self._check_for_skipped_steps(sample, recording)
         run = self._run(sample, recording)
-        retries = functools.cache(functools.partial(self._retries, sample))
+        retry = functools.cache(functools.partial(self._retry, sample))
         probe = functools.cache(
             lambda: self._run(sample, self._reference.record(sample, self._wanted, _watchers.to_two_levels))
         )
@@ -112,7 +112,7 @@ class LayerChecker:
             if segment.has(_sets.SUPPRESSION) and segment.value.shape:
                 disagreement = self._compare_as_sets(segment, result, run)
             else:
-                disagreement = self._compare(segment, call, result, run, retries, probe)
+                disagreement = self._compare(segment, call, result, run, retry, probe)
             result.problem = result.problem or disagreement
             result.ok = not result.problem
             if not result.ok and not self._first_failure:
@@ -155,16 +155,14 @@ class LayerChecker:
                 feeds[name] = np.concatenate([feeds[name], array], -1) if segment.columns.start else array
         return _Run(feeds, recording, self._session.run(feeds))
 
-    def _retries(self, sample: Sample, at_layers: bool, nudge: float) -> list[_Run]:
+    def _retry(self, sample: Sample, at_layers: bool, nudge: float, seed: int) -> _Run | None:
         """Run on slightly other inputs. `at_layers` changes each layer's too, which spoils other pieces."""
-        runs = []
-        for seed in range(_RETRIES):
-            shake = _watchers.shaking(_RETRY_NOISE, seed)
-            other = _upstream.pytree.tree_map_only(is_float_input, shake, sample)
-            changes = (shake if at_layers else None, _watchers.shaking(nudge, seed + _RETRIES) if nudge else None)
-            with tolerated("a retry on other inputs fails", Exception):  # The model took another path, or refuses them.
-                runs.append(self._run(other, self._reference.record(other, self._wanted, *changes)))
-        return runs
+        shake = _watchers.shaking(_RETRY_NOISE, seed)
+        other = _upstream.pytree.tree_map_only(is_float_input, shake, sample)
+        changes = (shake if at_layers else None, _watchers.shaking(nudge, seed + _RETRIES) if nudge else None)
+        with tolerated("a retry on other inputs fails", Exception):  # The model took another path, or refuses them.
+            return self._run(other, self._reference.record(other, self._wanted, *changes))
+        return None
 
     def _expected(self, segment: Segment, recording: Recording) -> np.ndarray:
         if found := as_in_file(segment, recording.values, "out"):
@@ -212,7 +210,7 @@ class LayerChecker:
         call: Checkpoint | None,
         result: LayerResult,
         run: _Run,
-        retries: Callable[[bool, float], list[_Run]],
+        retry: Callable[[bool, float, int], _Run | None],
         probe: Callable[[], _Run],
     ) -> str:
         """Fill in the figures, and say what is wrong."""
@@ -256,26 +254,18 @@ class LayerChecker:
         tolerance = strict.or_looser(rounding)
         if not (problem := tolerance.violation(expected, error)):
             return ""
+        nudge = (_RETRY_NOISE if is_inexact else 1e-6) if is_recurrent else 0
+        runs: Iterable[_Run] = filter(None, (retry(is_call, nudge, seed) for seed in range(_RETRIES)))
         if is_recurrent:
-            runs = retries(True, _RETRY_NOISE if is_inexact else 1e-6)
+            runs = list(runs)
             tolerance = tolerance.or_looser(self._sensitivity(segment, runs, margin=0 if is_inexact else 10))
-        else:
-            runs = retries(is_call, 0)
-            if not is_call and self._file.rounds_activations(segment):
-                tolerance = tolerance.or_looser(
-                    Tolerance(max(min(self._end_to_end.floors(10)) - 10, _tolerances.INEXACT.decibels))
-                )
-        # A code that flipped on a tie does not flip again on other inputs, while a fault stays where it is.
-        errors = [
-            _measures.error_of(*pair)
-            for r in runs
-            if (pair := self._pair(segment, r))[0].shape == pair[1].shape == error.shape
-        ]
-        if len(errors) <= _RETRIES // 2:
-            return problem
-        return _tolerances.INEXACT.violation(expected, error) or tolerance.violation(
-            expected, np.median(errors, axis=0)
-        )
+        elif not is_call and self._file.rounds_activations(segment):
+            floor = min(self._end_to_end.floors(10))
+            tolerance = tolerance.or_looser(Tolerance(max(floor - 10, _tolerances.INEXACT.decibels)))
+        pairs = (self._pair(segment, each) for each in runs)
+        errors = (_measures.error_of(*pair) for pair in pairs if pair[0].shape == pair[1].shape == error.shape)
+        remaining = _violation_that_recurs(tolerance, expected, error, errors)
+        return problem if remaining is None else _tolerances.INEXACT.violation(expected, error) or remaining
 
     def _compare_as_sets(self, segment: Segment, result: LayerResult, run: _Run) -> str:
         """Compare a piece as a set, together with the other outputs that describe the same detections."""
@@ -347,6 +337,21 @@ class LayerChecker:
             ):
                 return _PYTORCH_SATURATES
         return ""
+
+
+def _violation_that_recurs(
+    tolerance: Tolerance, expected: np.ndarray, error: np.ndarray, of_retries: Iterator[np.ndarray]
+) -> str | None:
+    """Judge the errors that stay on other inputs, as a fault does and a flipped code does not.
+
+    Each retry runs the whole model, so one is enough if no error is in both runs. Return None if too few have run.
+    """
+    if (first := next(of_retries, None)) is None:
+        return None
+    if not tolerance.violation(expected, np.minimum(np.abs(error), np.abs(first))):
+        return ""
+    errors = [first, *of_retries]
+    return tolerance.violation(expected, np.median(errors, axis=0)) if len(errors) > _RETRIES // 2 else None
 
 
 def _least_change(values: np.ndarray) -> float:

@@ -184,4 +184,4 @@ def as_in_file(
         array = array.astype(np.int32) + 128
     elif not signed and dtype == np.int8:
         array = array.astype(np.int32) - 128
-    return point, np.asarray(array).astype(dtype)
+    return point, np.asarray(array).astype(dtype, copy=False)

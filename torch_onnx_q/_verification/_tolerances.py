@@ -37,23 +37,25 @@ class Tolerance:
         if not error.any():
             return ""
         signal = _measures.signal_of(expected)
-        power, noise = np.square(signal), np.square(error)
-        if (whole := float(_measures.decibels(power.sum(), noise.sum()))) < self.decibels:
+        power = _mean_square(signal)
+        if (whole := float(_measures.decibels(power, _mean_square(error)))) < self.decibels:
             return f"{whole:.0f} dB, where {self.decibels:.0f} are needed"
         for kind, axes in _slices(signal.ndim):
             # A quiet row has the rounding errors of the others.
-            figures = _measures.decibels(np.maximum(power.mean(axes), power.mean()), noise.mean(axes))
+            figures = _measures.decibels(np.maximum(_mean_square(signal, axes), power), _mean_square(error, axes))
             if figures.min() < (needed := self.decibels - _SLICE_MARGIN):
                 place = _place(figures.argmin(), figures)
                 return f"{kind} {place} has {figures.min():.0f} dB, where {needed:.0f} are needed"
         may_cancel = self.decibels < QUANTIZED_LAYER.decibels
-        if self.decibels >= FLOAT_OPERATORS.decibels and (problem := wrong_quiet_part(expected, error, may_cancel)):
+        if self.decibels >= FLOAT_OPERATORS.decibels and (problem := wrong_quiet_part(signal, error, may_cancel)):
             return problem
         if self.share_of_spread == math.inf:
             return ""
-        excess = np.abs(error) - self.rounding * np.abs(signal) - self.share_of_spread * signal.std()
-        if excess.max() > 0 and signal.std() > 0:
-            share = abs(error.flat[excess.argmax()]) / signal.std()
+        if (spread := signal.std()) == 0 or _largest(error) <= self.share_of_spread * spread:
+            return ""
+        excess = np.abs(error) - self.rounding * np.abs(signal) - self.share_of_spread * spread
+        if excess.max() > 0:
+            share = abs(error.flat[excess.argmax()]) / spread
             return f"the value at {_place(excess.argmax(), excess)} is off by {share:.0%} of the spread"
         return ""
 
@@ -68,18 +70,25 @@ ROUNDED_IN_16_BITS = Tolerance(22)  # A layer that quantizes its own input. A 4-
 ON_TWO_LEVELS = Tolerance(40, 0.04)  # An inexact layer, on an input that every quantizer keeps.
 
 
-def wrong_quiet_part(expected: np.ndarray, error: np.ndarray, may_cancel: bool = False) -> str:
+def _mean_square(values: np.ndarray, axes: tuple[int, ...] | None = None) -> np.ndarray:
+    sums = _measures.sum_of_squares(values, axes)
+    return sums * (sums.size / values.size)
+
+
+def _largest(values: np.ndarray) -> float:
+    return float(max(values.max(), -values.min()))
+
+
+def wrong_quiet_part(signal: np.ndarray, error: np.ndarray, may_cancel: bool = False) -> str:
     """Name a row or channel of small values, such as scores beside boxes, whose error the large ones hide.
 
     It is wrong if its error is over a tenth of its own values, and ten times what the large ones have. Where float
     operators `may_cancel`, as in `1 + tanh(x)`, a small result can carry the last bits of the largest.
     """
-    power, noise = np.square(_measures.signal_of(expected)), np.square(error)
-    for kind, axes in _slices(power.ndim) or [("value", ())] * (power.ndim == 1):
-        powers, noises = power.mean(axes), noise.mean(axes)
-        rounding = max(
-            noises[powers >= powers.mean() / 2].mean(), (power.max() if may_cancel else powers.mean()) * 1e-14
-        )
+    last_bits = (_largest(signal) ** 2 if may_cancel else _mean_square(signal)) * 1e-14
+    for kind, axes in _slices(signal.ndim) or [("value", ())] * (signal.ndim == 1):
+        powers, noises = _mean_square(signal, axes), _mean_square(error, axes)
+        rounding = max(noises[powers >= powers.mean() / 2].mean(), last_bits)
         if (is_wrong := (noises > powers / 100) & (noises > rounding * 100)).any():
             figure = _measures.decibels(powers, noises).flat[is_wrong.argmax()]
             return f"{kind} {_place(is_wrong.argmax(), is_wrong)} is small beside the rest, and has {figure:.0f} dB"

@@ -274,7 +274,6 @@ class Verifier:
             self._groups = []
         names = [str(value.name) for value in file.outputs]
         overall = EndToEnd(self._reference, names, self._runs, self._noise, groups=self._groups)
-        self.result.outputs = [] if overall.problem_of_shapes else overall.results()
         if overall.matchings and not any(matching.total for matching in overall.matchings):
             self.result.notes.append("No sample has a detection, so none was compared. Verify on one that has some.")
         elif overall.matchings:
@@ -291,6 +290,7 @@ class Verifier:
             self._fail(f"The tensor {next(iter(tensors.problems.values()))}.")
         if overall.problem_of_shapes:
             return self._fail(overall.problem_of_shapes)
+        self.result.outputs = overall.results()  # After the layers, whose run of the model it can use.
         if not self.result.layers and self.result.ok:
             self._fail_if_quantized(expected)
         tolerance = _tolerances.FLOAT_OPERATORS
