@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import functools
 import pathlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,7 @@ LINEAR = {
     "mlp.up_proj": (INNER, WIDTH),
     "mlp.down_proj": (WIDTH, INNER),
 }
+VERIFYING = r"\] (?:ONNX checker|ONNX Runtime|accuracy|tokens) +ok +([\d.]+) s"
 SCHEME = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP}}
 
 
@@ -145,14 +147,19 @@ def main() -> None:
         folder.mkdir()
         source = FORMATS[arguments.format](folder, arguments.layers)
         command = [sys.executable, "-m", "torch_onnx_q", "export", source, "-o", output, "--target", "onnxruntime"]
-        start, peak, child = time.perf_counter(), 0, subprocess.Popen(command)
+        log = pathlib.Path(scratch, "log")
+        with log.open("wb") as stream:
+            start, peak, child = time.perf_counter(), 0, subprocess.Popen(command, stdout=stream)
         process = psutil.Process(child.pid)
         while child.poll() is None:
             peak = max(peak, resident(process))
             time.sleep(0.1)
+        seconds, steps = time.perf_counter() - start, log.read_text("utf-8")
+        print(steps, end="")
         print(f"The checkpoint has {size(folder):.2f} GB, and the folder {size(output):.2f} GB.")
-    minutes = (time.perf_counter() - start) / 60
-    print(f"Exit status {child.returncode} after {minutes:.1f} minutes, with at most {peak / 1e9:.1f} GB.")
+    print(f"Exit status {child.returncode} after {seconds / 60:.1f} minutes, with at most {peak / 1e9:.1f} GB.")
+    verifying = sum(map(float, re.findall(VERIFYING, steps)))
+    print(f"With verification it takes {seconds / (seconds - verifying):.1f} times as long as without.")
 
 
 if __name__ == "__main__":

@@ -28,10 +28,10 @@ import zoo
 EMBEDDER, LISTENER = "sentence-transformers/all-MiniLM-L6-v2", "openai/whisper-tiny"
 TOPICS, WINDOW = ("objects", "execmodel", "exceptions", "import", "naming", "truth", "conversions", "numbers"), 128
 PHONEMES = (
-    "ðə wˈɛðɚ ɪz vˈɛɹi nˈaɪs tədˈeɪ.",  # noqa: RUF001
-    "maɪ bɹˈʌðɚ bˈɔːt ɐ nˈuː ɹˈɛd kˈɑːɹ lˈæst wˈiːk.",  # noqa: RUF001
-    "wiː wɪl mˈiːt æt ðə stˈeɪʃən təmˈɑːɹoʊ mˈɔːɹnɪŋ.",  # noqa: RUF001
-    "ʃiː ɹˈiːdz ɐ bˈʊk ˈɛvɹi nˈaɪt bᵻfˌoːɹ ʃiː ɡoʊz tə slˈiːp.",  # noqa: RUF001
+    "ðə tʃˈɪldɹən plˈeɪd ɪnðə ɡˈɑːɹdən ˈɔːl ˌæftɚnˈuːn.",  # noqa: RUF001
+    "plˈiːz klˈoʊs ðə wˈɪndoʊ bᵻfˌoːɹ juː lˈiːv ðə ɹˈuːm.",  # noqa: RUF001
+    "ˌaʊɚ tɹˈeɪn wʌz lˈeɪt bɪkˈʌz ʌvðə hˈɛvi snˈoʊ.",  # noqa: RUF001
+    "hiː kˈʊkt ɐ sˈɪmpəl dˈɪnɚ fɔːɹ hɪz fɹˈɛndz.",  # noqa: RUF001
 )
 
 

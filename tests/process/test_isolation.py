@@ -152,6 +152,15 @@ def test_the_next_export_frees_the_weights_of_a_large_one():
     assert reference() is None
 
 
+def test_an_export_does_not_repeat_a_collection_that_was_just_made(monkeypatch):
+    as_bytes(nn.Sequential(dynamic(mlp()), nn.Linear(32, 150_000)).eval())
+    gc.collect()
+    collections = []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append("full"))
+    as_bytes(mlp())
+    assert collections == []
+
+
 def scripted_loop():
     class Repeat(nn.Module):
         def __init__(self):
