@@ -102,6 +102,7 @@ MODELS = {
     "by-hand": (by_hand, wave(3, 16), {}),
     "static-qnn": (static, wave(2, 3, 8, 8), {"target": "qnn"}),
     "int4-inexact": (int4, wave(3, 32), {"exact": False}),
+    "static-web": (static, wave(2, 3, 8, 8), {"target": "web"}),
 }
 WITH_PROGRAMS = ("dynamic", "lstm", "table", "static", "qat-tensorrt", "int4-onnxruntime", "by-hand")
 

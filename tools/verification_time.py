@@ -13,13 +13,11 @@ import transformers
 from chat_benchmark import seconds
 
 import torch_onnx_q
-import zoo
 
 if __name__ == "__main__":
     plain = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny").eval()
-    dynamic = torch.ao.quantization.quantize_dynamic(plain, {torch.nn.Linear})
-    for name, model in {"dynamic": dynamic, "int8 weights": zoo.weight_only(plain, 8)}.items():
-        with tempfile.TemporaryDirectory() as folder:
-            export = functools.partial(torch_onnx_q.export_pretrained, model, folder, verbose=False)
-            _, alone, both = (seconds(functools.partial(export, verify=verify)) for verify in (False, False, True))
-        print(f"Whisper, {name}: {(both - alone) / alone:.1f} times the export's {alone:.1f} s")
+    model = torch.ao.quantization.quantize_dynamic(plain, {torch.nn.Linear})
+    with tempfile.TemporaryDirectory() as folder:
+        export = functools.partial(torch_onnx_q.export_pretrained, model, folder, verbose=False)
+        _, alone, both = (seconds(functools.partial(export, verify=verify)) for verify in (False, False, True))
+    print(f"Verification takes {(both - alone) / alone:.1f} times the export's {alone:.1f} s.")

@@ -245,6 +245,14 @@ def test_the_layout_for_cpus_with_bfloat16_instructions():
     assert sqnr(expected.numpy(), actual) > 45
 
 
+def test_an_empty_batch_does_not_reach_the_kernel_of_bitsandbytes_that_crashes_on_it():
+    from bitsandbytes.nn import Linear4bit
+
+    model, x = nn.Sequential(Linear4bit(64, 32, quant_type="nf4").to("cpu")).eval(), torch.randn(4, 64)
+    program = torch_onnx_q.export(model, (x,), dynamic_shapes=({0: "batch"},), verbose=False)
+    assert torch_onnx_q.verify(model, program, [(x,), (x[:0],)]).ok
+
+
 def test_an_input_without_outliers_and_a_row_of_zeros():
     from bitsandbytes.nn import Linear8bitLt
 

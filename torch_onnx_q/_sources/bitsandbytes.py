@@ -117,6 +117,8 @@ class Bitsandbytes(LayerSource):
         return _is_one_of(module, *_FOUR_BITS, *_EIGHT_BITS)
 
     def run(self, private: Any, x: Tensor) -> object:
+        if _is_one_of(private, "Linear4bit") and 0 in x.shape[:-1]:  # Its bfloat16 kernel would end the process.
+            return x.new_zeros(*x.shape[:-1], private.out_features)
         for owner, name in ((private, "state"), (private.weight, "quant_state")):
             if name in vars(owner):
                 vars(owner)[name] = copy.copy(vars(owner)[name])
