@@ -182,6 +182,13 @@ def test_a_model_that_sees_keeps_8_bits_in_its_tower_and_is_measured_on_pictures
     assert loss.samples == "1 text and 1 picture of your 2" and 0 < loss.kl_divergence < 0.2
 
 
+def test_the_tied_table_of_a_model_that_sees_is_stored_once(tmp_path):
+    settings = {"quantize": "int8", "samples": TEXTS, "tokenizer": processor_of("gemma3")}
+    assert pretrained(model_of("gemma3"), tmp_path, "onnxruntime", **settings).ok
+    stored = onnx.load(tmp_path / "embedding.onnx", load_external_data=False).graph.initializer
+    assert [each.external_data[0].value for each in stored if each.dims == [288, 64]] == ["model.onnx.data"]
+
+
 def test_an_encoder_decoder_is_measured_along_the_float_models_answer(tmp_path):
     import transformers
 

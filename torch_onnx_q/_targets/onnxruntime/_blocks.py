@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from torch_onnx_q import _ops
+from torch_onnx_q._arguments._graph_spec import Stage
 from torch_onnx_q._fx_passes import Context
 from torch_onnx_q._fx_passes._runs import BLOCK_SIZES, in_runs
 from torch_onnx_q._fx_passes._storage import can_gather_rows
@@ -56,15 +57,17 @@ def arithmetic_for(layer: fx.Node, scale: Tensor) -> torch.dtype:
 def use_block_kernels(context: Context, expands_8_bits: bool = True) -> None:
     """Keep weights packed: linear(x, dequantize(w))  ->  block_matmul or table_matmul, and likewise for embeddings"""
     program, expanded = context.program, list[Tensor]()
+    has_no_head = context.spec is not None and context.spec.stage is Stage.EMBEDDING  # It is in the decoder's file.
     for node in (*context.nodes(*WeightedLayer.operators), *context.nodes(*Embedding.operators)):
         layer = Embedding.match(node) or WeightedLayer.of(node)
         weight = find_any_weight(program, layer.table if isinstance(layer, Embedding) else layer.weight, node)
         if weight is None:
             continue
+        is_slow = expands_8_bits and context.options.exact and _is_slow_if_exact(node, weight)
         if isinstance(layer, Embedding):
-            is_tied = any(same_tensor(weight.stored, stored) for stored in expanded)
+            is_tied = (is_slow and has_no_head) or any(same_tensor(weight.stored, stored) for stored in expanded)
             result = None if is_tied and can_gather_rows(weight) else _as_block_gather(program, layer, weight)
-        elif layer.is_linear and expands_8_bits and context.options.exact and _is_slow_if_exact(node, weight):
+        elif layer.is_linear and is_slow:
             expanded.append(weight.stored)
             context.findings.note(_SLOW_IF_EXACT, module_path(node))
             continue
