@@ -1,4 +1,13 @@
-"""A pipeline leads from a captured program to a file. An export chooses one of two, once, after capture."""
+"""A pipeline leads from a captured program to a file. An export chooses one of two, once, after capture.
+
+A quantized model avoids upstream's later passes. PyTorch's decomposition and type promotion each trace the whole graph
+again, so we expand only the nodes that need it, unless the graph has subgraphs or writes that can be observed. Its
+optimizer takes most of the time on large models, and folds small integer weights into float.
+
+From onnx_ir we use the passes that inline functions, remove unused nodes, fix outputs, infer shapes and check. Its
+others, and onnxscript's rewriter, drop the labels and tensor names that `verify` needs, or fold an int4 model to 5.7
+times its bytes. `tools/cleanup_trials.py` measures each in the place of ours.
+"""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence

@@ -1,4 +1,8 @@
-"""These passes recognise quantization by its arithmetic, whoever wrote it, and reduce it to primitives."""
+"""These passes recognise quantization by its arithmetic, whoever wrote it, and reduce it to primitives.
+
+They match no patterns, so the spelling does not matter. A weight's computation runs under a dispatch mode that tracks
+each tensor as `(codes - zero_point) * scale + offset`. An activation's quantizer runs on samples beyond its range.
+"""
 
 import torch
 

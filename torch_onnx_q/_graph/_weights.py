@@ -1,4 +1,9 @@
-"""These helpers convert between a `Weight` and the nodes that hold it."""
+"""These helpers convert between a `Weight` and the nodes that hold it.
+
+An affine weight on whole bytes is a `dequantize_blocks` node, and any other is one `decode_weight` node. Passes rewrite
+affine weights, packed or not, and leave the others to their translation. Codes that a library packs stay packed, except
+in an embedding table or on an integer kernel: those are unpacked for the passes, and packed again by the last one.
+"""
 
 import dataclasses
 import functools

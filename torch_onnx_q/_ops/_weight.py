@@ -28,7 +28,7 @@ class Weight:
 
     name: str
     stored: Tensor  # The codes. With `packed_width`, several share a byte as `pack` lays them out.
-    element: Element
+    element: Element  # An `Int` of any width, a `Float` such as e4m3, or a `LookupTable` such as NF4.
     block: tuple[int, ...]  # The codes that share parameters. The last block of an axis may be short.
     scale: Tensor | Weight  # A Weight, if the scales are quantized too.
     zero_point: Tensor | None = None
