@@ -93,6 +93,13 @@ def test_verify_runs_the_file_on_webgpu_and_places_each_layer(name, device, tmp_
 
 
 @pytest.mark.browser
+def test_an_adapter_without_float16_fails_no_file(tmp_path, capsys):
+    model = dynamic(Net(lambda m, x: m.layer(x).half(), layer=nn.Linear(32, 8)))
+    assert for_the_web(model, X, tmp_path / "model.onnx", verify=True).exists()
+    assert "WebGPU was not checked. The file needs an adapter with shader-f16" in capsys.readouterr().out
+
+
+@pytest.mark.browser
 def test_a_check_still_stops_the_file_on_webgpu(tmp_path):
     import webgpu
 

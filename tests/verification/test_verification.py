@@ -390,3 +390,12 @@ def test_the_tail_of_a_gelu_behind_a_large_gate_is_no_fault():
     model, x = zoo.weight_only(model, 8), torch.randn(8, 32)
     result = torch_onnx_q.verify(model, torch_onnx_q.export(model, (x,), verbose=False), [(x,)])
     assert result.ok, str(result)
+
+
+def test_a_fault_that_one_retry_misses_is_still_found():
+    def above(threshold):
+        torch.manual_seed(19)
+        return dynamic(Net(lambda m, x: torch.where((y := m.fc(x)) > threshold, y + 0.1, y), fc=nn.Linear(32, 16)))
+
+    other, model, x = above(0.27), above(0.25), torch.randn(4, 32)
+    assert not verify(model, torch_onnx_q.export(other, (x,), verbose=False), [(x,)]).ok

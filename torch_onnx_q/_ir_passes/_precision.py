@@ -45,4 +45,4 @@ def widen_bfloat16(model: ir.Model, findings: Findings) -> None:
     if narrow:
         model.metadata_props[WIDENED] = "bfloat16"
         also = f" These inputs and outputs are float32 too: {', '.join(boundary)}." if boundary else ""
-        findings.note(f"bfloat16 arithmetic was widened to float32. Stored tensors stay 16-bit.{also}")
+        findings.note(f"bfloat16 arithmetic was widened to float32. The stored tensors stay 16-bit.{also}")

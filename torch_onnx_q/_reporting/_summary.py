@@ -9,6 +9,7 @@ from torch_onnx_q._loss import Loss
 from torch_onnx_q._verification import Verification
 
 _MOST_MESSAGES, _MOST_HIGHLIGHTS = 4, 3
+_STATEMENTS = ("The ", "These ", "It ", "Its ", "They ", "Their ")  # A sentence that starts so is no step to take.
 
 
 def summary(
@@ -40,9 +41,9 @@ def summary(
 
 
 def _fact_and_advice(message: str) -> tuple[str, str]:
-    """Split a message after its first sentence. Its further lines are details for the report."""
-    fact, *advice = re.split(r"(?<=\.) ", message.splitlines()[0], maxsplit=1)
-    return fact, "".join(advice)
+    """Split a message after its first sentence. Further statements and lines are details for the report."""
+    fact, *rest = re.split(r"(?<=\.) ", message.splitlines()[0])
+    return fact, "" if all(sentence.startswith(_STATEMENTS) for sentence in rest) else " ".join(rest)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -44,7 +44,8 @@ def shaking(amount: float, seed: int) -> Change:
 
     @functools.lru_cache(maxsize=4)  # A block of layers has few shapes.
     def factors(shape: torch.Size) -> Tensor:
-        return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).mul_(amount).add_(1)
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+        return noise.mul_(amount).add_(1)
 
     def shake(value: Tensor) -> Tensor:
         wide = value if value.dtype == torch.float64 else value.float()

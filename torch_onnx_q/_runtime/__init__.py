@@ -32,6 +32,7 @@ class RuntimeFailure(Exception):
     def __init__(self, cause: str, kind: str = "") -> None:
         super().__init__(f"{kind}: {cause}" if kind else cause)
         self.is_missing_package = kind == ModuleNotFoundError.__name__
+        self.is_missing_device = kind == LookupError.__name__  # That says nothing about a file.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -83,6 +83,8 @@ def compile_and_run(driver: Driver, path: pathlib.Path, calls: Sequence[dict[str
             return Compiled(name, "", *runtime.ask("run", str(path), list(calls)))
         except RuntimeFailure as error:
             log_fallback(f"{name} fails on the file")
+            if error.is_missing_device:
+                return Compiled(problem=str(error).removeprefix(f"{LookupError.__name__}: "))
             # These libraries raise something general, and write the cause to their log.
             return Compiled(name, _brief(runtime.first_error() or str(error)))
 

@@ -264,7 +264,8 @@ class LayerChecker:
             tolerance = tolerance.or_looser(Tolerance(max(floor - 10, _tolerances.INEXACT.decibels)))
         pairs = (self._pair(segment, each) for each in runs)
         errors = (_measures.error_of(*pair) for pair in pairs if pair[0].shape == pair[1].shape == error.shape)
-        remaining = _violation_that_recurs(tolerance, expected, error, errors)
+        has_few_flips = self._file.rounds_activations(segment) and result.sqnr >= _tolerances.FLOAT_OPERATORS.decibels
+        remaining = _violation_that_recurs(tolerance, expected, error, errors, has_few_flips)
         return problem if remaining is None else _tolerances.INEXACT.violation(expected, error) or remaining
 
     def _compare_as_sets(self, segment: Segment, result: LayerResult, run: _Run) -> str:
@@ -340,15 +341,16 @@ class LayerChecker:
 
 
 def _violation_that_recurs(
-    tolerance: Tolerance, expected: np.ndarray, error: np.ndarray, of_retries: Iterator[np.ndarray]
+    tolerance: Tolerance, expected: np.ndarray, error: np.ndarray, of_retries: Iterator[np.ndarray], has_few_flips: bool
 ) -> str | None:
     """Judge the errors that stay on other inputs, as a fault does and a flipped code does not.
 
-    Each retry runs the whole model, so one is enough if no error is in both runs. Return None if too few have run.
+    Each retry runs the whole model, so one must do for what looks like a few flips, if no error is in both runs.
+    Return None if too few have run.
     """
     if (first := next(of_retries, None)) is None:
         return None
-    if not tolerance.violation(expected, np.minimum(np.abs(error), np.abs(first))):
+    if has_few_flips and not tolerance.violation(expected, np.minimum(np.abs(error), np.abs(first))):
         return ""
     errors = [first, *of_retries]
     return tolerance.violation(expected, np.median(errors, axis=0)) if len(errors) > _RETRIES // 2 else None

@@ -53,7 +53,12 @@ class Driver:
             options.enable_profiling, options.profile_file_prefix = True, os.path.join(folder, "profile")
             session = self._open(path, options)
             names = [output.name for output in session.get_outputs()]
-            results = [dict(zip(names, session.run(None, feeds))) for feeds in calls]
+            try:
+                results = [dict(zip(names, session.run(None, feeds))) for feeds in calls]
+            except Exception as error:
+                if "requires f16 but the device" in str(error):
+                    raise LookupError("The file needs an adapter with shader-f16, which this one lacks.") from error
+                raise
             with open(session.end_profiling(), "rb") as profile:
                 events = [event for event in json.load(profile) if event.get("args", {}).get("provider") == _CPU]
         on_the_cpu = {
