@@ -176,3 +176,10 @@ def packed(method, bits=4, group=32, desc_act=False, second_format=False, dtype=
     config["quantization_config"] = {"quant_method": method, "bits": bits, "group_size": group, **settings}
     (folder / "config.json").write_text(json.dumps(config))
     return loaded(folder, dtype)
+
+
+def on_the_portable_kernel(model):
+    """Keep bitsandbytes from the kernel that it has for some CPUs, which rounds to bfloat16."""
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False
+    return model

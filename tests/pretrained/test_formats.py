@@ -469,7 +469,7 @@ def with_an_adapter(folder, base=None):
 
 
 def test_an_adapter_stays_beside_its_quantized_base(tmp_path):
-    model = with_an_adapter(tmp_path / "adapter")
+    model = checkpoints.on_the_portable_kernel(with_an_adapter(tmp_path / "adapter"))
     pretrained(tmp_path / "adapter", tmp_path / "out")
     file = File(tmp_path / "out/model.onnx")
     assert agreement(tmp_path / "out", model) > 90 and file.operators["MatMulBnb4"] >= 4
@@ -485,7 +485,7 @@ def test_a_float_base_is_quantized_as_the_adapters_folder_records(tmp_path):
     quantization = BitsAndBytesConfig(**settings)
     base = checkpoints.published(checkpoints.llama())
     model = checkpoints.with_lora(checkpoints.loaded(base, quantization_config=quantization, rope_parameters=rope))
-    model.save_pretrained(tmp_path / "adapter")
+    checkpoints.on_the_portable_kernel(model).save_pretrained(tmp_path / "adapter")
     model.config.save_pretrained(tmp_path / "adapter")
     pretrained(tmp_path / "adapter", tmp_path / "out")
     assert agreement(tmp_path / "out", model) > 90 and File(tmp_path / "out/model.onnx").operators["MatMulBnb4"] >= 4

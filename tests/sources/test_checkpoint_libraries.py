@@ -249,6 +249,7 @@ def test_an_empty_batch_does_not_reach_the_kernel_of_bitsandbytes_that_crashes_o
     from bitsandbytes.nn import Linear4bit
 
     model, x = nn.Sequential(Linear4bit(64, 32, quant_type="nf4").to("cpu")).eval(), torch.randn(4, 64)
+    model(x)  # On a CPU with bfloat16 instructions, that repacks it.
     program = torch_onnx_q.export(model, (x,), dynamic_shapes=({0: "batch"},), verbose=False)
     assert torch_onnx_q.verify(model, program, [(x,), (x[:0],)]).ok
 
@@ -296,10 +297,7 @@ def real_compressed_tensors():
 
 
 def real_bitsandbytes():
-    model = nf4(source=zoo.LANGUAGE_MODEL, bnb_4bit_use_double_quant=True)
-    for module in model.modules():
-        module.support_avx512bf16_for_cpu = False  # That kernel rounds to bfloat16, which can change a close choice.
-    return model
+    return checkpoints.on_the_portable_kernel(nf4(source=zoo.LANGUAGE_MODEL, bnb_4bit_use_double_quant=True))
 
 
 @pytest.mark.parametrize("make, kernel", [(real_compressed_tensors, NBITS), (real_bitsandbytes, BNB4)])

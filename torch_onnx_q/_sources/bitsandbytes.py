@@ -122,6 +122,8 @@ class Bitsandbytes(LayerSource):
         for owner, name in ((private, "state"), (private.weight, "quant_state")):
             if name in vars(owner):
                 vars(owner)[name] = copy.copy(vars(owner)[name])
+        # Some CPUs would repack the layer for a kernel that rounds to bfloat16, and that fails on small layers.
+        private.support_avx512bf16_for_cpu = False
         if getattr(getattr(private.weight, "quant_state", None), "packing_format_for_cpu", False):
             x = x.bfloat16().to(x.dtype)  # That kernel does so itself, where verification cannot see it.
         return super().run(private, x)
