@@ -3,6 +3,8 @@
 import functools
 import pathlib
 
+import torch
+
 from torch_onnx_q import _fx_passes
 from torch_onnx_q._fx_passes import Context, Kernels
 from torch_onnx_q._fx_passes._integer_forms import as_requantizing_conv
@@ -32,9 +34,9 @@ from torch_onnx_q._targets.openvino._rewrites import (
 )
 
 _EXPANDED = "OpenVINO has no kernel for {} here. It expands such a weight to float as it loads the file."
-_ROUNDS_INPUTS = (
-    "On some CPUs, OpenVINO rounds the inputs of these layers to int8 or bfloat16 by default. "
-    'For exact results, compile with INFERENCE_PRECISION_HINT="f32" and DYNAMIC_QUANTIZATION_GROUP_SIZE=0.'
+_ROUNDS_INPUTS = (  # One sentence, so that the summary shows the settings whatever its next step is.
+    "On some CPUs, OpenVINO rounds the inputs of these layers to int8 or bfloat16, "
+    'unless you compile with INFERENCE_PRECISION_HINT="f32" and DYNAMIC_QUANTIZATION_GROUP_SIZE=0.'
 )
 
 
@@ -43,6 +45,8 @@ def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:
     if not isinstance(layer.input, Dequantize):
         return False
     weight = for_any_cpu(context, layer.weight, layer.node, layer.highest_code)
+    if layer.call.is_linear and weight.code_type == torch.uint8:  # It takes these for compressed weights.
+        context.findings.note(_ROUNDS_INPUTS, module_path(layer.node))
     layer.call.update(weight=dequantized_by_channel(context.program, layer.node, weight, layer.call.output_axis))
     return True
 
