@@ -11,7 +11,7 @@ from torch.nn import functional
 from torchao import quantization as ao
 
 import torch_onnx_q
-from support import Net, dynamic, static
+from support import Net, archived, dynamic, static
 from torch_onnx_q._cli import main
 from torch_onnx_q._loss import LayerLoss, Loss
 from torch_onnx_q._loss._measures import of_words
@@ -100,8 +100,8 @@ def test_another_model_is_no_reference(reference, cause):
 
 def test_the_command_takes_a_reference(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    torch.jit.trace(network(), X).save("float.pt")
-    torch.jit.trace(dynamic(network()), X).save("model.pt")
+    archived(network(), (X,)).save("float.pt")
+    archived(dynamic(network()), (X,)).save("model.pt")
     assert main(["export", "model.pt", "--input", "x:40,32"]) == 0
     assert main(["verify", "model.pt", "model.onnx", "--input", "x:40,32", "--reference", "float.pt"]) == 0
     assert "mean cosine 0.99" in capsys.readouterr().out

@@ -14,7 +14,7 @@ from architectures import decoder, int4
 from flows import FLOWS
 from folders import pretrained
 from measuring import sqnr
-from support import File, Net, dynamic, mlp
+from support import File, Net, archived, dynamic, mlp
 from torch_onnx_q._cli import main
 
 X = torch.randn(4, 32, generator=torch.Generator().manual_seed(0))
@@ -66,7 +66,7 @@ def test_types_that_the_web_build_lacks_are_refused(tmp_path):
 
 def test_a_named_provider_is_used_or_verification_does_not_finish(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    torch.jit.trace(model := dynamic(mlp()), X).save("model.pt")
+    archived(model := dynamic(mlp()), (X,)).save("model.pt")
     assert main(["export", "model.pt", "--input", "x:4,32"]) == 0
     assert main(["verify", "model.pt", "model.onnx", "--input", "x:4,32", "--provider", "cuda"]) == 2
     assert "CUDA was not checked" in capsys.readouterr().out
