@@ -29,6 +29,11 @@ def sentences(messages: dict[str, list[str]], most: int = 5) -> list[str]:
     result = []
     for message, modules in messages.items():
         names = [name for name in dict.fromkeys(modules) if name]
-        more = f" and {len(names) - most} more" if len(names) > most else ""
-        result.append(f"{message} In: {', '.join(names[:most])}{more}." if names else message)
+        result.append(f"{message} In: {listed(names, most)}." if names else message)
     return result
+
+
+def listed(names: list[str], most: int) -> str:
+    """Join the first names, and count the others."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -172,12 +172,12 @@ class Noise(Watcher):
         self._shake, self._share, self._seed = shaking(amount, seed), flipped_share, seed
 
     def call(self, name: str, row: Operator | None, func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
-        shake, check = self._shake, Check.NOTHING if row is None else row.check
+        check = Check.NOTHING if row is None else row.check
         if name in _SCORES and len(args) > _SCORES[name]:
             args = [self._untied(value) if n == _SCORES[name] else value for n, value in enumerate(args)]
-        result = func(*(_changed(args, shake) if check is Check.INPUTS_AND_OUTPUTS else args), **kwargs)
+        result = func(*(_changed(args, self._shake) if check is Check.INPUTS_AND_OUTPUTS else args), **kwargs)
         if name in _FLOAT_LAYERS and check is Check.NOTHING:
-            return _changed(result, shake)
+            return _changed(result, self._shake)
         is_new = isinstance(result, Tensor) and args and result is not args[0]
         if row is not None and check in (Check.OUTPUTS, Check.CODES) and is_new:
             return self._flip(row, result, args[0])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from torch_onnx_q._findings import listed
 from torch_onnx_q._graph._onnx_graph import MODULE, all_nodes
 from torch_onnx_q._targets import Driver
 from torch_onnx_q._tensor_tools import _measures
@@ -61,8 +62,8 @@ class OtherRuntime:
         if not on_the_cpu:
             return self.result.highlight(f"All layers run on {device}.")
         names, operators = ([*dict.fromkeys(filter(None, each))] for each in (modules, on_the_cpu.values()))
-        places = f" in {_listed(names)}" if names else ""
-        self.result.highlight(f"{device} leaves {_listed(operators)} to the CPU{places}.")
+        places = f" in {listed(names, _MOST_NAMES)}" if names else ""
+        self.result.highlight(f"{device} leaves {listed(operators, _MOST_NAMES)} to the CPU{places}.")
 
     def _problem_in(self, outputs: list[dict[str, np.ndarray]]) -> str:
         names = [str(value.name) for value in self.file.outputs]
@@ -82,14 +83,8 @@ class OtherRuntime:
                 return f"The first layer that differs is {first}."
             else:
                 has_equal_codes = self.cut.has_equal_codes(layers.outputs[0])
-        if (
-            self.driver.noise and not has_equal_codes
-        ):  # Its layers are a step off, and so may most values at the end be.
+        if self.driver.noise and not has_equal_codes:
+            # Its layers are a step off, and so may most values at the end be.
             return overall.problem(GROSS_ERROR, (1, 10))
         typical = self.end_to_end(names, runs, measure=_measures.typical_sqnr)
         return overall.problem(GROSS_ERROR, (1, 10)) or typical.problem(_TYPICAL_ERROR, (1, 10))
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + f" and {more} more" * (more > 0)

@@ -250,8 +250,9 @@ def gather_by_plain_operators(
     scale: ir.Value,
     zero_point: ir.Value | None,
     bits: int,
-    dtype: ir.DataType,
+    dtype: ir.DataType = FLOAT,
 ) -> ir.Value:
+    """Look packed rows up with Gather, and dequantize only those."""
     blocks, leading = sizes_of(scale)[1], [0] * len(sizes_of(indices))
 
     def numbers(table: ir.Value, count: int) -> ir.Value:

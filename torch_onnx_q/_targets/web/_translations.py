@@ -39,25 +39,15 @@ def move_padding_last(op: Builder, tokens: ir.Value, mask: ir.Value) -> Sequence
     return op.GatherElements(tokens, order, axis=1), op.Concat(past, new, axis=1), order, *lengths
 
 
-@translates(_ops.block_gather)
-def block_gather(
-    op: Builder,
-    packed: ir.Value,
-    indices: ir.Value,
-    scale: ir.Value,
-    zero_point: ir.Value | None,
-    bits: int,
-    dtype: ir.DataType = ir.DataType.FLOAT,
-) -> ir.Value:
-    """Use plain operators, since the WebAssembly of transformers.js has no GatherBlockQuantized."""
-    return of_onnxruntime.gather_by_plain_operators(op, packed, indices, scale, zero_point, bits, dtype)
+# The WebAssembly of transformers.js has no GatherBlockQuantized.
+translates(_ops.block_gather)(of_onnxruntime.gather_by_plain_operators)
 
 
 @translates(_ops.block_gather_half)
 def block_gather_half(
     op: Builder, packed: ir.Value, indices: ir.Value, scale: ir.Value, zero_point: ir.Value | None, bits: int
 ) -> ir.Value:
-    return block_gather(op, packed, indices, scale, zero_point, bits, ir.DataType.FLOAT16)
+    return of_onnxruntime.gather_by_plain_operators(op, packed, indices, scale, zero_point, bits, ir.DataType.FLOAT16)
 
 
 @translates(_ops.general_cached_attention)
