@@ -164,6 +164,14 @@ CASES = [
     Case(
         "keep_codes_from_float_layers", graph(f"{QDQ}  a = Neg(d)  y = MatMul(a, w)", f"{GRID}, {COLUMN}"), {"Max": 1}
     ),
+    Case(
+        "halve_saturating_weights",
+        graph(
+            f"{QDQ}  w = DequantizeLinear(codes, s)  y = Conv(d, w)", f"{GRID}, int8[1, 2, 1, 1] codes = {{127, -99}}"
+        ),
+        {"Concat": 2, "DequantizeLinear": 0},
+        prepare=lambda model: model.graph[-1].metadata_props.update({MAY_SATURATE: "1"}),
+    ),
     Case("keep_codes_from_clamps_and_sums", graph(f"{QDQ}  a = Neg(d)  y = Clip(a, s)", GRID), {"Max": 1}),
     Case("keep_codes_from_clamps_and_sums", graph(f"{QDQ}  y = ReduceSum(d)", GRID), {"Max": 1}),
     Case(

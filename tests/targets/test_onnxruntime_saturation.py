@@ -117,13 +117,13 @@ def test_the_choice_exists_at_the_oldest_opset():
 
 
 @pytest.mark.parametrize("saturates", [False, True])
-def test_openvino_gets_unsigned_weights_on_any_machine(saturates, monkeypatch):
+def test_openvino_sums_in_halves_on_any_machine(saturates, monkeypatch):
     monkeypatch.setattr(_host, "_saturates", lambda provider: saturates)
     model = zoo.pt2e(large_weights(), X, zoo.quantizer("x86"))
     with torch_onnx_q.options(target="openvino"):
         file, notes = exported(model, X), torch_onnx_q.analyze(model, X).notes
-    assert weight_type(file) == np.uint8 and file.db(X) > 40
-    assert sum("stored as uint8" in note for note in notes) == 1
+    assert weight_type(file) == np.int8 and file.operators["Floor"] == 1 and file.db(X) > 40
+    assert not notes
 
 
 @pytest.mark.parametrize(

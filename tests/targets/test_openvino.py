@@ -46,6 +46,18 @@ def test_full_range_codes_do_not_saturate(uint8_weights, path):
     assert run(model, IMAGE, path, uint8_weights=uint8_weights)[0] > 35
 
 
+@pytest.mark.parametrize("build, x", [(cnn, IMAGE), (mlp, torch.randn(4, 32)), (mlp, torch.randn(4, 5, 32))])
+def test_full_range_codes_run_on_integer_kernels_that_its_defaults_leave_alone(build, x, path, monkeypatch):
+    import openvino
+
+    model = zoo.pt2e(build(), x, zoo.quantizer("xnnpack"))
+    assert set(run(model, x, path)[1]) == {"u8"}
+    by_default = openvino.Core().compile_model(path, "CPU")([x.numpy()])[0]
+    assert measuring.sqnr(model(x).numpy(), by_default) > 50
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")  # Its child process then runs the kernels that can saturate.
+    assert torch_onnx_q.verify(model, path, [(x,)]).ok
+
+
 def test_a_layer_after_one_that_is_always_zero(path):
     dead = nn.Conv2d(3, 16, 1)
     nn.init.constant_(dead.bias, -10)

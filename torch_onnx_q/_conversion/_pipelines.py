@@ -110,7 +110,7 @@ class Quantized(Pipeline):
             self.request.spec,
             self.request.opset,
             self.request.keeps_roundings,
-            chooses_at_load=self.target.capabilities.chooses_weights_at_load,
+            guards_at_load=self.target.capabilities.chooses_weights_at_load,
         )
         return _fx_passes.lower(context, self.target.fx_passes)
 

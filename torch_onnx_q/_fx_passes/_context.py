@@ -32,7 +32,7 @@ class Context:
     spec: GraphSpec | None = None
     opset: int | None = None  # If the user asked for one.
     keeps_roundings: bool = False  # See `Request`.
-    chooses_at_load: bool = False  # Whether the target's files can choose between signed and unsigned weights.
+    guards_at_load: bool = False  # Whether the target's files keep signed weights from saturating as they load.
     result: Lowered = dataclasses.field(default_factory=Lowered)
 
     @property

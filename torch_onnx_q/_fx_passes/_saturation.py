@@ -24,7 +24,7 @@ def for_any_cpu(context: Context, weight: Weight, layer: fx.Node, highest_code: 
     if weight.code_type != torch.int8 or not weight.stored.numel() or not can_saturate(-128, 127, highest_code):
         return weight
     wanted, is_so_in_pytorch = context.options.uint8_weights, weight.name in context.saturating_weights
-    if wanted is None and context.chooses_at_load and not is_so_in_pytorch:
+    if wanted is None and context.guards_at_load and not is_so_in_pytorch:
         layer.meta["custom"] = {**layer.meta.get("custom", {}), MAY_SATURATE: True}
         return weight
     low, high = map(int, torch.aminmax(weight.codes))

@@ -1,5 +1,6 @@
 """This target writes QDQ throughout, in forms that OpenVINO's low-precision rewrites leave faithful."""
 
+import dataclasses
 import functools
 import pathlib
 
@@ -32,6 +33,7 @@ from torch_onnx_q._targets.openvino._rewrites import (
     round_before_float8_casts,
     spell_out_tiny_scales,
 )
+from torch_onnx_q._targets.openvino._saturation import can_be_halved, halve_saturating_weights
 
 _EXPANDED = "OpenVINO has no kernel for {} here. It expands such a weight to float as it loads the file."
 _ROUNDS_INPUTS = (  # One sentence, so that the summary shows the settings whatever its next step is.
@@ -44,6 +46,8 @@ def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:
     """Put the weight in QDQ form. OpenVINO fuses any static QDQ layer, whatever its bias and whatever follows it."""
     if not isinstance(layer.input, Dequantize):
         return False
+    if can_be_halved(layer):
+        context = dataclasses.replace(context, guards_at_load=True)
     weight = for_any_cpu(context, layer.weight, layer.node, layer.highest_code)
     if layer.call.is_linear and weight.code_type == torch.uint8:  # It takes these for compressed weights.
         context.findings.note(_ROUNDS_INPUTS, module_path(layer.node))
@@ -94,6 +98,7 @@ TARGET = Target(
         round_before_float8_casts,
         keep_codes_from_clamps_and_sums,
         keep_codes_from_float_layers,
+        halve_saturating_weights,
     ),
     host=ReferenceHost(),
     capabilities=Capabilities(stops_on_reshapes=True, runs_on_this_cpu=True),
