@@ -19,13 +19,13 @@ SIZES = {
     32: "q_lora_rank kv_lora_rank",
     16: """head_dim kv_channels v_head_dim linear_key_head_dim linear_value_head_dim mamba_d_state ssm_state_size
         state_size mamba_head_dim mamba_d_head hidden_size_per_layer_input global_head_dim linear_head_dim d_kv
-        index_head_dim num_position_embeddings query_pre_attn_scalar""",
+        index_head_dim index_n_heads indexer_n_heads num_position_embeddings query_pre_attn_scalar""",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads mamba_chunk_size chunk_size",
     4: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth
         num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads
         num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts linear_num_key_heads
-        linear_num_value_heads linear_num_heads index_n_heads""",
-    2: "num_experts_per_tok num_experts_per_token moe_k moe_topk eos_token_id",
+        linear_num_value_heads linear_num_heads index_topk indexer_budget""",
+    2: "num_experts_per_tok num_experts_per_token moe_k moe_topk indexer_compress_ratio eos_token_id",
     1: "n_group topk_group n_groups first_k_dense_replace bos_token_id n_shared_experts decoder_start_token_id",
     0: "pad_token_id num_kv_shared_layers",
 }
@@ -69,12 +69,15 @@ _BY_TYPES: dict[str, dict[str, object]] = {
     "bailing_hybrid": {"num_expert_group": 1},
     "bamba": {**_MAMBA, "attn_layer_indices": [1]},
     "dbrx": {"attn_config.rope_theta": 10000.0, "attn_config.clip_qkv": 8.0},
+    "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 3}},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
+    "qwen4_moe_text": {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "eos_token_id": 2},
     "reformer": {"axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
     "zamba zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_head_dim": 32},

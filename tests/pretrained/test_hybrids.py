@@ -1,5 +1,7 @@
 """Decoders with convolution windows and recurrent states. The judge is the model on one whole text, with no cache."""
 
+import contextlib
+
 import pytest
 import torch
 from chatting import Chat
@@ -8,6 +10,7 @@ from architectures import decoder, int4
 from folders import PROMPTS, in_genai, in_pytorch, pretrained
 from measuring import sqnr
 from support import File
+from torch_onnx_q import ExportWarning
 
 pytestmark = pytest.mark.libraries
 DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -66,3 +69,36 @@ def test_each_row_of_a_padded_chat_is_its_text_alone(kind, target, tmp_path):
     assert file.operators["GroupQueryAttention"] == (target == "onnxruntime" and kind != "mamba")
     if target == "onnxruntime":
         assert in_genai(tmp_path, PROMPTS) == [in_pytorch(model, prompt) for prompt in PROMPTS]
+
+
+def from_the_sweep(kind):
+    import transformers
+    from architectures_sweep import quantized
+    from tiny_models import tiny
+
+    return quantized(tiny(kind, transformers.AutoModelForCausalLM, False), ("q_proj", "q_b_proj", "head"))
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v32", "qwen4_text", "deepseek_v4"])
+def test_sparse_attention_chooses_the_same_tokens_at_any_length(kind, tmp_path):
+    model = from_the_sweep(kind)
+    with pytest.warns(ExportWarning, match="no genai_config.json"):
+        pretrained(model, tmp_path, "onnx")
+    calls = [[[6], [7], [8]], *CALLS, *CALLS]
+    if kind == "deepseek_v4":  # Its sliding window counts padding.
+        calls = [[list(filter(None, call[0]))] for call in calls]
+    assert min(agreements(tmp_path, model, calls)) > 80
+    assert any(name.endswith(".indexer.compressed") for name in Chat(tmp_path).state)
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("kind", ["zaya", "inkling2_text", "qwen4_moe_text"])
+def test_a_state_that_the_model_updates_itself_is_right_or_stops(kind, target, tmp_path):
+    model = from_the_sweep(kind)
+    with pytest.warns(ExportWarning, match="no genai_config.json") if kind != "zaya" else contextlib.nullcontext():
+        pretrained(model, tmp_path, target)
+    padded_first = [CALLS[0][:2], [[7], [8]], [[9], [10]]]
+    assert min(agreements(tmp_path, model, padded_first)) > 80
+    assert min(agreements(tmp_path, model, [[call[0]] for call in CALLS])) > 80
+    with pytest.raises(Exception, match="counts padding between tokens"):
+        list(agreements(tmp_path, model, CALLS[:2]))

@@ -62,6 +62,9 @@ class LayerState:
     def names(self, prefix: str) -> list[str]:
         return [f"{prefix}.{self.scope}.{part}" for part in self.PARTS]
 
+    def axes(self) -> dict[int, str]:
+        return {axis: name.format(scope=self.scope.replace(".", "_")) for axis, name in self.AXES.items()}
+
 
 class KeyValue(LayerState):
     """Self-attention adds each new token to these."""
@@ -79,6 +82,18 @@ class Recurrent(LayerState):
     """Linear attention and Mamba's scan sum all earlier tokens into this. It is zeros before a prompt."""
 
     PARTS, AXES = ("recurrent",), {0: BATCH}
+
+
+class Compressed(LayerState):
+    """Sparse attention keeps a row here for each token, or for each group of them."""
+
+    PARTS, AXES = ("compressed",), {0: BATCH, 1: "groups_of_{scope}"}
+
+
+class OpenGroup(LayerState):
+    """These tokens wait until their group is whole. They are zeros before a prompt."""
+
+    PARTS, AXES = ("tail",), {0: BATCH}
 
 
 class CrossAttention(LayerState):
@@ -104,11 +119,12 @@ class GraphSpec:
     context_length: int | None = None
     picture_mark: int | None = None  # The column of the embeddings that is not 0 where a token may attend ahead.
     keeps_whole_cache: bool = False  # Also where a window slides, as onnxruntime-genai's beam search expects.
+    may_move_padding: bool = True  # To the end of a call, where it must leave the state as it is.
 
     def all_inputs(self) -> dict[str, Input]:
         """Return the inputs and the state, in the file's order."""
         pairs = ((each, zip(each.names(PAST), each.examples)) for each in self.state)
-        return {**self.inputs, **{name: Input(x, each.AXES) for each, named in pairs for name, x in named}}
+        return {**self.inputs, **{name: Input(x, each.axes()) for each, named in pairs for name, x in named}}
 
     def example(self) -> Feeds:
         return examples_of(self.all_inputs())

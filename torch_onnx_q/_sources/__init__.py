@@ -3,6 +3,7 @@
 from torch_onnx_q._recording._table import Operator, When
 from torch_onnx_q._sources import _subclasses
 from torch_onnx_q._sources._registry import (
+    general_branch,
     general_side,
     is_activation,
     is_called_by_a_toolkit,

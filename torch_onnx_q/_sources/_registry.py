@@ -2,9 +2,11 @@
 
 import functools
 import importlib
+import pathlib
 import pkgutil
 import sys
 import traceback
+import types
 from collections.abc import Iterator
 from typing import cast
 
@@ -88,9 +90,18 @@ def python_modules(model: object) -> Iterator[object]:
 
 def general_side(file: str) -> bool | None:
     """Return the side to take at a branch on a run-time size in this file, if its library's source knows one."""
-    path = file.replace("\\", "/")
-    rows = (row for name in names() if name in path.split("/") for row in load(name).general_sides.items())
-    return next((side for end, side in rows if path.endswith(end)), None)
+    rows = (row for source in _of_file(file) for row in source.general_sides.items())
+    return next((side for end, side in rows if pathlib.PurePath(file).as_posix().endswith(end)), None)
+
+
+def general_branch(code: types.CodeType) -> bool | None:
+    """Return the side to take at a branch on a dynamic axis in this function, if its library's source knows one."""
+    tables = (source.general_branches for source in _of_file(code.co_filename))
+    return next((table[code.co_name] for table in tables if code.co_name in table), None)
+
+
+def _of_file(file: str) -> list[Source]:
+    return [load(name) for name in names() if name in pathlib.PurePath(file).parts]
 
 
 def is_quantizing(operator: str) -> bool:

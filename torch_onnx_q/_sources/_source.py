@@ -40,6 +40,8 @@ class Source(Adapter):
     methods: ClassVar[Mapping[str, Mapping[str, Method]]] = {}
     # By the end of a file's path: the side of its branches on a run-time size that is right for every size.
     general_sides: ClassVar[Mapping[str, bool]] = {}
+    # By a function's name: the side of its branch on a dynamic axis that is right for every size.
+    general_branches: ClassVar[Mapping[str, bool]] = {}
     quantizes: ClassVar[bool] = True  # Whether a call of one of its operators makes a model a quantized one.
 
     def is_quantized(self, module: nn.Module) -> bool:

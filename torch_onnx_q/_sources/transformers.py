@@ -1,6 +1,7 @@
 """This source replaces transformers' mixtures of experts and recurrent layers, whose loops cannot be traced."""
 
 import functools
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -24,6 +25,8 @@ def _trace(experts: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k
 
 class Transformers(Source):
     quantizes = False
+    # Sparse attention pads its choice of tokens to the budget, by nothing once the text is longer.
+    general_branches: ClassVar = {"select_indexer_tokens": True, "select_compression_indices": True}
 
     def adapt(self, copy: ModuleCopy, run: Run) -> None:
         if are_experts(copy.original) and (run.tracing or are_unstacked(copy.original)):

@@ -278,6 +278,8 @@ class Tracer:
             return None
         if node.hint is None:
             return _sources.general_side(frame.f_code.co_filename)
+        if node.expr.free_symbols and (side := _sources.general_branch(frame.f_code)) is not None:
+            return side
         return None if self._forks is None else self._forks.answer(node)
 
     def _want_builtins(self, frame: types.FrameType) -> None:

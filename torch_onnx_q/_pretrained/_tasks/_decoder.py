@@ -25,6 +25,7 @@ from torch_onnx_q._arguments._graph_spec import (
     Input,
     KeyValue,
     LayerState,
+    Recurrent,
     Role,
     Stage,
     examples_of,
@@ -38,17 +39,16 @@ from torch_onnx_q._pretrained._tasks._decoder_calls import Caller, cache_name
 from torch_onnx_q._pretrained._tasks._decoder_state import (
     Slot,
     cache_with,
-    is_hybrid,
     slots_of,
     unknown_state,
     use_our_kernels,
 )
 from torch_onnx_q._pretrained._tasks._examples import Logits, arrays_of, outputs_of, random_floats, random_tokens, takes
-from torch_onnx_q._pretrained._tasks._limits import Limits, limits_of
+from torch_onnx_q._pretrained._tasks._limits import SAME_IF_NOISY, Limits, limits_of
 from torch_onnx_q._pretrained._tasks._task import GENERATED_TOKENS, Arrays, Generation, Graphs, Task, Trial
 from torch_onnx_q._recording._trace import is_traced
 from torch_onnx_q._sources._mixers import NewTokens
-from torch_onnx_q._tensor_tools._measures import to_array
+from torch_onnx_q._tensor_tools._measures import sqnr, to_array
 
 _DEFAULT_CONTEXT = 4096
 
@@ -72,7 +72,7 @@ class _WithCache(nn.Module):
         """Run the new tokens, which may be embeddings. Their positions may come before the state."""
         count = len(rest) - sum(len(slot.kind.PARTS) for slot in self.slots)
         positions, state = rest[:count], rest[count:]
-        length, past = input_ids.shape[1], _keys_and_values(self.slots, state)
+        length, past = input_ids.shape[1], _states_of(KeyValue, self.slots, state)
         constrain_range(cast(torch.SymInt, length), min=1)  # Or sizes that are 1 for any token would stay dynamic.
         for tensor in state:  # With one symbol for each size, a trace takes half the time.
             _upstream.assume(tensor.shape[0] == input_ids.shape[0])
@@ -89,7 +89,7 @@ class _WithCache(nn.Module):
         # Without padding, a real run keeps the model's own kernels, and so verification compares ours with those.
         if len(past) < len(state) and (is_traced(new) or not new.all()):
             is_a_later_step = (torch.ones_like(new[:1]).sum() == 1) & (attention_mask.sum(1).amax() > 1)
-            use_our_kernels(self.model, cache, NewTokens(new, is_a_later_step))
+            use_our_kernels(cache, NewTokens(new, is_a_later_step))
         last = new.cumsum(1).argmax(1, keepdim=True)  # Each row's last token that is no padding.
         picked = []
 
@@ -106,9 +106,9 @@ class _WithCache(nn.Module):
         )
 
 
-def _keys_and_values(slots: Sequence[Slot], state: Sequence[Tensor]) -> list[Tensor]:
+def _states_of(wanted: type[LayerState], slots: Sequence[Slot], state: Sequence[Tensor]) -> list[Tensor]:
     kinds = (slot.kind for slot in slots for _ in slot.kind.PARTS)
-    return [tensor for kind, tensor in zip(kinds, state) if kind is KeyValue]
+    return [tensor for kind, tensor in zip(kinds, state) if kind is wanted]
 
 
 class _Prompt(nn.Module):
@@ -121,7 +121,7 @@ class _Prompt(nn.Module):
     def forward(self, tokens: Tensor, mask: Tensor, *positions: Tensor) -> tuple[Tensor, dict[Slot, list[Tensor]]]:
         cache = cache_with(self.model, (), (), 0)
         logits = self.caller.call(self.model, [tokens, *positions], mask, cache).logits
-        return logits, {slot: slot.read(cache) for slot in slots_of(cache)}
+        return logits, {slot: slot.read(cache) for slot in slots_of(self.model, cache)}
 
 
 class _Greedy(nn.Module):
@@ -164,7 +164,6 @@ class Decoder(Task):
         model, config = self.model, self.model.config.get_text_config(decoder=True)
         if not takes(model, cache_name(model)):
             raise unknown_state(model)
-        further = 1 if is_hybrid(model) else 3  # Some of transformers' scans forget their state before several tokens.
         prompt = examples_of(self._unpadded(1, 2, 0))
         logits, self._cache = outputs_of(_Prompt(model, self.caller), prompt)
         if any(slot.kind is KeyValue and parts[0].shape[2:3] != (2,) for slot, parts in self._cache.items()):
@@ -174,14 +173,19 @@ class Decoder(Task):
         lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
         context_length = next(filter(None, lengths), _DEFAULT_CONTEXT) - (self.caller.first_position or 0)
         limits = limits_of(model, self._probe, context_length)
+        ignores_padding = self._recurrences_ignore_padding()
+        limits = dataclasses.replace(limits, takes_gaps=limits.takes_gaps and ignores_padding)
         self._limits = dataclasses.replace(limits, checks_width=self.capabilities.stops_on_checks)
         all_logits = self.all_logits or not self.capabilities.gives_last_logits
         module = _WithCache(model, self.caller, list(self._cache), all_logits, self._limits)
         past = min(4, limits.window or 4)  # A file may keep no more than the window.
+        # Some of transformers' scans forget their state before several tokens.
+        further = 3 if all(slot.kind is KeyValue for slot in self._cache) else 1
         state, samples = self._state(2, 4), [self._feeds(3, 5, 0), self._feeds(1, further, past)]
         outputs = ["logits", *names_of(state, PRESENT)]
         inputs, has_beams = self._unpadded(2, 3, 4), (getattr(model.generation_config, "num_beams", None) or 1) > 1
-        return [GraphSpec(Stage.DECODER, module, inputs, outputs, state, samples, context_length, None, has_beams)]
+        graph = GraphSpec(Stage.DECODER, module, inputs, outputs, state, samples, context_length)
+        return [dataclasses.replace(graph, keeps_whole_cache=has_beams, may_move_padding=ignores_padding)]
 
     def inputs_for(self, tokens: Tensor, mask: Tensor) -> dict[str, Input]:
         """Return the graph's inputs but for its state. The tokens come first, and then the mask."""
@@ -196,16 +200,30 @@ class Decoder(Task):
 
     def _probe(self, tokens: Tensor, mask: Tensor) -> list[Tensor]:
         """Run a prompt, and return its logits, keys and values."""
+        logits, *state = self._after_prompt(tokens, mask)
+        return [logits, *_states_of(KeyValue, list(self._cache), state)]
+
+    def _after_prompt(self, tokens: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
         feeds = self._feeds(len(tokens), 1, 0) | examples_of(self.inputs_for(tokens, mask))
-        logits, *state = outputs_of(_WithCache(self.model, self.caller, list(self._cache), False, Limits()), feeds)
-        return [logits, *_keys_and_values(list(self._cache), state)]
+        return outputs_of(_WithCache(self.model, self.caller, list(self._cache), False, Limits()), feeds)
+
+    def _recurrences_ignore_padding(self) -> bool:
+        """Tell whether padding at a call's end leaves the recurrent states as they were. Our own kernels do."""
+        if not any(slot.kind is Recurrent for slot in self._cache):
+            return True
+        tokens, mask = random_tokens(self.model, 1, 6), torch.tensor([[1, 1, 1, 0, 0, 0]], device=self.model.device)
+        padded, alone = (
+            _states_of(Recurrent, list(self._cache), self._after_prompt(tokens[:, :length], mask[:, :length])[1:])[0]
+            for length in (6, 3)
+        )
+        return sqnr(to_array(alone), to_array(padded)) > SAME_IF_NOISY
 
     def _state(self, batch: int, past: int) -> list[LayerState]:
         seeds = itertools.count()
 
         def example(slot: Slot, like: Tensor) -> Tensor:
-            shape = (like.shape[1], past, like.shape[3]) if slot.kind is KeyValue else like.shape[1:]
-            return random_floats(like, batch, *shape, seed=next(seeds)) * bool(past)
+            shape = [past if axis in slot.kind.AXES else size for axis, size in enumerate(like.shape)]
+            return random_floats(like, batch, *shape[1:], seed=next(seeds)) * bool(past)
 
         return [slot.kind(slot.scope, [example(slot, like) for like in parts]) for slot, parts in self._cache.items()]
 

@@ -23,7 +23,7 @@ _PAST_THE_SWITCH = (
     "and apart from shorter ones"
 )
 _TOKENS, _PADDING = 4, 12  # Of the probe.
-_SAME, _SAME_IF_NOISY, _MARGIN = 80, 20, 12  # dB
+_SAME, SAME_IF_NOISY, _MARGIN = 80, 20, 12  # dB
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,4 +101,4 @@ def limits_of(model: PreTrainedModel, run: Callable[[Tensor, Tensor], Sequence[T
     rows = [[keys[row][:, mask[row].bool()] for keys in cache[:4]] for row in range(3)]
     rows = [[logits[row], *each] if len(cache) < 4 else each for row, each in enumerate(rows)]
     first, between = (min(map(sqnr, map(to_array, rows[0]), map(to_array, other))) for other in rows[1:])
-    return Limits(first >= _SAME_IF_NOISY, between >= min(first - _MARGIN, _SAME), window, switch)
+    return Limits(first >= SAME_IF_NOISY, between >= min(first - _MARGIN, _SAME), window, switch)

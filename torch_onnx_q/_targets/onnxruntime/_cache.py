@@ -86,6 +86,8 @@ def fuse_cached_attention(context: Context, may_evict: bool = True, takes_soft_c
             layers.append(layer)
     if inputs.past and len(layers) == len(attentions):
         with noting_mismatch(context, _WHAT, inputs.tokens):
+            if not spec.may_move_padding:
+                raise Mismatch("padding after a call's last token would change the model's other state")
             _check_the_rest(program, inputs, layers)
             _fuse(context, inputs, layers, probes, may_evict and is_at_least(1, 32) and not spec.keeps_whole_cache)
 
