@@ -19,7 +19,8 @@ SPECIAL = [
     *("<fake_token_around_image>", "<end_of_utterance>", "<global-img>"),
 ]
 QWEN_TOKENS = {"vision_start_token_id": 6, "image_token_id": 7, "vision_end_token_id": 8, "video_token_id": 9}
-MARKS = {"gemma3": "<start_of_image>", "idefics3": "<image>", "mistral3": "[IMG]"}
+MARKS = {"gemma3": "<start_of_image>", "idefics3": "<image>", "llava_next": "<image>", "mistral3": "[IMG]"}
+TILES = [[16, 32], [32, 16], [32, 32], [48, 16], [16, 48]]
 CONFIGS = {
     "gemma3": {
         "text_config": TEXT | {"sliding_window": 300, "layer_types": ["sliding_attention", "full_attention"]},
@@ -30,6 +31,10 @@ CONFIGS = {
     | {"scale_factor": 8},
     "mistral3": {"text_config": TEXT | {"model_type": "mistral"}, "image_token_index": 10}
     | {"vision_config": VISION | {"model_type": "pixtral", "head_dim": 16}},
+    "llava_next": {"text_config": TEXT | {"model_type": "llama"}, "image_token_index": 14, "vision_feature_layer": -1}
+    | {"vision_config": VISION | {"model_type": "clip_vision_model", "image_size": 16}, "image_grid_pinpoints": TILES},
+    "qwen2_5_vl": {"text_config": TEXT | {"rope_parameters": AXES}, **QWEN_TOKENS}
+    | {"vision_config": QWEN | {"window_size": 32, "fullatt_block_indexes": [1]}},
     "qwen3_vl": {"text_config": TEXT | {"rope_parameters": AXES}, **QWEN_TOKENS}
     | {"vision_config": QWEN | {"deepstack_visual_indexes": [0]}},
     "qwen3_5": {"text_config": TEXT | DELTA | {"rope_parameters": AXES}, "vision_config": QWEN, **QWEN_TOKENS},
@@ -52,10 +57,16 @@ def processor_of(kind):
     if kind == "idefics3":
         images = hf.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
         return hf.Idefics3Processor(images, tokenizer, image_seq_len=4)
+    if kind == "llava_next":
+        images = hf.LlavaNextImageProcessor(size={"shortest_edge": 16}, crop_size=16, image_grid_pinpoints=TILES)
+        settings = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+        return hf.LlavaNextProcessor(images, tokenizer, patch_size=4, **settings)
     if kind == "mistral3":
         images = hf.PixtralImageProcessor(size={"longest_edge": 64}, patch_size=4)
         return hf.PixtralProcessor(images, tokenizer, patch_size=4, spatial_merge_size=2)
     images = hf.Qwen2VLImageProcessor(patch_size=8, size={"shortest_edge": 256, "longest_edge": 128 * 128})
+    if kind == "qwen2_5_vl":
+        return hf.Qwen2_5_VLProcessor(images, tokenizer, hf.Qwen2VLVideoProcessor())
     return hf.Qwen3VLProcessor(images, tokenizer, hf.Qwen3VLVideoProcessor())
 
 

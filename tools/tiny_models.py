@@ -44,7 +44,9 @@ def _axes(*sections: int, **more: object) -> dict[str, object]:
 # What the names do not tell. A dot leads into a part of the config.
 _BY_TYPES: dict[str, dict[str, object]] = {
     "glm46v glm4v glmga glm_ocr paddleocr_vl qwen2_vl qwen2_5_vl cosmos3_edge ernie4_5_vl_moe": _axes(3, 3, 2),
-    "qwen2_5_omni_thinker qwen3_omni_moe_thinker": _axes(3, 3, 2),
+    "qwen2_5_omni_thinker qwen3_omni_moe_thinker": {**_axes(3, 3, 2), "vision_start_token_id": 60},
+    "aria": {"vision_config.image_size": 980, "vision_config.patch_size": 28},
+    "llava_onevision1_5": {"vision_config.temporal_patch_size": 1},
     "glm4v_moe": _axes(2, 1, 1, partial_rotary_factor=0.5),
     "hy_v4_vl": _axes(2, 1, 1),
     "hunyuan_vl": _axes(2, 2, 2, 2),
@@ -58,6 +60,9 @@ _BY_TYPES: dict[str, dict[str, object]] = {
     "vipllava": {"vision_feature_layer": [-2, 1]},
     "llama4": {"vision_config.intermediate_size": 256, "vision_config.image_size": 112},
     "muse_glimmer": {"out_hidden_size": 256},
+    "mistral4": {"head_dim": 16},
+    "pp_formulanet": {"vision_config.post_conv_in_channels": 64, "vision_config.initializer_range": 0.02},
+    "vision-encoder-decoder": {"decoder.add_cross_attention": True},
     "janus": _CODEBOOK,
     "chameleon": {
         **_CODEBOOK,

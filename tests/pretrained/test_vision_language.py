@@ -91,7 +91,7 @@ def test_a_later_turn_may_bring_a_picture(exported, kind, target):
     assert sqnr(whole(model, both), logits[0]) > 80
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "mistral3", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("kind", ["gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
 @pytest.mark.parametrize("sizes", [[], [(64, 64)], [(32, 48), (48, 64)]], ids=len)
 def test_genai_runs_it_with_its_own_processor(exported, kind, sizes, tmp_path):
     import onnxruntime_genai as genai

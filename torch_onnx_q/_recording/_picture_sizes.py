@@ -25,17 +25,19 @@ class PictureSizes:
         self._values: dict[sympy.Symbol, int] = {}
         self._conditions: dict[sympy.Basic, None] = {}
 
-    def answer(self, test: sympy.Basic) -> bool | None:
-        """Return the example's answer to a test, or None if it is a test on more than sizes."""
+    def answer(self, question: sympy.Basic) -> bool | int | None:
+        """Return the example's answer to a test, or to a count of 1, such as that of frames. Others get None."""
         sources = self._sources()
-        if not test.free_symbols <= sources.keys():
+        if not question.free_symbols <= sources.keys():
             return None
-        for symbol in test.free_symbols - self._values.keys():
+        for symbol in question.free_symbols - self._values.keys():
             node, axis = sources[symbol]
             self._values[symbol] = _size(self._trace.value_with(node, self._examples), axis)
-        answer = bool(test.subs(self._values))
-        self._conditions[test if answer else sympy.Not(test)] = None
-        return answer
+        answer = question.subs(self._values)
+        if isinstance(question, sympy.Expr):
+            return 1 if answer == 1 and self.answer(sympy.Eq(question, 1)) else None
+        self._conditions[question if answer else sympy.Not(question)] = None
+        return bool(answer)
 
     def with_example_shape(self, x: Tensor, axis: int) -> Tensor:
         """Fix the length of a tensor that is about to become a list."""

@@ -37,8 +37,8 @@ class SizeDecisions:
         self._reads_are_the_models = False
         # It sees each of the model's reads first, and may answer a test in the place of the example.
         self.on_read: Callable[[SymNode, types.FrameType | None], bool | None] = lambda node, frame: None
-        # It may answer a test that depends on a tensor's values, where the trace would fail.
-        self.on_unknown: Callable[[sympy.Basic], bool | None] = lambda test: None
+        # It may answer a test or a count that depends on a tensor's values, where the trace would fail.
+        self.on_unknown: Callable[[sympy.Basic], bool | int | None] = lambda question: None
 
     def guards(self, sizes: InputSizes) -> list[Guard]:
         found = [
@@ -80,7 +80,7 @@ class SizeDecisions:
             try:
                 return evaluate(environment, node, *args, **kwargs)
             except GuardOnDataDependentSymNode:
-                if node.pytype is not bool or (answer := self.on_unknown(node.expr)) is None:
+                if node.pytype is float or (answer := self.on_unknown(node.expr)) is None:
                     raise
                 log_fallback("a condition on data is taken one way")
                 return answer

@@ -1,5 +1,7 @@
 """These repairs cover tensors without axes, and tensors without values."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
@@ -40,7 +42,7 @@ def _zeros_like(fake: Tensor) -> Tensor:
 
 
 @repairs(
-    "group_norm native_group_norm im2col pixel_shuffle pixel_unshuffle pad sort argsort topk gather cat unflatten",
+    "group_norm native_group_norm im2col pixel_shuffle pixel_unshuffle pad sort argsort topk gather unflatten",
     "It fails on an empty tensor",
     _gives_nothing,
 )
@@ -48,6 +50,14 @@ def _nothing(call: Call) -> object:
     with disable_proxy_modes_tracing():  # Only its shapes are wanted.
         shapes = call.again()
     return pytree.tree_map_only(Tensor, _zeros_like, shapes)
+
+
+@repairs("cat", "It fails on an empty tensor", _gives_nothing)
+def _join_nothing(call: Call) -> Tensor:
+    parts = [part for part in call.tensors if part.dim() > 1] or call.tensors  # An empty vector joins any rank.
+    sizes = list(parts[0].shape)
+    sizes[call.dim] = sum(part.shape[call.dim] for part in parts)
+    return torch.zeros(sizes, dtype=functools.reduce(torch.promote_types, (part.dtype for part in call.tensors)))
 
 
 @repairs("var std var_mean std_mean", "The variance of nothing is 0, and not NaN", lambda call: is_empty(call.x))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._repairs._table import Call, repairs
+from torch_onnx_q._repairs._table import Call, repairs, size_as_tensor
 
 _NO_KERNEL = "ONNX Runtime has no kernel for this integer or boolean type"
 _NARROW = (torch.uint8, torch.int8, torch.int16)
@@ -83,3 +83,8 @@ def _where(call: Call) -> Tensor:
 @repairs("masked_fill", _NO_KERNEL, lambda call: call.x.dtype == torch.bool)
 def _masked_fill(call: Call) -> Tensor:
     return _choice(call.mask, call.value, call.x)
+
+
+@repairs("remainder", "It takes no size as its divisor", lambda call: isinstance(call.given.get("other"), torch.SymInt))
+def _remainder_by_a_size(call: Call) -> Tensor:
+    return torch.remainder(call.x, size_as_tensor(call.other, torch.int64))

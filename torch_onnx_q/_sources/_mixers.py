@@ -5,10 +5,7 @@ They take any number of tokens after any state, and a state passes over padding 
 
 import dataclasses
 import functools
-import inspect
 import math
-import types
-from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -16,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torch_onnx_q import _ops
-from torch_onnx_q._tensor_tools._kinds import is_from
+from torch_onnx_q._sources._helper_calls import calls_any, with_helpers
 
 if TYPE_CHECKING:
     from transformers import Cache
@@ -147,18 +144,8 @@ _DELTA_RULES = (
 )
 
 
-@functools.cache
-def _plain(forward: Callable[..., object]) -> types.FunctionType:
-    """Return a `forward` without its decorators. That for offloaded weights does not say what it wraps."""
-    function = inspect.unwrap(forward)
-    return inspect.unwrap(inspect.getclosurevars(function).nonlocals.get("forward_func", function))
-
-
 def is_a_mixer(module: nn.Module) -> bool:
-    """Tell whether a module of transformers calls one of those kernels in its own `forward`."""
-    if not is_from(type(module), "transformers"):
-        return False
-    return not {*_WITH_A_CACHE, *_DELTA_RULES}.isdisjoint(_plain(type(module).forward).__code__.co_names)
+    return calls_any(module, [*_WITH_A_CACHE, *_DELTA_RULES])
 
 
 def mix(mixer: nn.Module, /, *args: object, **kwargs: object) -> object:
@@ -166,7 +153,5 @@ def mix(mixer: nn.Module, /, *args: object, **kwargs: object) -> object:
     cache = next((value for value in (*args, *kwargs.values()) if hasattr(value, TOKENS)), None)
     if cache is None:
         return type(mixer).forward(mixer, *args, **kwargs)
-    plain = _plain(type(mixer).forward)
-    names = plain.__globals__ | _WITH_A_CACHE | dict.fromkeys(_DELTA_RULES, functools.partial(_delta_rule, cache))
-    forward = types.FunctionType(plain.__code__, names, None, plain.__defaults__, plain.__closure__)
-    return forward(mixer, *args, **kwargs)
+    kernels = _WITH_A_CACHE | dict.fromkeys(_DELTA_RULES, functools.partial(_delta_rule, cache))
+    return with_helpers(mixer, kernels)(*args, **kwargs)

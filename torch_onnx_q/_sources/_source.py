@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -47,6 +48,10 @@ class Source(Adapter):
     def is_quantized(self, module: nn.Module) -> bool:
         """Tell whether this one module is quantized, without its children."""
         return False
+
+    def while_tracing(self) -> contextlib.AbstractContextManager[None]:
+        """Return what changes its library for the length of a trace."""
+        return contextlib.nullcontext()
 
     def register_operators(self) -> None:
         """Import what defines its operators, for a saved program that names them."""

@@ -1,12 +1,16 @@
-"""This source replaces transformers' mixtures of experts and recurrent layers, whose loops cannot be traced."""
+"""This source replaces transformers' mixtures, recurrences, windows and tiles, whose loops cannot be traced."""
 
+import contextlib
 import functools
+import sys
 from typing import ClassVar
 
 from torch import Tensor, nn
 
 from torch_onnx_q._calls._position import MODULE_CALL
+from torch_onnx_q._process._patches import masks_without_vmap
 from torch_onnx_q._recording._trace import current
+from torch_onnx_q._sources import _tiles, _windows
 from torch_onnx_q._sources._mixers import is_a_mixer, mix
 from torch_onnx_q._sources._mixtures import are_experts, are_unstacked, mixture
 from torch_onnx_q._sources._modules import between_labels
@@ -33,6 +37,13 @@ class Transformers(Source):
             vars(copy.twin)["forward"] = functools.partial(_trace if run.tracing else _run, copy.twin)
         elif is_a_mixer(copy.original):
             vars(copy.twin)["forward"] = functools.partial(mix, copy.twin)
+        elif run.tracing:
+            _windows.adapt(copy.twin)
+            _tiles.adapt(copy.twin)
+
+    def while_tracing(self) -> contextlib.AbstractContextManager[None]:
+        masks = sys.modules.get("transformers.masking_utils")
+        return super().while_tracing() if masks is None else masks_without_vmap(masks.ALL_MASK_ATTENTION_FUNCTIONS)
 
 
 SOURCE = Transformers()

@@ -127,7 +127,10 @@ class Tracer:
         if self._request.state is not None:
             vars(root)["forward"] = with_signature(root.forward, signature_for(root, args, kwargs))
         try:
-            program = self._export(root, args, kwargs, self._request.dynamic_shapes)
+            with contextlib.ExitStack() as stack:
+                for source in self._sources:
+                    stack.enter_context(source.while_tracing())
+                program = self._export(root, args, kwargs, self._request.dynamic_shapes)
         except _Escape as escape:
             error = escape.args[0]
             raise error from error.__cause__

@@ -61,6 +61,7 @@ _TYPES: dict[str, tuple[str, Callable[[BaseImageProcessor, PreTrainedConfig], li
     "gemma3": ("gemma3", _of_gemma),
     "mistral3": ("mistral3", _of_pixtral),
     "qwen2_vl": ("qwen2_5_vl", _of_qwen),
+    "qwen2_5_vl": ("qwen2_5_vl", _of_qwen),
     "qwen3_vl": ("qwen3_vl", _of_qwen),
     "qwen3_vl_moe": ("qwen3_vl", _of_qwen),
     "qwen3_5": ("qwen3_5", _of_qwen),

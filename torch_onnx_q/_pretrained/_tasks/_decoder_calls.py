@@ -1,18 +1,14 @@
 """A `Caller` calls a decoder on its new tokens, with their positions and the cache."""
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from torch_onnx_q._pretrained._tasks._decoder_state import has_attention
 from torch_onnx_q._pretrained._tasks._examples import takes
-from torch_onnx_q._process._patches import masks_without_vmap
-from torch_onnx_q._recording._trace import is_traced
 
 
 def cache_name(model: PreTrainedModel) -> str:
@@ -43,7 +39,4 @@ class Caller:
             arguments["position_ids"] = positions + self.first_position if self.first_position else positions
         if not has_attention(model):  # It takes the mask of the new tokens alone.
             mask = mask.narrow(1, mask.shape[1] - length, length)
-        with masks_without_vmap(ALL_MASK_ATTENTION_FUNCTIONS) if is_traced(mask) else contextlib.nullcontext():
-            return model(
-                **arguments, attention_mask=mask, use_cache=True, return_dict=True, **{cache_name(model): cache}
-            )
+        return model(**arguments, attention_mask=mask, use_cache=True, return_dict=True, **{cache_name(model): cache})

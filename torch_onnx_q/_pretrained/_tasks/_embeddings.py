@@ -82,8 +82,8 @@ class PlainVision(Vision):
 
 def _steps(grid: Tensor, merge: int, count: int) -> Tensor:
     """Place the tokens of one picture. The text after it goes on beyond its longer side."""
-    height, width = grid[0, 1] // merge, grid[0, 2] // merge
-    index = torch.arange(count, device=grid.device)
+    height, index = grid[0, 1] // merge, torch.arange(count, device=grid.device)
+    width = (index[-1] + 1) // height
     return torch.stack([index // width, index % width, (index == count - 1) * torch.maximum(height, width) - 1], 1)
 
 

@@ -27,7 +27,9 @@ from torch_onnx_q._arguments._graph_spec import (
     Stage,
     names_of,
 )
+from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._loss._measures import Figures, Pair, of_next_tokens, of_words
+from torch_onnx_q._model_state._streams import agree
 from torch_onnx_q._pretrained._samples import Kind, Preprocessor, Sample
 from torch_onnx_q._pretrained._tasks._decoder_calls import cache_name
 from torch_onnx_q._pretrained._tasks._encoder_inputs import usual_inputs
@@ -112,7 +114,13 @@ class EncoderDecoder(Task):
         self._source = encoder.example()
         encoding = _beside_tokens(self._source, self._encode(self._source))
         first = {"input_ids": random_tokens(model, 2, 3), **encoding}
-        _, *cache = (tensor.contiguous() for tensor in outputs_of(_Decoding(model, first), first))
+        logits, *cache = (tensor.contiguous() for tensor in outputs_of(_Decoding(model, first), first))
+        whole = {**self._source, "decoder_input_ids": first["input_ids"]}
+        if not agree([logits], [outputs_of(Logits(model, list(whole)), whole)]):
+            raise UnusableCheckpoint(
+                f"The decoder of {type(model).__name__} reads more than its encoder's last states. "
+                "Pass the model and example inputs to export()."
+            )
         state: list[LayerState] = []
         for layer in range(len(cache) // 4):
             own, crossed = cache[4 * layer : 4 * layer + 2], cache[4 * layer + 2 : 4 * layer + 4]

@@ -146,6 +146,11 @@ def _main_inputs(model: PreTrainedModel, encoder: nn.Module) -> tuple[Feeds, Axe
             random_floats(like, 2, config.num_mel_bins, 2 * config.max_source_positions),
             {0: BATCH},
         )
+    elif main == "flattened_patches":  # Each starts with its row and its column.
+        patches = random_floats(like, 2, 8, getattr(config, "vision_config", config).patch_embed_hidden_size)
+        places = torch.arange(16).view(8, 2).expand(2, -1, -1).to(like)
+        inputs = {main: torch.cat([places, patches], 2), "attention_mask": _padded([2, 8]).to(like)}
+        axes = {name: {0: BATCH, 1: LENGTH} for name in inputs}
     if not inputs:
         raise UnusableCheckpoint(
             f"The task of {type(model).__name__} is unknown: no example of its '{main}' can be made. "

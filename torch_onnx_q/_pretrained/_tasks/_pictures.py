@@ -76,9 +76,10 @@ class Prompter:
         config = self.model.config
         special = [value for name, value in vars(config).items() if "token" in name]
         words = [word for word in random_tokens(self.model, 64).tolist() if word not in special]
-        tokens = words[:3]
+        tokens, start = words[:3], getattr(config, "vision_start_token_id", None)
+        starts = [start] if isinstance(start, int) and start < config.get_text_config().vocab_size else []
         for number, count in enumerate(counts, 1):
-            tokens += [config.image_token_id] * count + words[3 * number : 3 * number + 3]
+            tokens += starts + [config.image_token_id] * count + words[3 * number : 3 * number + 3]
         ids = torch.tensor([tokens], device=self.model.device)
         types = dict.fromkeys(TOKEN_TYPES, (ids == config.image_token_id).long())
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **types}

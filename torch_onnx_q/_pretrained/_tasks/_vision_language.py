@@ -171,7 +171,8 @@ class VisionLanguage(Decoder):
         if "image_grid_thw" in prompt and [each.shape[:-2] for each in received.get("position_ids", ())] == [(3,)]:
             tokens = int((prompt["input_ids"] == self.model.config.image_token_id).sum())
             patches = int(prompt["image_grid_thw"].prod(1).sum())
-            columns = dataclasses.replace(columns, merge=math.isqrt(patches // tokens))
+            # Rounded up, since a model may add a token to each row of a picture.
+            columns = dataclasses.replace(columns, merge=math.ceil(math.sqrt(patches / tokens)))
         name = next((name for name in TOKEN_TYPES if name in prompt), "")
         return dataclasses.replace(columns, token_types=name if _sees_ahead(received) else "")
 
@@ -203,7 +204,8 @@ class VisionLanguage(Decoder):
             is_picture = received[DEEP_MASK][0]
             deep = [each[is_picture.flatten()] for each in ours[DEEP_FEATURES]]
             ours |= {DEEP_MASK: [is_picture], DEEP_FEATURES: deep}
-        for name in received.keys() - {cache_name(self.model)}:
+        passed_on = {name for name in self._prompt if not takes(self.model.get_decoder(), name)}
+        for name in received.keys() - {cache_name(self.model), *passed_on}:
             if not _are_alike(ours.get(name, []), received[name]):
                 raise self._refusal(f"makes the '{name}' of its language model in a way of its own")
 
