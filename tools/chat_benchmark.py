@@ -1,6 +1,6 @@
 """Times chat models in onnxruntime-genai, from our folder and from that of its own builder.
 
-python tools/chat_benchmark.py [--rounds 9] [smollm] [hybrid] [mixture] [experts]
+python tools/chat_benchmark.py [--rounds 9] [smollm] [hybrid] [delta] [mixture] [experts]
 """
 
 from __future__ import annotations
@@ -146,6 +146,7 @@ def experts(scratch: pathlib.Path, rounds: int) -> None:
 BENCHMARKS = {
     "smollm": smollm,
     "hybrid": functools.partial(of_random_weights, random_checkpoints.HYBRID),
+    "delta": functools.partial(of_random_weights, random_checkpoints.DELTA),
     "mixture": functools.partial(of_random_weights, random_checkpoints.MIXTURE),
     "experts": experts,
 }

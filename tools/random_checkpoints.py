@@ -19,7 +19,10 @@ _LAYERS = {"num_hidden_layers": 6, "layer_types": ["conv", "conv", "full_attenti
 HYBRID = {"model_type": "lfm2", **_SIZES, **_LAYERS, "intermediate_size": 4608, "block_auto_adjust_ff_dim": False}
 MIXTURE = {"model_type": "lfm2_moe", **_SIZES, **_LAYERS, "num_dense_layers": 0, "moe_intermediate_size": 512}
 MIXTURE |= {"num_experts": 40, "num_experts_per_tok": 2}
-_QUANTIZED = r".*(_proj|\.w[123]|lm_head)"
+DELTA = {"model_type": "qwen3_5_text", **_SIZES, "num_hidden_layers": 8, "intermediate_size": 3584, "head_dim": 128}
+_AXES = {"mrope_section": [6, 5, 5], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
+DELTA["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e7, **_AXES}
+_QUANTIZED = r".*(_proj|in_proj_(qkv|z|a|b)|\.w[123]|lm_head)"
 
 
 def in_float(fields: dict[str, object], folder: pathlib.Path) -> pathlib.Path:

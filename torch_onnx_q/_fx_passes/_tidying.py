@@ -14,6 +14,7 @@ from torch_onnx_q._graph._fx_nodes import (
     aten,
     calls,
     dtype_of,
+    fake_values,
     is_random,
     same_sizes,
     shape_of,
@@ -43,7 +44,9 @@ def remove_no_ops(context: Context) -> None:
         if dtype_of(source_of(node)) == dtype_of(node):
             context.program.replace(node, source_of(node))
     for piece in context.views(Slice):
-        if not piece.start and piece.end in (None, sys.maxsize) and piece.step == 1:
+        ends = (sys.maxsize, shape_of(piece.x)[piece.axis])
+        is_to_the_end = piece.end is None or any(same_sizes(fake_values([piece.end]), [end]) for end in ends)
+        if not piece.start and is_to_the_end and piece.step == 1:
             context.program.replace(piece.node, piece.x)
     for node in context.nodes(aten.reshape.default):
         if same_sizes(shape_of(node), shape_of(source_of(node))):

@@ -14,8 +14,9 @@ def linear_attention(
 
     Each step multiplies it by `exp(decay)`, which has the key's width or 1, and adds `key` times `value`. With a
     `rate`, of width 1, it adds that share of what the state does not yet give for the key. Return what the state gives
-    for each query, and the last state.
+    for each query, and the last state. Neighbouring heads may share a query and a key.
     """
+    query, key = (part.repeat_interleave(value.shape[2] // part.shape[2], 2) for part in (query, key))
     results = []
     for step in range(value.shape[1]):
         state, keys, new = state * decay[:, step, :, :, None].exp(), key[:, step, :, :, None], value[:, step]

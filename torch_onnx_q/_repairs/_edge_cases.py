@@ -60,6 +60,15 @@ def _join_nothing(call: Call) -> Tensor:
     return torch.zeros(sizes, dtype=functools.reduce(torch.promote_types, (part.dtype for part in call.tensors)))
 
 
+def _adds_an_empty_axis(call: Call) -> bool:
+    return is_empty(call.result) and call.result.dim() > call.x.dim()
+
+
+@repairs("reshape view _unsafe_view", "It takes a size of 0 for that of the input", _adds_an_empty_axis)
+def _reshape_nothing(call: Call) -> Tensor:
+    return call.x.new_zeros(call.shape if hasattr(call, "shape") else call.size)
+
+
 @repairs("var std var_mean std_mean", "The variance of nothing is 0, and not NaN", lambda call: is_empty(call.x))
 def _not_a_number(call: Call) -> object:
     return pytree.tree_map_only(Tensor, lambda zeros: zeros + torch.nan, _nothing(call))

@@ -27,7 +27,7 @@ class NewTokens:
     is_a_later_step: Tensor  # Whether it is one token after earlier ones.
 
     def without_padding(self, x: Tensor) -> Tensor:
-        return x * self.mask[:, :, None, None].to(x.dtype)
+        return (x.flatten(2) * self.mask[:, :, None].to(x.dtype)).view_as(x)
 
     def windows(self, kept: int, width: int) -> tuple[Tensor, Tensor]:
         """Find the window that ends with each new token, and the last `kept` tokens. Both pass over padding.
@@ -70,12 +70,11 @@ def _causal_convolution(
 def _attend(
     cache: "Cache", query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: Tensor, rate: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Give each head its query and key, and keep padding from the state."""
-    tokens, heads = _tokens_of(cache), value.shape[2]
-    query, key = (part.float()[:, :, :, None].expand(-1, -1, -1, heads // part.shape[2], -1) for part in (query, key))
+    """Keep padding from the state."""
+    tokens = _tokens_of(cache)
     return _ops.linear_attention(
-        query.flatten(2, 3),
-        key.flatten(2, 3),
+        query.float(),
+        key.float(),
         tokens.without_padding(value.float()) if rate is None else value.float(),
         state.float(),
         tokens.without_padding(decay.float()),
@@ -94,12 +93,17 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: object,
 ) -> tuple[Tensor, Tensor]:
-    parts = [query.float(), key.float()]
-    if use_qk_l2norm_in_kernel:
-        parts = [part * ((part * part).sum(3, keepdim=True) + 1e-6).rsqrt() for part in parts]
-    decay, queries = g if g.dim() == 4 else g[..., None], parts[0] / math.sqrt(query.shape[3])
-    y, state = _attend(cache, queries, parts[1], value, initial_state, decay, beta[..., None])
+    scaled, scale = _of_length if use_qk_l2norm_in_kernel else torch.mul, query.shape[3] ** -0.5
+    queries, keys = scaled(query.float(), scale), scaled(key.float(), 1.0)
+    y, state = _attend(cache, queries, keys, value, initial_state, g if g.dim() == 4 else g[..., None], beta[..., None])
     return y.to(query.dtype), state
+
+
+def _of_length(x: Tensor, length: float) -> Tensor:
+    """Scale vectors to a length, written as an RMSNorm, which runtimes fuse."""
+    width = x.shape[3]
+    gain = torch.full((width,), length / math.sqrt(width), device=x.device)
+    return x * (x.pow(2).mean(3, keepdim=True) + 1e-6 / width).rsqrt() * gain
 
 
 def _mamba(

@@ -8,6 +8,14 @@ from torch_onnx_q._torchlib._affine import FLOAT
 from torch_onnx_q._torchlib._registry import translates
 
 
+def _for_each_head(op: Builder, x: ir.Value, heads: int) -> ir.Value:
+    batch, length, count, width = sizes_of(x)
+    if count == heads:
+        return x
+    owners = [head * count // heads for head in range(heads)]
+    return described(op.Gather(x, owners, axis=2), FLOAT, [batch, length, heads, width])
+
+
 @translates(_ops.linear_attention)
 def linear_attention(
     op: Builder,
@@ -18,6 +26,7 @@ def linear_attention(
     decay: ir.Value,
     rate: ir.Value | None,
 ) -> tuple[ir.Value, ir.Value]:
+    query, key = (_for_each_head(op, part, sizes_of(value)[2]) for part in (query, key))
     sequences = [query, key, value, described(op.Exp(decay), FLOAT, sizes_of(decay)), *filter(None, [rate])]
     shapes = ([size for axis, size in enumerate(sizes_of(each)) if axis != 1] for each in sequences)
     body, before, slices = Builder(), new_value(FLOAT, state.shape), [new_value(FLOAT, ir.Shape(s)) for s in shapes]

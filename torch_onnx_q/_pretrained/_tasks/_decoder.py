@@ -180,8 +180,8 @@ class Decoder(Task):
         module = _WithCache(model, self.caller, list(self._cache), all_logits, self._limits)
         past = min(4, limits.window or 4)  # A file may keep no more than the window.
         # Some of transformers' scans forget their state before several tokens.
-        further = 3 if all(slot.kind is KeyValue for slot in self._cache) else 1
-        state, samples = self._state(2, 4), [self._feeds(3, 5, 0), self._feeds(1, further, past)]
+        later = (3, 1) if all(slot.kind is KeyValue for slot in self._cache) else (1,)
+        state, samples = self._state(2, 4), [self._feeds(3, 5, 0), *(self._feeds(1, count, past) for count in later)]
         outputs = ["logits", *names_of(state, PRESENT)]
         inputs, has_beams = self._unpadded(2, 3, 4), (getattr(model.generation_config, "num_beams", None) or 1) > 1
         graph = GraphSpec(Stage.DECODER, module, inputs, outputs, state, samples, context_length)

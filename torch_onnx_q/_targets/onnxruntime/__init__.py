@@ -22,6 +22,7 @@ from torch_onnx_q._targets.onnxruntime._experts import fuse_experts
 from torch_onnx_q._targets.onnxruntime._host import OnnxRuntimeHost
 from torch_onnx_q._targets.onnxruntime._joining import join_layers
 from torch_onnx_q._targets.onnxruntime._norms import fuse_rms_norms
+from torch_onnx_q._targets.onnxruntime._plain_steps import shorten_plain_steps
 from torch_onnx_q._targets.onnxruntime._planes import use_four_bit_planes
 from torch_onnx_q._targets.onnxruntime._rewrites import prevent_unfaithful_rewrites
 from torch_onnx_q._targets.onnxruntime._rotary import fuse_rotations
@@ -109,6 +110,7 @@ TARGET = Target(
         functools.partial(_fx_passes.lower_attention, preferred=as_multi_head_attention),
         _fx_passes.cancel_head_split,
         _fx_passes.merge_repeated_calls,
+        shorten_plain_steps,  # After the last merge, which leaves a graph with branches alone.
         *_fx_passes.STORING,
         _fx_passes.loop_over_experts,
     ),

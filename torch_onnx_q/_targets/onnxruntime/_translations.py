@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _ops
-from torch_onnx_q._graph._onnx_graph import WINDOW, Builder, described, sizes_of, type_of
+from torch_onnx_q._graph._onnx_graph import WINDOW, Builder, described, producer, sizes_of, type_of
 from torch_onnx_q._torchlib import _recurrent
 from torch_onnx_q._torchlib._affine import FLOAT, unpack
 from torch_onnx_q._torchlib._layers import INT32, without_omitted_inputs
@@ -283,6 +283,14 @@ def fused_attention(
     return op.MultiHeadAttention(*inputs, domain=RUNTIME_DOMAIN, num_heads=heads, scale=scale)
 
 
+def _with_heads_joined(op: Builder, x: ir.Value) -> ir.Value:
+    """Return `[batch, length, heads * width]`, from before the heads were split if that is at hand."""
+    whole = split.inputs[0] if (split := producer(x, "Reshape", "Unsqueeze")) else None
+    if whole is not None and whole.shape is not None and sizes_of(whole)[:-1] == sizes_of(x)[:2]:
+        return whole
+    return op.Reshape(x, [0, 0, -1])
+
+
 @translates(_ops.linear_attention)
 def linear_attention(
     op: Builder,
@@ -294,9 +302,9 @@ def linear_attention(
     rate: ir.Value | None,
 ) -> tuple[ir.Value, ir.Value]:
     heads, rule = sizes_of(value)[2], "gated" if rate is None else "gated_delta"
-    *operands, decays = (op.Reshape(each, [0, 0, -1]) for each in (query, key, value, decay))
-    rates = [] if rate is None else [op.Reshape(rate, [0, 0, -1])]
-    settings = {"q_num_heads": heads, "kv_num_heads": heads, "scale": 1.0, "update_rule": rule}
+    *operands, decays = (_with_heads_joined(op, each) for each in (query, key, value, decay))
+    rates = [] if rate is None else [_with_heads_joined(op, rate)]
+    settings = {"q_num_heads": sizes_of(query)[2], "kv_num_heads": heads, "scale": 1.0, "update_rule": rule}
     y, last = op.LinearAttention(*operands, state, decays, *rates, outputs=2, domain=RUNTIME_DOMAIN, **settings)
     return op.Reshape(y, [0, 0, heads, -1]), last
 
