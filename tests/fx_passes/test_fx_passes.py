@@ -389,6 +389,8 @@ CASES = [
     Case("join_layers", two_packed_layers, X, {"block_matmul": -1, "split_columns": 1}, "onnxruntime"),
     # It has no cache. test_onnxruntime_fusions.py has those that do.
     Case("fuse_cached_attention", causal_attention, SEQUENCE, {"attention": 0}, "onnxruntime"),
+    # It has no padding. test_hybrids.py has a decoder that does.
+    Case("shorten_plain_steps", causal_attention, SEQUENCE, {"branch": 0}, "onnxruntime"),
     Case(
         "dynamic_linear_on_floats",
         dynamic_linear,

@@ -41,7 +41,7 @@ def test_it_is_fused_and_a_windows_cache_does_not_grow(kind, tmp_path):
         assert chat.state["past_key_values.0.key"].shape[2] == min(chat.mask.size, WINDOW)
     operators = File(tmp_path / "model.onnx").operators
     assert operators["Softmax"] == 2 * (kind == "gpt_oss")  # Those of its routers.
-    assert operators["GroupQueryAttention"] - operators["If"] == 2
+    assert operators["GroupQueryAttention"] - (operators["If"] - 1) == 2  # One If is that of a plain step.
     settings = json.loads((tmp_path / "genai_config.json").read_text())["model"]["decoder"]["sliding_window"]
     assert (settings["window_size"], settings["layers"]) == (WINDOW, [0, 1] if kind == "mistral" else [0])
     assert in_genai(tmp_path, PROMPTS, 40) == [in_pytorch(model, prompt, 40) for prompt in PROMPTS]

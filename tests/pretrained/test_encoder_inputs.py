@@ -75,3 +75,13 @@ def test_a_sentence_transformer_in_memory_keeps_its_stages(tmp_path):
         "2_Dense/model.safetensors"
     ]
     assert (tmp_path / "tokenizer.json").exists()
+
+
+def test_a_decoder_that_reads_more_than_the_encoders_states_is_refused(tmp_path):
+    import transformers
+    from architectures_sweep import quantized
+    from tiny_models import tiny
+
+    model = quantized(tiny("pp_formulanet", transformers.AutoModelForImageTextToText, False), ("q_proj",))
+    with pytest.raises(torch_onnx_q.ExportError, match="reads more than its encoder's last states"):
+        torch_onnx_q.export_pretrained(model, tmp_path, verify=False, verbose=False)

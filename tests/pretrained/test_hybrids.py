@@ -71,6 +71,17 @@ def test_each_row_of_a_padded_chat_is_its_text_alone(kind, target, tmp_path):
         assert in_genai(tmp_path, PROMPTS) == [in_pytorch(model, prompt) for prompt in PROMPTS]
 
 
+def test_one_token_of_one_text_skips_the_nodes_for_padding(tmp_path):
+    pretrained(model := hybrid("lfm2"), tmp_path)
+    nodes = File(tmp_path / "model.onnx").proto.graph.node
+    (branch,) = (node for node in nodes if node.op_type == "If")
+    sides = {side.name: [node.op_type for node in side.g.node] for side in branch.attribute}
+    assert sides["else_branch"].count("TopK") == 2 and "TopK" not in [node.op_type for node in nodes]
+    assert set(sides["then_branch"]) == {"Cast", "Identity", "ReduceSum", "Sub"}
+    for first in ([5], [5, 6, 0], [0, 5, 6]):  # After padding, one token takes the other side.
+        assert min(agreements(tmp_path, model, [[first], [[7]], [[8]]])) > 80
+
+
 def from_the_sweep(kind):
     import transformers
     from architectures_sweep import quantized

@@ -31,7 +31,7 @@ def test_each_architecture_generates_pytorchs_tokens_in_genai(kind, tmp_path):
     file, settings = File(tmp_path / "model.onnx"), json.loads((tmp_path / "genai_config.json").read_text())
     assert result.notes[-1].startswith("12 of 12 greedy tokens") and settings["search"]["past_present_share_buffer"]
     assert (
-        file.operators[GQA] - file.operators["If"],
+        file.operators[GQA] - (file.operators["If"] - 1),  # One If is that of a plain step.
         file.operators["RotaryEmbedding"],
         file.kernels["ReduceMean"],
     ) == (2, 0, 0)
@@ -201,7 +201,7 @@ def test_models_in_memory_that_cannot_be_exported(tmp_path, monkeypatch):
     rwkv = transformers.RwkvForCausalLM(transformers.RwkvConfig(vocab_size=50, hidden_size=32, num_hidden_layers=2))
     for model, message in [
         (decoder(), "float model"),
-        (quantize_dynamic(rwkv), "other state"),
+        (quantize_dynamic(rwkv), "keeps its state"),
         (Net(None), "to export"),
     ]:
         with pytest.raises(ExportError, match=message):

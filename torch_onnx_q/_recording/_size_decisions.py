@@ -80,10 +80,10 @@ class SizeDecisions:
             try:
                 return evaluate(environment, node, *args, **kwargs)
             except GuardOnDataDependentSymNode:
-                if node.pytype is float or (answer := self.on_unknown(node.expr)) is None:
+                if node.pytype is float or (assumed := self.on_unknown(node.expr)) is None:
                     raise
                 log_fallback("a condition on data is taken one way")
-                return answer
+                return assumed
 
         def hear_text(frame: types.FrameType, size: torch.SymInt) -> None:
             if size.node.hint is not None and not writes_a_message(frame):

@@ -58,8 +58,8 @@ def _attend(
     """Attend within each window. The operands are `[1, heads, patches, width]`."""
     windows, repeats = cu_seq_lens_q, query.shape[1] // key.shape[1]
     parts = (query, *(part.repeat_interleave(repeats, 1) if repeats > 1 else part for part in (key, value)))
-    batches = (part[0].transpose(0, 1)[windows.patches].transpose(1, 2) for part in parts)
-    y = functional.scaled_dot_product_attention(*batches, windows.is_inside[:, None, None], scale=scaling)
+    query, key, value = (part[0].transpose(0, 1)[windows.patches].transpose(1, 2) for part in parts)
+    y = functional.scaled_dot_product_attention(query, key, value, windows.is_inside[:, None, None], scale=scaling)
     return y.transpose(1, 2).flatten(0, 1)[windows.places][None], None
 
 
