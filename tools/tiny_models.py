@@ -25,7 +25,7 @@ SIZES = {
         num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads
         num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts linear_num_key_heads
         linear_num_value_heads linear_num_heads index_topk indexer_budget""",
-    2: "num_experts_per_tok num_experts_per_token moe_k moe_topk indexer_compress_ratio eos_token_id",
+    2: "num_experts_per_tok num_experts_per_token moe_k moe_topk indexer_compress_ratio index_kpool eos_token_id",
     1: "n_group topk_group n_groups first_k_dense_replace bos_token_id n_shared_experts decoder_start_token_id",
     0: "pad_token_id num_kv_shared_layers",
 }
