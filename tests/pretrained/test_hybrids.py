@@ -113,3 +113,15 @@ def test_a_state_that_the_model_updates_itself_is_right_or_stops(kind, target, t
     assert min(agreements(tmp_path, model, [[call[0]] for call in CALLS])) > 80
     with pytest.raises(Exception, match="counts padding between tokens"):
         list(agreements(tmp_path, model, CALLS[:2]))
+
+
+def test_a_window_of_its_own_in_a_late_layer_stops_on_a_gap_too(tmp_path, monkeypatch):
+    import tiny_models
+
+    layers = ["full_attention", "full_attention", "linear_attention", "full_attention"]
+    late = tiny_models.BY_TYPE["qwen4_moe_text"] | {"layer_types": layers, "ple_layer_ids": [3]}
+    monkeypatch.setitem(tiny_models.BY_TYPE, "qwen4_moe_text", late)
+    with pytest.warns(ExportWarning, match="no genai_config.json"):
+        pretrained(from_the_sweep("qwen4_moe_text"), tmp_path, "onnx")
+    with pytest.raises(Exception, match="counts padding between tokens"):
+        Chat(tmp_path).say([[5, 17, 0, 0, 61, 20, 9]])

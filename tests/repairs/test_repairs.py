@@ -36,7 +36,7 @@ def scattered(x):
 
 # The function, and the axes that are dynamic.
 CALLS = {
-    "remainder_by_a_size": (lambda x: (x * 20).long() % x.shape[2], (2,)),
+    "remainder_by_a_size": (lambda x: ((x * 20).long() % x.shape[2], (x[0, 0, 0, 0] * 20).int() % x.shape[2]), (2,)),
     "reshape_of_no_width": (lambda x: x[..., :0].reshape(2, 4, 1, x.shape[2], 0).sum(4) + x.mean(), (2,)),
     "cat_of_no_width": (lambda x: torch.cat([x[..., :0], x[:, :, 1:, :0]], 2).sum(3) + x.mean(), (2,)),
     "adaptive_average": (lambda x: (F.adaptive_avg_pool2d(x, 3), F.adaptive_avg_pool2d(x, (8, 10))), (2,)),

@@ -61,12 +61,17 @@ def _join_nothing(call: Call) -> Tensor:
 
 
 def _adds_an_empty_axis(call: Call) -> bool:
-    return is_empty(call.result) and call.result.dim() > call.x.dim()
+    """Tell whether a 0 stands beyond the input's axes, where ONNX has no size to copy."""
+    return any(isinstance(size, int) and size == 0 for size in _new_sizes(call)[call.x.dim() :])
+
+
+def _new_sizes(call: Call) -> list[int]:
+    return call.shape if hasattr(call, "shape") else call.size if hasattr(call, "size") else []
 
 
 @repairs("reshape view _unsafe_view", "It takes a size of 0 for that of the input", _adds_an_empty_axis)
 def _reshape_nothing(call: Call) -> Tensor:
-    return call.x.new_zeros(call.shape if hasattr(call, "shape") else call.size)
+    return call.x.new_zeros(_new_sizes(call))
 
 
 @repairs("var std var_mean std_mean", "The variance of nothing is 0, and not NaN", lambda call: is_empty(call.x))

@@ -87,4 +87,4 @@ def _masked_fill(call: Call) -> Tensor:
 
 @repairs("remainder", "It takes no size as its divisor", lambda call: isinstance(call.given.get("other"), torch.SymInt))
 def _remainder_by_a_size(call: Call) -> Tensor:
-    return torch.remainder(call.x, size_as_tensor(call.other, torch.int64))
+    return torch.remainder(call.x, size_as_tensor(call.other, torch.int64)).to(torch.result_type(call.x, 1))

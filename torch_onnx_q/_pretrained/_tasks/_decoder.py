@@ -63,10 +63,11 @@ class _WithCache(nn.Module):
         slots: Sequence[Slot],
         all_logits: bool,
         limits: Limits,
+        on_own_window: Callable[[], object] = lambda: None,
     ) -> None:
         super().__init__()
         self.model, self.caller, self.slots = model, caller, tuple(slots)
-        self.all_logits, self.limits = all_logits, limits
+        self.all_logits, self.limits, self.on_own_window = all_logits, limits, on_own_window
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
         """Run the new tokens, which may be embeddings. Their positions may come before the state."""
@@ -89,7 +90,7 @@ class _WithCache(nn.Module):
         # Without padding, a real run keeps the model's own kernels, and so verification compares ours with those.
         if len(past) < len(state) and (is_traced(new) or not new.all()):
             is_a_later_step = (torch.ones_like(new[:1]).sum() == 1) & (attention_mask.sum(1).amax() > 1)
-            use_our_kernels(cache, NewTokens(new, is_a_later_step))
+            use_our_kernels(cache, NewTokens(new, is_a_later_step), self.on_own_window)
         last = new.cumsum(1).argmax(1, keepdim=True)  # Each row's last token that is no padding.
         picked = []
 
@@ -154,6 +155,7 @@ def _with_first_position(model: PreTrainedModel, caller: Caller, prompt: Feeds, 
 
 class Decoder(Task):
     caller = Caller()
+    _has_own_window = False  # The probes find it.
 
     @staticmethod
     def takes(model: PreTrainedModel) -> bool:
@@ -174,8 +176,10 @@ class Decoder(Task):
         context_length = next(filter(None, lengths), _DEFAULT_CONTEXT) - (self.caller.first_position or 0)
         limits = limits_of(model, self._probe, context_length)
         ignores_padding = self._recurrences_ignore_padding()
-        limits = dataclasses.replace(limits, takes_gaps=limits.takes_gaps and ignores_padding)
-        self._limits = dataclasses.replace(limits, checks_width=self.capabilities.stops_on_checks)
+        takes_gaps = limits.takes_gaps and ignores_padding and not self._has_own_window
+        self._limits = dataclasses.replace(
+            limits, takes_gaps=takes_gaps, checks_width=self.capabilities.stops_on_checks
+        )
         all_logits = self.all_logits or not self.capabilities.gives_last_logits
         module = _WithCache(model, self.caller, list(self._cache), all_logits, self._limits)
         past = min(4, limits.window or 4)  # A file may keep no more than the window.
@@ -205,7 +209,11 @@ class Decoder(Task):
 
     def _after_prompt(self, tokens: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
         feeds = self._feeds(len(tokens), 1, 0) | examples_of(self.inputs_for(tokens, mask))
-        return outputs_of(_WithCache(self.model, self.caller, list(self._cache), False, Limits()), feeds)
+        module = _WithCache(self.model, self.caller, list(self._cache), False, Limits(), self._note_own_window)
+        return outputs_of(module, feeds)
+
+    def _note_own_window(self) -> None:
+        self._has_own_window = True
 
     def _recurrences_ignore_padding(self) -> bool:
         """Tell whether padding at a call's end leaves the recurrent states as they were. Our own kernels do."""

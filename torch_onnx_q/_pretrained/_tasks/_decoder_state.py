@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -143,10 +143,11 @@ def _with_new_groups(
     return states[name]
 
 
-def use_our_kernels(cache: DynamicCache, tokens: NewTokens) -> None:
-    """Ask for the kernels that can be traced. A model that has none of those updates its states without writing."""
+def use_our_kernels(cache: DynamicCache, tokens: NewTokens, on_own_window: Callable[[], object]) -> None:
+    """Ask for the kernels that can be traced. A window that the model slides itself counts padding between tokens."""
 
     def slide(x: Tensor, layer_idx: int, state_idx: int = 0, **_: object) -> Tensor:
+        on_own_window()
         table = cache.layers[layer_idx].conv_states
         joined, kept = torch.cat([table[state_idx], x.to(table[state_idx].dtype)], -1), table[state_idx].shape[-1]
         last = tokens.mask.cumsum(1).argmax(1) + tokens.mask.amax(1)  # Padding at the end stays out of the window.
