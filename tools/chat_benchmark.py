@@ -40,7 +40,11 @@ def build_peer(folder: pathlib.Path, source: str = zoo.LANGUAGE_MODEL) -> None:
     """Its defaults: groups of 32, int8 activations, and one table for the embedding and the head."""
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", source, "-p", "int4"]
     places = ["-e", "cpu", "-o", str(folder), "-c", str(folder.with_name("downloads"))]
-    subprocess.run([*builder, *places, "--extra_options", "hf_token=false"], check=True, capture_output=True)
+    subprocess.run(
+        [*builder, *places, "--extra_options", "hf_token=false", "exclude_embeds=false"],
+        check=True,
+        capture_output=True,
+    )
 
 
 def export_times(folder: pathlib.Path) -> tuple[float, float]:
@@ -124,6 +128,8 @@ def of_random_weights(fields: dict[str, object], scratch: pathlib.Path, rounds: 
     plain = random_checkpoints.in_float(fields, scratch / "float")
     checkpoint = random_checkpoints.in_4_bits(plain, scratch / "checkpoint")
     folders = [exported(checkpoint, scratch / "ours", target="onnxruntime", exact=False), scratch / "builder"]
+    if fields is random_checkpoints.DELTA:  # The builder takes it only with a vision tower, which it leaves out.
+        plain = random_checkpoints.in_float(random_checkpoints.SEEING_DELTA, scratch / "seeing")
     build_peer(folders[1], str(plain))
     print_times(folders, rounds)
     print_nodes(folders)

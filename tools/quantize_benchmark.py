@@ -69,15 +69,23 @@ def divergence(folder: pathlib.Path) -> float:
     return (expected.exp() * (expected - torch.tensor(actual).log_softmax(-1))).sum(-1).mean().item()
 
 
+def decoding_ratio(folders: list[pathlib.Path], turn: int) -> float:
+    """Load both anew, since the ratio varies by some percent from one load to the next."""
+    models = [chat_benchmark.load(folder, 1) for folder in folders]
+    ours, peer = np.array(chat_benchmark.one_round(models, 32, turn)["Decoding after"]).T
+    return float(np.median(ours / peer))
+
+
 def decoder(scratch: pathlib.Path, rounds: int) -> None:
     folders = [quantized(zoo.LANGUAGE_MODEL, scratch / "chat", "int4", target="onnxruntime", exact=False)]
     chat_benchmark.build_peer(builder := scratch / "builder")
     folders.append(builder)
-    models = [chat_benchmark.load(folder, 1) for folder in folders]
-    steps = np.concatenate([chat_benchmark.one_round(models, 32, turn)["Decoding after"] for turn in range(rounds)])
+    ratios = [decoding_ratio(folders, turn) for turn in range(rounds)]
     for name, (ours, peer) in {"KL divergence": map(divergence, folders), "MB": map(megabytes, folders)}.items():
         print(f"SmolLM2, {name}: {ours:.3f}, which is {ours / peer:.2f} of the builder's {peer:.3f}")
-    print(f"SmolLM2, decoding time: {np.median(steps[:, 0] / steps[:, 1]):.2f} of the builder's")
+    print(
+        f"SmolLM2, decoding time: {np.median(ratios):.2f} of the builder's, from {min(ratios):.2f} to {max(ratios):.2f}"
+    )
 
 
 def embedder(scratch: pathlib.Path) -> None:

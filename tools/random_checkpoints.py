@@ -22,13 +22,16 @@ MIXTURE |= {"num_experts": 40, "num_experts_per_tok": 2}
 DELTA = {"model_type": "qwen3_5_text", **_SIZES, "num_hidden_layers": 8, "intermediate_size": 3584, "head_dim": 128}
 _AXES = {"mrope_section": [6, 5, 5], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
 DELTA["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e7, **_AXES}
+_TOWER = {"depth": 1, "hidden_size": 64, "num_heads": 2, "intermediate_size": 64, "out_hidden_size": 1024}
+SEEING_DELTA = {"model_type": "qwen3_5", "text_config": DELTA, "vision_config": _TOWER, "tie_word_embeddings": False}
 _QUANTIZED = r".*(_proj|in_proj_(qkv|z|a|b)|\.w[123]|lm_head)"
 
 
 def in_float(fields: dict[str, object], folder: pathlib.Path) -> pathlib.Path:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**fields)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
+    auto = transformers.AutoModelForImageTextToText if "vision_config" in fields else transformers.AutoModelForCausalLM
+    auto.from_config(config, dtype=torch.float32).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(zoo.LANGUAGE_MODEL).save_pretrained(folder)
     return folder
 

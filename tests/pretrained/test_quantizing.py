@@ -46,11 +46,13 @@ def test_the_file_is_what_the_printed_settings_give_and_the_loss_is_against_floa
     assert all(before[name][0] is x and before[name][1].equal(x) for name, x in model.named_parameters())
 
     lines = capsys.readouterr().out.splitlines()
-    narrow, wide = (eval(x.split("torchao's ")[1].split(" for ")[0], {"torch": torch, **vars(ao)}) for x in lines[:2])
+    settings = (eval(x.split("torchao's ")[1].split(" for ")[0], {"torch": torch, **vars(ao)}) for x in lines[:3])
+    narrow, wide, widening = settings
     twin = decoder(tie_word_embeddings=True, **FOUR_BLOCKS)
     for path, layer in twin.named_modules():
         if isinstance(layer, torch.nn.Linear):
-            ao.quantize_(layer, wide if path.endswith(("v_proj", "lm_head")) or ".3." in path else narrow)
+            usual = widening if path.endswith(("gate_proj", "up_proj")) else narrow
+            ao.quantize_(layer, wide if path == "lm_head" or ".3." in path else usual)
     twin.model.embed_tokens.weight = twin.lm_head.weight
     assert result.ok and agreement(tmp_path, twin) > 100
     stored = onnx.load(tmp_path / "model.onnx").graph.initializer

@@ -6,23 +6,22 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias, cast
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from torch_onnx_q._errors import UnusableCheckpoint
 from torch_onnx_q._findings import Findings
-from torch_onnx_q._pretrained._quantizing._settings import Recipe, Setting, kind_of_layer
+from torch_onnx_q._pretrained._quantizing._settings import Recipe, Setting
 from torch_onnx_q._sources._mixtures import are_experts
 from torch_onnx_q._targets import Capabilities
 from torch_onnx_q._tensor_tools._kinds import is_tensor_subclass
 
 Layer: TypeAlias = nn.Linear | nn.Conv2d | nn.Embedding
-# Groups of 64 without zero points save the time that the layers at 8 bits cost, and those gain more.
 _GROUPS = (64, 32)
 _MUCH, _FEW_WEIGHTS = 0.25, 10**6
 _NARROWEST = 16  # Below that a layer saves nothing, and it often decides the result, as a classifier does.
-_VALUES = ("v_proj", "value", "v", "v_lin", "wv")
-_SENSITIVE_BLOCKS = {-1: 4, 0: 12, -2: 24}  # Each gets 8 bits in a model with at least so many blocks.
+# In a model with at least so many blocks, the last one gets 8 bits, and in the others their MLP's last layer.
+_SENSITIVE_BLOCKS = {-1: 4, 0: 12, -2: 24}
 # Mamba multiplies by this weight itself, which torchao's tensors do not allow. An adapter is small.
 _STAYS_FLOAT = re.compile(r"dt_proj$|\blora_")
 
@@ -41,12 +40,21 @@ def recipe_for(model: PreTrainedModel, bits: int, keep: Sequence[str], capabilit
         is_a_matmul = isinstance(layer, nn.Linear) and weight not in tables
         group = next((size for size in _GROUPS if weight.dim() == 2 and weight.shape[1] % size == 0), None)
         if layer in narrow and is_a_matmul and group:
-            recipe[path] = Setting(8, group) if weight in kept else Setting(4, group, "hqq_scale_only")
+            recipe[path] = Setting(8, group) if weight in kept else _at_4_bits(weight, group)
         elif weight not in kept:
             recipe[path] = Setting(8, None if is_dynamic else group, activations=is_dynamic and is_a_matmul)
     if not recipe:
         raise UnusableCheckpoint(f"No layer of this {type(model).__name__} is left to quantize. Keep fewer.")
     return recipe
+
+
+def _at_4_bits(weight: Tensor, widest_group: int) -> Setting:
+    """Choose the setting of a linear layer. One that widens loses least, and its larger groups save time.
+
+    Attention's values lose most. More bits for them alone would part them from the queries and keys, which costs 5%.
+    """
+    group = widest_group if weight.shape[0] >= 2 * weight.shape[1] else min(_GROUPS)
+    return Setting(4, group, mapping="ASYMMETRIC")
 
 
 def warn_of_float_weights(model: nn.Module, findings: Findings) -> None:
@@ -62,19 +70,27 @@ def warn_of_float_weights(model: nn.Module, findings: Findings) -> None:
 
 
 def _take_4_bits(model: PreTrainedModel) -> Iterator[nn.Linear]:
-    """Yield the linear layers that bear 4 bits well enough.
+    """Return the linear layers that bear 4 bits well enough.
 
-    For their size, attention's values and the blocks at both ends lose most. What runs once before a model generates,
+    For their size, the blocks at both ends lose most. What runs once before a model generates,
     as a vision tower does, would not speed up its tokens.
     """
     body = model.get_decoder() if model.can_generate() else model
     lists = [module for module in body.modules() if isinstance(module, nn.ModuleList)]
     blocks = max(lists, key=lambda blocks: sum(each.numel() for each in blocks.parameters()), default=nn.ModuleList())
     ends = [index for index, fewest in _SENSITIVE_BLOCKS.items() if len(blocks) >= fewest]
-    sensitive = {module for index in ends for module in blocks[index].modules()}
-    for path, module in body.named_modules():
-        if isinstance(module, nn.Linear) and module not in sensitive and kind_of_layer(path) not in _VALUES:
-            yield module
+    sensitive = {layer for index in ends for layer in _sensitive_in(blocks[index], is_last=index == -1)}
+    return (layer for layer in _linear_layers(body) if layer not in sensitive)
+
+
+def _sensitive_in(block: nn.Module, is_last: bool) -> list[nn.Linear]:
+    layers = _linear_layers(block)
+    widest = max((layer.in_features for layer in layers), default=0)
+    return [layer for layer in layers if is_last or layer.in_features == widest > layer.out_features]
+
+
+def _linear_layers(parent: nn.Module) -> list[nn.Linear]:
+    return [module for module in parent.modules() if isinstance(module, nn.Linear)]
 
 
 def _layers_of(model: PreTrainedModel) -> dict[str, Layer]:

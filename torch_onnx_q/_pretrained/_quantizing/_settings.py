@@ -27,6 +27,7 @@ class Setting:
     group: int | None = None  # Without one, each row has one scale.
     algorithm: str = "affine"  # By which torchao chooses the scales.
     activations: bool = False  # They are quantized to int8, each token by its own range.
+    mapping: str = "SYMMETRIC"  # A member of torchao's `MappingType`. "ASYMMETRIC" has zero points.
 
     def config(self) -> AOBaseConfig:
         from torchao import quantization as ao
@@ -34,13 +35,14 @@ class Setting:
         granularity = ao.PerGroup(self.group) if self.group else ao.PerAxis(0)
         dtype = getattr(torch, f"int{self.bits}")
         kind = ao.Int8DynamicActivationIntxWeightConfig if self.activations else ao.IntxWeightOnlyConfig
-        return kind(dtype, granularity, intx_choose_qparams_algorithm=self.algorithm)
+        return kind(dtype, granularity, ao.MappingType[self.mapping], intx_choose_qparams_algorithm=self.algorithm)
 
     def __str__(self) -> str:
         """Return the config as Python, in the names of `torchao.quantization`."""
         granularity = f"PerGroup({self.group})" if self.group else "PerAxis(0)"
         algorithm = "" if self.algorithm == Setting.algorithm else f', intx_choose_qparams_algorithm="{self.algorithm}"'
-        return f"{type(self.config()).__name__}(torch.int{self.bits}, {granularity}{algorithm})"
+        mapping = "" if self.mapping == Setting.mapping else f", MappingType.{self.mapping}"
+        return f"{type(self.config()).__name__}(torch.int{self.bits}, {granularity}{mapping}{algorithm})"
 
 
 Recipe = Mapping[str, Setting]  # By the layer's path.
