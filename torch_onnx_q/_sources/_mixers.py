@@ -70,7 +70,7 @@ def _causal_convolution(
 def _attend(
     cache: "Cache", query: Tensor, key: Tensor, value: Tensor, state: Tensor, decay: Tensor, rate: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Keep padding from the state."""
+    """Run linear attention over the new tokens, and keep padding from its state."""
     tokens = _tokens_of(cache)
     return _ops.linear_attention(
         query.float(),
@@ -149,6 +149,7 @@ _DELTA_RULES = (
 
 
 def is_a_mixer(module: nn.Module) -> bool:
+    """Tell whether a module of transformers calls one of those kernels in its own `forward`."""
     return calls_any(module, [*_WITH_A_CACHE, *_DELTA_RULES])
 
 
