@@ -17,9 +17,21 @@ SPECIAL = [
     *("<pad>", "<eos>", "<bos>", "<start_of_image>", "<image_soft_token>", "<end_of_image>", "<|vision_start|>"),
     *("<|image_pad|>", "<|vision_end|>", "<|video_pad|>", "[IMG]", "[IMG_BREAK]", "[IMG_END]", "[INST]", "<image>"),
     *("<fake_token_around_image>", "<end_of_utterance>", "<global-img>"),
+    *("<im_patch>", "<im_col>", "<im_start>", "<low_res_im_start>", "<frame_start>", "<im_end>", "<frame_end>"),
+    *("<im_low>", "<|image|>"),
 ]
 QWEN_TOKENS = {"vision_start_token_id": 6, "image_token_id": 7, "vision_end_token_id": 8, "video_token_id": 9}
 MARKS = {"gemma3": "<start_of_image>", "idefics3": "<image>", "llava_next": "<image>", "mistral3": "[IMG]"}
+MARKS |= {"minicpmv4_6": "<image>", "molmo2": "<|image|>", "ovis2_5": "<image>", "paligemma": "<image>"}
+BOUNDS = {"image_start_token": "<im_start>", "image_end_token": "<im_end>"}
+BOUNDS |= {"image_token": "<image>", "video_token": "<|video_pad|>"}
+NAMED_TOKENS = {
+    "gemma3": {"boi_token": SPECIAL[3], "image_token": SPECIAL[4], "eoi_token": SPECIAL[5]},
+    "minicpmv4_6": BOUNDS
+    | {"slice_start_token": "[IMG]", "slice_end_token": "[IMG_END]"}
+    | {"image_id_start_token": "<frame_start>", "image_id_end_token": "<frame_end>"},
+    "ovis2_5": BOUNDS | {"video_start_token": "<frame_start>", "video_end_token": "<frame_end>"},
+}
 TILES = [[16, 32], [32, 16], [32, 32], [48, 16], [16, 48]]
 CONFIGS = {
     "gemma3": {
@@ -33,11 +45,25 @@ CONFIGS = {
     | {"vision_config": VISION | {"model_type": "pixtral", "head_dim": 16}},
     "llava_next": {"text_config": TEXT | {"model_type": "llama"}, "image_token_index": 14, "vision_feature_layer": -1}
     | {"vision_config": VISION | {"model_type": "clip_vision_model", "image_size": 16}, "image_grid_pinpoints": TILES},
+    "minicpmv4_6": {"text_config": TEXT | {"model_type": "qwen3"}, "image_token_id": 14, "insert_layer_id": 0}
+    | {"vision_config": VISION | {"image_size": 56, "num_hidden_layers": 2}},
+    "molmo2": {"text_config": TEXT, "vision_config": VISION | {"image_size": [48, 48], "num_key_value_heads": 2}}
+    | {"adapter_config": VISION | {"vision_feature_layer": [0], "text_hidden_size": 64, "num_key_value_heads": 2}}
+    | {"image_patch_id": 18, "image_start_token_id": 20, "image_end_token_id": 23},
+    "ovis2_5": {"text_config": TEXT, "vision_config": VISION | {"vocab_size": 32, "window_size": 16}}
+    | {"image_token_id": 14, "video_token_id": 9, "image_start_token_id": 20, "image_end_token_id": 23},
     "qwen2_5_vl": {"text_config": TEXT | {"rope_parameters": AXES}, **QWEN_TOKENS}
     | {"vision_config": QWEN | {"window_size": 32, "fullatt_block_indexes": [1]}},
     "qwen3_vl": {"text_config": TEXT | {"rope_parameters": AXES}, **QWEN_TOKENS}
     | {"vision_config": QWEN | {"deepstack_visual_indexes": [0]}},
     "qwen3_5": {"text_config": TEXT | DELTA | {"rope_parameters": AXES}, "vision_config": QWEN, **QWEN_TOKENS},
+}
+# Their processors take no prompt without a picture, or none with several.
+WITH_ONE_PICTURE = {
+    "blip-2": {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VISION, "image_token_index": 14}
+    | {"qformer_config": VISION | {"encoder_hidden_size": 32}, "num_query_tokens": 4},
+    "paligemma": {"text_config": TEXT, "vision_config": VISION | {"image_size": 16}, "image_token_index": 14}
+    | {"projection_dim": 64},
 }
 
 
@@ -48,12 +74,29 @@ def processor_of(kind):
     vocabulary = {
         token: n for n, token in enumerate([*SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())])
     }
-    marks = {"boi_token": SPECIAL[3], "image_token": SPECIAL[4], "eoi_token": SPECIAL[5]} if kind == "gemma3" else {}
+    marks = NAMED_TOKENS.get(kind, {})
     ends = {"unk_token": "<eos>", "bos_token": "<bos>", "eos_token": "<eos>"}
     tokenizer = hf.GPT2Tokenizer(vocabulary, [], **ends, pad_token="<pad>", padding_side="left", **marks)
     tokenizer.add_tokens(SPECIAL, special_tokens=True)
     if kind == "gemma3":
         return hf.Gemma3Processor(hf.Gemma3ImageProcessor(size={"height": 64, "width": 64}), tokenizer)
+    if kind == "blip-2":
+        return hf.Blip2Processor(hf.BlipImageProcessor(size={"height": 64, "width": 64}), tokenizer, num_query_tokens=4)
+    if kind == "paligemma":
+        images = hf.SiglipImageProcessor(size={"height": 16, "width": 16})
+        images.image_seq_length = 16
+        return hf.PaliGemmaProcessor(images, tokenizer)
+    if kind == "minicpmv4_6":
+        images = hf.MiniCPMV4_6ImageProcessor(patch_size=4, scale_resolution=48, max_slice_nums=4)
+        return hf.MiniCPMV4_6Processor(images, hf.MiniCPMV4_6VideoProcessor(), tokenizer)
+    if kind == "molmo2":
+        images = hf.Molmo2ImageProcessor(
+            size={"height": 48, "width": 48}, patch_size=4, overlap_margins=[2, 2], max_crops=3
+        )
+        return hf.Molmo2Processor(images, hf.Molmo2VideoProcessor(), tokenizer)
+    if kind == "ovis2_5":
+        images = hf.Ovis2_5ImageProcessor(patch_size=4, size={"shortest_edge": 256, "longest_edge": 64 * 64})
+        return hf.Ovis2_5Processor(images, tokenizer, hf.Ovis2_5VideoProcessor())
     if kind == "idefics3":
         images = hf.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
         return hf.Idefics3Processor(images, tokenizer, image_seq_len=4)
@@ -74,7 +117,7 @@ def model_of(kind):
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
+    config = transformers.AutoConfig.for_model(kind, **(CONFIGS | WITH_ONE_PICTURE)[kind])
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
     for parameter in model.parameters():
         if not parameter.any():  # Gemma's projection starts as zeros, which would hide each picture.

@@ -31,12 +31,14 @@ from torch_onnx_q._pretrained._tasks._pictures import Prompter
 from torch_onnx_q._pretrained._tasks._vision_language import VisionLanguage
 
 RIGHT = 50  # dB
+RULED_OUT = -1e30  # Chameleon gives some tokens a lower logit, which would drown all others.
 PROMPT, LATER = [5, 17, 33, 8, 61, 20, 9], [44, 12, 50]
 PICTURES = ((70, 250), (170, 170), (130, 90))  # Not the sizes that an export tries.
 KINDS = {
     "text": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     "images": (transformers.AutoModelForImageTextToText, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
 }
+WITH_A_PREFIX = ("paligemma",)  # Their processors give a prompt the token type 0, and an answer 1.
 Inputs = dict[str, torch.Tensor]
 
 
@@ -54,7 +56,10 @@ def prompt_for(model: torch.nn.Module) -> tuple[Inputs, Inputs]:
         return {"input_ids": torch.tensor([PROMPT])}, {}
     prompter, features = Prompter(model, None), functools.partial(model.base_model.get_image_features, return_dict=True)
     counts = [len(rows_of(features(**prompter.pixels([size])).pooler_output)) for size in PICTURES]
-    return prompter.prompt(PICTURES, counts), prompter.pixels(PICTURES)
+    prompt = prompter.prompt(PICTURES, counts)
+    if model.config.model_type in WITH_A_PREFIX:
+        prompt["token_type_ids"].zero_()
+    return prompt, prompter.pixels(PICTURES)
 
 
 def in_pytorch(model: torch.nn.Module, prompt: Inputs, pixels: Inputs) -> Iterator[np.ndarray]:
@@ -63,6 +68,8 @@ def in_pytorch(model: torch.nn.Module, prompt: Inputs, pixels: Inputs) -> Iterat
         ends = collections.defaultdict(
             lambda count=count: [0] * count, input_ids=LATER[:count], attention_mask=[1] * count
         )
+        if model.config.model_type in WITH_A_PREFIX:
+            ends["token_type_ids"] = [1] * count
         text = {name: torch.tensor([x[0].tolist() + ends[name]]) for name, x in prompt.items() if name not in pixels}
         yield model(**text, **pixels, use_cache=False).logits[0, -1].numpy()
 
@@ -104,7 +111,8 @@ def outcome(kind: str, auto: type) -> tuple[str, str]:
             return "refused", str(error)
         if expected is None:
             return "right", "by its verification"
-        figure = min(map(sqnr, expected, in_the_files(pathlib.Path(folder), prompt, pixels)))
+        pairs = zip(expected, in_the_files(pathlib.Path(folder), prompt, pixels))
+        figure = min(sqnr(*(np.where(x > RULED_OUT, x, 0) for x in pair)) for pair in pairs)
     return "right" if figure > RIGHT else "wrong", f"{figure:.0f} dB"
 
 

@@ -33,6 +33,7 @@ TINY = {name: size for size, names in SIZES.items() for name in names.split()}
 _ROTARY = {"rope_type": "default", "rope_theta": 10000.0}
 _TILES = {"vision_config.image_size": 56, "image_grid_pinpoints": [[56, 112], [112, 56], [112, 112], [168, 168]]}
 _CODEBOOK = {"vq_config.base_channels": 32, "vq_config.latent_channels": 32, "vq_config.num_embeddings": 10}
+_MOLMO = {"adapter_config.vision_feature_layer": [1, 2], "vision_config.num_position_embeddings": 729}
 _MAMBA = {"mamba_d_head": 16, "mamba_n_heads": 8}
 
 
@@ -69,7 +70,10 @@ _BY_TYPES: dict[str, dict[str, object]] = {
         "vocabulary_map": {"<image>": 90, **{f"IMGIMG{x}Z": 70 + n for n, x in enumerate("ABCDEFGHIJ")}},
     },
     "minicpm_ocr minicpmv4_6 minicpmv4_7": {"image_token_id": 90, "insert_layer_id": 1},
-    "molmo2 molmo3": {"adapter_config.vision_feature_layer": [1, 2]},
+    "molmo2": {**_MOLMO, "image_patch_id": 90},
+    "molmo3": _MOLMO,
+    "blip-2 instructblip": {"image_token_index": 90},
+    "glm5_next": {"text_config.qk_rope_head_dim": 0},
     "deepseek_ocr2": {"text_config.mlp_layer_types": ["dense", "sparse"] * 2},
     "bailing_hybrid": {"num_expert_group": 1},
     "bamba": {**_MAMBA, "attn_layer_indices": [1]},

@@ -15,7 +15,7 @@ from architectures import int4
 from folders import pretrained, size
 from measuring import sqnr
 from support import File
-from vision_language import CONFIGS, model_of, picture, processed, processor_of, text_with
+from vision_language import CONFIGS, WITH_ONE_PICTURE, model_of, picture, processed, processor_of, text_with
 
 pytestmark = pytest.mark.libraries
 
@@ -39,13 +39,14 @@ def said(chat, inputs):
 
 def whole(model, inputs, later=()):
     ends = {"input_ids": later, "attention_mask": [1] * len(later)}
+    ends |= {"token_type_ids": [1] * len(later)} if model.config.model_type == "paligemma" else {}
     longer = {
         name: torch.tensor([[*inputs[name][0], *ends.get(name, [0] * len(later))]])
         for name in ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
         if name in inputs
     }
     with torch.no_grad():
-        return model(**{**inputs, **longer}, use_cache=False).logits[0, -1].numpy()
+        return model(**{**inputs, **longer, "labels": None}, use_cache=False).logits[0, -1].numpy()
 
 
 ROWS = [[(40, 100), (16, 16), (90, 33)], [], [(64, 48)]]
@@ -65,10 +66,28 @@ def test_each_row_with_any_pictures_is_its_prompt_alone(exported, kind, target):
             alone = processed(kind, processor, row)
             assert min(sqnr(whole(model, alone, [50, 60][:n]), step[number]) for n, step in enumerate(steps)) > 80
     decoder = File(folder / "model.onnx").operators
-    fused = {"gemma3": 3, "qwen3_5": 1}.get(kind, 2) * (target == "onnxruntime")
+    fused = {"gemma3": 3, "qwen3_5": 1, "molmo2": 0}.get(kind, 2) * (target == "onnxruntime")
     assert (decoder["GroupQueryAttention"], File(folder / "vision.onnx").operators["Loop"]) == (fused, 1)
     assert (decoder["MatMulNBits"] >= 8) == (target == "onnxruntime")
     assert sum(tensor.dtype == np.uint8 for tensor in File(folder / "model.onnx").tensors.values()) >= 8
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("kind", WITH_ONE_PICTURE)
+def test_padded_questions_about_one_picture_each(exported, kind, target):
+    model, processor, folder = exported(kind, target)
+    texts, pictures = ["What is this?", "Say."], [picture(40, 100), picture(64, 48)]
+    chat = Chat(folder, 2)
+    steps = [
+        said(chat, processor(text=texts, images=pictures, padding=True, return_tensors="pt")),
+        chat.say([[50]] * 2),
+    ]
+    for row, (text, image) in enumerate(zip(texts, pictures)):
+        alone = processor(text=[text], images=[image], return_tensors="pt")
+        assert min(sqnr(whole(model, alone, [50][:n]), step[row]) for n, step in enumerate(steps)) > 80
+    assert File(folder / "model.onnx").operators["GroupQueryAttention"] == 2 * (
+        kind == "blip-2" and target == "onnxruntime"
+    )
 
 
 def test_fused_attention_stops_on_a_later_picture_that_attends_ahead(exported):

@@ -71,6 +71,10 @@ CALLS = {
     "log_ndtr": (lambda x: torch.special.log_ndtr(x * 20), ()),
     "aliases": (lambda x: (torch.divide(x, (x > 0).long() + 1), torch.greater(x, (x > 0).long())), ()),
     "arange": (lambda x: x.sum() + torch.arange(0.1, 1.1, 1.0), ()),
+    "arange as bounds": (
+        lambda x: x.sum() + torch.bucketize(torch.arange(54) / 54, torch.arange(1 / 27, 1, 1 / 27)),
+        (),
+    ),
     "all_axes": (lambda x: (x.amax(), torch.linalg.vector_norm(x, 3, keepdim=True), x.any(dim=())), (0,)),
     "mean_of_nothing": (lambda x: (x[x > 99].mean().isnan(), x[:, :0].var().isnan(), x[x > 0].mean()), ()),
     "shifts_of_bytes": (lambda x: (as_bytes(x) >> 4, as_bytes(x) << (as_bytes(x) & 3)), ()),

@@ -19,8 +19,6 @@ class Role(enum.Enum):
     TOKENS = enum.auto()  # The new ones, or their embeddings.
     POSITIONS = enum.auto()  # Of the new tokens, as `[axis, batch, length]`.
     MASK = enum.auto()  # It covers the past and the new tokens.
-    PATCHES = enum.auto()  # Those of all pictures in turn. Each picture has as many as its row of the grid holds.
-    GRID = enum.auto()
     PICTURE_SIZES = enum.auto()  # The height and the width of each picture, without its padding.
     DATA = enum.auto()
 
@@ -39,10 +37,24 @@ class Stage(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
+class Packing:
+    """A `Packing` says how an input holds all pictures in turn along one axis, and which input has their lengths."""
+
+    axis: int
+    counted_by: str  # It has a row for each picture, with the sides of one or more grids.
+    sides: int  # Of each grid.
+    factor: int  # The length that a cell of a grid takes.
+
+    def lengths(self, grids: Tensor) -> list[int]:
+        return (grids.reshape(len(grids), -1, self.sides).prod(2).sum(1) * self.factor).tolist()
+
+
+@dataclasses.dataclass(frozen=True)
 class Input:
     example: Tensor
     axes: Mapping[int, str]  # The dynamic ones.
     role: Role = Role.DATA
+    packing: Packing | None = None  # Without one, an input of a vision tower has a row for each picture.
 
 
 def examples_of(inputs: Mapping[str, Input]) -> Feeds:

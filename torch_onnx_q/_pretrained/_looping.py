@@ -16,15 +16,16 @@ def for_each_picture(model: ir.Model, spec: GraphSpec) -> ir.Model:
     """Run the model on each picture's rows of its inputs, and join the results along their first axis."""
     graph, outer, inner = model.graph, Builder(), Builder()
     parts, (result,) = {str(value.name): value for value in graph.inputs}, graph.outputs
-    inputs = {name: _with_any_rows(value, f"{name}_rows") for name, value in parts.items()}
-    output = _with_any_rows(result, f"{result.name}_rows")
+    axes = {name: each.packing.axis if each.packing else 0 for name, each in spec.inputs.items()}
+    inputs = {name: _with_any_length(value, axes[name]) for name, value in parts.items()}
+    output = _with_any_length(result, 0)
     number, goes_on = new_value(ir.DataType.INT64, ir.Shape([])), new_value(ir.DataType.BOOL, ir.Shape([]))
-    trips = outer.Shape(inputs[spec.name_of(Role.GRID) or next(iter(inputs))], end=1)
+    trips = outer.Shape(next(inputs[name] for name, each in spec.inputs.items() if not each.packing), end=1)
     for name, part in parts.items():
         whole, counts = _rows_by_picture(outer, spec, inputs, name, trips)
         edges = outer.CumSum(outer.Concat([0], counts, axis=0), 0)
         start, end = (inner.Gather(edges, inner.Add(number, [step])) for step in (0, 1))
-        own = described(inner.Slice(whole, start, end, [0]), part.dtype, sizes_of(part))
+        own = described(inner.Slice(whole, start, end, [axes[name]]), part.dtype, sizes_of(part))
         own.name = _OF_ONE.format(name)
         part.replace_all_uses_with(own)
 
@@ -51,24 +52,29 @@ def for_each_picture(model: ir.Model, spec: GraphSpec) -> ir.Model:
     return model
 
 
-def _with_any_rows(value: ir.Value, axis_name: str) -> ir.Value:
-    return ir.Value(name=value.name, type=value.type, shape=ir.Shape([axis_name, *sizes_of(value)[1:]]))
+def _with_any_length(value: ir.Value, axis: int) -> ir.Value:
+    sizes = sizes_of(value)
+    shape = ir.Shape([*sizes[:axis], f"{value.name}_rows", *sizes[axis + 1 :]])
+    return ir.Value(name=value.name, type=value.type, shape=shape)
 
 
 def _rows_by_picture(
     op: Builder, spec: GraphSpec, inputs: dict[str, ir.Value], name: str, trips: ir.Value
 ) -> tuple[ir.Value, ir.Value]:
     """Return an input, and how many of its rows each picture has. The file stops unless those are all of its rows."""
-    value, role = inputs[name], spec.inputs[name].role
-    if role is Role.PATCHES:
-        counts = op.ReduceProd(inputs[spec.name_of(Role.GRID)], [1], keepdims=0)
+    value, role, packing = inputs[name], spec.inputs[name].role, spec.inputs[name].packing
+    if packing is not None:
+        per_picture = spec.inputs[packing.counted_by].example.numel() // packing.sides
+        grids = op.Reshape(inputs[packing.counted_by], [-1, per_picture, packing.sides])
+        cells = op.ReduceSum(op.ReduceProd(op.Cast(grids, to=int(ir.DataType.INT64)), [2], keepdims=0), [1], keepdims=0)
+        axis, counts = packing.axis, op.Mul(cells, packing.factor)
     else:
-        counts = op.Expand(1, trips)
+        axis, counts = 0, op.Expand(1, trips)
     if role is Role.PICTURE_SIZES:  # onnxruntime-genai passes each picture alone and unpadded, with the sizes of all.
         own = op.Cast(op.Unsqueeze(op.Shape(next(iter(inputs.values())), start=-2), [0]), to=int(type_of(value)))
         is_alone = op.And(op.Equal(trips, 1), op.Greater(op.Shape(value, end=1), 1))
         value = op.Slice(op.Where(is_alone, own, value), [0], trips, [0])
-    sizes = op.Concat(op.ReduceSum(counts), op.Shape(value, start=1), axis=0)
+    sizes = op.Concat(op.Shape(value, end=axis), op.ReduceSum(counts), op.Shape(value, start=axis + 1), axis=0)
     return op.Reshape(value, sizes, allowzero=1), counts
 
 

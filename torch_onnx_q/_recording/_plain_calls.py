@@ -17,6 +17,7 @@ from torch_onnx_q._graph._sizes import is_computed_as_one, stays_one
 from torch_onnx_q._recording import _dynamic_windows, _sequences
 from torch_onnx_q._recording._size_trials import call_at_any_size
 from torch_onnx_q._recording._trace import current, is_traced
+from torch_onnx_q._repairs._resizing import interpolate
 from torch_onnx_q._repairs._signals import istft
 from torch_onnx_q._tensor_tools._nesting import leaves
 
@@ -113,6 +114,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "aten::data": _data,
     "aten::squeeze": _squeeze,
     "aten::squeeze_": _squeeze_in_place,
+    "aten::interpolate": interpolate,
     "aten::istft": istft,
     "aten::tensor_split": _tensor_split,
     **{f"aten::{name}": _dropout for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")},

@@ -108,20 +108,22 @@ def _with_float_bounds(call: Call) -> Tensor:
     return call.again(min=float(call.min), max=float(call.max))
 
 
-def _counts_another_way(call: Call) -> bool:
+def _is_rounded(call: Call) -> bool:
+    """Tell whether float32 does not hold the numbers of a range. Range then adds up the error of each step."""
     bounds = (getattr(call, "start", 0), call.end, getattr(call, "step", 1))
     if not all(isinstance(bound, (int, float)) for bound in bounds) or not call.result.is_floating_point():
         return False
-    start, end, step = map(np.float32, bounds)
-    counts = {math.ceil((end - start) / step), math.ceil((float(end) - float(start)) / float(step))}
-    return {max(count, 0) for count in counts} != {call.result.shape[0]}
+    start, end, step = (float(np.float32(bound)) for bound in bounds)
+    is_exact = bounds[0] * 1024 % 1 == bounds[2] * 1024 % 1 == 0
+    return not is_exact or max(math.ceil((end - start) / step), 0) != call.result.shape[0]
 
 
-@repairs("arange", "In float32 it has another length", _counts_another_way)
+@repairs("arange", "In float32 it has another length, or other last bits", _is_rounded)
 def _arange(call: Call) -> Tensor:
-    start, step = getattr(call, "start", 0), getattr(call, "step", 1)
-    count = math.ceil((call.end - start) / step)
-    return (torch.arange(count).double() * step + start).to(call.dtype or torch.float32)
+    """Store PyTorch's own numbers. They are often the bounds of buckets, where a last bit decides."""
+    with _upstream.disable_dispatch_modes():
+        values = call.again().tolist()
+    return torch.tensor(values, dtype=call.dtype or torch.float32)
 
 
 def _lacks_axes(call: Call) -> bool:

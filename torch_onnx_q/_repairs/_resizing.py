@@ -1,13 +1,14 @@
 """These repairs cover resizing and padding."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torch_onnx_q import _upstream
-from torch_onnx_q._repairs._table import Call, Size, is_static, repairs, size_as_tensor
+from torch_onnx_q._repairs._table import Call, Size, is_static, per_axis, repairs, size_as_tensor
 
 _TRUNCATES_BYTES = "It rounds uint8 another way, or does not take it"
 
@@ -57,7 +58,7 @@ def _picks_other_pixels(call: Call) -> bool:
 
 def _step(before: Size, after: Size, factor: float | None) -> Tensor:
     """Return how far apart two output pixels lie in the input."""
-    return size_as_tensor(1 / factor) if factor else size_as_tensor(before) / size_as_tensor(after)
+    return size_as_tensor(before) / size_as_tensor(after) if factor is None else size_as_tensor(1 / factor)
 
 
 def _has_a_remainder(call: Call) -> bool:
@@ -172,6 +173,25 @@ def _antialias(call: Call) -> Tensor:
         weights = _cubic(distance, -0.5) if "cubic" in call.operator.name() else (1 - distance).clamp(min=0)
         y = _after_an_axis((y.transpose(axis, 3) @ (weights / weights.sum(0)).to(y.dtype)).transpose(axis, 3), call)
     return y.to(call.x.dtype)
+
+
+def interpolate(
+    input: Tensor,
+    size: Size | Sequence[Size] | None = None,
+    scale_factor: Size | Sequence[Size] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> object:
+    """Resize a picture by factors that are read from a tensor, or with antialiasing to such sizes. PyTorch cannot."""
+    sizes, factors = (None if each is None else per_axis(each, 2) for each in (size, scale_factor))
+    numbers = factors or (sizes if antialias else None) or ()
+    is_read = any(isinstance(each, (torch.SymInt, torch.SymFloat)) and each.node.hint is None for each in numbers)
+    if not is_read or mode not in ("bilinear", "bicubic") or recompute_scale_factor:
+        return NotImplemented
+    operator = getattr(torch.ops.aten, f"upsample_{mode}2d").vec
+    return (_antialias if antialias else _interpolate)(Call(operator, (input, sizes, align_corners, factors), {}))
 
 
 def _pads(call: Call) -> list[Size]:

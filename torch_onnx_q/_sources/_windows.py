@@ -21,6 +21,13 @@ class _Windows:
     is_inside: Tensor  # The same shape, and false for padding.
     places: Tensor  # Of each patch, among those.
 
+    # These stand in for the tensor of the windows' bounds.
+    def to(self, device: torch.device) -> "_Windows":
+        return self
+
+    def numel(self) -> int:
+        return self.patches.shape[0] + 1
+
 
 def _window_index(
     grid_thw: Tensor, spatial_merge_size: int, window_size: int, patch_size: int, **_: object
@@ -80,7 +87,12 @@ def _attend_in_windows(module: nn.Module, /, *args: object, **kwargs: object) ->
 
 def adapt(module: nn.Module) -> None:
     is_attention = calls_any(module, ["is_flash_attention_requested"])
-    if calls_any(module, _OF_TOWERS):
-        vars(module)["forward"] = with_helpers(module, _OF_TOWERS)
-    elif is_attention and "cu_seqlens" in inspect.signature(type(module).forward).parameters:
+    for method in ("forward", "get_window_index"):
+        if calls_any(module, _OF_TOWERS, method):
+            vars(module)[method] = with_helpers(module, _OF_TOWERS, method)
+    if (
+        is_attention
+        and "forward" not in vars(module)
+        and "cu_seqlens" in inspect.signature(type(module).forward).parameters
+    ):
         vars(module)["forward"] = functools.partial(_attend_in_windows, module)

@@ -32,10 +32,11 @@ from torch_onnx_q._arguments._graph_spec import (
     names_of,
 )
 from torch_onnx_q._errors import UnusableCheckpoint
+from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._loss._measures import Figures, Pair, of_next_tokens
 from torch_onnx_q._model_state._streams import agree
 from torch_onnx_q._pretrained._samples import Preprocessor, Sample
-from torch_onnx_q._pretrained._tasks._decoder_calls import Caller, cache_name
+from torch_onnx_q._pretrained._tasks._decoder_calls import Caller, cache_name, generating_part
 from torch_onnx_q._pretrained._tasks._decoder_state import (
     Slot,
     cache_with,
@@ -142,11 +143,12 @@ class _Greedy(nn.Module):
         return torch.cat(logits, 1)
 
 
-def _with_first_position(model: PreTrainedModel, caller: Caller, prompt: Feeds, logits: Tensor) -> Caller:
+def _with_first_position(model: PreTrainedModel, caller: Caller, prompt: Feeds) -> Caller:
     """Find the position that the model itself gives a first token. RoBERTa's comes after its padding token."""
+    expected = tensors_in(outputs_of(_Prompt(model, caller), prompt))  # Only the keys show a rotary shift.
     for first in dict.fromkeys((0, (getattr(model.config, "pad_token_id", None) or 0) + 1, 1)):
         counting = dataclasses.replace(caller, first_position=first)
-        if agree([outputs_of(_Prompt(model, counting), prompt)[0]], [logits]):
+        if agree(tensors_in(outputs_of(_Prompt(model, counting), prompt)), expected):
             return counting
     raise UnusableCheckpoint(
         f"{type(model).__name__} counts positions in a way of its own. Pass it with example inputs to export()."
@@ -163,15 +165,15 @@ class Decoder(Task):
         return is_all_text and model.main_input_name == "input_ids"
 
     def graphs(self) -> list[GraphSpec]:
-        model, config = self.model, self.model.config.get_text_config(decoder=True)
+        model, config = generating_part(self.model), self.model.config.get_text_config(decoder=True)
         if not takes(model, cache_name(model)):
             raise unknown_state(model)
         prompt = examples_of(self._unpadded(1, 2, 0))
-        logits, self._cache = outputs_of(_Prompt(model, self.caller), prompt)
+        _, self._cache = outputs_of(_Prompt(model, self.caller), prompt)
         if any(slot.kind is KeyValue and parts[0].shape[2:3] != (2,) for slot, parts in self._cache.items()):
             raise unknown_state(model)  # Its cache has more than the prompt's tokens.
         if takes(model, "position_ids"):
-            self.caller = _with_first_position(model, self.caller, prompt, logits)
+            self.caller = _with_first_position(model, self.caller, prompt)
         lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
         context_length = next(filter(None, lengths), _DEFAULT_CONTEXT) - (self.caller.first_position or 0)
         limits = limits_of(model, self._probe, context_length)
@@ -209,7 +211,9 @@ class Decoder(Task):
 
     def _after_prompt(self, tokens: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
         feeds = self._feeds(len(tokens), 1, 0) | examples_of(self.inputs_for(tokens, mask))
-        module = _WithCache(self.model, self.caller, list(self._cache), False, Limits(), self._note_own_window)
+        module = _WithCache(
+            generating_part(self.model), self.caller, list(self._cache), False, Limits(), self._note_own_window
+        )
         return outputs_of(module, feeds)
 
     def _note_own_window(self) -> None:
@@ -265,6 +269,10 @@ class Decoder(Task):
             prompt = {"input_ids": tokens[:, :1], "attention_mask": torch.ones_like(tokens[:, :1])}
             yield self.continuing(reference, prompt, tokens[:, 1:], is_real_text=True)
 
+    def value_after_a_prompt(self, name: str) -> int:
+        """Return what a generated token has in the mask, or in another input that has a value for each token."""
+        return int(name == "attention_mask")
+
     def continuing(self, reference: nn.Module, prompt: Feeds, tokens: Tensor, is_real_text: bool) -> Trial:
         """Return the trial of predicting each of the tokens that follow a prompt."""
         whole, length = dict(prompt), prompt["input_ids"].shape[1]
@@ -272,7 +280,7 @@ class Decoder(Task):
             if name == "input_ids":
                 whole[name] = torch.cat([each, tokens[:, :-1]], 1)
             elif each.shape == (1, length) and not each.is_floating_point():
-                whole[name] = functional.pad(each, (0, tokens.shape[1] - 1), value=int(name == "attention_mask"))
+                whole[name] = functional.pad(each, (0, tokens.shape[1] - 1), value=self.value_after_a_prompt(name))
 
         def in_pytorch(model: nn.Module) -> np.ndarray:
             return to_array(outputs_of(Logits(model, list(whole)), self.fitted(whole, model))[:, -tokens.shape[1] :])

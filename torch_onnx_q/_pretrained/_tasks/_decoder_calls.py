@@ -16,6 +16,16 @@ def cache_name(model: PreTrainedModel) -> str:
     return "cache" if takes(model, "cache") else "past_key_values"
 
 
+def generating_part(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the model, or its language model if that has a head of its own, as BLIP-2's has."""
+    part = getattr(model, "language_model", None)
+    return (
+        part
+        if isinstance(part, PreTrainedModel) and part.can_generate() and not takes(model, cache_name(part))
+        else model
+    )
+
+
 def positions_of(mask: Tensor, length: int) -> Tensor:
     """Return the positions of the last tokens, with padding left out of the count."""
     return (mask.cumsum(1) - 1).clamp(min=0).narrow(1, mask.shape[1] - length, length)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from torch_onnx_q import _ops
@@ -32,6 +32,10 @@ class Columns:
     hidden: int
     deep_features: int = 0  # Further embeddings, which the first layers add to the tokens of pictures.
     token_types: str = ""  # The model's argument that marks those tokens, if it needs one. A column holds the mark.
+    marked: Sequence[int] = ()  # Further tokens that have the mark, in a call with pictures.
+    marks_the_prompt: bool = False  # Whether all tokens of such a call have it. The model then takes 0 for them.
+    adds_features: bool = False  # To the image token's embedding, and not in its place.
+    boundaries: Mapping[int, Tensor] = dataclasses.field(default_factory=dict)  # Their embeddings, in such a call.
     merge: int = 0  # If positions have three axes, a token stands for a square of patches with this side.
     per_layer: Sequence[int] = ()  # The shape of a token's further embeddings, one for each layer. They come last.
     replaced: Mapping[int, int] = dataclasses.field(default_factory=dict)  # Tokens that are embedded as others.
@@ -97,6 +101,7 @@ class Embedding(nn.Module):
     def forward(self, input_ids: Tensor, features: Tensor | None = None) -> tuple[Tensor, ...]:
         """Without `features`, the caller puts the rows of pictures in place, and counts the positions."""
         columns, is_picture = self.columns, input_ids == self.model.config.image_token_id
+        tokens = input_ids
         for token, other in columns.replaced.items():
             input_ids = input_ids.masked_fill(input_ids == token, other)
         rows = self.model.get_input_embeddings()(input_ids)
@@ -107,11 +112,26 @@ class Embedding(nn.Module):
         count = torch.ones_like(features[:, 0], dtype=torch.int64).sum()
         is_picture = _ops.stop_if(is_picture, (count > 0) & (count != is_picture.sum()), _OTHER_COUNT) & (count > 0)
         numbers = is_picture.flatten().cumsum(0).view_as(is_picture) * is_picture
-        rows = torch.where(is_picture[..., None], functional.pad(features, (0, 0, 1, 0))[numbers], rows)
-        parts = [rows[..., : columns.width]]
+        placed = functional.pad(features, (0, 0, 1, 0))[numbers]
+        rows = rows + placed if columns.adds_features else torch.where(is_picture[..., None], placed, rows)
+        parts = [_beside_pictures(rows[..., : columns.width], tokens, count > 0, columns)]
         if columns.per_layer:
             parts.append(self.model.get_decoder().get_per_layer_inputs(input_ids, None).flatten(2))
         return torch.cat(parts, 2), *(_shifts(rows[..., -_STEPS:].long()) if columns.merge else ())
+
+
+def _beside_pictures(rows: Tensor, tokens: Tensor, has_pictures: Tensor, columns: Columns) -> Tensor:
+    """Change the rows of those text tokens that the model treats in another way if the call has pictures."""
+    for token, embedding in columns.boundaries.items():
+        row = functional.pad(embedding, (0, columns.width - columns.hidden))
+        rows = torch.where(((tokens == token) & has_pictures)[..., None], row, rows)
+    if not (columns.marked or columns.marks_the_prompt):
+        return rows
+    is_marked = torch.full_like(tokens, columns.marks_the_prompt, dtype=torch.bool)
+    for token in columns.marked:
+        is_marked = is_marked | (tokens == token)
+    marks = torch.maximum(rows[..., -1], (is_marked & has_pictures).to(rows.dtype))
+    return torch.cat([rows[..., :-1], marks[..., None]], 2)
 
 
 def _shifts(steps: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,6 +139,12 @@ def _shifts(steps: Tensor) -> tuple[Tensor, Tensor]:
     down, across, gains = steps.unbind(2)
     start = gains.cumsum(1) - gains
     return torch.stack([start, start + down, start + across]), gains.sum(1, keepdim=True)
+
+
+class _CacheThatSeemsNew(DynamicCache):
+    """Some models read their tokens' marks only while the cache is new. A file has one graph for all calls."""
+
+    is_initialized = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,9 +161,9 @@ class RowCaller(Caller):
         embeddings, *deep = (rows[..., n * hidden : (n + 1) * hidden] for n in range(1 + columns.deep_features))
         arguments = {"inputs_embeds": embeddings, **dict(zip(["position_ids"], positions))}
         if columns.token_types:
-            arguments[columns.token_types] = functional.pad(
-                rows[..., columns.width - 1].long(), (mask.shape[1] - length, 0)
-            )
+            marks = functional.pad(rows[..., columns.width - 1].long(), (mask.shape[1] - length, 0))
+            arguments[columns.token_types] = 1 - marks if columns.marks_the_prompt else marks
+            cache.__class__ = _CacheThatSeemsNew
         if columns.per_layer:
             arguments[PER_LAYER] = rows[..., columns.width :].unflatten(2, columns.per_layer)
         with contextlib.ExitStack() as stack:

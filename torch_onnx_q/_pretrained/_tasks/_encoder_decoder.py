@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import EncoderDecoderCache, PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
+from transformers.modeling_outputs import BaseModelOutputWithPooling, Seq2SeqLMOutput
 
 from torch_onnx_q._arguments._caches import cache_of
 from torch_onnx_q._arguments._graph_spec import (
@@ -48,12 +48,15 @@ class _WithNames(nn.Module):
         self.model, self.names = cast(PreTrainedModel, model), list(names)
 
     def encode(self, inputs: Sequence[Tensor]) -> Tensor:
-        return self.model.get_encoder()(**dict(zip(self.names, inputs)), return_dict=True).last_hidden_state
+        outputs = self.model.get_encoder()(**dict(zip(self.names, inputs)), return_dict=True)
+        pooled = outputs.get("pooler_output")
+        # An encoder of pictures may end with a map of features, and project that to a row for each token.
+        return pooled if pooled is not None and pooled.dim() == 3 < outputs[0].dim() else outputs.last_hidden_state
 
     def decode(self, given: Feeds, cache: object) -> Seq2SeqLMOutput:
         return self.model(
             decoder_input_ids=given["input_ids"],
-            encoder_outputs=BaseModelOutput(given[_STATES]),
+            encoder_outputs=BaseModelOutputWithPooling(given[_STATES], given[_STATES]),
             use_cache=True,
             return_dict=True,
             **{cache_name(self.model): cache},

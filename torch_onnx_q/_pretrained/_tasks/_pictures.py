@@ -17,6 +17,7 @@ from torch_onnx_q._pretrained._tasks._examples import random_tokens, takes
 
 Size = tuple[int, int]  # A height and a width.
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # By these a processor marks the tokens of pictures.
+BOUNDARY_TOKENS = ("image_start_token_id", "image_end_token_id")  # In a config. They stand around each picture.
 _QUESTION, _REQUEST = "What is in these pictures?", "Describe this picture in detail."
 _FEWER_TILES = {"do_image_splitting": False}
 
@@ -31,6 +32,11 @@ def _picture(size: Size) -> np.ndarray:
 class Prompter:
     model: PreTrainedModel
     own: ProcessorMixin | None  # Without it, the architecture's usual image processor is fitted to the config.
+
+    @property
+    def takes_one_picture(self) -> bool:
+        """Tell whether the processor puts a picture's queries before each text, as BLIP-2's does."""
+        return hasattr(self.own, "num_query_tokens")
 
     def pixels(self, sizes: Sequence[Size], is_small: bool = True) -> Feeds:
         """Return the vision tower's inputs for one prompt with pictures of these sizes."""
@@ -59,7 +65,7 @@ class Prompter:
             if self.own is None:
                 made = images(pictures, return_tensors="pt", **settings)
             else:
-                text = _text_for(self.own, len(pictures), question)
+                text = question if self.takes_one_picture else _text_for(self.own, len(pictures), question)
                 made = self.own(text=[text], images=[pictures], return_tensors="pt", **settings)
         except Exception as error:
             raise UnusableCheckpoint(
@@ -76,10 +82,11 @@ class Prompter:
         config = self.model.config
         special = [value for name, value in vars(config).items() if "token" in name]
         words = [word for word in random_tokens(self.model, 64).tolist() if word not in special]
-        tokens, start = words[:3], getattr(config, "vision_start_token_id", None)
-        starts = [start] if isinstance(start, int) and start < config.get_text_config().vocab_size else []
+        named = (getattr(config, name, None) for name in ("vision_start_token_id", *BOUNDARY_TOKENS))
+        size, tokens = config.get_text_config().vocab_size, words[:3]
+        first, start, end = ([token] if isinstance(token, int) and token < size else [] for token in named)
         for number, count in enumerate(counts, 1):
-            tokens += starts + [config.image_token_id] * count + words[3 * number : 3 * number + 3]
+            tokens += (first or start) + [config.image_token_id] * count + end + words[3 * number : 3 * number + 3]
         ids = torch.tensor([tokens], device=self.model.device)
         types = dict.fromkeys(TOKEN_TYPES, (ids == config.image_token_id).long())
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **types}

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -18,7 +18,7 @@ from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._model_state._streams import agree
 from torch_onnx_q._pretrained._samples import Kind, Preprocessor, Sample
 from torch_onnx_q._pretrained._tasks._decoder import Decoder, decoded
-from torch_onnx_q._pretrained._tasks._decoder_calls import cache_name, positions_of
+from torch_onnx_q._pretrained._tasks._decoder_calls import cache_name, generating_part, positions_of
 from torch_onnx_q._pretrained._tasks._embeddings import (
     DEEP_FEATURES,
     DEEP_MASK,
@@ -31,8 +31,9 @@ from torch_onnx_q._pretrained._tasks._embeddings import (
     Vision,
 )
 from torch_onnx_q._pretrained._tasks._examples import Logits, arrays_of, outputs_of, takes
-from torch_onnx_q._pretrained._tasks._pictures import TOKEN_TYPES, Prompter
+from torch_onnx_q._pretrained._tasks._pictures import BOUNDARY_TOKENS, TOKEN_TYPES, Prompter
 from torch_onnx_q._pretrained._tasks._task import ANSWERED_TOKENS, GENERATED_TOKENS, Arrays, Generation, Graphs, Trial
+from torch_onnx_q._pretrained._tasks._vision_inputs import by_picture, can_be_split, vision_inputs
 from torch_onnx_q._tensor_tools._measures import sqnr, to_array
 from torch_onnx_q._text._log import tolerated
 
@@ -47,6 +48,12 @@ class _Reached(BaseException):
     """This ends a run early. It passes any handler of the model's."""
 
 
+def _entry_of(model: PreTrainedModel) -> nn.Module:
+    """Return the module that is first to get the embeddings of text and pictures together."""
+    decoder = generating_part(model).get_decoder()
+    return decoder.layers[0] if hasattr(decoder, "get_image_features") else decoder
+
+
 class _UpToTheLanguageModel(nn.Module):
     """This wrapper runs another, and returns what the language model in that one's `model` would have received."""
 
@@ -57,11 +64,12 @@ class _UpToTheLanguageModel(nn.Module):
     def forward(self, *inputs: Tensor) -> Received:
         received: Received = {}
 
-        def stop(*_: object, **kwargs: object) -> None:
+        def stop(embeddings: Tensor | None = None, /, *_: object, **kwargs: object) -> None:
+            kwargs = {"inputs_embeds": embeddings} | kwargs
             received.update({name: tensors for name, value in kwargs.items() if (tensors := tensors_in(value))})
             raise _Reached
 
-        vars(cast(PreTrainedModel, self.wrapper.model).get_decoder())["forward"] = stop  # On the stand-in.
+        vars(_entry_of(cast(PreTrainedModel, self.wrapper.model)))["forward"] = stop  # On the stand-in.
         with tolerated("the language model is reached", _Reached):
             self.wrapper(*inputs)
         return received
@@ -76,7 +84,7 @@ class _Generating(nn.Module):
         self.settings = {"max_new_tokens": count, "eos_token_id": ends}
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        self.model.generation_config = GenerationConfig(
+        generating_part(self.model).generation_config = self.model.generation_config = GenerationConfig(
             **self.settings, output_logits=True, return_dict_in_generate=True
         )
         return torch.stack(self.model.generate(**dict(zip(self.names, inputs))).logits, 1)
@@ -93,20 +101,23 @@ class VisionLanguage(Decoder):
         if not isinstance(getattr(model.config, "image_token_id", None), int) or not takes(model, "inputs_embeds"):
             raise self._refusal("puts its pictures elsewhere than in the place of one image token")
         self._prompter = prompter = Prompter(model, self.processor.own)
-        self._pixels = prompter.pixels(_SIZES)
+        sizes = _SIZES[:1] if prompter.takes_one_picture else _SIZES
+        self._pixels = prompter.pixels(sizes)
         self._vision = inputs = self._vision_inputs()
         plain = Vision(model, list(inputs), Columns(0))
         self._counts = counts = (
-            [len(outputs_of(plain, prompter.pixels([size]))) for size in _SIZES] if prompter.own is None else []
+            [len(outputs_of(plain, prompter.pixels([size]))) for size in sizes] if prompter.own is None else []
         )
-        self._prompt = prompter.prompt(_SIZES, counts)
-        received = outputs_of(_UpToTheLanguageModel(Logits(model, list(self._prompt))), self._prompt)
-        self._columns = columns = self._columns_for(received)
-        self.caller = RowCaller(None, columns)
+        self._prompt = prompter.prompt(sizes, counts)
+        marks_the_prompt = self._marks_the_prompt()
+        received = self._received(self._prompt)
+        self._columns = dataclasses.replace(self._columns_for(received), marks_the_prompt=marks_the_prompt)
 
-        vision = Vision(model, list(inputs), columns)
-        pictures = _by_picture(self._pixels, inputs)
+        vision = Vision(model, list(inputs), self._columns)
+        pictures = by_picture(self._pixels, inputs)
         self._features = torch.cat([outputs_of(vision, each) for each in pictures])
+        self._columns = columns = self._with_own_embeddings(received["inputs_embeds"][0][0])
+        self.caller = RowCaller(None, columns)
         (decoder,) = super().graphs()
         self._refuse_other_arguments(decoder, received)
         decoder = dataclasses.replace(decoder, picture_mark=columns.width - 1 if columns.token_types else None)
@@ -118,6 +129,13 @@ class VisionLanguage(Decoder):
         """Return graphs for pictures and for text that do not meet, as transformers.js joins their rows itself."""
         if self._columns.per_layer:
             raise self._refusal("embeds its tokens for each layer, which target='web' does not cover")
+        if (
+            self._columns.adds_features
+            or self._columns.boundaries
+            or self._columns.marks_the_prompt
+            or self._columns.marked
+        ):
+            raise self._refusal("changes its text's embeddings beside a picture, which target='web' does not cover")
         sizes = vision.name_of(Role.PICTURE_SIZES)
         if sizes:  # That library takes pictures of one size only.
             self._pixels = self._prompter.pixels(_SIZES[:1] * 2)
@@ -138,27 +156,45 @@ class VisionLanguage(Decoder):
         )
 
     def _vision_inputs(self) -> dict[str, Input]:
-        """Find which axes the processor varies, and which rows belong to a picture."""
-        others = [self._prompter.pixels([size], is_small=False) for size in (*_SIZES, _LARGE)]
-        inputs = {}
-        for name, example in self._pixels.items():
-            varies = [
-                len({each[name].shape[axis] for each in (self._pixels, *others)}) > 1 for axis in range(example.dim())
-            ]
-            inputs[name] = Input(example, {axis: f"{name}_{axis}" for axis in range(1, example.dim()) if varies[axis]})
-        if not inputs:
+        singles = [self._prompter.pixels([size], is_small=False) for size in (*_SIZES, _LARGE)]
+        if not self._pixels:
             raise self._refusal("takes no pixels from its processor")
-        pixels, *rest = inputs
-        for name in rest:
-            values = [each[name] for each in others]
-            if [value.prod().item() for value in values] == [len(each[pixels]) for each in others] != [1] * len(others):
-                inputs[pixels] = Input(self._pixels[pixels], {**inputs[pixels].axes, 0: "patches"}, Role.PATCHES)
-                inputs[name] = Input(self._pixels[name], {}, Role.GRID)
-            elif [value.flatten().tolist() for value in values] == [list(each[pixels].shape[-2:]) for each in others]:
-                inputs[name] = Input(self._pixels[name], {}, Role.PICTURE_SIZES)
-        if len({len(each.example) for each in inputs.values() if each.role is not Role.PATCHES}) > 1:
+        if any(each.keys() != self._pixels.keys() for each in singles):
+            raise self._refusal("takes further inputs for some sizes of picture")
+        if not can_be_split(inputs := vision_inputs(self._pixels, singles)):
             raise self._refusal("takes its pictures in a form that cannot be split into single ones")
         return inputs
+
+    def _received(self, prompt: Feeds) -> Received:
+        return outputs_of(_UpToTheLanguageModel(Logits(self.model, list(prompt))), prompt)
+
+    def _marks_the_prompt(self) -> bool:
+        """Tell whether all tokens of a prompt see each other, as in PaliGemma. If so, give them their type, 0."""
+        types = {name: self._prompt[name] * 0 for name in TOKEN_TYPES if name in self._prompt}
+        with tolerated("the model needs the types of its pictures' tokens", UnusableCheckpoint):
+            if types and _sees_ahead(self._received(self._prompt | types)):
+                self._prompt |= types
+                return True
+        return False
+
+    def value_after_a_prompt(self, name: str) -> int:
+        return int(self._columns.marks_the_prompt) if name in TOKEN_TYPES else super().value_after_a_prompt(name)
+
+    def _with_own_embeddings(self, received: Tensor) -> Columns:
+        """Find the tokens of the prompt whose embeddings the model makes in another way than ours so far."""
+        tokens, config, hidden = self._prompt["input_ids"][0], self.model.config, self._columns.hidden
+        text = self._embedded(tokens[None], self._features[:0])[0][0, :, :hidden]
+        is_picture, features = tokens == config.image_token_id, self._features[:, :hidden]
+        adds_features = False
+        if len(features) == is_picture.sum():
+            rest = received[is_picture] - features
+            adds_features = bool((rest - text[is_picture]).norm() < rest.norm() / 10)
+        boundaries = {
+            token: received[tokens == token][0]
+            for token in (getattr(config, name, None) for name in BOUNDARY_TOKENS)
+            if token in tokens.tolist() and not agree([received[tokens == token]], [text[tokens == token]])
+        }
+        return dataclasses.replace(self._columns, adds_features=adds_features, boundaries=boundaries)
 
     def _columns_for(self, received: Received) -> Columns:
         """Find what the language model gets beside embeddings."""
@@ -174,7 +210,14 @@ class VisionLanguage(Decoder):
             # Rounded up, since a model may add a token to each row of a picture.
             columns = dataclasses.replace(columns, merge=math.ceil(math.sqrt(patches / tokens)))
         name = next((name for name in TOKEN_TYPES if name in prompt), "")
-        return dataclasses.replace(columns, token_types=name if _sees_ahead(received) else "")
+        if not (name and _sees_ahead(received)):
+            return columns
+        marked = set(prompt["input_ids"][prompt[name] == 1].tolist())
+        if marked != {self.model.config.image_token_id}:  # The prompt may lack some of those that the processor marks.
+            marked |= set(getattr(self._prompter.own, "image_token_ids", ()))
+        return dataclasses.replace(
+            columns, token_types=name, marked=sorted(marked - {self.model.config.image_token_id})
+        )
 
     def _replaced_tokens(self) -> dict[int, int]:
         """Find the placeholders that the model embeds as padding, or that lie beyond its vocabulary."""
@@ -204,8 +247,8 @@ class VisionLanguage(Decoder):
             is_picture = received[DEEP_MASK][0]
             deep = [each[is_picture.flatten()] for each in ours[DEEP_FEATURES]]
             ours |= {DEEP_MASK: [is_picture], DEEP_FEATURES: deep}
-        passed_on = {name for name in self._prompt if not takes(self.model.get_decoder(), name)}
-        for name in received.keys() - {cache_name(self.model), *passed_on}:
+        passed_on = {name for name in self._prompt if not takes(_entry_of(self.model), name)}
+        for name in received.keys() - {cache_name(generating_part(self.model)), *passed_on}:
             if not _are_alike(ours.get(name, []), received[name]):
                 raise self._refusal(f"makes the '{name}' of its language model in a way of its own")
 
@@ -252,7 +295,7 @@ class VisionLanguage(Decoder):
             return self._generated_apart(prompts, pixels, graphs, tokens)
         calls = [pixels] if pixels else []
         if pixels and not self.capabilities.loads_merged_graphs:
-            calls = _by_picture(pixels, self._vision)
+            calls = by_picture(pixels, self._vision)
         results = (graphs[Stage.VISION](arrays_of(each))[_FEATURES] for each in calls)
         features, start = np.concatenate([to_array(self._features[:0]), *results]), np.zeros((1, 1), np.int64)
 
@@ -278,7 +321,7 @@ class VisionLanguage(Decoder):
         positions = np.tile(np.arange(feeds["input_ids"].shape[1]), (3, 1, 1))
         if self._columns.merge and pixels:
             vision = Vision(self.model, list(pixels), self._columns)
-            rows = torch.cat([outputs_of(vision, each) for each in _by_picture(pixels, self._vision)])
+            rows = torch.cat([outputs_of(vision, each) for each in by_picture(pixels, self._vision)])
             positions += to_array(self._embedded(prompts["input_ids"], rows)[1])
         later = itertools.count(positions.max() + 1)
 
@@ -303,12 +346,3 @@ def _are_alike(a: Sequence[Tensor], b: Sequence[Tensor]) -> bool:
     if [each.shape for each in a] != [each.shape for each in b]:
         return False
     return all(x.equal(y) or (x.is_floating_point() and sqnr(to_array(x), to_array(y)) > _ALIKE) for x, y in zip(a, b))
-
-
-def _by_picture(pixels: Feeds, inputs: Mapping[str, Input]) -> list[Feeds]:
-    grids = [pixels[name] for name, each in inputs.items() if each.role is Role.GRID]
-    parts = (
-        pixels[name].split(grids[0].prod(1).tolist() if each.role is Role.PATCHES else 1)
-        for name, each in inputs.items()
-    )
-    return [dict(zip(inputs, rows)) for rows in zip(*parts)]
