@@ -6,12 +6,19 @@ import pathlib
 import numpy as np
 import onnxruntime
 import torch
+from chatting import Chat
 
 import checkpoints
 import torch_onnx_q
 from measuring import sqnr
 
 PROMPTS = [[5, 17, 33, 8, 61, 20, 9], [44, 12, 70]]
+CALLS = [
+    [[5, 17, 33, 8, 61, 20, 9], [0, 0, 0, 0, 44, 12, 70], [3, 4, 0, 0, 0, 0, 0]],
+    [[7], [8], [9]],
+    [[21, 22, 23, 24, 25], [31, 0, 0, 32, 33], [0, 0, 41, 42, 0]],
+    [[50], [51], [52]],
+]
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -65,6 +72,25 @@ def agreement(folder, model):
         feeds[past.name] = np.zeros((1, past.shape[1], 0, past.shape[3]), dtype)
     with torch.no_grad():
         return sqnr(model(tokens).logits[0, -1].float().numpy(), session.run(["logits"], feeds)[0][0, -1])
+
+
+def agreements(folder, model, calls):
+    """The dB of each row's logits after each call of a chat, in which a 0 is padding."""
+    chat, texts = Chat(folder, len(calls[0])), [[] for _ in calls[0]]
+    for call in calls:
+        for text, new, logits in zip(texts, call, chat.say(call)):
+            text += filter(None, new)
+            with torch.no_grad():
+                expected = model(torch.tensor([text]), use_cache=False).logits[0, -1].numpy()
+            yield sqnr(expected, logits)
+
+
+def from_the_sweep(kind, ends=("q_proj", "q_b_proj", "head")):
+    import transformers
+    from architectures_sweep import quantized
+    from tiny_models import tiny
+
+    return quantized(tiny(kind, transformers.AutoModelForCausalLM, False), ends)
 
 
 def size(path, pattern="*"):

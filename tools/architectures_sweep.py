@@ -39,6 +39,7 @@ KINDS = {
     "images": (transformers.AutoModelForImageTextToText, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
 }
 WITH_A_PREFIX = ("paligemma",)  # Their processors give a prompt the token type 0, and an answer 1.
+FILLING_IN = ("xlm", "xlnet")  # They generate by predicting a token that they add to the text.
 Inputs = dict[str, torch.Tensor]
 
 
@@ -71,6 +72,8 @@ def in_pytorch(model: torch.nn.Module, prompt: Inputs, pixels: Inputs) -> Iterat
         if model.config.model_type in WITH_A_PREFIX:
             ends["token_type_ids"] = [1] * count
         text = {name: torch.tensor([x[0].tolist() + ends[name]]) for name, x in prompt.items() if name not in pixels}
+        if model.config.model_type in FILLING_IN:
+            text = model.prepare_inputs_for_generation(text["input_ids"])
         yield model(**text, **pixels, use_cache=False).logits[0, -1].numpy()
 
 

@@ -5,7 +5,7 @@ import pathlib
 import numpy as np
 import onnxruntime
 
-_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(int64)": np.int64}
 
 
 def _empty(value: onnxruntime.NodeArg, rows: int) -> np.ndarray:

@@ -88,6 +88,7 @@ _BY_TYPES: dict[str, dict[str, object]] = {
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "qwen4_moe_text": {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "eos_token_id": 2},
     "reformer": {"axial_pos_embds": False},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
     "zamba zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_head_dim": 32},
     "zaya": {"num_experts_per_tok": 1},

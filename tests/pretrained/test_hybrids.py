@@ -7,8 +7,7 @@ import torch
 from chatting import Chat
 
 from architectures import decoder, int4
-from folders import PROMPTS, in_genai, in_pytorch, pretrained
-from measuring import sqnr
+from folders import CALLS, PROMPTS, agreements, from_the_sweep, in_genai, in_pytorch, pretrained
 from support import File
 from torch_onnx_q import ExportWarning
 
@@ -37,24 +36,6 @@ def hybrid(kind):
     return model
 
 
-def agreements(folder, model, calls):
-    chat, texts = Chat(folder, len(calls[0])), [[] for _ in calls[0]]
-    for call in calls:
-        for text, new, logits in zip(texts, call, chat.say(call)):
-            text += filter(None, new)
-            with torch.no_grad():
-                expected = model(torch.tensor([text]), use_cache=False).logits[0, -1].numpy()
-            yield sqnr(expected, logits)
-
-
-CALLS = [
-    [[5, 17, 33, 8, 61, 20, 9], [0, 0, 0, 0, 44, 12, 70], [3, 4, 0, 0, 0, 0, 0]],
-    [[7], [8], [9]],
-    [[21, 22, 23, 24, 25], [31, 0, 0, 32, 33], [0, 0, 41, 42, 0]],
-    [[50], [51], [52]],
-]
-
-
 @pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
 @pytest.mark.parametrize("kind", HYBRIDS)
 def test_each_row_of_a_padded_chat_is_its_text_alone(kind, target, tmp_path):
@@ -80,14 +61,6 @@ def test_one_token_of_one_text_skips_the_nodes_for_padding(tmp_path):
     assert set(sides["then_branch"]) == {"Cast", "Identity", "ReduceSum", "Sub"}
     for first in ([5], [5, 6, 0], [0, 5, 6]):  # After padding, one token takes the other side.
         assert min(agreements(tmp_path, model, [[first], [[7]], [[8]]])) > 80
-
-
-def from_the_sweep(kind):
-    import transformers
-    from architectures_sweep import quantized
-    from tiny_models import tiny
-
-    return quantized(tiny(kind, transformers.AutoModelForCausalLM, False), ("q_proj", "q_b_proj", "head"))
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v32", "qwen4_text", "deepseek_v4"])

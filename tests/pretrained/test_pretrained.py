@@ -14,7 +14,20 @@ import checkpoints
 import torch_onnx_q
 import zoo
 from architectures import DECODERS, VOCABULARY, decoder, int4
-from folders import PROMPTS, SMALL, agreement, edited, in_genai, in_pytorch, pretrained, quantized_folder, size
+from folders import (
+    CALLS,
+    PROMPTS,
+    SMALL,
+    agreement,
+    agreements,
+    edited,
+    from_the_sweep,
+    in_genai,
+    in_pytorch,
+    pretrained,
+    quantized_folder,
+    size,
+)
 from measuring import sqnr
 from support import File, Net
 from torch_onnx_q import ExportError
@@ -79,6 +92,12 @@ def test_experts_with_a_norm_of_their_own(tmp_path):
     pretrained(model, tmp_path)
     assert File(tmp_path / "model.onnx").operators["Loop"] == 1
     assert in_genai(tmp_path, PROMPTS[:1]) == [in_pytorch(model, PROMPTS[0])]
+
+
+def test_experts_in_joined_matrices_are_one_loop_a_layer(tmp_path):
+    pretrained(model := from_the_sweep("dbrx", ("",)), tmp_path, "onnx")
+    assert File(tmp_path / "model.onnx").operators["Loop"] == model.config.n_layers
+    assert min(agreements(tmp_path, model, CALLS)) > 80
 
 
 def test_a_rotary_embedding_that_changes_with_the_length(tmp_path):

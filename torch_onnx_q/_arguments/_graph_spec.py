@@ -108,6 +108,18 @@ class OpenGroup(LayerState):
     PARTS, AXES = ("tail",), {0: BATCH}
 
 
+class Growing(LayerState):
+    """A cache of the model's own adds each new token to this."""
+
+    PARTS, AXES = ("cache",), {0: BATCH, 2: PAST_LENGTH}
+
+
+class Tokens(LayerState):
+    """A model without a cache needs the text so far."""
+
+    PARTS, AXES = ("tokens",), {0: BATCH, 1: PAST_LENGTH}
+
+
 class CrossAttention(LayerState):
     """The first step computes these from the encoding, and later steps only read them."""
 

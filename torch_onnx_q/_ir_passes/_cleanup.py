@@ -25,7 +25,7 @@ _RANDOM = {
 }
 _KEEP_THEIR_TYPE = {
     *("Reshape", "Squeeze", "Unsqueeze", "Expand", "Transpose", "Gather", "Slice", "Concat"),
-    *("Add", "Sub", "Mul", "Div", "InstanceNormalization"),
+    *("Add", "Sub", "Mul", "Div", "Softplus", "InstanceNormalization"),
 }
 
 

@@ -12,7 +12,7 @@ from torch_onnx_q._process._patches import masks_without_vmap
 from torch_onnx_q._recording._trace import current
 from torch_onnx_q._sources import _tiles, _windows
 from torch_onnx_q._sources._mixers import is_a_mixer, mix
-from torch_onnx_q._sources._mixtures import are_experts, are_unstacked, mixture
+from torch_onnx_q._sources._mixtures import are_experts, are_joined, are_unstacked, mixture
 from torch_onnx_q._sources._modules import between_labels
 from torch_onnx_q._sources._source import Source
 from torch_onnx_q._stand_in._adapter import ModuleCopy, Run
@@ -33,8 +33,10 @@ class Transformers(Source):
     general_branches: ClassVar = {"select_indexer_tokens": True, "select_compression_indices": True}
 
     def adapt(self, copy: ModuleCopy, run: Run) -> None:
-        if are_experts(copy.original) and (run.tracing or are_unstacked(copy.original)):
-            vars(copy.twin)["forward"] = functools.partial(_trace if run.tracing else _run, copy.twin)
+        if run.tracing and (are_experts(copy.original) or are_joined(copy.original)):
+            vars(copy.twin)["forward"] = functools.partial(_trace, copy.twin)
+        elif are_experts(copy.original) and are_unstacked(copy.original):
+            vars(copy.twin)["forward"] = functools.partial(_run, copy.twin)
         elif is_a_mixer(copy.original):
             vars(copy.twin)["forward"] = functools.partial(mix, copy.twin)
         elif run.tracing:

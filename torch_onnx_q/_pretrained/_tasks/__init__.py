@@ -7,9 +7,11 @@ from torch_onnx_q._pretrained._tasks._decoder import Decoder
 from torch_onnx_q._pretrained._tasks._encoder import Encoder
 from torch_onnx_q._pretrained._tasks._encoder_decoder import EncoderDecoder
 from torch_onnx_q._pretrained._tasks._task import Task
+from torch_onnx_q._pretrained._tasks._token_by_token import TokenByToken
 from torch_onnx_q._pretrained._tasks._vision_language import VisionLanguage
+from torch_onnx_q._pretrained._tasks._without_cache import WithoutCache
 
-TASKS: tuple[type[Task], ...] = (Encoder, EncoderDecoder, VisionLanguage, Decoder)
+TASKS: tuple[type[Task], ...] = (Encoder, EncoderDecoder, VisionLanguage, TokenByToken, WithoutCache, Decoder)
 
 
 def task_for(model: PreTrainedModel) -> type[Task]:

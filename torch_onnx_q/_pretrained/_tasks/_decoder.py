@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import constrain_range
 from torch.nn import functional
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._graph_spec import (
@@ -36,7 +36,7 @@ from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._loss._measures import Figures, Pair, of_next_tokens
 from torch_onnx_q._model_state._streams import agree
 from torch_onnx_q._pretrained._samples import Preprocessor, Sample
-from torch_onnx_q._pretrained._tasks._decoder_calls import Caller, cache_name, generating_part
+from torch_onnx_q._pretrained._tasks._decoder_calls import Caller, Generating, cache_name, generating_part
 from torch_onnx_q._pretrained._tasks._decoder_state import (
     Slot,
     cache_with,
@@ -92,12 +92,11 @@ class _WithCache(nn.Module):
         if len(past) < len(state) and (is_traced(new) or not new.all()):
             is_a_later_step = (torch.ones_like(new[:1]).sum() == 1) & (attention_mask.sum(1).amax() > 1)
             use_our_kernels(cache, NewTokens(new, is_a_later_step), self.on_own_window)
-        last = new.cumsum(1).argmax(1, keepdim=True)  # Each row's last token that is no padding.
         picked = []
 
         def pick(states: Tensor) -> Tensor:
             picked.append(True)
-            return states.gather(1, last[..., None].expand(-1, -1, states.shape[2]))
+            return last_tokens(states, new)
 
         with contextlib.ExitStack() as stack:
             if not self.all_logits and (head := self.model.get_output_embeddings()) is not None:
@@ -106,6 +105,16 @@ class _WithCache(nn.Module):
         return logits if self.all_logits or picked else pick(logits), *(
             x for slot in self.slots for x in slot.read(cache)
         )
+
+
+def last_tokens(states: Tensor, mask: Tensor) -> Tensor:
+    """Pick each row's last token that is no padding."""
+    return states.gather(1, mask.cumsum(1).argmax(1, keepdim=True)[..., None].expand(-1, -1, states.shape[2]))
+
+
+def context_length_of(config: PreTrainedConfig) -> int:
+    lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return next(filter(None, lengths), _DEFAULT_CONTEXT)
 
 
 def _states_of(wanted: type[LayerState], slots: Sequence[Slot], state: Sequence[Tensor]) -> list[Tensor]:
@@ -174,8 +183,7 @@ class Decoder(Task):
             raise unknown_state(model)  # Its cache has more than the prompt's tokens.
         if takes(model, "position_ids"):
             self.caller = _with_first_position(model, self.caller, prompt)
-        lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
-        context_length = next(filter(None, lengths), _DEFAULT_CONTEXT) - (self.caller.first_position or 0)
+        context_length = context_length_of(config) - (self.caller.first_position or 0)
         limits = limits_of(model, self._probe, context_length)
         ignores_padding = self._recurrences_ignore_padding()
         takes_gaps = limits.takes_gaps and ignores_padding and not self._has_own_window
@@ -259,6 +267,13 @@ class Decoder(Task):
             functools.partial(self.generated, prompts),
         )
 
+    def own_generation(self, **settings: bool) -> Generation:
+        """Compare with `generate`, for a model that the usual cache does not fit."""
+        prompts = self._feeds(2, 9, 0)
+        text = dict(itertools.islice(prompts.items(), 2))
+        module = Generating(self.model, list(text), GENERATED_TOKENS, **settings)
+        return Generation(lambda: outputs_of(module, text), functools.partial(self.generated, prompts))
+
     def generated(self, prompts: Feeds, graphs: Graphs, tokens: np.ndarray) -> np.ndarray:
         """Return the files' logits before each of the tokens that follow these prompts."""
         feeds = arrays_of(prompts | self.state_for(len(tokens), 0))
@@ -273,6 +288,10 @@ class Decoder(Task):
         """Return what a generated token has in the mask, or in another input that has a value for each token."""
         return int(name == "attention_mask")
 
+    def last_logits(self, model: nn.Module, text: Feeds, count: int) -> Tensor:
+        """Return what a model in PyTorch predicts after each of a text's last tokens."""
+        return outputs_of(Logits(model, list(text)), text)[:, -count:]
+
     def continuing(self, reference: nn.Module, prompt: Feeds, tokens: Tensor, is_real_text: bool) -> Trial:
         """Return the trial of predicting each of the tokens that follow a prompt."""
         whole, length = dict(prompt), prompt["input_ids"].shape[1]
@@ -283,7 +302,7 @@ class Decoder(Task):
                 whole[name] = functional.pad(each, (0, tokens.shape[1] - 1), value=self.value_after_a_prompt(name))
 
         def in_pytorch(model: nn.Module) -> np.ndarray:
-            return to_array(outputs_of(Logits(model, list(whole)), self.fitted(whole, model))[:, -tokens.shape[1] :])
+            return to_array(self.last_logits(model, self.fitted(whole, model), tokens.shape[1]))
 
         def compared(actual: np.ndarray) -> Figures:
             return of_next_tokens(Pair(expected, actual), to_array(tokens) if is_real_text else None)

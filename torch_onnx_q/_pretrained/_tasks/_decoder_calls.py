@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import cast
 
-from torch import Tensor
-from transformers import PreTrainedModel
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from torch_onnx_q._pretrained._tasks._decoder_state import has_attention
@@ -50,3 +52,18 @@ class Caller:
         if not has_attention(model):  # It takes the mask of the new tokens alone.
             mask = mask.narrow(1, mask.shape[1] - length, length)
         return model(**arguments, attention_mask=mask, use_cache=True, return_dict=True, **{cache_name(model): cache})
+
+
+class Generating(nn.Module):
+    """This wrapper calls the model's own `generate` greedily, with these settings alone, and returns the logits."""
+
+    def __init__(self, model: nn.Module, names: Sequence[str], count: int, **settings: object) -> None:
+        super().__init__()
+        self.model, self.names = cast(PreTrainedModel, model), names
+        self.settings = {"max_new_tokens": count, **settings}
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        generating_part(self.model).generation_config = self.model.generation_config = GenerationConfig(
+            output_logits=True, return_dict_in_generate=True
+        )
+        return torch.stack(self.model.generate(**dict(zip(self.names, inputs)), **self.settings).logits, 1)

@@ -83,10 +83,8 @@ def unknown_state(model: PreTrainedModel) -> UnusableCheckpoint:
 
 def cache_with(model: PreTrainedModel, slots: Sequence[Slot], tensors: Sequence[Tensor], length: int) -> DynamicCache:
     """Return a cache with these tensors, after so many tokens. No layer drops what has left its window."""
-    cache, given = _empty_cache(model, slots), iter(tensors)
-    for layer in cache.layers:
-        if not isinstance(layer, DynamicLayer):
-            vars(layer)["get_seq_length"] = lambda: length
+    cache, given = empty_cache(model, slots), iter(tensors)
+    set_length(cache, length)
     for slot in slots:
         fields = vars(cache.layers[slot.layer])
         if slot.kind is KeyValue:
@@ -103,7 +101,14 @@ def cache_with(model: PreTrainedModel, slots: Sequence[Slot], tensors: Sequence[
     return cache
 
 
-def _empty_cache(model: PreTrainedModel, slots: Sequence[Slot]) -> DynamicCache:
+def set_length(cache: DynamicCache, length: int) -> None:
+    """Tell the layers without keys how many tokens have passed. A mask may ask any layer."""
+    for layer in cache.layers:
+        if not isinstance(layer, DynamicLayer):
+            vars(layer)["get_seq_length"] = lambda: length
+
+
+def empty_cache(model: PreTrainedModel, slots: Sequence[Slot]) -> DynamicCache:
     """Return the layers that the config asks for. A model that loops over its layers adds more in its first call."""
     cache = DynamicCache(config=model.config)
     kinds = [_WHOLE.get(type(layer).__name__) for layer in cache.layers]

@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from torch_onnx_q._arguments._graph_spec import BATCH, LENGTH, Feeds, GraphSpec, Input, Role, Stage
 from torch_onnx_q._errors import UnusableCheckpoint
@@ -18,7 +18,7 @@ from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._model_state._streams import agree
 from torch_onnx_q._pretrained._samples import Kind, Preprocessor, Sample
 from torch_onnx_q._pretrained._tasks._decoder import Decoder, decoded
-from torch_onnx_q._pretrained._tasks._decoder_calls import cache_name, generating_part, positions_of
+from torch_onnx_q._pretrained._tasks._decoder_calls import Generating, cache_name, generating_part, positions_of
 from torch_onnx_q._pretrained._tasks._embeddings import (
     DEEP_FEATURES,
     DEEP_MASK,
@@ -73,21 +73,6 @@ class _UpToTheLanguageModel(nn.Module):
         with tolerated("the language model is reached", _Reached):
             self.wrapper(*inputs)
         return received
-
-
-class _Generating(nn.Module):
-    """This wrapper calls the model's own `generate` greedily, and returns the logits. It stops at the tokens `ends`."""
-
-    def __init__(self, model: nn.Module, names: Sequence[str], count: int, ends: int | list[int] | None = None) -> None:
-        super().__init__()
-        self.model, self.names = cast(PreTrainedModel, model), names
-        self.settings = {"max_new_tokens": count, "eos_token_id": ends}
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        generating_part(self.model).generation_config = self.model.generation_config = GenerationConfig(
-            **self.settings, output_logits=True, return_dict_in_generate=True
-        )
-        return torch.stack(self.model.generate(**dict(zip(self.names, inputs))).logits, 1)
 
 
 class VisionLanguage(Decoder):
@@ -191,7 +176,7 @@ class VisionLanguage(Decoder):
             adds_features = bool((rest - text[is_picture]).norm() < rest.norm() / 10)
         boundaries = {
             token: received[tokens == token][0]
-            for token in (getattr(config, name, None) for name in BOUNDARY_TOKENS)
+            for token in (getattr(config, name, -1) for name in BOUNDARY_TOKENS)
             if token in tokens.tolist() and not agree([received[tokens == token]], [text[tokens == token]])
         }
         return dataclasses.replace(self._columns, adds_features=adds_features, boundaries=boundaries)
@@ -278,7 +263,7 @@ class VisionLanguage(Decoder):
         return super().notes(has_fused_cache) + ([_NO_PROCESSOR] if self.processor.own is None else [])
 
     def generation(self) -> Generation:
-        module = _Generating(self.model, list(self._prompt), GENERATED_TOKENS)
+        module = Generating(self.model, list(self._prompt), GENERATED_TOKENS)
         return Generation(lambda: outputs_of(module, self._prompt), functools.partial(self.generated, self._prompt))
 
     def trials(self, reference: nn.Module, preprocessor: Preprocessor, sample: Sample) -> Iterator[Trial]:
@@ -286,7 +271,9 @@ class VisionLanguage(Decoder):
             yield from super().trials(reference, preprocessor, sample)
             return
         prompt = self.fitted(self._prompter.asking(np.asarray(sample.picture()), sample.text), reference)
-        answering = _Generating(reference, list(prompt), ANSWERED_TOKENS, self.model.generation_config.eos_token_id)
+        answering = Generating(
+            reference, list(prompt), ANSWERED_TOKENS, eos_token_id=self.model.generation_config.eos_token_id
+        )
         yield self.continuing(reference, prompt, outputs_of(answering, prompt).argmax(-1), is_real_text=False)
 
     def generated(self, prompts: Feeds, graphs: Graphs, tokens: np.ndarray) -> np.ndarray:
