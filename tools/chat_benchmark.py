@@ -1,6 +1,6 @@
 """Times chat models in onnxruntime-genai, from our folder and from that of its own builder.
 
-python tools/chat_benchmark.py [--rounds 9] [smollm] [hybrid] [delta] [mixture] [experts]
+python tools/chat_benchmark.py [--rounds 9] [smollm] [qwen3] [gemma2] [hybrid] [delta] [mixture] [experts]
 """
 
 from __future__ import annotations
@@ -151,6 +151,8 @@ def experts(scratch: pathlib.Path, rounds: int) -> None:
 
 BENCHMARKS = {
     "smollm": smollm,
+    "qwen3": functools.partial(of_random_weights, random_checkpoints.QWEN3),
+    "gemma2": functools.partial(of_random_weights, random_checkpoints.GEMMA2),
     "hybrid": functools.partial(of_random_weights, random_checkpoints.HYBRID),
     "delta": functools.partial(of_random_weights, random_checkpoints.DELTA),
     "mixture": functools.partial(of_random_weights, random_checkpoints.MIXTURE),

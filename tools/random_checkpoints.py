@@ -22,6 +22,9 @@ MIXTURE |= {"num_experts": 40, "num_experts_per_tok": 2}
 DELTA = {"model_type": "qwen3_5_text", **_SIZES, "num_hidden_layers": 8, "intermediate_size": 3584, "head_dim": 128}
 _AXES = {"mrope_section": [6, 5, 5], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
 DELTA["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e7, **_AXES}
+QWEN3 = {"model_type": "qwen3", **_SIZES, "num_hidden_layers": 8, "intermediate_size": 3072, "head_dim": 128}
+# The builder's file fails on a text that is shorter than the window.
+GEMMA2 = QWEN3 | {"model_type": "gemma2", "sliding_window": 48, "query_pre_attn_scalar": 128}
 _TOWER = {"depth": 1, "hidden_size": 64, "num_heads": 2, "intermediate_size": 64, "out_hidden_size": 1024}
 SEEING_DELTA = {"model_type": "qwen3_5", "text_config": DELTA, "vision_config": _TOWER, "tie_word_embeddings": False}
 _QUANTIZED = r".*(_proj|in_proj_(qkv|z|a|b)|\.w[123]|lm_head)"

@@ -29,6 +29,17 @@ def test_genai_searches_beams_with_a_window(tmp_path):
     assert in_genai(tmp_path, PROMPTS[1:]) == [in_pytorch(model, PROMPTS[1])]
 
 
+def test_layers_share_the_nodes_that_compute_shapes(tmp_path):
+    layers = {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+    model = int4(decoder("qwen3", **BOTH | layers, use_sliding_window=True))
+    pretrained(model, tmp_path)
+    graph = File(tmp_path / "model.onnx").proto.graph
+    stored = {tensor.name for tensor in graph.initializer}
+    assert all(node.input[1] in stored for node in graph.node if node.op_type == "Reshape")
+    assert [node.op_type for node in graph.node].count("Less") == 1
+    assert in_genai(tmp_path, PROMPTS) == [in_pytorch(model, prompt) for prompt in PROMPTS]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_fused_and_a_windows_cache_does_not_grow(kind, tmp_path):
     model = int4(decoder(kind, **KINDS[kind]))

@@ -110,10 +110,63 @@ NARROW = {
     "int8": (lambda: flows.by_torchao(ao.Int8WeightOnlyConfig()), "i8"),
     "int8 with zero points": (
         lambda: flows.by_torchao(ao.IntxWeightOnlyConfig(torch.int8, ao.PerAxis(0), ao.MappingType.ASYMMETRIC)),
-        "u8",
+        "i8",
     ),
     "float4": (flows.nvfp4, "f4e2m1"),
 }
+
+
+def with_static_inputs(dtype, scheme):
+    tq = torch.ao.quantization
+    observer = tq.PerChannelMinMaxObserver if scheme == torch.per_channel_affine else tq.MinMaxObserver
+    limits = {"quant_min": torch.iinfo(dtype).min, "quant_max": torch.iinfo(dtype).max}
+    weight = tq.FakeQuantize.with_args(observer=observer, dtype=dtype, qscheme=scheme, **limits)
+    model = nn.Sequential(tq.QuantStub(), flows.mlp()).train()
+    model.qconfig = tq.QConfig(activation=tq.default_fake_quant, weight=weight)
+    tq.prepare_qat(model, inplace=True)(ROWS)
+    return model.apply(tq.disable_observer).eval()
+
+
+STAYING_IN_FLOAT = {
+    **{name: build for name, (build, _) in NARROW.items()},
+    "int8 in groups": lambda: flows.by_torchao(ao.IntxWeightOnlyConfig(torch.int8, ao.PerGroup(32))),
+    "one scale": lambda: dynamic(flows.mlp()),
+    "static, int8 with zero points": lambda: with_static_inputs(torch.qint8, torch.per_channel_affine),
+    "static, uint8 with zero points": lambda: with_static_inputs(torch.quint8, torch.per_tensor_affine),
+    "static, made uint8": lambda: zoo.pt2e(flows.mlp(), ROWS, zoo.quantizer("xnnpack")),
+    "int8 in groups with zero points": lambda: flows.by_torchao(
+        ao.IntxWeightOnlyConfig(torch.int8, ao.PerGroup(32), ao.MappingType.ASYMMETRIC)
+    ),
+    "int4 beside quantized activations": lambda: flows.by_torchao(
+        ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32), ao.MappingType.ASYMMETRIC)
+    ),
+    "16-bit activations": lambda: flows.with_16_bit_activations(flows.mlp(), ROWS),
+}
+
+
+@pytest.mark.parametrize("name", STAYING_IN_FLOAT)
+def test_its_default_settings_round_no_input_to_int8(name, path, monkeypatch):
+    """They would on a CPU with VNNI."""
+    import openvino
+
+    model = STAYING_IN_FLOAT[name]()
+    with torch_onnx_q.options(target="openvino", uint8_weights=True if name == "static, made uint8" else None):
+        torch_onnx_q.export(model, (ROWS,), path, verbose=False)
+    by_default = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})([ROWS.numpy()])[0]
+    assert measuring.sqnr(model(ROWS).detach().numpy(), by_default) > 70 and "f32" not in kernel_weights(path)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")  # No layer may land on a kernel that saturates.
+    result = torch_onnx_q.verify(model, path, [(ROWS,)])
+    assert result.ok and "0 of 2 run on integer kernels" in result.verdict()
+
+
+@pytest.mark.parametrize("mapping", [ao.MappingType.SYMMETRIC, ao.MappingType.ASYMMETRIC])
+def test_nor_do_they_in_a_float16_model(mapping, path):
+    import openvino
+
+    model, x = int4(flows.mlp().half(), mapping_type=mapping), ROWS.half()
+    written(model, x, path, "openvino")
+    by_default = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})([x.numpy()])[0]
+    assert measuring.sqnr(model(x).detach().numpy(), by_default) > 55 and set(kernel_weights(path)) <= {"i4", "u4"}
 
 
 @pytest.mark.parametrize("name", NARROW)
@@ -125,8 +178,8 @@ def test_weights_stay_compressed(name, path):
     assert kernel_weights(path) == [element] * 2 and agreement(runtimes.in_openvino, model, ROWS, path) > 100
 
 
-@pytest.mark.parametrize("zero_point, element, operands", [(8, "i4", 2), (7, "u4", 3)])
-def test_unsigned_codes_around_their_middle_lose_their_zero_points(zero_point, element, operands, path):
+@pytest.mark.parametrize("zero_point, element, stored", [(8, "i4", 0), (7, "u4", 1)])
+def test_unsigned_codes_around_their_middle_lose_their_zero_points(zero_point, element, stored, path):
     def forward(m, x):
         weight = torch.fake_quantize_per_channel_affine(m.fc.weight, scales, zero_points, 0, 0, 15)
         return nn.functional.linear(x, weight)
@@ -134,7 +187,7 @@ def test_unsigned_codes_around_their_middle_lose_their_zero_points(zero_point, e
     scales, zero_points = torch.linspace(0.01, 0.02, 32), torch.full([32], zero_point, dtype=torch.int32)
     model = Net(forward, fc=nn.Linear(ROWS.shape[-1], 32)).eval()
     written(model, ROWS, path, "openvino")
-    assert [len(node.input) for node in onnx.load(path).graph.node if node.op_type == "DequantizeLinear"] == [operands]
+    assert sum(tensor.name.endswith("zero_point") for tensor in onnx.load(path).graph.initializer) == stored
     assert kernel_weights(path) == [element] and agreement(runtimes.in_openvino, model, ROWS, path) > 100
 
 

@@ -165,9 +165,9 @@ class TestBlockedForm:
     @pytest.mark.parametrize(
         "dtype, stored, shift", [(torch.int2, "uint4", 8), (torch.int4, "uint4", 8), (torch.int8, "uint8", 128)]
     )
-    def test_openvino_gets_unsigned_codes_with_zero_points(self, dtype, stored, shift):
+    def test_openvinos_faster_kernel_gets_unsigned_codes_with_zero_points(self, dtype, stored, shift):
         model = by_torchao(ao.IntxWeightOnlyConfig(dtype, ao.PerGroup(32), ao.MappingType.ASYMMETRIC))
-        with torch_onnx_q.options(target="openvino"):
+        with torch_onnx_q.options(target="openvino", exact=False):
             file = exported(model, ROWS)
         weight = model[0].weight
         for name, own in (("0.weight", weight.qdata), ("0.weight_zero_point", weight.zero_point)):
@@ -179,11 +179,12 @@ class TestBlockedForm:
     @pytest.mark.parametrize(
         "name, layers", [("int4 weights", ["0, 2."]), ("Dynamic linear", ["0, 2."]), ("Static, FX", [])]
     )
-    def test_layers_whose_inputs_openvino_may_round_are_named(self, name, layers):
+    @pytest.mark.parametrize("exact, setting", [(True, "PRECISION_HINT"), (False, "QUANTIZATION_GROUP_SIZE=0")])
+    def test_layers_whose_inputs_openvino_may_round_are_named(self, name, layers, exact, setting):
         flow = flows.FLOWS[name]
-        with torch_onnx_q.options(target="openvino"):
+        with torch_onnx_q.options(target="openvino", exact=exact):
             notes = torch_onnx_q.analyze(flow.build(), (flow.x,)).notes
-        assert [note.partition("In: ")[2] for note in notes if "DYNAMIC_QUANTIZATION_GROUP_SIZE=0" in note] == layers
+        assert [note.partition("In: ")[2] for note in notes if setting in note] == layers
 
     @pytest.mark.parametrize("exact, opset", [(True, None), (False, 20)])
     def test_other_files_do_not(self, exact, opset):

@@ -123,11 +123,11 @@ class Quantized(Pipeline):
 
     def refine(self, program: torch.onnx.ONNXProgram, layers: Sequence[Layer]) -> None:
         model, request, target = program.model, self.request, self.target
+        _provenance.record(model, request.options, request.opset)  # First, since a target's pass may ask for it.
         _ir_passes.run(model, [*_ir_passes.before_target(self.findings, request.optimize), *target.ir_passes])
         if target.rules is not None:
             target.rules.enforce(model)
         _ir_passes.run(model, [*target.host.workarounds, *_ir_passes.after_target(request.opset)])
-        _provenance.record(model, request.options, request.opset)
         _ir_passes.describe_codes(model, self.captured.input_params, self.captured.output_params)
         _ir_passes.set_custom_opsets(model, request.custom_opsets)
 

@@ -30,7 +30,7 @@ def split_by_slicing(context: Context) -> None:
 
 
 def count_by_sizes(context: Context) -> None:
-    """Replace numel(x), which has no translation, by size(x, 0) * size(x, 1) * ..."""
+    """Replace numel(x), which PyTorch does not translate, by size(x, 0) * size(x, 1) * ..."""
     program = context.program
     for node in context.nodes(aten.sym_numel.default):
         x = source_of(node)

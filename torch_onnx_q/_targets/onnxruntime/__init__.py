@@ -27,6 +27,7 @@ from torch_onnx_q._targets.onnxruntime._planes import use_four_bit_planes
 from torch_onnx_q._targets.onnxruntime._rewrites import prevent_unfaithful_rewrites
 from torch_onnx_q._targets.onnxruntime._rotary import fuse_rotations
 from torch_onnx_q._targets.onnxruntime._saturation import choose_weights_at_load
+from torch_onnx_q._targets.onnxruntime._shapes import compute_fewer_shapes
 from torch_onnx_q._targets.onnxruntime._speed import (
     avoid_slow_fusions,
     pool_in_place_of_means,
@@ -114,7 +115,7 @@ TARGET = Target(
         *_fx_passes.STORING,
         _fx_passes.loop_over_experts,
     ),
-    ir_passes=(*FAITHFUL_AND_FAST, choose_weights_at_load),
+    ir_passes=(compute_fewer_shapes, *FAITHFUL_AND_FAST, choose_weights_at_load),
     host=OnnxRuntimeHost(),
     capabilities=dataclasses.replace(CAPABILITIES, gives_last_logits=True),
     translations=TRANSLATIONS,

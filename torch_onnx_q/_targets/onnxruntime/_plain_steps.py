@@ -47,7 +47,7 @@ def shorten_plain_steps(context: Context) -> None:
     readers = {node: [user for user in node.users if user not in early] for node in needed}
     anchor = _after_moving_first(program, early)
     add, mask, ids = functools.partial(program.call, anchor), inputs.mask, source_of(move)
-    count = add(operator.mul, *(program.size(anchor, ids, axis) for axis in (0, 1)))
+    count = add(aten.sym_numel.default, ids)
     is_plain = add(aten.eq.Scalar, add(aten.min.default, mask), count)  # The least of a mask is 0 or 1.
     total = program.cast(anchor, add(aten.sum.default, mask), torch.int32)
     given = {_TOKENS: ids, _ENDS: add(aten.sub.Tensor, total, program.constant(_ONE, "one")), _TOTAL: total}

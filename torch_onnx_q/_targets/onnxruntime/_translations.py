@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from torch_onnx_q import _ops
+from torch_onnx_q._graph._fx_nodes import aten
 from torch_onnx_q._graph._onnx_graph import WINDOW, Builder, described, producer, sizes_of, type_of
 from torch_onnx_q._torchlib import _recurrent
 from torch_onnx_q._torchlib._affine import FLOAT, unpack
@@ -15,6 +16,7 @@ from torch_onnx_q._torchlib._layers import INT32, without_omitted_inputs
 from torch_onnx_q._torchlib._registry import TranslationTable
 
 RUNTIME_DOMAIN = "com.microsoft"
+LENGTH_OF_A_WINDOW = "length_of_window_"
 TRANSLATIONS = TranslationTable()
 translates = TRANSLATIONS.translates
 
@@ -66,6 +68,11 @@ def align_mask(op: Builder, mask: ir.Value, tokens: ir.Value, past: ir.Value) ->
     is_whole = op.Equal(width, op.Add(op.Shape(past, start=2, end=3), length))
     unused = op.Where(is_whole, [0], op.Sub(width, op.Max(last, length)))
     return op.Gather(mask, op.Sub(columns, unused), axis=1)  # A negative index counts from the end.
+
+
+@translates(aten.sym_numel.default)
+def count_elements(op: Builder, x: ir.Value) -> ir.Value:
+    return op.Size(x)
 
 
 @translates(_ops.move_padding_last)
@@ -125,7 +132,7 @@ def cached_attention(
         return attend(op, False)
     for cache in (past_key, past_value):  # It is no longer as long as those of the other layers.
         batch, groups, _, width = sizes_of(cache)
-        cache.shape = ir.Shape([batch, groups, f"length_of_window_{window}", width])
+        cache.shape = ir.Shape([batch, groups, f"{LENGTH_OF_A_WINDOW}{window}", width])
     return _within_window(op, attend, past_key, ends, window)
 
 

@@ -5,6 +5,7 @@ import functools
 import pathlib
 
 import torch
+from torch import fx
 
 from torch_onnx_q import _fx_passes
 from torch_onnx_q._fx_passes import Context, Kernels
@@ -26,6 +27,7 @@ from torch_onnx_q._targets.openvino._carried_codes import (
     keep_codes_from_clamps_and_sums,
     keep_codes_from_float_layers,
 )
+from torch_onnx_q._targets.openvino._float_inputs import keep_inputs_in_float, keeps_float_inputs
 from torch_onnx_q._targets.openvino._rewrites import (
     clip_before_16_bit_quantizers,
     hide_masks,
@@ -36,10 +38,19 @@ from torch_onnx_q._targets.openvino._rewrites import (
 from torch_onnx_q._targets.openvino._saturation import can_be_halved, halve_saturating_weights
 
 _EXPANDED = "OpenVINO has no kernel for {} here. It expands such a weight to float as it loads the file."
-_ROUNDS_INPUTS = (  # One sentence, so that the summary shows the settings whatever its next step is.
+# Each is one sentence, so that the summary shows the settings whatever its next step is.
+_USES_BFLOAT16 = (
+    'On some CPUs, OpenVINO computes these layers in bfloat16, unless you compile with INFERENCE_PRECISION_HINT="f32".'
+)
+_ROUNDS_INPUTS = (
     "On some CPUs, OpenVINO rounds the inputs of these layers to int8 or bfloat16, "
     'unless you compile with INFERENCE_PRECISION_HINT="f32" and DYNAMIC_QUANTIZATION_GROUP_SIZE=0.'
 )
+
+
+def _note_roundings(context: Context, layer: fx.Node) -> None:
+    stays_in_float = keeps_float_inputs(context.options, context.opset)
+    context.findings.note(_USES_BFLOAT16 if stays_in_float else _ROUNDS_INPUTS, module_path(layer))
 
 
 def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:
@@ -48,9 +59,10 @@ def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:
         return False
     if can_be_halved(layer):
         context = dataclasses.replace(context, guards_at_load=True)
-    weight = for_any_cpu(context, layer.weight, layer.node, layer.highest_code)
-    if layer.call.is_linear and weight.code_type == torch.uint8:  # It takes these for compressed weights.
-        context.findings.note(_ROUNDS_INPUTS, module_path(layer.node))
+    is_compressed = layer.call.is_linear and not can_be_halved(layer)  # It runs in float, and so cannot saturate.
+    weight = layer.weight if is_compressed else for_any_cpu(context, layer.weight, layer.node, layer.highest_code)
+    if is_compressed or (layer.call.is_linear and weight.code_type == torch.uint8):
+        _note_roundings(context, layer.node)
     layer.call.update(weight=dequantized_by_channel(context.program, layer.node, weight, layer.call.output_axis))
     return True
 
@@ -61,7 +73,7 @@ def keep_weights_compressed(context: Context) -> None:
     # Its VNNI kernel takes no signed codes with zero points.
     kernels = Kernels(lambda layer, weight: not is_float8(weight.code_type), zero_points_are_unsigned=True)
     for matmul in _fx_passes.use_standard_form(context, kernels):
-        context.findings.note(_ROUNDS_INPUTS, module_path(matmul))
+        _note_roundings(context, matmul)
     for layer in context.views(WeightedLayer):
         weight = find_any_weight(program, layer.weight, layer.node)
         if weight is not None:
@@ -99,6 +111,7 @@ TARGET = Target(
         keep_codes_from_clamps_and_sums,
         keep_codes_from_float_layers,
         halve_saturating_weights,
+        keep_inputs_in_float,
     ),
     host=ReferenceHost(),
     capabilities=Capabilities(stops_on_reshapes=True, runs_on_this_cpu=True),
