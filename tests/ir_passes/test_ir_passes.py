@@ -172,6 +172,22 @@ CASES = [
         {"Concat": 2, "DequantizeLinear": 0},
         prepare=lambda model: model.graph[-1].metadata_props.update({MAY_SATURATE: "1"}),
     ),
+    Case("keep_inputs_in_float", graph(f"{PRODUCT}  y = Neg(p)", WEIGHT, opset=21), {"DequantizeLinear": -1, "Sub": 1}),
+    Case(
+        "keep_inputs_in_float",
+        graph(f"{PRODUCT}  y = Neg(p)", WEIGHT.replace("int8", "uint8"), opset=21),
+        {"DequantizeLinear": 0, "Cast": 4},
+    ),
+    Case(
+        "compute_fewer_shapes",
+        graph(
+            "a = local.LinearAttention(x)  b = Unsqueeze(a, axes)  y = Reshape(b, sizes)",
+            "int64[1] axes = {0}, int64[4] sizes = {1, 4, 4, 2}",
+            y="float[1, 4, 4, 2] y",
+            functions='<domain: "local", opset_import: ["": 18]> LinearAttention (a) => (b) { b = Neg(a) }',
+        ),
+        {"Unsqueeze": -1, "Reshape": 0},
+    ),
     Case("keep_codes_from_clamps_and_sums", graph(f"{QDQ}  a = Neg(d)  y = Clip(a, s)", GRID), {"Max": 1}),
     Case("keep_codes_from_clamps_and_sums", graph(f"{QDQ}  y = ReduceSum(d)", GRID), {"Max": 1}),
     Case(

@@ -4,8 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import cast
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -14,7 +13,6 @@ from transformers import PreTrainedModel
 
 from torch_onnx_q._arguments._graph_spec import BATCH, LENGTH, Feeds, GraphSpec, Input, Role, Stage
 from torch_onnx_q._errors import UnusableCheckpoint
-from torch_onnx_q._graph._fx_nodes import tensors_in
 from torch_onnx_q._model_state._streams import agree
 from torch_onnx_q._pretrained._samples import Kind, Preprocessor, Sample
 from torch_onnx_q._pretrained._tasks._decoder import Decoder, decoded
@@ -32,47 +30,15 @@ from torch_onnx_q._pretrained._tasks._embeddings import (
 )
 from torch_onnx_q._pretrained._tasks._examples import Logits, arrays_of, outputs_of, takes
 from torch_onnx_q._pretrained._tasks._pictures import BOUNDARY_TOKENS, TOKEN_TYPES, Prompter
+from torch_onnx_q._pretrained._tasks._received import Received, UpToTheLanguageModel, are_alike, entry_of, sees_ahead
 from torch_onnx_q._pretrained._tasks._task import ANSWERED_TOKENS, GENERATED_TOKENS, Arrays, Generation, Graphs, Trial
 from torch_onnx_q._pretrained._tasks._vision_inputs import by_picture, can_be_split, vision_inputs
-from torch_onnx_q._tensor_tools._measures import sqnr, to_array
+from torch_onnx_q._tensor_tools._measures import to_array
 from torch_onnx_q._text._log import tolerated
 
-Received = dict[str, list[Tensor]]  # The tensors in each argument of the language model.
 _SIZES, _LARGE = ((96, 160), (200, 128)), (900, 1400)  # Of the pictures.
 _FEATURES = "image_features"
-_ALIKE = 20  # dB. With quantized activations, a picture alone is not rounded as it is in a batch.
 _NO_PROCESSOR = "The folder has no processor for pictures. Pass the model's own as tokenizer=, or save it there."
-
-
-class _Reached(BaseException):
-    """This ends a run early. It passes any handler of the model's."""
-
-
-def _entry_of(model: PreTrainedModel) -> nn.Module:
-    """Return the module that is first to get the embeddings of text and pictures together."""
-    decoder = generating_part(model).get_decoder()
-    return decoder.layers[0] if hasattr(decoder, "get_image_features") else decoder
-
-
-class _UpToTheLanguageModel(nn.Module):
-    """This wrapper runs another, and returns what the language model in that one's `model` would have received."""
-
-    def __init__(self, wrapper: nn.Module) -> None:
-        super().__init__()
-        self.wrapper = wrapper
-
-    def forward(self, *inputs: Tensor) -> Received:
-        received: Received = {}
-
-        def stop(embeddings: Tensor | None = None, /, *_: object, **kwargs: object) -> None:
-            kwargs = {"inputs_embeds": embeddings} | kwargs
-            received.update({name: tensors for name, value in kwargs.items() if (tensors := tensors_in(value))})
-            raise _Reached
-
-        vars(_entry_of(cast(PreTrainedModel, self.wrapper.model)))["forward"] = stop  # On the stand-in.
-        with tolerated("the language model is reached", _Reached):
-            self.wrapper(*inputs)
-        return received
 
 
 class VisionLanguage(Decoder):
@@ -151,13 +117,13 @@ class VisionLanguage(Decoder):
         return inputs
 
     def _received(self, prompt: Feeds) -> Received:
-        return outputs_of(_UpToTheLanguageModel(Logits(self.model, list(prompt))), prompt)
+        return outputs_of(UpToTheLanguageModel(Logits(self.model, list(prompt))), prompt)
 
     def _marks_the_prompt(self) -> bool:
         """Tell whether all tokens of a prompt see each other, as in PaliGemma. If so, give them their type, 0."""
         types = {name: self._prompt[name] * 0 for name in TOKEN_TYPES if name in self._prompt}
         with tolerated("the model needs the types of its pictures' tokens", UnusableCheckpoint):
-            if types and _sees_ahead(self._received(self._prompt | types)):
+            if types and sees_ahead(self._received(self._prompt | types)):
                 self._prompt |= types
                 return True
         return False
@@ -195,7 +161,7 @@ class VisionLanguage(Decoder):
             # Rounded up, since a model may add a token to each row of a picture.
             columns = dataclasses.replace(columns, merge=math.ceil(math.sqrt(patches / tokens)))
         name = next((name for name in TOKEN_TYPES if name in prompt), "")
-        if not (name and _sees_ahead(received)):
+        if not (name and sees_ahead(received)):
             return columns
         marked = set(prompt["input_ids"][prompt[name] == 1].tolist())
         if marked != {self.model.config.image_token_id}:  # The prompt may lack some of those that the processor marks.
@@ -209,7 +175,7 @@ class VisionLanguage(Decoder):
         config, text = self.model.config, self.model.config.get_text_config(decoder=True)
         padding = getattr(text, "pad_token_id", None) or 0
         tokens = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
-        wrapper = _UpToTheLanguageModel(Logits(self.model, ["input_ids"]))
+        wrapper = UpToTheLanguageModel(Logits(self.model, ["input_ids"]))
 
         def embedding_of(token: int) -> list[Tensor]:
             with tolerated("the model takes no placeholder without its features", UnusableCheckpoint):
@@ -227,14 +193,14 @@ class VisionLanguage(Decoder):
         rows, *shifts = self._embedded(tokens, self._features)
         positions = [positions_of(mask, tokens.shape[1]) + offsets for offsets in shifts[:1]]
         feeds = dict(zip(decoder.inputs, (rows, mask, *positions))) | self.state_for(1, 0)
-        ours = outputs_of(_UpToTheLanguageModel(decoder.module), feeds)
+        ours = outputs_of(UpToTheLanguageModel(decoder.module), feeds)
         if DEEP_MASK in received:
             is_picture = received[DEEP_MASK][0]
             deep = [each[is_picture.flatten()] for each in ours[DEEP_FEATURES]]
             ours |= {DEEP_MASK: [is_picture], DEEP_FEATURES: deep}
-        passed_on = {name for name in self._prompt if not takes(_entry_of(self.model), name)}
+        passed_on = {name for name in self._prompt if not takes(entry_of(self.model), name)}
         for name in received.keys() - {cache_name(generating_part(self.model)), *passed_on}:
-            if not _are_alike(ours.get(name, []), received[name]):
+            if not are_alike(ours.get(name, []), received[name]):
                 raise self._refusal(f"makes the '{name}' of its language model in a way of its own")
 
     def _embedded(self, tokens: Tensor, features: Tensor) -> tuple[Tensor, ...]:
@@ -321,15 +287,3 @@ class VisionLanguage(Decoder):
 def _as_in_a_browser(pixels: Feeds, sizes: str) -> Feeds:
     """Return the inputs that transformers.js gives: no sizes of pictures, and a mask of booleans."""
     return {name: each.bool() if name.endswith("_mask") else each for name, each in pixels.items() if name != sizes}
-
-
-def _sees_ahead(received: Received) -> bool:
-    """Tell whether a token attends to later ones, as those of a picture may."""
-    masks = (mask for mask in received.get("attention_mask", ()) if mask.dim() == 4)
-    return any((mask == 0 if mask.is_floating_point() else mask).triu(1).any() for mask in masks)
-
-
-def _are_alike(a: Sequence[Tensor], b: Sequence[Tensor]) -> bool:
-    if [each.shape for each in a] != [each.shape for each in b]:
-        return False
-    return all(x.equal(y) or (x.is_floating_point() and sqnr(to_array(x), to_array(y)) > _ALIKE) for x, y in zip(a, b))
