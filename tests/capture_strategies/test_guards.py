@@ -106,16 +106,6 @@ def test_int_of_size_arithmetic_stays_symbolic(flow):
     assert min(file.db(rows(n)) for n in (2, 8, 13)) > 100 and not file.operators["If"]
 
 
-@pytest.mark.parametrize("flow", FLOWS)
-def test_an_asserted_comparison_of_values_is_taken_as_true(flow):
-    def function(m, y):
-        assert (y > 0).sum(0).max().item() <= y.shape[0]
-        return y.relu()
-
-    file = exported(after_a_layer(flow, function), rows(7), **axes(0))
-    assert min(file.db(rows(n)) for n in (2, 13)) > 100 and not file.operators["Greater"]
-
-
 CHECKED = {
     "split": lambda m, y: torch.cat(y.split(4)[::-1]),
     "chunk": lambda m, y: torch.cat(y.chunk(4)[::-1]) * len(y.chunk(4)),

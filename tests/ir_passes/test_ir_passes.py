@@ -172,6 +172,7 @@ CASES = [
         {"Concat": 2, "DequantizeLinear": 0},
         prepare=lambda model: model.graph[-1].metadata_props.update({MAY_SATURATE: "1"}),
     ),
+    Case("hide_unfit_weights", graph("a = Cast<to = 1>(codes)  w = Mul(a, s)  y = MatMul(x, w)", WEIGHT), {"Floor": 1}),
     Case("keep_inputs_in_float", graph(f"{PRODUCT}  y = Neg(p)", WEIGHT, opset=21), {"DequantizeLinear": -1, "Sub": 1}),
     Case(
         "keep_inputs_in_float",

@@ -90,6 +90,19 @@ def test_padded_questions_about_one_picture_each(exported, kind, target):
     )
 
 
+def test_a_prefix_needs_no_picture(exported):
+    model, _, folder = exported("paligemma")
+    tokens, chat = torch.tensor([[25, 17, 33, 28]]), Chat(folder)
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "token_type_ids": tokens * 0}
+    assert sqnr(whole(model, inputs), said(chat, inputs)[0]) > 80
+    assert sqnr(whole(model, inputs, [50, 60]), chat.say([[50, 60]])[0]) > 80
+
+
+def test_the_loss_on_a_text_lets_no_token_see_ahead(tmp_path):
+    settings = {"tokenizer": processor_of("paligemma"), "samples": ["The cat sat on the mat."]}
+    assert pretrained(model_of("paligemma"), tmp_path, "onnx", quantize="int8", **settings).loss.kl_divergence < 1e-3
+
+
 def test_fused_attention_stops_on_a_later_picture_that_attends_ahead(exported):
     _, processor, folder = exported("gemma3")
     said(chat := Chat(folder), inputs := processed("gemma3", processor, [(40, 100), (20, 20)]))

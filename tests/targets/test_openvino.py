@@ -191,6 +191,29 @@ def test_unsigned_codes_around_their_middle_lose_their_zero_points(zero_point, e
     assert kernel_weights(path) == [element] and agreement(runtimes.in_openvino, model, ROWS, path) > 100
 
 
+@pytest.mark.parametrize("low, high", [(-8, 7), (-128, 127), (0, 255)])
+def test_a_scale_for_each_input(low, high, path):
+    def forward(m, x):
+        return F.linear(x, torch.fake_quantize_per_channel_affine(m.fc.weight, scales, zero_points, 1, low, high))
+
+    width = ROWS.shape[-1]
+    scales, zero_points = torch.linspace(0.001, 0.02, width), torch.zeros(width, dtype=torch.int32)
+    model = Net(forward, fc=nn.Linear(width, width)).eval()
+    written(model, ROWS, path, "openvino")
+    assert kernel_weights(path) == ["f32"] and agreement(runtimes.in_openvino, model, ROWS, path) > 100
+
+
+def test_equal_codes_in_groups_of_two_sizes(path):
+    model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128)).eval()
+    codes = torch.randint(-7, 8, (128, 128)).index_fill(1, torch.arange(0, 128, 16), 7)
+    for layer, groups in zip(model, (ao.PerGroup(32), ao.PerAxis(0))):
+        layer.weight.data = codes / 70
+        ao.quantize_(layer, ao.IntxWeightOnlyConfig(torch.int4, groups))
+    assert model[0].weight.qdata.equal(model[1].weight.qdata)
+    written(model, ROWS, path, "openvino")
+    assert kernel_weights(path) == ["i4"] * 2 and agreement(runtimes.in_openvino, model, ROWS, path) > 100
+
+
 def test_signed_codes_that_all_lie_far_below_their_zero_point(path):
     """Moved up, they fit 4 bits, and the zero point does not."""
 

@@ -46,7 +46,10 @@ class _Speaker:
 def chat(name: str, message: str | None, most_tokens: int) -> int:
     folder = pathlib.Path(name)
     if not all((folder / file).is_file() for file in ("genai_config.json", "model.onnx", "tokenizer.json")):
-        raise Failure(f"{name}: this is no decoder with a tokenizer. Give the folder that 'export' wrote for one.")
+        raise Failure(
+            f"{name}: this is no decoder with a tokenizer and a genai_config.json. Give the folder that 'export' wrote "
+            "for a model that onnxruntime-genai runs."
+        )
     if most_tokens < 1:
         raise Failure("--max-tokens must be at least 1.")
     if importlib.util.find_spec("onnxruntime_genai") is None:

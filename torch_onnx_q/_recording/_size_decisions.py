@@ -20,12 +20,7 @@ from torch_onnx_q._graph._input_sizes import InputSizes
 from torch_onnx_q._graph._source_lines import innermost_line, is_users, source_line, user_frame
 from torch_onnx_q._graph._strides import layout_conditions, observable_copies
 from torch_onnx_q._process._patches import evaluating_sizes_by, hearing_sizes_as_text, switched
-from torch_onnx_q._recording._statements import (
-    asserts_a_comparison,
-    checks_an_argument,
-    numbers_in_texts,
-    writes_a_message,
-)
+from torch_onnx_q._recording._statements import checks_an_argument, numbers_in_texts, writes_a_message
 from torch_onnx_q._text._log import log_fallback
 
 _READERS = ("__bool__", "__int__", "__index__", "__float__")
@@ -85,8 +80,6 @@ class SizeDecisions:
             try:
                 return evaluate(environment, node, *args, **kwargs)
             except GuardOnDataDependentSymNode:
-                if node.pytype is bool and frame is not None and asserts_a_comparison(frame):
-                    return True
                 if node.pytype is float or (assumed := self.on_unknown(node.expr)) is None:
                     raise
                 log_fallback("a condition on data is taken one way")

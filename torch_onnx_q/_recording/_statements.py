@@ -24,11 +24,6 @@ def checks_an_argument(frame: types.FrameType) -> bool:
     return frame.f_lineno in _argument_checks(_source_of(frame))
 
 
-def asserts_a_comparison(frame: types.FrameType) -> bool:
-    """Tell whether a frame's test must be true for the model to give any result."""
-    return frame.f_lineno in _asserted_comparisons(_source_of(frame))
-
-
 def writes_a_message(frame: types.FrameType) -> bool:
     """Tell whether the text that a frame makes goes into a message. A logger may make it for a frame further out."""
     for outer, line in traceback.walk_stack(frame):
@@ -53,24 +48,13 @@ def _lines(first: ast.stmt | ast.expr, last: ast.stmt | ast.expr) -> range:
     return range(first.lineno, (last.end_lineno or 0) + 1)
 
 
-def _outside_of_try(source: str) -> list[ast.AST]:
-    nodes = _nodes(source)
-    tried = (node for outer in nodes if isinstance(outer, ast.Try) and outer.handlers for node in outer.body)
-    caught = {inner for node in tried for inner in ast.walk(node)}
-    return [node for node in nodes if node not in caught]
-
-
-@functools.lru_cache(maxsize=16)
-def _asserted_comparisons(source: str) -> set[int]:
-    tests = (node.test for node in _outside_of_try(source) if isinstance(node, ast.Assert))
-    return {line for test in tests if isinstance(test, ast.Compare) for line in _lines(test, test)}
-
-
 @functools.lru_cache(maxsize=16)
 def _argument_checks(source: str) -> set[int]:
     """Return the lines of each `assert`, and of each `if` with a side that raises. That side has no result."""
-    lines = set[int]()
-    for statement in _outside_of_try(source):
+    nodes, lines = _nodes(source), set[int]()
+    tried = (node for outer in nodes if isinstance(outer, ast.Try) and outer.handlers for node in outer.body)
+    caught = {inner for node in tried for inner in ast.walk(node)}
+    for statement in (node for node in nodes if node not in caught):
         if isinstance(statement, ast.Assert) or (isinstance(statement, ast.If) and _has_raising_side(statement)):
             lines.update(_lines(statement, statement.test))
     return lines

@@ -29,6 +29,7 @@ def _trace(experts: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k
 
 class Transformers(Source):
     quantizes = False
+    general_sides: ClassVar = {"xlm/modeling_xlm.py": True}  # It asserts that no text is longer than its batch.
     # Sparse attention pads its choice of tokens to the budget, by nothing once the text is longer.
     general_branches: ClassVar = {"select_indexer_tokens": True, "select_compression_indices": True}
 

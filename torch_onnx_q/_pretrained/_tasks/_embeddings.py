@@ -161,7 +161,10 @@ class RowCaller(Caller):
         embeddings, *deep = (rows[..., n * hidden : (n + 1) * hidden] for n in range(1 + columns.deep_features))
         arguments = {"inputs_embeds": embeddings, **dict(zip(["position_ids"], positions))}
         if columns.token_types:
-            marks = functional.pad(rows[..., columns.width - 1].long(), (mask.shape[1] - length, 0))
+            marks, past = rows[..., columns.width - 1].long(), mask.shape[1] - length
+            if columns.marks_the_prompt:  # A text's first call is its prompt, also without pictures.
+                marks = torch.maximum(marks, (mask.sum(1) == mask.narrow(1, past, length).sum(1))[:, None].long())
+            marks = functional.pad(marks, (past, 0))
             arguments[columns.token_types] = 1 - marks if columns.marks_the_prompt else marks
             cache.__class__ = _CacheThatSeemsNew
         if columns.per_layer:

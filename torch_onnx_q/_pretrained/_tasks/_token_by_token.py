@@ -35,7 +35,6 @@ from torch_onnx_q._tensor_tools._kinds import is_from
 from torch_onnx_q._tensor_tools._nesting import map_leaves
 
 _TYPES = ("minimax", "recurrent_gemma", "xlstm", "zamba")
-_ROWS = 3  # Of the probe. By this size a state differs from a counter.
 _SLOW = "The file loops over a prompt's tokens, as this model's own code does, so each takes as long as a later token."
 
 
@@ -48,7 +47,7 @@ class _Memory:
 
 
 def _with_state(memory: _Memory, change: Callable[[Tensor], Tensor]) -> _Memory:
-    """Copy a memory, and change each tensor that has a row for each text."""
+    """Copy a memory, and change each state. A tensor with fewer than two axes only counts the tokens."""
 
     def copied(leaf: object) -> object:
         if isinstance(leaf, Tensor):
@@ -161,7 +160,7 @@ class TokenByToken(Decoder):
         model, longest = self.model, context_length_of(self.model.config)
         if self.capabilities.runs_in_a_browser:
             raise unknown_state(model)
-        first, self._memory = outputs_of(_FirstSteps(model), {"input_ids": random_tokens(model, _ROWS, 2)})
+        first, self._memory = outputs_of(_FirstSteps(model), {"input_ids": random_tokens(model, 3, 2)})
         self._grows = [a.shape != b.shape for a, b in zip(_state_in(first), _state_in(self._memory), strict=True)]
         limits = limits_of(model, self._probe, longest)
         self._limits = dataclasses.replace(limits, checks_width=self.capabilities.stops_on_checks)

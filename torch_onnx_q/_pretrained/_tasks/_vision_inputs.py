@@ -28,11 +28,16 @@ def _is_the_size(values: Tensor, pixels: Tensor) -> bool:
     return values.numel() == 2 and values.flatten().tolist() == list(pixels.shape[-2:])
 
 
+def _may_hold_grids(name: str, samples: Sequence[Feeds]) -> bool:
+    """Tell whether an input has integers, and as many for each picture."""
+    first = samples[0][name]
+    is_a_table = first.dim() < 3 and not first.is_floating_point()
+    return is_a_table and all(each[name].shape[1:] == first.shape[1:] for each in samples)
+
+
 def _packing(name: str, axes: Sequence[int], samples: Sequence[Feeds]) -> Packing | None:
     """Find another input whose grids give this one's length in each sample."""
-    tables = {
-        other: x for other, x in samples[0].items() if other != name and x.dim() < 3 and not x.is_floating_point()
-    }
+    tables = {other: x for other, x in samples[0].items() if other != name and _may_hold_grids(other, samples)}
     for axis, (other, table) in itertools.product(axes, tables.items()):
         for sides in (each for each in (table[0].numel(), 2) if table[0].numel() % each == 0):
             cells = [sum(Packing(axis, other, sides, 1).lengths(each[other])) for each in samples]

@@ -131,6 +131,11 @@ class VisionLanguage(Decoder):
     def value_after_a_prompt(self, name: str) -> int:
         return int(self._columns.marks_the_prompt) if name in TOKEN_TYPES else super().value_after_a_prompt(name)
 
+    def continuing(self, reference: nn.Module, prompt: Feeds, tokens: Tensor, is_real_text: bool) -> Trial:
+        if self._columns.marks_the_prompt:  # Or each token of a text would see the one that it is to predict.
+            prompt = prompt | {self._columns.token_types: torch.zeros_like(prompt["input_ids"])}
+        return super().continuing(reference, prompt, tokens, is_real_text)
+
     def _with_own_embeddings(self, received: Tensor) -> Columns:
         """Find the tokens of the prompt whose embeddings the model makes in another way than ours so far."""
         tokens, config, hidden = self._prompt["input_ids"][0], self.model.config, self._columns.hidden

@@ -10,12 +10,12 @@ from torch_onnx_q._graph._onnx_graph import CHECKPOINTS, Builder, forward, opera
 from torch_onnx_q._ir_passes import simplify
 from torch_onnx_q._targets.onnxruntime._translations import LENGTH_OF_A_WINDOW
 
-_OF_A_DECODER = ("GroupQueryAttention", "LinearAttention")
+_DECODER_OPERATORS = ("GroupQueryAttention", "LinearAttention")
 _KEEPING_THE_ORDER = ("Reshape", "Unsqueeze", "Squeeze")
 
 
 def compute_fewer_shapes(model: ir.Model) -> None:
-    if any(node.op_type in _OF_A_DECODER for node in model.graph.all_nodes()):
+    if any(node.op_type in _DECODER_OPERATORS for node in model.graph.all_nodes()):
         _reshape_by_constants(model.graph)
         _read_each_size_once(model.graph)
         simplify(model, thorough=True)

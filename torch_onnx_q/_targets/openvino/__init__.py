@@ -20,6 +20,7 @@ from torch_onnx_q._graph._weights import find_any_weight
 from torch_onnx_q._ir_passes import pair_quantizers
 from torch_onnx_q._ir_passes._older_forms import gather_circular_padding
 from torch_onnx_q._ops._views import Dequantize
+from torch_onnx_q._ops._weight import Weight
 from torch_onnx_q._targets._target import Capabilities, Driver, Target
 from torch_onnx_q._targets.onnxruntime._host import ReferenceHost
 from torch_onnx_q._targets.openvino._carried_codes import (
@@ -31,6 +32,7 @@ from torch_onnx_q._targets.openvino._float_inputs import keep_inputs_in_float, k
 from torch_onnx_q._targets.openvino._rewrites import (
     clip_before_16_bit_quantizers,
     hide_masks,
+    hide_unfit_weights,
     keep_padding_out_of_averages,
     round_before_float8_casts,
     spell_out_tiny_scales,
@@ -67,11 +69,16 @@ def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:
     return True
 
 
+def _has_a_kernel(layer: WeightedLayer, weight: Weight) -> bool:
+    """Tell whether OpenVINO's kernel fits. It would take a scale for each input as one for each output."""
+    return not is_float8(weight.code_type) and weight.block[1] > 1
+
+
 def keep_weights_compressed(context: Context) -> None:
     """Store integers and float4 in their native types, which OpenVINO's kernel decompresses. A lookup needs bytes."""
     program = context.program
     # Its VNNI kernel takes no signed codes with zero points.
-    kernels = Kernels(lambda layer, weight: not is_float8(weight.code_type), zero_points_are_unsigned=True)
+    kernels = Kernels(_has_a_kernel, zero_points_are_unsigned=True)
     for matmul in _fx_passes.use_standard_form(context, kernels):
         _note_roundings(context, matmul)
     for layer in context.views(WeightedLayer):
@@ -111,7 +118,8 @@ TARGET = Target(
         keep_codes_from_clamps_and_sums,
         keep_codes_from_float_layers,
         halve_saturating_weights,
-        keep_inputs_in_float,
+        hide_unfit_weights,
+        keep_inputs_in_float,  # After that, which would hide the form that it writes.
     ),
     host=ReferenceHost(),
     capabilities=Capabilities(stops_on_reshapes=True, runs_on_this_cpu=True),

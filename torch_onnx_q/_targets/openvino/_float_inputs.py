@@ -1,6 +1,6 @@
 """This pass keeps OpenVINO from rounding the inputs of layers on compressed weights to int8, as it does with VNNI.
 
-It leaves a layer alone whose zero point is signed or a float, and still keeps that weight compressed.
+OpenVINO leaves a layer alone whose zero point is signed or a float, and still keeps that weight compressed.
 """
 
 import functools
@@ -12,6 +12,7 @@ from torch_onnx_q._graph._onnx_graph import (
     Builder,
     all_nodes,
     constant_array,
+    described,
     operands,
     producer,
     rewrite,
@@ -78,23 +79,29 @@ def _spelled_out(op: Builder, dequantizer: ir.Node, codes: ir.Value, zero_point:
     scale, sizes = operands(dequantizer)[1], sizes_of(dequantizer.outputs[0])
     dtype, axis = int(type_of(scale)), dequantizer.attributes.get_int("axis", 1)
     if block := dequantizer.attributes.get_int("block_size"):
-        codes = _in_shape(op, codes, [*sizes[:axis], sizes[axis] // block, block, *sizes[axis + 1 :]])
+        codes = _in_shape(op, codes, block, [*sizes[:axis], sizes[axis] // block, block, *sizes[axis + 1 :]])
 
     def beside_the_codes(parameter: ir.Value) -> ir.Value:
         return op.Unsqueeze(parameter, [axis + 1]) if block or (sizes_of(scale) and axis == 0) else parameter
 
     if zero_point is None:  # OpenVINO drops a 0 of any wider type.
         zero_point = op.Cast(np.zeros((), ir.DataType.INT4.numpy()), to=dtype)
-    else:  # It looks through a Cast alone.
+    else:  # It would take a Cast alone for an unsigned zero point.
         zero_point = beside_the_codes(op.Floor(op.Cast(zero_point, to=dtype)))
     values = op.Mul(op.Sub(op.Cast(codes, to=dtype), zero_point), beside_the_codes(scale))
     return op.Reshape(values, sizes) if block else values
 
 
-def _in_shape(op: Builder, codes: ir.Value, sizes: list[int]) -> ir.Value:
+def _in_shape(op: Builder, codes: ir.Value, block: int, sizes: list[int]) -> ir.Value:
+    """Part the codes into blocks. ONNX Runtime, which verifies the file, has no Reshape for 4 bits."""
     if codes.dtype in _BYTES:
         return op.Reshape(codes, sizes)
-    assert codes.const_value is not None  # ONNX Runtime, which verifies the file, has no Reshape for 4 bits.
-    stored, codes.shape = np.frombuffer(codes.const_value.tobytes(), np.uint8), ir.Shape(sizes)
-    codes.const_value = ir.PackedTensor(stored, type_of(codes), shape=codes.shape.copy(), name=codes.name)
+    if codes.shape == sizes:  # Another layer shares them.
+        return codes
+    assert codes.const_value is not None
+    stored = np.frombuffer(codes.const_value.tobytes(), np.uint8)
+    parted = ir.PackedTensor(stored, type_of(codes), shape=ir.Shape(sizes), name=codes.name)
+    if any(reader.attributes.get_int("block_size") != block for reader in codes.consumers()):
+        return described(op.Constant(value=parted), type_of(codes), sizes)
+    codes.shape, codes.const_value = ir.Shape(sizes), parted
     return codes

@@ -90,6 +90,24 @@ def _hidden(cast: ir.Node, op: Builder) -> ir.Value:
     return op.Abs(op.Cast(*cast.inputs, **settings_of(cast)))
 
 
+def hide_unfit_weights(model: ir.Model) -> None:
+    """Hide a weight that has no native form: MatMul(x, Cast(codes) * scale)  ->  MatMul(x, Floor(Cast(codes)) * scale)
+
+    OpenVINO would run it compressed all the same, and take a scale for each input as one for each output.
+    """
+    for layer in [node for node in all_nodes(model) if node.op_type in ("MatMul", "Gemm")]:
+        weight = layer.inputs[1]
+        while (step := producer(weight, "Transpose", "Reshape", "Mul", "Sub")) is not None:
+            weight = step.inputs[0]
+        cast = producer(weight, "Cast")
+        if cast and cast.inputs[0].is_initializer() and cast.inputs[0].dtype in (ir.DataType.INT8, ir.DataType.UINT8):
+            rewrite(cast, functools.partial(_floored, cast))
+
+
+def _floored(cast: ir.Node, op: Builder) -> ir.Value:
+    return op.Floor(op.Cast(*cast.inputs, **settings_of(cast)))
+
+
 def clip_before_16_bit_quantizers(model: ir.Model) -> None:
     """Clip the input of each 16-bit QuantizeLinear, because OpenVINO's does not saturate."""
     for node in [node for node in all_nodes(model) if node.op_type == "QuantizeLinear" and len(node.inputs) == 3]:
