@@ -34,7 +34,8 @@ from torch_onnx_q._recording._loops import scan
 from torch_onnx_q._tensor_tools._kinds import is_from
 from torch_onnx_q._tensor_tools._nesting import map_leaves
 
-_TYPES = ("minimax", "recurrent_gemma", "xlstm", "zamba")
+_WITH_THEIR_OWN_CACHE = ("minimax", "xlstm")  # Their first step makes it.
+_TYPES = (*_WITH_THEIR_OWN_CACHE, "recurrent_gemma", "zamba")
 _SLOW = "The file loops over a prompt's tokens, as this model's own code does, so each takes as long as a later token."
 
 
@@ -101,7 +102,7 @@ class _FirstSteps(nn.Module):
         self.model = model
 
     def forward(self, tokens: Tensor) -> list[_Memory]:
-        cache = empty_cache(self.model, ()) if self.model._supports_default_dynamic_cache() else None
+        cache = None if self.model.config.model_type in _WITH_THEIR_OWN_CACHE else empty_cache(self.model, ())
         memories = [_Memory(cache, {})]
         for count in range(1, tokens.shape[1] + 1):
             memory = _with_state(memories[-1], Tensor.clone)
