@@ -77,11 +77,26 @@ def test_a_sentence_transformer_in_memory_keeps_its_stages(tmp_path):
     assert (tmp_path / "tokenizer.json").exists()
 
 
-def test_a_decoder_that_reads_more_than_the_encoders_states_is_refused(tmp_path):
+def test_a_decoder_reads_the_projection_of_its_encoders_map(tmp_path):
     import transformers
     from architectures_sweep import quantized
     from tiny_models import tiny
 
     model = quantized(tiny("pp_formulanet", transformers.AutoModelForImageTextToText, False), ("q_proj",))
+    assert torch_onnx_q.export_pretrained(model, tmp_path, verbose=False).ok
+
+
+def test_a_decoder_that_reads_more_than_the_encoders_states_is_refused(tmp_path):
+    import transformers
+    from architectures_sweep import quantized
+    from tiny_models import tiny
+
+    def add_the_source(_, args, kwargs, outputs):
+        if kwargs.get("input_ids") is not None:
+            outputs.logits = outputs.logits + kwargs["input_ids"].sum()
+        return outputs
+
+    model = quantized(tiny("bart", transformers.AutoModelForSeq2SeqLM, False), ("q_proj",))
+    model.register_forward_hook(add_the_source, with_kwargs=True)
     with pytest.raises(torch_onnx_q.ExportError, match="reads more than its encoder's last states"):
         torch_onnx_q.export_pretrained(model, tmp_path, verify=False, verbose=False)

@@ -33,7 +33,7 @@ _CONTRACTIONS = b"'(?i:[sdmt]|ll|ve|re)", b"(?i:'s|'t|'re|'ve|'m|'ll|'d)"  # It 
 _NO_TOKEN = -1
 _SLACK = 0  # Tokens beyond a window. It takes 0 for its own choice, which depends on the provider.
 _UNEVEN_CACHE = (
-    "onnxruntime-genai cannot hold this model's state, whose tensors differ in kind, shape or number, so the folder "
+    "The tensors of this model's cache differ in shape or number, which onnxruntime-genai cannot run, so the folder "
     "has no genai_config.json. Call the file in ONNX Runtime."
 )
 _NOT_IN_GENAI = "onnxruntime-genai has no place for these settings of generation_config.json, and runs without: {}."
