@@ -17,6 +17,8 @@ SPECIAL = [
     *("<pad>", "<eos>", "<bos>", "<start_of_image>", "<image_soft_token>", "<end_of_image>", "<|vision_start|>"),
     *("<|image_pad|>", "<|vision_end|>", "<|video_pad|>", "[IMG]", "[IMG_BREAK]", "[IMG_END]", "[INST]", "<image>"),
     *("<fake_token_around_image>", "<end_of_utterance>", "<global-img>"),
+]
+AROUND_TILES = [
     *("<im_patch>", "<im_col>", "<im_start>", "<low_res_im_start>", "<frame_start>", "<im_end>", "<frame_end>"),
     *("<im_low>", "<|image|>"),
 ]
@@ -71,13 +73,14 @@ def processor_of(kind):
     import tokenizers
     import transformers as hf
 
+    special = SPECIAL + AROUND_TILES if kind in ("minicpmv4_6", "molmo2", "ovis2_5") else SPECIAL
     vocabulary = {
-        token: n for n, token in enumerate([*SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())])
+        token: n for n, token in enumerate([*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())])
     }
     marks = NAMED_TOKENS.get(kind, {})
     ends = {"unk_token": "<eos>", "bos_token": "<bos>", "eos_token": "<eos>"}
     tokenizer = hf.GPT2Tokenizer(vocabulary, [], **ends, pad_token="<pad>", padding_side="left", **marks)
-    tokenizer.add_tokens(SPECIAL, special_tokens=True)
+    tokenizer.add_tokens(special, special_tokens=True)
     if kind == "gemma3":
         return hf.Gemma3Processor(hf.Gemma3ImageProcessor(size={"height": 64, "width": 64}), tokenizer)
     if kind == "blip-2":

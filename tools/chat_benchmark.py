@@ -88,17 +88,12 @@ def one_round(models: list[genai.Model], context: int, turn: int) -> dict[str, l
 
 
 def print_times(folders: list[pathlib.Path], rounds: int) -> None:
-    """Each ratio is the median over pairs of neighbouring calls. Each round loads anew, since loads differ by 5%."""
+    """Each ratio is the median over pairs of neighbouring calls."""
     cells = collections.defaultdict(list)
     for threads in (1, 2):
-        by_context = collections.defaultdict(list)
-        for turn in range(rounds):
-            order = 1 if turn % 2 else -1
-            models = [load(folder, threads) for folder in folders[::order]][::order]
-            one_round(models, CONTEXTS[0], turn)  # A session's first calls are slower.
-            for context in CONTEXTS:
-                by_context[context].append(one_round(models, context, turn))
-        for context, results in by_context.items():
+        models = [load(folder, threads) for folder in folders]
+        for context in CONTEXTS:
+            results = [one_round(models, context, turn) for turn in range(rounds)]
             for name in results[0]:
                 ours, peer = np.concatenate([result[name] for result in results]).T
                 cells[f"{name} {context:,} tokens"].append(
