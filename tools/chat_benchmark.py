@@ -1,6 +1,6 @@
 """Times chat models in onnxruntime-genai, from our folder and from that of its own builder.
 
-python tools/chat_benchmark.py [--rounds 9] [smollm] [qwen3] [gemma2] [hybrid] [delta] [mixture] [experts]
+python tools/chat_benchmark.py [--rounds 6] [smollm] [qwen3] [gemma2] [hybrid] [delta] [mixture] [experts]
 """
 
 from __future__ import annotations
@@ -87,13 +87,20 @@ def one_round(models: list[genai.Model], context: int, turn: int) -> dict[str, l
     return {"Decoding after": steps, "Prompt of": [prompt]}
 
 
+def loaded_anew(folders: list[pathlib.Path], threads: int, turn: int) -> list[genai.Model]:
+    """Load the folders in an order that alternates, and warm them up. Where the weights land changes their speed."""
+    order = 1 if turn % 2 else -1
+    models = [load(folder, threads) for folder in folders[::order]][::order]
+    one_round(models, CONTEXTS[0], turn)
+    return models
+
+
 def print_times(folders: list[pathlib.Path], rounds: int) -> None:
     """Each ratio is the median over pairs of neighbouring calls."""
     cells = collections.defaultdict(list)
     for threads in (1, 2):
-        models = [load(folder, threads) for folder in folders]
         for context in CONTEXTS:
-            results = [one_round(models, context, turn) for turn in range(rounds)]
+            results = [one_round(loaded_anew(folders, threads, turn), context, turn) for turn in range(rounds)]
             for name in results[0]:
                 ours, peer = np.concatenate([result[name] for result in results]).T
                 cells[f"{name} {context:,} tokens"].append(
@@ -163,7 +170,7 @@ BENCHMARKS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(BENCHMARKS))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=6)
     arguments = parser.parse_args()
     for name in arguments.names:
         print(f"\n## {name}\n")

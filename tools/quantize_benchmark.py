@@ -70,8 +70,7 @@ def divergence(folder: pathlib.Path) -> float:
 
 
 def decoding_ratio(folders: list[pathlib.Path], turn: int) -> float:
-    """Load both anew, since the ratio varies by some percent from one load to the next."""
-    models = [chat_benchmark.load(folder, 1) for folder in folders]
+    models = chat_benchmark.loaded_anew(folders, 1, turn)
     ours, peer = np.array(chat_benchmark.one_round(models, 32, turn)["Decoding after"]).T
     return float(np.median(ours / peer))
 

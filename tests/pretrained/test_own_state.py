@@ -23,6 +23,48 @@ def test_a_loop_over_tokens_gives_each_padded_row_its_text_alone(kind, tmp_path)
     assert "MatMul" not in [node.op_type for node in File(tmp_path / "model.onnx").proto.graph.node]
 
 
+def summing_model(memory):
+    """A type that transformers lacks. Each token sees the sum of those so far, which `memory` says how to keep."""
+    import transformers
+    from architectures_sweep import quantized
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    class Config(transformers.PreTrainedConfig):
+        model_type, vocab_size, num_hidden_layers = "summing", 100, 1
+
+    class Summing(transformers.PreTrainedModel, transformers.GenerationMixin):
+        def __init__(self, config):
+            super().__init__(config)
+            self.table, self.head = torch.nn.Embedding(100, 32), torch.nn.Linear(32, 100)
+
+        def prepare_inputs_for_generation(self, input_ids, past_key_values=None, use_cache=True, **_):
+            if isinstance(past_key_values, tuple) and use_cache:
+                return {"input_ids": input_ids[:, -1:], "past_key_values": past_key_values}
+            return {"input_ids": input_ids}
+
+        def forward(self, input_ids, attention_mask=None, past_key_values=None, **_):
+            sums = self.table(input_ids).cumsum(1)
+            if memory == "a tuple":
+                sums = sums if past_key_values is None else sums + past_key_values[0]
+                return CausalLMOutputWithPast(logits=self.head(sums.tanh()), past_key_values=(sums[:, -1:],))
+            if memory == "an attribute that it never reads":
+                self.last_sums = sums[:, -1:]
+            return CausalLMOutputWithPast(logits=self.head(sums.tanh()))
+
+    torch.manual_seed(0)
+    return quantized(Summing(Config()).eval(), ("head",))
+
+
+@pytest.mark.parametrize(
+    ("memory", "state"),
+    [("a tuple", "own.0.recurrent"), ("none", "own.tokens"), ("an attribute that it never reads", "own.tokens")],
+)
+def test_an_unknown_type_gets_the_state_that_it_needs(memory, state, tmp_path):
+    pretrained(model := summing_model(memory), tmp_path, "onnx", verify=False)
+    assert [each.name for each in File(tmp_path / "model.onnx").proto.graph.input][2:] == [f"past_key_values.{state}"]
+    assert min(agreements(tmp_path, model, [[[5, 6, 7]], [[8]], [[9, 10]]])) > 80
+
+
 def test_a_loop_over_tokens_keeps_to_a_sliding_window(tmp_path, monkeypatch):
     import tiny_models
 

@@ -217,7 +217,8 @@ def test_positions_start_where_the_model_itself_starts_them(tmp_path):
 def test_models_in_memory_that_cannot_be_exported(tmp_path, monkeypatch):
     import transformers
 
-    rwkv = transformers.RwkvForCausalLM(transformers.RwkvConfig(vocab_size=50, hidden_size=32, num_hidden_layers=2))
+    config = transformers.RwkvConfig(vocab_size=50, hidden_size=32, num_hidden_layers=2, rescale_every=0)
+    rwkv = transformers.RwkvForCausalLM(config)
     for model, message in [
         (decoder(), "float model"),
         (quantize_dynamic(rwkv), "keeps its state"),

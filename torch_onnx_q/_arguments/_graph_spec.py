@@ -109,13 +109,13 @@ class OpenGroup(LayerState):
 
 
 class Growing(LayerState):
-    """A cache of the model's own adds each new token to this."""
+    """This state is a tensor of a cache of the model's own, which gains a column with each token."""
 
     PARTS, AXES = ("cache",), {0: BATCH, 2: PAST_LENGTH}
 
 
 class Tokens(LayerState):
-    """A model without a cache needs the text so far."""
+    """This state holds the text so far, for a model that has no cache."""
 
     PARTS, AXES = ("tokens",), {0: BATCH, 1: PAST_LENGTH}
 

@@ -47,7 +47,7 @@ def write_folder(request: FolderRequest, folder: pathlib.Path, exporter: Exporte
         if stages is not None and isinstance(request.source, (str, os.PathLike)):
             loaded = _without_head(loaded)
         with isolated():
-            task = _task(loaded, tokenizer, stages, target, request.all_logits)
+            task = _task(task_for(loaded.model), loaded, tokenizer, stages, target, request.all_logits)
             layout = layout_for(task.graphs(), target.capabilities, loaded.model.config.model_type)
         files = layout.files()
         refuse_to_replace(folder, [*(file.name + end for file in files for end in ("", ".data")), *files_in(draft)])
@@ -96,6 +96,7 @@ def _without_head(loaded: Loaded) -> Loaded:
 
 
 def _task(
+    kind: type[Task],
     loaded: Loaded,
     tokenizer: Tokenizer | None,
     stages: SentenceStages | None,
@@ -103,7 +104,7 @@ def _task(
     all_logits: bool,
 ) -> Task:
     processor = dataclasses.replace(loaded.checkpoint.processor(tokenizer), stages=stages)
-    return task_for(loaded.model)(loaded.model, processor, target.capabilities, all_logits)
+    return kind(loaded.model, processor, target.capabilities, all_logits)
 
 
 def verify_folder(
@@ -117,10 +118,11 @@ def verify_folder(
         loaded = load(request, target.capabilities, read_recipe(folder))
         stages = _stages_in(folder, findings) if SENTENCE_EMBEDDING in outputs else None
         loaded = loaded if stages is None else _without_head(loaded)
+        kind = task_for(loaded.model)
         # A decoder's inputs do not depend on its tokenizer, and a GGUF file may have one that we cannot build.
-        needs_tokenizer = task_for(loaded.model) is not Decoder or loaded.reference is not None
+        needs_tokenizer = kind is not Decoder or loaded.reference is not None
         tokenizer = loaded.checkpoint.tokenizer_for(loaded.model) if needs_tokenizer else None
-        task = _task(loaded, tokenizer, stages, target, all_logits)
+        task = _task(kind, loaded, tokenizer, stages, target, all_logits)
         files = _stored.of_that_release(
             folder, layout_for(task.graphs(), target.capabilities, loaded.model.config.model_type).files()
         )

@@ -50,8 +50,11 @@ from torch_onnx_q._pretrained._tasks._task import GENERATED_TOKENS, Arrays, Gene
 from torch_onnx_q._recording._trace import is_traced
 from torch_onnx_q._sources._mixers import NewTokens
 from torch_onnx_q._tensor_tools._measures import sqnr, to_array
+from torch_onnx_q._text._log import tolerated
 
 _DEFAULT_CONTEXT = 4096
+# These return the usual cache, but their code for it cannot be traced for any number of tokens.
+_WITH_AN_UNFIT_CACHE = ("prophetnet", "zamba")
 
 
 class _WithCache(nn.Module):
@@ -152,9 +155,28 @@ class _Greedy(nn.Module):
         return torch.cat(logits, 1)
 
 
-def _with_first_position(model: PreTrainedModel, caller: Caller, prompt: Feeds) -> Caller:
-    """Find the position that the model itself gives a first token. RoBERTa's comes after its padding token."""
-    expected = tensors_in(outputs_of(_Prompt(model, caller), prompt))  # Only the keys show a rotary shift.
+class _ReturnsTheCache(nn.Module):
+    """This wrapper gives a model the usual cache, and tells whether the model returns it."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor) -> bool:
+        cache = cache_with(self.model, (), (), 0)
+        return cache_name(self.model) in Caller().call(self.model, [tokens], torch.ones_like(tokens), cache)
+
+
+def reads_text_alone(model: PreTrainedModel) -> bool:
+    is_all_text = model.config.get_text_config(decoder=True) is model.config and not takes(model, "pixel_values")
+    return is_all_text and model.main_input_name == "input_ids"
+
+
+def _with_first_position(model: PreTrainedModel, caller: Caller, prompt: Feeds, expected: list[Tensor]) -> Caller:
+    """Find the position that the model itself gives a first token. RoBERTa's comes after its padding token.
+
+    `expected` has the prompt's logits and cache. Only the keys show a rotary shift.
+    """
     for first in dict.fromkeys((0, (getattr(model.config, "pad_token_id", None) or 0) + 1, 1)):
         counting = dataclasses.replace(caller, first_position=first)
         if agree(tensors_in(outputs_of(_Prompt(model, counting), prompt)), expected):
@@ -170,19 +192,22 @@ class Decoder(Task):
 
     @staticmethod
     def takes(model: PreTrainedModel) -> bool:
-        is_all_text = model.config.get_text_config(decoder=True) is model.config and not takes(model, "pixel_values")
-        return is_all_text and model.main_input_name == "input_ids"
+        if not reads_text_alone(model) or model.config.model_type in _WITH_AN_UNFIT_CACHE:
+            return False
+        with tolerated("the model does not take the usual cache", UnusableCheckpoint):
+            return outputs_of(_ReturnsTheCache(model), {"input_ids": random_tokens(model, 1, 2)})
+        return False
 
     def graphs(self) -> list[GraphSpec]:
         model, config = generating_part(self.model), self.model.config.get_text_config(decoder=True)
         if not takes(model, cache_name(model)):
             raise unknown_state(model)
         prompt = examples_of(self._unpadded(1, 2, 0))
-        _, self._cache = outputs_of(_Prompt(model, self.caller), prompt)
+        logits, self._cache = outputs_of(_Prompt(model, self.caller), prompt)
         if any(slot.kind is KeyValue and parts[0].shape[2:3] != (2,) for slot, parts in self._cache.items()):
             raise unknown_state(model)  # Its cache has more than the prompt's tokens.
         if takes(model, "position_ids"):
-            self.caller = _with_first_position(model, self.caller, prompt)
+            self.caller = _with_first_position(model, self.caller, prompt, tensors_in((logits, self._cache)))
         context_length = context_length_of(config) - (self.caller.first_position or 0)
         limits = limits_of(model, self._probe, context_length)
         ignores_padding = self._recurrences_ignore_padding()

@@ -9,12 +9,12 @@ from transformers import PreTrainedModel
 from torch_onnx_q import _ops, _upstream
 from torch_onnx_q._arguments._graph_spec import PRESENT, Feeds, GraphSpec, LayerState, Stage, Tokens, names_of
 from torch_onnx_q._errors import UnusableCheckpoint
-from torch_onnx_q._pretrained._tasks._decoder import Decoder
+from torch_onnx_q._pretrained._tasks._decoder import Decoder, reads_text_alone
 from torch_onnx_q._pretrained._tasks._decoder_state import unknown_state
 from torch_onnx_q._pretrained._tasks._examples import outputs_of, random_tokens, takes
 from torch_onnx_q._pretrained._tasks._task import Generation, Trial
 
-_TYPES = ("openai-gpt", "prophetnet", "xlm", "xlnet")
+_FOR_SOME_LENGTHS_ONLY = ("reformer", "rwkv")  # Their code branches on the length of the text, or loops over it.
 _LONGEST_TRIAL = 32  # Each token costs a run of all those before it.
 _PADDING = "this model takes no padding, so run texts of different lengths apart"
 _SLOW = "This model has no cache that a file can use, so each call runs the whole text. It gives the last logits only."
@@ -37,10 +37,10 @@ class _WholeText(nn.Module):
 class WithoutCache(Decoder):
     @staticmethod
     def takes(model: PreTrainedModel) -> bool:
-        return model.config.model_type in _TYPES
+        return reads_text_alone(model)
 
     def graphs(self) -> list[GraphSpec]:
-        if self.capabilities.runs_in_a_browser:
+        if self.capabilities.runs_in_a_browser or self.model.config.model_type in _FOR_SOME_LENGTHS_ONLY:
             raise unknown_state(self.model)
         if self.all_logits:
             raise UnusableCheckpoint(f"{type(self.model).__name__} predicts one token at a time. Leave out all_logits.")
