@@ -144,14 +144,17 @@ STAYING_IN_FLOAT = {
 }
 
 
-@pytest.mark.parametrize("name", STAYING_IN_FLOAT)
-def test_its_default_settings_round_no_input_to_int8(name, path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "opset"),
+    [*((name, None) for name in STAYING_IN_FLOAT), *((name, 18) for name in STAYING_IN_FLOAT if "static" in name)],
+)
+def test_its_default_settings_round_no_input_to_int8(name, opset, path, monkeypatch):
     """They would on a CPU with VNNI."""
     import openvino
 
     model = STAYING_IN_FLOAT[name]()
     with torch_onnx_q.options(target="openvino", uint8_weights=True if name == "static, made uint8" else None):
-        torch_onnx_q.export(model, (ROWS,), path, verbose=False)
+        torch_onnx_q.export(model, (ROWS,), path, opset_version=opset, verbose=False)
     by_default = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})([ROWS.numpy()])[0]
     assert measuring.sqnr(model(ROWS).detach().numpy(), by_default) > 70 and "f32" not in kernel_weights(path)
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")  # No layer may land on a kernel that saturates.

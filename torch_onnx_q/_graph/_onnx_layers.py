@@ -66,10 +66,15 @@ class Weights:
         return value in self._from_codes
 
 
+def dequantizer_of(factor: ir.Value | None) -> ir.Node | None:
+    """Return the DequantizeLinear that gives a layer this factor, directly or through a Transpose."""
+    transpose = producer(factor, "Transpose")
+    return producer(factor if transpose is None else transpose.inputs[0], "DequantizeLinear")
+
+
 def _is_dequantized_whole(value: ir.Value | None) -> bool:
     """Tell whether a value is dequantized from integers, and not in blocks."""
-    move = producer(value, "Transpose")
-    node = producer(value if move is None else move.inputs[0], "DequantizeLinear")
+    node = dequantizer_of(value)
     return node is not None and node.inputs[0].dtype in _INTEGERS and "block_size" not in node.attributes
 
 

@@ -28,7 +28,7 @@ from torch_onnx_q._targets.openvino._carried_codes import (
     keep_codes_from_clamps_and_sums,
     keep_codes_from_float_layers,
 )
-from torch_onnx_q._targets.openvino._float_inputs import keep_inputs_in_float, keeps_float_inputs
+from torch_onnx_q._targets.openvino._float_inputs import keep_inputs_in_float
 from torch_onnx_q._targets.openvino._rewrites import (
     clip_before_16_bit_quantizers,
     hide_masks,
@@ -51,8 +51,7 @@ _ROUNDS_INPUTS = (
 
 
 def _note_roundings(context: Context, layer: fx.Node) -> None:
-    stays_in_float = keeps_float_inputs(context.options, context.opset)
-    context.findings.note(_USES_BFLOAT16 if stays_in_float else _ROUNDS_INPUTS, module_path(layer))
+    context.findings.note(_USES_BFLOAT16 if context.options.exact else _ROUNDS_INPUTS, module_path(layer))
 
 
 def with_qdq_weight(context: Context, layer: LayerOnCodes) -> bool:

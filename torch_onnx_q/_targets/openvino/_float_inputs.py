@@ -20,33 +20,29 @@ from torch_onnx_q._graph._onnx_graph import (
     sizes_of,
     type_of,
 )
+from torch_onnx_q._graph._onnx_layers import dequantizer_of
 from torch_onnx_q._graph._provenance import provenance_of
-from torch_onnx_q._options import Options
 
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 _CODES = (*_BYTES, ir.DataType.INT4, ir.DataType.UINT4)
 _WITH_4_BITS = 21  # An opset.
 
 
-def keeps_float_inputs(options: Options, opset: int | None) -> bool:
-    return options.exact and (opset is None or opset >= _WITH_4_BITS)
-
-
 def keep_inputs_in_float(model: ir.Model) -> None:
-    """Give each such weight one of those zero points, with the same values."""
+    """Give each compressed weight of an exact file a signed or float zero point, and keep its values."""
     made = provenance_of(model, has_tolerances=False)
-    if not keeps_float_inputs(made.options, made.opset):
+    if not made.options.exact:
         return
+    has_4_bits = made.opset is None or made.opset >= _WITH_4_BITS
     layers = (node for node in all_nodes(model) if node.op_type in ("MatMul", "Gemm"))
     for dequantizer in dict.fromkeys(filter(None, map(_compressed_weight_of, layers))):
-        rewrite(dequantizer, functools.partial(_with_another_zero_point, dequantizer))
+        rewrite(dequantizer, functools.partial(_with_another_zero_point, dequantizer, has_4_bits))
 
 
 def _compressed_weight_of(layer: ir.Node) -> ir.Node | None:
     """Return the dequantizer of a layer's stored integers, unless the layer runs on an integer kernel."""
     x, weight, *_ = operands(layer)
-    transpose = producer(weight, "Transpose")
-    dequantizer = producer(weight if transpose is None else transpose.inputs[0], "DequantizeLinear")
+    dequantizer = dequantizer_of(weight)
     if dequantizer is None or not (codes := operands(dequantizer)[0]).is_initializer() or codes.dtype not in _CODES:
         return None
     source = producer(x, "DequantizeLinear")
@@ -55,23 +51,34 @@ def _compressed_weight_of(layer: ir.Node) -> ir.Node | None:
     return None if takes_codes else dequantizer
 
 
-def _with_another_zero_point(dequantizer: ir.Node, op: Builder) -> ir.Value | None:
+def _with_another_zero_point(dequantizer: ir.Node, has_4_bits: bool, op: Builder) -> ir.Value | None:
     codes, scale, *zeros = operands(dequantizer)
     points = constant_array(zeros[0]).astype(np.int64) if zeros else np.zeros(sizes_of(scale), np.int64)
     zero_point = zeros[0] if points.any() else None
     if codes.dtype == ir.DataType.INT8 and zero_point is not None:
         return None
+    if codes.dtype == ir.DataType.UINT8 and (points != 128).any():
+        moved = _signed(op, zeros[0] if zeros else op.value(points))
+        return op.DequantizeLinear(_signed(op, codes), scale, moved, **settings_of(dequantizer))
+    if not has_4_bits:  # Then no 0 stays, and OpenVINO expands signed weights to float.
+        return _mirrored(op, dequantizer) if codes.dtype == ir.DataType.UINT8 else None
     if codes.dtype == ir.DataType.UINT8:
         codes, zero_point = _signed(op, codes), None
-        if (points != 128).any():
-            moved = _signed(op, zeros[0] if zeros else op.value(points))
-            return op.DequantizeLinear(codes, scale, moved, **settings_of(dequantizer))
     return _spelled_out(op, dequantizer, codes, zero_point)
 
 
 def _signed(op: Builder, codes: ir.Value) -> ir.Value:
     """Move bytes down by 128 as the file loads. OpenVINO folds no arithmetic on bytes here."""
     return op.cast(op.Sub(op.cast(codes, ir.DataType.FLOAT), np.float32(128)), ir.DataType.INT8)
+
+
+def _mirrored(op: Builder, dequantizer: ir.Node) -> ir.Value:
+    """Write (codes - 128) * scale  ->  ((127 - codes) - -1) * -scale, whose zero point is signed and not 0."""
+    codes, scale, _ = operands(dequantizer)
+    mirrored = op.cast(op.Sub(np.float32(127), op.cast(codes, ir.DataType.FLOAT)), ir.DataType.INT8)
+    return op.DequantizeLinear(
+        mirrored, op.Neg(scale), np.full(sizes_of(scale), -1, np.int8), **settings_of(dequantizer)
+    )
 
 
 def _spelled_out(op: Builder, dequantizer: ir.Node, codes: ir.Value, zero_point: ir.Value | None) -> ir.Value:

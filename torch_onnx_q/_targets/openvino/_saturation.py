@@ -18,6 +18,7 @@ from torch_onnx_q._graph._onnx_graph import (
     settings_of,
     type_of,
 )
+from torch_onnx_q._graph._onnx_layers import dequantizer_of
 from torch_onnx_q._ops._affine import can_saturate
 
 
@@ -40,8 +41,7 @@ def halve_saturating_weights(model: ir.Model) -> None:
 
 def _halve(layer: ir.Node) -> None:
     x, weight, *_ = operands(layer)
-    transpose = producer(weight, "Transpose")
-    dequantizer = producer(weight if transpose is None else transpose.inputs[0], "DequantizeLinear")
+    transpose, dequantizer = producer(weight, "Transpose"), dequantizer_of(weight)
     stored, *qparams = operands(dequantizer)
     codes = constant_array(stored)
     if not can_saturate(int(codes.min()), int(codes.max()), 255):
