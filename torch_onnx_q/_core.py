@@ -34,6 +34,7 @@ class Outcome:
     report: pathlib.Path | None
     layers: list[Layer]
     shares_cache: bool
+    rounds_activations: bool
 
 
 def export(request: Request, destination: Destination, reporting: Reporting, samples: list[Sample] | None) -> Outcome:
@@ -56,15 +57,19 @@ def export(request: Request, destination: Destination, reporting: Reporting, sam
         draft = destination.file if destination.is_draft and _saving.is_replaceable(destination.file) else None
         if draft is not None:
             _save(program, destination, reporter)
+        rounds = any(layer.rounds_its_input for layer in conversion.layers)
         if samples is not None:
             with Verifier(request.model, draft or program, samples, request.evaluate, conversion) as verifier:
                 reporter.verify(verifier)
+            rounds |= verifier.rounds_activations  # It also sees those between layers.
         if destination.file is not None and draft is None:
             _save(program, destination, reporter)
     for message in sentences(conversion.findings.warnings):
         warn(message)
     findings, shares_cache = conversion.findings, conversion.lowered.shares_cache
-    return Outcome(program, reporter.verification, findings, reporter.report_path, conversion.layers, shares_cache)
+    return Outcome(
+        program, reporter.verification, findings, reporter.report_path, conversion.layers, shares_cache, rounds
+    )
 
 
 def _save(program: torch.onnx.ONNXProgram, destination: Destination, reporter: Reporter) -> None:

@@ -37,32 +37,49 @@ def summing_model(memory):
             super().__init__(config)
             self.table, self.head = torch.nn.Embedding(100, 32), torch.nn.Linear(32, 100)
 
-        def prepare_inputs_for_generation(self, input_ids, past_key_values=None, use_cache=True, **_):
-            if isinstance(past_key_values, tuple) and use_cache:
-                return {"input_ids": input_ids[:, -1:], "past_key_values": past_key_values}
-            return {"input_ids": input_ids}
-
         def forward(self, input_ids, attention_mask=None, past_key_values=None, **_):
-            sums = self.table(input_ids).cumsum(1)
+            x, cache = self.table(input_ids), past_key_values
+            sums = x.cumsum(1)
             if memory == "a tuple":
-                sums = sums if past_key_values is None else sums + past_key_values[0]
-                return CausalLMOutputWithPast(logits=self.head(sums.tanh()), past_key_values=(sums[:, -1:],))
-            if memory == "an attribute that it never reads":
-                self.last_sums = sums[:, -1:]
-            return CausalLMOutputWithPast(logits=self.head(sums.tanh()))
+                sums = sums + cache[0] if isinstance(cache, tuple) else sums
+                cache = (sums[:, -1:],)
+            elif memory != "none":
+                cache = transformers.DynamicCache() if cache is None else cache
+                keys, _ = cache.update(x[:, None], x[:, None], 0)
+                if attention_mask is not None:
+                    keys = keys * attention_mask[:, None, :, None]
+                sums = sums + keys[:, 0].sum(1, keepdim=True) - x.sum(1, keepdim=True)
+            if memory == "keys, and an attribute of the cache":
+                sums = sums + torch.cat([getattr(cache, "last", x[:, :1] * 0), x[:, :-1]], 1)
+                cache.last = x[:, -1:]
+            return CausalLMOutputWithPast(logits=self.head(sums.tanh()), past_key_values=cache)
 
     torch.manual_seed(0)
     return quantized(Summing(Config()).eval(), ("head",))
 
 
 @pytest.mark.parametrize(
-    ("memory", "state"),
-    [("a tuple", "own.0.recurrent"), ("none", "own.tokens"), ("an attribute that it never reads", "own.tokens")],
+    ("memory", "states"),
+    [
+        ("keys", ["0.key", "0.value"]),
+        ("keys, and an attribute of the cache", ["own.tokens"]),
+        ("a tuple", ["own.tokens"]),
+        ("none", ["own.tokens"]),
+    ],
 )
-def test_an_unknown_type_gets_the_state_that_it_needs(memory, state, tmp_path):
+def test_an_unknown_type_gets_the_usual_cache_only_if_that_holds_its_state(memory, states, tmp_path):
     pretrained(model := summing_model(memory), tmp_path, "onnx", verify=False)
-    assert [each.name for each in File(tmp_path / "model.onnx").proto.graph.input][2:] == [f"past_key_values.{state}"]
+    inputs = [each.name for each in File(tmp_path / "model.onnx").proto.graph.input]
+    assert inputs[2:] == [f"past_key_values.{state}" for state in states]
     assert min(agreements(tmp_path, model, [[[5, 6, 7]], [[8]], [[9, 10]]])) > 80
+
+
+def test_a_subclass_of_a_hybrid_keeps_the_usual_cache(tmp_path):
+    model = from_the_sweep("lfm2_moe")
+    model.__class__ = type("Mine", (type(model),), {"__module__": __name__})
+    pretrained(model, tmp_path, "onnx", verify=False)
+    inputs = [each.name for each in File(tmp_path / "model.onnx").proto.graph.input]
+    assert {name.rpartition(".")[2] for name in inputs[2:]} == {"conv", "key", "value"}
 
 
 def test_a_loop_over_tokens_keeps_to_a_sliding_window(tmp_path, monkeypatch):

@@ -247,6 +247,15 @@ def test_a_fault_that_only_generation_shows_leaves_the_earlier_folder(tmp_path, 
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_a_weight_only_model_must_generate_closely(tmp_path, monkeypatch):
+    from torch_onnx_q._pretrained._tasks import _decoder
+
+    own = _decoder._Greedy.forward
+    monkeypatch.setattr(_decoder._Greedy, "forward", lambda *inputs: own(*inputs) * 1.02)
+    with pytest.raises(ExportError, match=r"Generation differs.* 34 dB"):
+        torch_onnx_q.export_pretrained(int4(decoder(num_hidden_layers=1)), tmp_path, verbose=False)
+
+
 def test_the_bar_follows_the_layers(tmp_path, monkeypatch):
     from rich.progress import Progress
 

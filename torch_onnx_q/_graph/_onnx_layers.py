@@ -75,7 +75,7 @@ def dequantizer_of(factor: ir.Value | None) -> ir.Node | None:
 def _is_dequantized_whole(value: ir.Value | None) -> bool:
     """Tell whether a value is dequantized from integers, and not in blocks."""
     node = dequantizer_of(value)
-    return node is not None and node.inputs[0].dtype in _INTEGERS and "block_size" not in node.attributes
+    return node is not None and operands(node)[0].dtype in _INTEGERS and "block_size" not in node.attributes
 
 
 def _holds_codes(value: ir.Value) -> bool:

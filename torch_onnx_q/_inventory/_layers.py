@@ -75,6 +75,10 @@ class Layer:
     suspicion: Suspicion = Suspicion.NONE  # Why it looks quantized, if it is not.
     tensor: str = ""  # The name of the largest tensor that its weight is made from.
 
+    @property
+    def rounds_its_input(self) -> bool:
+        return self.activations not in ("float", "none")
+
 
 def find_layers(program: Program, decomposed: Collection[str]) -> list[Layer]:
     """Return the layers of a captured program. A layer that is called twice is listed once.

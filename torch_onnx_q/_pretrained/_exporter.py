@@ -69,7 +69,7 @@ class Exporter:
         self.findings.add(outcome.findings)
         self.layers += outcome.layers
         self.reports += filter(None, [outcome.report])
-        self.rounds_activations |= any(layer.activations != "float" for layer in outcome.layers)
+        self.rounds_activations |= outcome.rounds_activations
         if self.verification is not None and outcome.verification is not None:
             self.verification.add(outcome.verification)
         return outcome

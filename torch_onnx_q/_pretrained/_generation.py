@@ -42,9 +42,10 @@ def compare_generation(
         return
     same, agreement = expected.argmax(-1) == actual.argmax(-1), min(map(sqnr, expected, actual))
     verified = min(min(each.sqnr, each.noise_floor) for each in so_far.outputs if each.name == "logits")
-    margin, enough = (_MARGIN_WITH_CODES, _ENOUGH_WITH_CODES) if rounds else (_MARGIN, _ENOUGH)
+    least = min(verified - _MARGIN_WITH_CODES, _ENOUGH_WITH_CODES)
+    least = least if rounds else max(least, min(verified - _MARGIN, _ENOUGH))
     count = f"{same.sum()} of {same.size} greedy tokens are PyTorch's, and the logits agree to {agreement:.0f} dB."
-    if agreement < min(verified - margin, enough):
+    if agreement < least:
         so_far.problems.append(f"Generation differs, though single calls agree: {count}")
     else:
         so_far.highlight(count if same.all() else f"{count} That error decides the others.")

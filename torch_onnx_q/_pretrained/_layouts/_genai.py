@@ -108,7 +108,7 @@ def _model_settings(model: PreTrainedModel, written: Written) -> dict[str, objec
         "filename": written.file.name,
         "session_options": {"log_id": "onnxruntime-genai", "provider_options": []},
         "head_size": width,
-        "hidden_size": tokens.shape[2] if tokens.dim() == 3 else config.hidden_size,
+        "hidden_size": tokens.shape[2] if tokens.dim() == 3 else getattr(config, "hidden_size", heads * width),
         "num_attention_heads": getattr(config, "num_attention_heads", heads),
         "num_key_value_heads": heads,
         "num_hidden_layers": layers,

@@ -11,8 +11,8 @@ from torch_onnx_q._pretrained._tasks._token_by_token import TokenByToken
 from torch_onnx_q._pretrained._tasks._vision_language import VisionLanguage
 from torch_onnx_q._pretrained._tasks._without_cache import WithoutCache
 
-# The first that takes a model gets it. Each of the last three writes a slower file than the one before it.
-TASKS: tuple[type[Task], ...] = (Encoder, EncoderDecoder, VisionLanguage, Decoder, TokenByToken, WithoutCache)
+# The first that takes a model gets it. The last runs the whole text in each call, and so fits any decoder.
+TASKS: tuple[type[Task], ...] = (Encoder, EncoderDecoder, VisionLanguage, TokenByToken, Decoder, WithoutCache)
 
 
 def task_for(model: PreTrainedModel) -> type[Task]:

@@ -47,14 +47,12 @@ from torch_onnx_q._pretrained._tasks._decoder_state import (
 from torch_onnx_q._pretrained._tasks._examples import Logits, arrays_of, outputs_of, random_floats, random_tokens, takes
 from torch_onnx_q._pretrained._tasks._limits import SAME_IF_NOISY, Limits, limits_of
 from torch_onnx_q._pretrained._tasks._task import GENERATED_TOKENS, Arrays, Generation, Graphs, Task, Trial
+from torch_onnx_q._pretrained._tasks._usual_cache import fits_the_usual_cache
 from torch_onnx_q._recording._trace import is_traced
 from torch_onnx_q._sources._mixers import NewTokens
 from torch_onnx_q._tensor_tools._measures import sqnr, to_array
-from torch_onnx_q._text._log import tolerated
 
 _DEFAULT_CONTEXT = 4096
-# These return the usual cache, but their code for it cannot be traced for any number of tokens.
-_WITH_AN_UNFIT_CACHE = ("prophetnet", "zamba")
 
 
 class _WithCache(nn.Module):
@@ -155,18 +153,6 @@ class _Greedy(nn.Module):
         return torch.cat(logits, 1)
 
 
-class _ReturnsTheCache(nn.Module):
-    """This wrapper gives a model the usual cache, and tells whether the model returns it."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, tokens: Tensor) -> bool:
-        cache = cache_with(self.model, (), (), 0)
-        return cache_name(self.model) in Caller().call(self.model, [tokens], torch.ones_like(tokens), cache)
-
-
 def reads_text_alone(model: PreTrainedModel) -> bool:
     is_all_text = model.config.get_text_config(decoder=True) is model.config and not takes(model, "pixel_values")
     return is_all_text and model.main_input_name == "input_ids"
@@ -192,11 +178,7 @@ class Decoder(Task):
 
     @staticmethod
     def takes(model: PreTrainedModel) -> bool:
-        if not reads_text_alone(model) or model.config.model_type in _WITH_AN_UNFIT_CACHE:
-            return False
-        with tolerated("the model does not take the usual cache", UnusableCheckpoint):
-            return outputs_of(_ReturnsTheCache(model), {"input_ids": random_tokens(model, 1, 2)})
-        return False
+        return reads_text_alone(model) and fits_the_usual_cache(model)
 
     def graphs(self) -> list[GraphSpec]:
         model, config = generating_part(self.model), self.model.config.get_text_config(decoder=True)

@@ -11,33 +11,32 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from torch_onnx_q import _upstream
 from torch_onnx_q._arguments._graph_spec import (
-    PAST,
     PRESENT,
     GraphSpec,
     Growing,
     LayerState,
     Recurrent,
     Stage,
+    examples_of,
     names_of,
 )
-from torch_onnx_q._errors import UnusableCheckpoint
-from torch_onnx_q._pretrained._tasks._decoder import Decoder, context_length_of, last_tokens, reads_text_alone
+from torch_onnx_q._pretrained._tasks._decoder import Decoder, context_length_of, last_tokens
 from torch_onnx_q._pretrained._tasks._decoder_calls import cache_name, positions_of
 from torch_onnx_q._pretrained._tasks._decoder_state import empty_cache, set_length, unknown_state
-from torch_onnx_q._pretrained._tasks._examples import Logits, outputs_of, random_floats, random_tokens, takes
-from torch_onnx_q._pretrained._tasks._limits import SAME_IF_NOISY, Limits, limits_of
+from torch_onnx_q._pretrained._tasks._examples import outputs_of, random_floats, random_tokens, takes
+from torch_onnx_q._pretrained._tasks._limits import Limits, limits_of
 from torch_onnx_q._pretrained._tasks._task import Generation
 from torch_onnx_q._recording._loops import scan
 from torch_onnx_q._tensor_tools._kinds import is_from
-from torch_onnx_q._tensor_tools._measures import sqnr, to_array
 from torch_onnx_q._tensor_tools._nesting import map_leaves
-from torch_onnx_q._text._log import tolerated
 
-_PROBED_TOKENS = 12
+_WITH_THEIR_OWN_CACHE = ("minimax", "xlstm")  # Their first step makes it.
+# No short probe can admit a type: the loop freezes any count of tokens that a model keeps outside its tensors.
+_TYPES = (*_WITH_THEIR_OWN_CACHE, "recurrent_gemma", "zamba")
 _SLOW = "The file loops over a prompt's tokens, as this model's own code does, so each takes as long as a later token."
 
 
@@ -55,7 +54,7 @@ def _with_state(memory: _Memory, change: Callable[[Tensor], Tensor]) -> _Memory:
     def copied(leaf: object) -> object:
         if isinstance(leaf, Tensor):
             return change(leaf) if leaf.dim() > 1 else leaf.clone()
-        if not (is_from(type(leaf), "transformers") or isinstance(leaf, Cache)) or isinstance(leaf, PreTrainedConfig):
+        if not is_from(type(leaf), "transformers") or isinstance(leaf, PreTrainedConfig):
             return leaf
         twin = copy.copy(leaf)
         vars(twin).update(map_leaves(copied, vars(leaf)))
@@ -99,36 +98,19 @@ def _step(model: PreTrainedModel, token: Tensor, mask: Tensor, memory: _Memory) 
 class _FirstSteps(nn.Module):
     """This wrapper returns the model's memory after each token."""
 
-    def __init__(self, model: PreTrainedModel, gives_a_cache: bool) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
-        self.model, self.gives_a_cache = model, gives_a_cache
+        self.model = model
 
     def forward(self, tokens: Tensor) -> list[_Memory]:
-        memories = [_Memory(empty_cache(self.model, ()) if self.gives_a_cache else None, {})]
+        cache = None if self.model.config.model_type in _WITH_THEIR_OWN_CACHE else empty_cache(self.model, ())
+        memories = [_Memory(cache, {})]
         for count in range(1, tokens.shape[1] + 1):
             memory = _with_state(memories[-1], Tensor.clone)
             memories.append(
                 _step(self.model, tokens[:, count - 1 : count], torch.ones_like(tokens[:, :count]), memory)[1]
             )
         return memories[1:]
-
-
-def _memory_of(model: PreTrainedModel) -> tuple[_Memory, list[bool]]:
-    """Return the model's memory after two tokens, and whether each of its states grows."""
-    tokens, memories = {"input_ids": random_tokens(model, 3, 2)}, None
-    with tolerated("the model makes its own cache", UnusableCheckpoint):
-        memories = outputs_of(_FirstSteps(model, gives_a_cache=True), tokens)
-    first, second = memories or outputs_of(_FirstSteps(model, gives_a_cache=False), tokens)
-    return second, [a.shape != b.shape for a, b in zip(_state_in(first), _state_in(second))]
-
-
-def _states_like(memory: _Memory, grows: Sequence[bool], batch: int, past: int) -> list[LayerState]:
-    state: list[LayerState] = []
-    for number, (like, is_growing) in enumerate(zip(_state_in(memory), grows)):
-        shape = [past if is_growing and axis == 2 else size for axis, size in enumerate(like.shape)]
-        example = random_floats(like, batch, *shape[1:], seed=number).abs() * bool(past)
-        state.append((Growing if is_growing else Recurrent)(f"own.{number}", [example]))
-    return state
 
 
 class _InALoop(nn.Module):
@@ -171,33 +153,17 @@ class _InALoop(nn.Module):
         return logits if self.all_logits else last_tokens(logits, new), *following
 
 
-def _looped(model: PreTrainedModel, memory: _Memory, grows: Sequence[bool], tokens: Tensor, mask: Tensor) -> Tensor:
-    """Run a prompt in the loop, and return the logits of each row's last token."""
-    state = _states_like(memory, grows, len(tokens), 0)
-    feeds = {"input_ids": tokens, "attention_mask": mask}
-    feeds |= dict(zip(names_of(state, PAST), (each.examples[0] for each in state)))
-    return outputs_of(_InALoop(model, memory, grows, False, Limits()), feeds)[0]
-
-
 class TokenByToken(Decoder):
     @staticmethod
     def takes(model: PreTrainedModel) -> bool:
-        """Tell whether the loop gives what the model gives for a whole text."""
-        if not reads_text_alone(model):
-            return False
-        tokens = random_tokens(model, 1, _PROBED_TOKENS)
-        whole = outputs_of(Logits(model, ["input_ids"]), {"input_ids": tokens})[:, -1:]
-        with tolerated("the model cannot take one token at a time", UnusableCheckpoint):
-            memory, grows = _memory_of(model)
-            looped = _looped(model, memory, grows, tokens, torch.ones_like(tokens))
-            return bool(grows) and sqnr(to_array(whole), to_array(looped)) > SAME_IF_NOISY
-        return False
+        return model.config.model_type in _TYPES
 
     def graphs(self) -> list[GraphSpec]:
         model, longest = self.model, context_length_of(self.model.config)
         if self.capabilities.runs_in_a_browser:
             raise unknown_state(model)
-        self._memory, self._grows = _memory_of(model)
+        first, self._memory = outputs_of(_FirstSteps(model), {"input_ids": random_tokens(model, 3, 2)})
+        self._grows = [a.shape != b.shape for a, b in zip(_state_in(first), _state_in(self._memory), strict=True)]
         limits = limits_of(model, self._probe, longest)
         self._limits = dataclasses.replace(limits, checks_width=self.capabilities.stops_on_checks)
         all_logits = self.all_logits or not self.capabilities.gives_last_logits
@@ -210,10 +176,16 @@ class TokenByToken(Decoder):
         ]
 
     def _probe(self, tokens: Tensor, mask: Tensor) -> list[Tensor]:
-        return [_looped(self.model, self._memory, self._grows, tokens, mask)]
+        feeds = examples_of(self.inputs_for(tokens, mask)) | self.state_for(len(tokens), 0)
+        return [outputs_of(_InALoop(self.model, self._memory, self._grows, False, Limits()), feeds)[0]]
 
     def _state(self, batch: int, past: int) -> list[LayerState]:
-        return _states_like(self._memory, self._grows, batch, past)
+        state: list[LayerState] = []
+        for number, (like, grows) in enumerate(zip(_state_in(self._memory), self._grows)):
+            shape = [past if grows and axis == 2 else size for axis, size in enumerate(like.shape)]
+            example = random_floats(like, batch, *shape[1:], seed=number).abs() * bool(past)
+            state.append((Growing if grows else Recurrent)(f"own.{number}", [example]))
+        return state
 
     def notes(self, has_fused_cache: bool) -> list[str]:
         return [*super().notes(has_fused_cache), _SLOW]

@@ -42,6 +42,7 @@ def halve_saturating_weights(model: ir.Model) -> None:
 def _halve(layer: ir.Node) -> None:
     x, weight, *_ = operands(layer)
     transpose, dequantizer = producer(weight, "Transpose"), dequantizer_of(weight)
+    assert dequantizer is not None
     stored, *qparams = operands(dequantizer)
     codes = constant_array(stored)
     if not can_saturate(int(codes.min()), int(codes.max()), 255):
@@ -55,5 +56,5 @@ def _halve(layer: ir.Node) -> None:
     layer.replace_input_with(1, weight if transpose is None else op.Transpose(weight, **settings_of(transpose)))
     insert_before(layer, op)
     for unused in (transpose, dequantizer):
-        if unused is not None and not unused.outputs[0].uses():
+        if unused is not None and unused.graph is not None and not unused.outputs[0].uses():
             unused.graph.remove(unused, safe=True)
