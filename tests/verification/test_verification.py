@@ -210,11 +210,11 @@ def test_rows_that_no_input_reads_are_compared_too(quantize):
     assert "the first at [48, " in verdict
 
 
-def scaled(proto, name, factor):
+def scaled(proto, name, factor, dtype=np.float32):
     """The file with a value multiplied where it is made."""
     index, node = next((index, node) for index, node in enumerate(proto.graph.node) if name in node.output)
     node.output[0] = "unscaled"
-    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(factor, np.float32), "const_factor"))
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(factor, dtype), "const_factor"))
     proto.graph.node.insert(index + 1, onnx.helper.make_node("Mul", ["unscaled", "const_factor"], [name]))
     return proto
 
@@ -240,6 +240,38 @@ def test_exact_layers_of_an_inexact_file_keep_their_limits():
         verify(model, scaled(proto, proto.graph.output[0].name, 1.001), [(X,)]).first_divergence.module
         == "half_layer.0"
     )
+
+
+def with_a_massive_activation(dtype, size):
+    """A residual stream in which one layer adds a large value to a marked token, and a later one takes it away."""
+
+    def forward(m, x):
+        stream = x + m.adds(x)
+        for layer in m.between:
+            stream = stream + layer(x)
+        return m.head(m.norm(stream + m.removes(x)))
+
+    torch.manual_seed(0)
+    layers = {name: nn.Linear(32, 32) for name in ("adds", "removes", "head")}
+    model = Net(forward, between=nn.ModuleList(nn.Linear(32, 32) for _ in range(8)), norm=nn.RMSNorm(32), **layers)
+    model.adds.weight.data[5, 0], model.removes.weight.data[5, 0] = size, -size
+    ao.quantize_(model.to(dtype).eval(), ao.Int8WeightOnlyConfig())
+    return model
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 500), (torch.bfloat16, 200)])
+def test_terms_that_cancel_in_16_bits_excuse_only_their_own_rounding(dtype, size):
+    model, x = with_a_massive_activation(dtype, size), X.to(dtype)
+    x[:, 0] = torch.arange(len(x)) < 2
+    proto = proto_of(model, x)
+    assert verify(model, proto, [(x,)]).ok
+
+    in_file = np.float16 if dtype == torch.float16 else np.float32
+    last_sum = [node for node in proto.graph.node if node.op_type == "Add"][-2].output[0]
+    channels, tokens = np.arange(32), np.arange(len(x))[:, None]
+    for factor in (np.where(channels == 5, 1.5, 1), np.where(channels < 16, 1.15, 1), np.where(tokens == 0, -1, 1)):
+        faulty = scaled(onnx.load_from_string(proto.SerializeToString()), last_sum, factor, in_file)
+        assert verify(model, faulty, [(x,)]).first_divergence.operator == "float operators"
 
 
 def test_a_fault_of_our_interpreter_is_no_noise(monkeypatch):

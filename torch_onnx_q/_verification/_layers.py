@@ -21,7 +21,7 @@ from torch_onnx_q._runtime import Runtime, RuntimeFailure, Session
 from torch_onnx_q._tensor_tools import _measures
 from torch_onnx_q._tensor_tools._kinds import is_float_input
 from torch_onnx_q._text._log import tolerated
-from torch_onnx_q._verification import _inputs, _sets, _tolerances
+from torch_onnx_q._verification import _cancellation, _inputs, _sets, _tolerances
 from torch_onnx_q._verification._compiling import CutFile, Piece
 from torch_onnx_q._verification._end_to_end import EndToEnd
 from torch_onnx_q._verification._file import File
@@ -51,6 +51,7 @@ class _Run:
     feeds: dict[str, np.ndarray]
     recording: Recording
     results: dict[str, np.ndarray]
+    movements: dict[float, dict[str, np.ndarray]] = dataclasses.field(default_factory=dict)  # By the amount of noise.
 
 
 class LayerChecker:
@@ -254,6 +255,9 @@ class LayerChecker:
         tolerance = strict.or_looser(rounding)
         if not (problem := tolerance.violation(expected, error)):
             return ""
+        may_cancel = is_narrow and not is_call and not self._file.rounds_activations(segment)
+        if may_cancel and self._only_cancels(segment, run, tolerance):
+            return ""
         nudge = (_RETRY_NOISE if is_inexact else 1e-6) if is_recurrent else 0
         runs: Iterable[_Run] = filter(None, (retry(is_call, nudge, seed) for seed in range(_RETRIES)))
         if is_recurrent:
@@ -267,6 +271,22 @@ class LayerChecker:
         has_few_flips = self._file.rounds_activations(segment) and result.sqnr >= _tolerances.FLOAT_OPERATORS.decibels
         remaining = _violation_that_recurs(tolerance, expected, error, errors, has_few_flips)
         return problem if remaining is None else _tolerances.INEXACT.violation(expected, error) or remaining
+
+    def _only_cancels(self, segment: Segment, run: _Run, tolerance: Tolerance) -> bool:
+        """Tell whether a 16-bit piece is within its tolerance, but for the rounding of large terms that cancel."""
+        expected, actual = self._pair(segment, run)
+        error, rounding = _measures.error_of(expected, actual), tolerance.rounding
+        if _tolerances.INEXACT.violation(expected, error):
+            return False
+        if rounding not in run.movements:
+            terms, run.movements[rounding] = {each.fed_as for each in self._file.segments}, {}
+            with tolerated("the pieces fail on noisy inputs", RuntimeFailure):
+                found = _cancellation.movements(self._session, run.feeds, terms, run.results, rounding)
+                run.movements[rounding] = found
+        if (moved := run.movements[rounding].get(str(segment.value.name))) is None:
+            return False
+        remaining = _cancellation.without_cancellation(expected, error, segment.own_part(moved), rounding)
+        return not tolerance.violation(expected, remaining)
 
     def _compare_as_sets(self, segment: Segment, result: LayerResult, run: _Run) -> str:
         """Compare a piece as a set, together with the other outputs that describe the same detections."""
