@@ -35,6 +35,7 @@ class Outcome:
     layers: list[Layer]
     shares_cache: bool
     rounds_activations: bool
+    noise: float  # The relative error of a right layer, if the file was verified.
 
 
 def export(request: Request, destination: Destination, reporting: Reporting, samples: list[Sample] | None) -> Outcome:
@@ -57,18 +58,19 @@ def export(request: Request, destination: Destination, reporting: Reporting, sam
         draft = destination.file if destination.is_draft and _saving.is_replaceable(destination.file) else None
         if draft is not None:
             _save(program, destination, reporter)
-        rounds = any(layer.rounds_its_input for layer in conversion.layers)
+        rounds, noise = any(layer.rounds_its_input for layer in conversion.layers), 0.0
         if samples is not None:
             with Verifier(request.model, draft or program, samples, request.evaluate, conversion) as verifier:
                 reporter.verify(verifier)
             rounds |= verifier.rounds_activations  # It also sees those between layers.
+            noise = verifier.noise
         if destination.file is not None and draft is None:
             _save(program, destination, reporter)
     for message in sentences(conversion.findings.warnings):
         warn(message)
     findings, shares_cache = conversion.findings, conversion.lowered.shares_cache
     return Outcome(
-        program, reporter.verification, findings, reporter.report_path, conversion.layers, shares_cache, rounds
+        program, reporter.verification, findings, reporter.report_path, conversion.layers, shares_cache, rounds, noise
     )
 
 

@@ -256,6 +256,27 @@ def test_a_weight_only_model_must_generate_closely(tmp_path, monkeypatch):
         torch_onnx_q.export_pretrained(int4(decoder(num_hidden_layers=1)), tmp_path, verbose=False)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_chaos_in_the_verified_calls_does_not_excuse_a_wrong_generation(dtype, tmp_path, monkeypatch):
+    from torch_onnx_q._pretrained._tasks import _decoder
+    from torch_onnx_q._verification._end_to_end import EndToEnd
+
+    model, own = int4(decoder(dtype=dtype, num_hidden_layers=1)), _decoder._Greedy.forward
+    monkeypatch.setattr(EndToEnd, "floors", lambda self, *_: [-7.0] * 3)  # As for SmolLM2 in float16.
+    assert torch_onnx_q.export_pretrained(model, tmp_path / "right", verbose=False).ok
+    monkeypatch.setattr(_decoder._Greedy, "forward", lambda *inputs: own(*inputs) * 2)
+    with pytest.raises(ExportError, match=r"Generation differs.* 6 dB"):
+        torch_onnx_q.export_pretrained(model, tmp_path / "wrong", verbose=False)
+
+
+def test_a_generation_that_noise_moves_as_far_is_accepted(tmp_path, monkeypatch):
+    from torch_onnx_q._pretrained import _generation
+
+    monkeypatch.setattr(_generation, "_SUSPECT", 200)
+    model = int4(decoder(dtype=torch.bfloat16, num_hidden_layers=1))
+    assert torch_onnx_q.export_pretrained(model, tmp_path, verbose=False).ok
+
+
 def test_the_bar_follows_the_layers(tmp_path, monkeypatch):
     from rich.progress import Progress
 

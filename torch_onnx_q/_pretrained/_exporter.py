@@ -40,6 +40,7 @@ class Exporter:
     layers: list[Layer] = dataclasses.field(default_factory=list)
     reports: list[pathlib.Path] = dataclasses.field(default_factory=list)
     rounds_activations: bool = False
+    noise: float = 0.0  # The largest relative error of a right layer.
     loss: Loss | None = None
 
     def write(self, folder: pathlib.Path, file: OnnxFile) -> Written:
@@ -70,6 +71,7 @@ class Exporter:
         self.layers += outcome.layers
         self.reports += filter(None, [outcome.report])
         self.rounds_activations |= outcome.rounds_activations
+        self.noise = max(self.noise, outcome.noise)
         if self.verification is not None and outcome.verification is not None:
             self.verification.add(outcome.verification)
         return outcome
@@ -79,7 +81,7 @@ class Exporter:
             return
         with contextlib.closing(Terminal(self.reporting.verbose)) as terminal, terminal.following("tokens"):
             start = time.perf_counter()
-            compare_generation(generation, host, folder, files, verification, self.rounds_activations)
+            compare_generation(generation, host, folder, files, verification, self.rounds_activations, self.noise)
             terminal.end("tokens", verification.ok, time.perf_counter() - start)
         if not verification.ok:
             raise VerificationFailure(verification.verdict(), verification)

@@ -11,7 +11,9 @@ import numpy as np
 from torch_onnx_q._arguments._graph_spec import GraphSpec
 from torch_onnx_q._errors import summarize
 from torch_onnx_q._pretrained._layouts._layout import OnnxFile
+from torch_onnx_q._pretrained._tasks._examples import outputs_of
 from torch_onnx_q._pretrained._tasks._task import Arrays, Generation, Graphs
+from torch_onnx_q._runner._reference import Reference
 from torch_onnx_q._runtime import RuntimeFailure, Session
 from torch_onnx_q._targets import Host
 from torch_onnx_q._tensor_tools._measures import sqnr, to_array
@@ -21,6 +23,9 @@ from torch_onnx_q._verification import Verification
 # How far the logits of a whole generation may lie below those of the verified calls, and what is always enough.
 _MARGIN, _ENOUGH = 20.0, 50.0
 _MARGIN_WITH_CODES, _ENOUGH_WITH_CODES = 10.0, 20.0  # Any last bit can flip an activation's code.
+# A trained model in 16 bits is chaotic on the verified calls' random state, so those limits can admit anything.
+# Below this figure, float activations must also come near what PyTorch's own generation keeps under noise.
+_SUSPECT, _MARGIN_BELOW_NOISE, _TIMES_THE_NOISE = 28.0, 10.0, (1, 2, 4)
 
 
 def compare_generation(
@@ -30,9 +35,13 @@ def compare_generation(
     files: Sequence[OnnxFile],
     so_far: Verification,
     rounds: bool,
+    noise: float,
 ) -> None:
-    """Add a note or a problem to the graphs' verification. `rounds` says whether they round activations."""
-    start, expected = time.perf_counter(), generation.in_pytorch().float().cpu().numpy()
+    """Add a note or a problem to the graphs' verification.
+
+    `rounds` says whether they round activations, and `noise` is the relative error of a right layer.
+    """
+    start, expected = time.perf_counter(), outputs_of(generation.module, generation.inputs).float().cpu().numpy()
     try:
         with opened(host, folder, files, time.perf_counter() - start) as graphs:
             actual = generation.in_files(graphs, expected.argmax(-1))
@@ -45,10 +54,21 @@ def compare_generation(
     least = min(verified - _MARGIN_WITH_CODES, _ENOUGH_WITH_CODES)
     least = least if rounds else max(least, min(verified - _MARGIN, _ENOUGH))
     count = f"{same.sum()} of {same.size} greedy tokens are PyTorch's, and the logits agree to {agreement:.0f} dB."
-    if agreement < least:
+    floors = (_noise_floor(generation, expected, noise * times, seed=times) for times in _TIMES_THE_NOISE)
+    is_suspect = not rounds and agreement < _SUSPECT
+    if agreement < least or (is_suspect and all(agreement < floor - _MARGIN_BELOW_NOISE for floor in floors)):
         so_far.problems.append(f"Generation differs, though single calls agree: {count}")
     else:
         so_far.highlight(count if same.all() else f"{count} That error decides the others.")
+
+
+def _noise_floor(generation: Generation, expected: np.ndarray, noise: float, seed: int) -> float:
+    """Return how well PyTorch's generation agrees with itself under noise, for as long as both read the same tokens."""
+    sample = (tuple(generation.inputs.values()), dict[str, object]())
+    (noisy,) = Reference(generation.module, evaluate=True).noisy_outputs(sample, noise, flipped_share=0, seed=seed)
+    differs = expected.argmax(-1) != noisy.argmax(-1)
+    is_comparable = differs.cumsum(-1) == differs  # Up to the first token that differs, and with it.
+    return min(sqnr(row[steps], other[steps]) for row, other, steps in zip(expected, noisy, is_comparable))
 
 
 @contextlib.contextmanager

@@ -68,3 +68,4 @@ def verify_file(folder: pathlib.Path, file: OnnxFile, exporter: Exporter, provid
         assert exporter.verification is not None
         exporter.verification.add(verifier.result)
         exporter.rounds_activations |= verifier.rounds_activations
+        exporter.noise = max(exporter.noise, verifier.noise)

@@ -80,6 +80,7 @@ class Verifier:
         spec = None if self._request is None else self._request.spec
         self._varies_samples = spec is None or not spec.samples
         self.rounds_activations = False  # Whether the file does.
+        self.noise = 0.0  # The relative error of its layers, when they are right.
 
     def __enter__(self) -> Verifier:
         if isinstance(self._source, (str, os.PathLike)) and not os.path.isfile(self._source):
@@ -267,13 +268,13 @@ class Verifier:
             return self._fail(f"The file has {len(file.outputs)} outputs, and the model {len(self._runs[0].expected)}.")
         if problem := self._problem_of_keys():
             return self._fail(problem)
-        self._noise = file.noise()
+        self.noise = file.noise()
         # Once each layer is checked in order, whatever the model selects may differ by a flipped code.
         self._groups = file.selections if file.has_labels else file.detections
         if not self._varies_samples:  # A task's graphs select nothing, though the experts within them do.
             self._groups = []
         names = [str(value.name) for value in file.outputs]
-        overall = EndToEnd(self._reference, names, self._runs, self._noise, groups=self._groups)
+        overall = EndToEnd(self._reference, names, self._runs, self.noise, groups=self._groups)
         if overall.matchings and not any(matching.total for matching in overall.matchings):
             self.result.notes.append("No sample has a detection, so none was compared. Verify on one that has some.")
         elif overall.matchings:
@@ -328,7 +329,7 @@ class Verifier:
 
     def _compile(self, driver: Driver) -> bool:
         end_to_end = functools.partial(
-            EndToEnd, self._reference, noise=max(self._noise, driver.noise), groups=self._groups
+            EndToEnd, self._reference, noise=max(self.noise, driver.noise), groups=self._groups
         )
         OtherRuntime(driver, self._file, self._runs, self._cut, end_to_end, self.result).check()
         return self.result.ok

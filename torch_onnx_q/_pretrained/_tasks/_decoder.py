@@ -269,17 +269,15 @@ class Decoder(Task):
         prompts = self._feeds(2, switch + 5 if switch is not None and switch < 9 + GENERATED_TOKENS else 9, 0)
         if self._limits.takes_padding_first:
             prompts["attention_mask"][1, :4] = 0
-        return Generation(
-            lambda: outputs_of(_Greedy(self.model, self.caller), dict(itertools.islice(prompts.items(), 2))),
-            functools.partial(self.generated, prompts),
-        )
+        text = dict(itertools.islice(prompts.items(), 2))
+        return Generation(_Greedy(self.model, self.caller), text, functools.partial(self.generated, prompts))
 
     def own_generation(self, **settings: bool) -> Generation:
         """Compare with `generate`, for a model that the usual cache does not fit."""
         prompts = self._feeds(2, 9, 0)
         text = dict(itertools.islice(prompts.items(), 2))
         module = Generating(self.model, list(text), GENERATED_TOKENS, **settings)
-        return Generation(lambda: outputs_of(module, text), functools.partial(self.generated, prompts))
+        return Generation(module, text, functools.partial(self.generated, prompts))
 
     def generated(self, prompts: Feeds, graphs: Graphs, tokens: np.ndarray) -> np.ndarray:
         """Return the files' logits before each of the tokens that follow these prompts."""

@@ -148,7 +148,8 @@ class EncoderDecoder(Task):
     def generation(self) -> Generation:
         prompt, source = random_tokens(self.model, 2, 3), self._source
         return Generation(
-            lambda: outputs_of(_Greedy(self.model, source, GENERATED_TOKENS), {"decoder_input_ids": prompt, **source}),
+            _Greedy(self.model, source, GENERATED_TOKENS),
+            {"decoder_input_ids": prompt, **source},
             functools.partial(_generated, source, prompt),
         )
 

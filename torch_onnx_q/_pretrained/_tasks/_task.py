@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from torch_onnx_q._arguments._graph_spec import Feeds, GraphSpec, Stage
@@ -22,9 +22,10 @@ Graphs = Mapping[Stage, Callable[[Arrays], Arrays]]  # Each runs in the runtime,
 
 @dataclasses.dataclass(frozen=True)
 class Generation:
-    """Both functions return the logits of a greedy generation, as `[batch, step, vocabulary]`."""
+    """The module and the function each return the logits of a greedy generation, as `[batch, step, vocabulary]`."""
 
-    in_pytorch: Callable[[], Tensor]
+    module: nn.Module
+    inputs: Feeds
     in_files: Callable[[Graphs, np.ndarray], np.ndarray]  # It is fed PyTorch's tokens, and so cannot drift.
 
 

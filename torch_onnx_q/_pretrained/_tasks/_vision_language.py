@@ -235,7 +235,7 @@ class VisionLanguage(Decoder):
 
     def generation(self) -> Generation:
         module = Generating(self.model, list(self._prompt), GENERATED_TOKENS)
-        return Generation(lambda: outputs_of(module, self._prompt), functools.partial(self.generated, self._prompt))
+        return Generation(module, self._prompt, functools.partial(self.generated, self._prompt))
 
     def trials(self, reference: nn.Module, preprocessor: Preprocessor, sample: Sample) -> Iterator[Trial]:
         if sample.kind is Kind.TEXT:
